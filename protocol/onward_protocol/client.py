@@ -1,0 +1,134 @@
+"""The sending end of a worker's channel, for the scheduler and for users' programs alike."""
+
+import os
+import socket
+import uuid
+from collections import deque
+from typing import Self
+
+import zmq
+
+from onward_protocol import ring
+from onward_protocol.control import (
+    FROM_WORKER,
+    TO_WORKER,
+    BatchFailure,
+    Hello,
+    Transport,
+    WorkerInfo,
+)
+from onward_protocol.errors import WorkerError
+from onward_protocol.forward import ForwardInput, ForwardOutput
+
+Reply = WorkerInfo | ForwardOutput | BatchFailure
+
+
+class WorkerClient:
+    """Sends batches to one worker, which answers them in order.
+
+    `timeout` bounds each wait for a reply, in seconds; None waits for ever. The default transport
+    is shared memory on an ipc:// address and msgpack frames on any other.
+    """
+
+    def __init__(
+        self, address: str, transport: str | None = None, timeout: float | None = 300.0
+    ) -> None:
+        self._address, self._timeout = address, timeout
+        self._sent = self._answered = self._abandoned = 0
+        self._early: deque[Reply] = deque()
+        self._slots: list[memoryview] = []
+        self._handover = socket.socket(socket.AF_UNIX)
+        identity = uuid.uuid4().hex.encode()
+        self.socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
+        self.socket.setsockopt(zmq.ROUTING_ID, identity)
+        self.socket.setsockopt(zmq.LINGER, 0)
+        self.socket.setsockopt(zmq.RCVTIMEO, -1 if timeout is None else int(timeout * 1000))
+        default = Transport.SHM if address.startswith("ipc://") else Transport.MSGPACK
+        try:
+            self.socket.connect(address)
+            self.info = self._greet()
+            if Transport(transport or default) is Transport.SHM:
+                self._share_ring(identity)
+        except BaseException:
+            self.close()
+            raise
+
+    def forward(self, batch: ForwardInput) -> ForwardOutput:
+        self.send(batch)
+        return self.receive()
+
+    def send(self, batch: ForwardInput) -> None:
+        """Queue a batch. With every slot in flight, this first waits for the oldest reply."""
+        header, payload = TO_WORKER.encode(batch)
+        while self._sent - self._answered >= ring.SLOTS:
+            self._collect()
+        if self._slots and payload.size <= ring.SLOT_BYTES:
+            slot = self._sent % ring.SLOTS
+            payload.write(self._slots[slot])
+            self.socket.send(bytes([slot]) + header)
+        else:
+            self.socket.send(header, zmq.SNDMORE)
+            self.socket.send(payload.to_bytes(), copy=False)
+        self._sent += 1
+
+    def receive(self) -> ForwardOutput:
+        """The answer to the oldest batch in flight. Raises WorkerError if that batch failed."""
+        try:
+            while not self._early:
+                self._collect()
+        except TimeoutError:
+            # A late answer must not be taken for the answer to a later batch.
+            self._abandoned += 1
+            raise
+        reply = self._early.popleft()
+        if isinstance(reply, BatchFailure):
+            raise WorkerError(reply.reason)
+        assert isinstance(reply, ForwardOutput)
+        return reply
+
+    def close(self) -> None:
+        self.socket.close()
+        self._handover.close()
+        self._slots = []
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _collect(self) -> None:
+        reply = self._read()
+        self._answered += 1
+        if self._abandoned:
+            self._abandoned -= 1
+        else:
+            self._early.append(reply)
+
+    def _read(self) -> Reply:
+        try:
+            header = self.socket.recv()
+        except zmq.Again:
+            raise TimeoutError(f"no reply from {self._address} in {self._timeout} s") from None
+        return FROM_WORKER.decode(header, self.socket.recv())
+
+    def _greet(self) -> WorkerInfo:
+        self.socket.send_multipart(TO_WORKER.to_frames(Hello()))
+        reply = self._read()
+        if isinstance(reply, BatchFailure):
+            raise WorkerError(reply.reason)
+        assert isinstance(reply, WorkerInfo)
+        return reply
+
+    def _share_ring(self, identity: bytes) -> None:
+        """The worker keeps the ring mapped for as long as the handover socket stays open."""
+        self._handover.settimeout(self._timeout)
+        self._handover.connect(ring.handover_path(self._address))
+        descriptor = ring.create_ring()
+        try:
+            socket.send_fds(self._handover, [identity], [descriptor])
+            self._slots = ring.map_ring(descriptor)
+        finally:
+            os.close(descriptor)
+        if not self._handover.recv(1):
+            raise WorkerError("the worker refused the shared-memory ring")

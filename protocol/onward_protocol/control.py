@@ -1,0 +1,63 @@
+"""What a worker is started with, and what it says besides `ForwardOutput`."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+from onward_protocol.codec import Codec
+from onward_protocol.forward import ForwardInput, ForwardOutput
+
+
+class Transport(StrEnum):
+    SHM = "shm"
+    MSGPACK = "msgpack"
+
+
+@dataclass(frozen=True, slots=True)
+class WorkerConfig:
+    """None leaves the choice to the worker, which knows the model and the device."""
+
+    model: str
+    address: str
+    revision: str | None = None
+    device: str = "auto"
+    dtype: str = "auto"
+    max_model_len: int | None = None
+    max_num_seqs: int = 256
+    max_num_batched_tokens: int | None = None
+    kv_cache_memory_bytes: int | None = None
+    standalone: bool = False
+    """No scheduler will split prompts, so by default one batch may fill the whole context."""
+
+
+@dataclass(frozen=True, slots=True)
+class Hello:
+    """Asks a worker for its `WorkerInfo`."""
+
+
+@dataclass(frozen=True, slots=True)
+class WorkerInfo:
+    """The limits that every batch must keep."""
+
+    vocab_size: int
+    max_model_len: int
+    block_size: int
+    num_blocks: int
+    """Including the padding block."""
+    max_idle_blocks: int
+    """Blocks that the prefix cache may keep unused while memory never touched remains."""
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    max_logit_rows: int
+
+
+@dataclass(frozen=True, slots=True)
+class BatchFailure:
+    batch_id: int | None
+    """None when the message could not be read."""
+    reason: str
+
+
+TO_WORKER = Codec[Hello | ForwardInput](Hello, ForwardInput)
+FROM_WORKER = Codec[WorkerInfo | ForwardOutput | BatchFailure](
+    WorkerInfo, ForwardOutput, BatchFailure
+)

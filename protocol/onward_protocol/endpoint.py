@@ -1,0 +1,146 @@
+"""The receiving end of a worker's channel. Only valid batches get past it."""
+
+import ipaddress
+import os
+import socket
+from pathlib import Path
+from typing import NamedTuple
+from urllib.parse import urlsplit
+
+import zmq
+
+from onward_protocol import ring
+from onward_protocol.codec import Buffer
+from onward_protocol.control import FROM_WORKER, TO_WORKER, BatchFailure, Hello, WorkerInfo
+from onward_protocol.errors import OnwardError, ProtocolError
+from onward_protocol.forward import ForwardInput, ForwardOutput
+from onward_protocol.validation import validate
+
+MAX_FRAME_BYTES = 64 << 20
+
+
+class Delivery(NamedTuple):
+    """A message that is owed one answer. Its arrays are views, valid until that answer."""
+
+    client: bytes
+    message: ForwardInput | WorkerInfo | BatchFailure
+    """A valid batch to run, or else the answer itself."""
+
+
+class WorkerEndpoint:
+    def __init__(self, address: str) -> None:
+        _require_local(address)
+        self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.ROUTER)
+        self._socket.setsockopt(zmq.LINGER, 0)
+        self._socket.setsockopt(zmq.MAXMSGSIZE, MAX_FRAME_BYTES)
+        self._poller = zmq.Poller()
+        self._poller.register(self._socket, zmq.POLLIN)
+        self._listener = socket.socket(socket.AF_UNIX)
+        self._handovers: dict[int, tuple[socket.socket, bytes]] = {}
+        self._rings: dict[bytes, list[memoryview]] = {}
+        self._files: list[Path] = []
+        previous_mask = os.umask(0o177)  # Socket files are for their owner alone.
+        try:
+            if address.startswith("ipc://"):
+                self._listen_for_rings(address)
+            self._socket.bind(address)
+        except (OSError, zmq.ZMQError) as error:
+            self.close()
+            raise OnwardError(f"cannot bind {address}: {error}") from error
+        finally:
+            os.umask(previous_mask)
+
+    def receive(self, limits: WorkerInfo, *, wait: bool = True) -> Delivery | None:
+        """The next message. Without `wait`, None if there is none yet."""
+        while ready := dict(self._poller.poll(None if wait else 0)):
+            has_message = ready.pop(self._socket, None)
+            for descriptor in ready:
+                self._handle_handover(descriptor)
+            if has_message:
+                client, *frames = self._socket.recv_multipart()
+                return Delivery(client, self._open(client, frames, limits))
+        return None
+
+    def answer(self, client: bytes, reply: WorkerInfo | ForwardOutput | BatchFailure) -> None:
+        self._socket.send_multipart([client, *FROM_WORKER.to_frames(reply)], copy=False)
+
+    def close(self) -> None:
+        self._socket.close()
+        self._listener.close()
+        for connection, _ in self._handovers.values():
+            connection.close()
+        for file in self._files:
+            file.unlink(missing_ok=True)
+
+    def _open(
+        self, client: bytes, frames: list[bytes], limits: WorkerInfo
+    ) -> ForwardInput | WorkerInfo | BatchFailure:
+        batch_id = None
+        try:
+            message = TO_WORKER.decode(*self._locate(client, frames))
+            if isinstance(message, Hello):
+                return limits
+            batch_id = message.meta.batch_id
+            validate(message, limits)
+        except ProtocolError as error:
+            return BatchFailure(batch_id, str(error))
+        return message
+
+    def _locate(self, client: bytes, frames: list[bytes]) -> tuple[Buffer, Buffer]:
+        """Two frames are a header and its payload. One is a slot number and then a header."""
+        if len(frames) == 2:
+            return frames[0], frames[1]
+        slots = self._rings.get(client, [])
+        if len(frames) == 1 and frames[0] and frames[0][0] < len(slots):
+            return frames[0][1:], slots[frames[0][0]]
+        raise ProtocolError("message has neither a payload frame nor a shared-memory slot")
+
+    def _listen_for_rings(self, address: str) -> None:
+        files = [Path(address.removeprefix("ipc://")), Path(ring.handover_path(address))]
+        # ZeroMQ would silently replace whatever is at the path.
+        for file in files:
+            with socket.socket(socket.AF_UNIX) as probe:
+                if file.exists() and (not file.is_socket() or probe.connect_ex(str(file)) == 0):
+                    raise OSError(f"{file} is in use")
+        self._files = files
+        files[1].unlink(missing_ok=True)
+        self._listener.bind(str(files[1]))
+        self._listener.listen()
+        self._poller.register(self._listener.fileno(), zmq.POLLIN)
+
+    def _handle_handover(self, descriptor: int) -> None:
+        """A connection brings one ring, which is unmapped when the connection ends."""
+        if descriptor == self._listener.fileno():
+            connection, _ = self._listener.accept()
+            self._handovers[connection.fileno()] = (connection, b"")
+            self._poller.register(connection.fileno(), zmq.POLLIN)
+            return
+        connection, client = self._handovers.pop(descriptor)
+        self._rings.pop(client, None)
+        received: list[int] = []
+        try:
+            client, received, *_ = socket.recv_fds(connection, 255, 1)
+            if not received:
+                raise ConnectionResetError
+            connection.sendall(b"\1")
+            self._rings[client] = ring.map_ring(received[0])
+            self._handovers[descriptor] = (connection, client)
+        except (OSError, ProtocolError):
+            self._poller.unregister(descriptor)
+            connection.close()
+        finally:
+            for memory in received:
+                os.close(memory)
+
+
+def _require_local(address: str) -> None:
+    # An abstract socket (ipc://@name) has no owner-only permissions.
+    if address.startswith("ipc://") and not address.startswith(("ipc://@", "ipc://*")):
+        return
+    try:
+        parts = urlsplit(address)
+        if parts.scheme == "tcp" and ipaddress.ip_address(parts.hostname or "").is_loopback:
+            return
+    except ValueError:
+        pass
+    raise OnwardError(f"{address} is not a local address: use ipc://PATH or tcp://127.0.0.1:PORT")

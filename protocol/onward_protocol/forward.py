@@ -1,0 +1,151 @@
+"""One model step: what a worker is asked to run, and what it answers."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+
+import numpy as np
+
+from onward_protocol.arrays import F32, I32, I64, F32Matrix, I32Matrix
+
+PADDING_BLOCK = 0
+"""Fills out block tables, and never holds a sequence's tokens."""
+PENDING = -1
+"""As a sequence's first token id: the token that the worker last sampled for its slot."""
+SAMPLE = -1
+"""As a row's target: draw a token instead of scoring a given one."""
+NOT_FINITE = -1
+"""As a row's output token: its logits were NaN or infinite."""
+NO_LOGPROBS = -1
+MAX_LOGPROBS = 20
+
+
+class ForwardType(IntEnum):
+    EMPTY = 0
+    PREFILL = 1
+    CHUNKED_PREFILL = 2
+    DECODE = 3
+    MIXED = 4
+
+
+@dataclass(frozen=True, slots=True)
+class AttentionInput:
+    """One entry per sequence. The worker derives KV lengths, cache slots and the paged layout."""
+
+    query_lens: I32
+    """Tokens in this step. A sequence with none is stopped."""
+    cached_lens: I32
+    block_tables: I32Matrix
+
+
+@dataclass(frozen=True, slots=True)
+class BatchMeta:
+    batch_id: int
+    forward_type: ForwardType
+    num_sequences: int
+    max_query_len: int
+    max_kv_len: int
+
+    @classmethod
+    def describe(cls, batch_id: int, attention: AttentionInput) -> "BatchMeta":
+        query_lens, cached_lens = attention.query_lens, attention.cached_lens
+        max_query_len = int(query_lens.max(initial=0))
+        max_kv_len = int((query_lens + cached_lens).max(initial=0))
+        if max_query_len == 0:
+            kind = ForwardType.EMPTY
+        elif not np.count_nonzero(cached_lens):
+            kind = ForwardType.PREFILL
+        elif max_query_len == 1:
+            kind = ForwardType.DECODE
+        elif np.count_nonzero(cached_lens[query_lens == 1]):
+            kind = ForwardType.MIXED
+        else:
+            kind = ForwardType.CHUNKED_PREFILL
+        return cls(batch_id, kind, len(query_lens), max_query_len, max_kv_len)
+
+
+@dataclass(frozen=True, slots=True)
+class Sampling:
+    """`targets` has one entry per logit row; the other fields have one per sequence."""
+
+    targets: I32
+    """The token to score, or SAMPLE, which only a sequence's last row may ask for."""
+    slots: I32
+    """The row of the worker's slot table that keeps the sampled token for the next step."""
+    temperature: F32
+    top_k: I32
+    """0 keeps every token."""
+    top_p: F32
+    min_p: F32
+    seed: I64
+    num_logprobs: I32
+    """How many alternatives to report beside the token's own logprob, or NO_LOGPROBS."""
+
+
+@dataclass(frozen=True, slots=True)
+class BlockCopy:
+    """KV blocks copied before the model runs. No block is both a source and a destination."""
+
+    sources: I32
+    destinations: I32
+
+
+@dataclass(frozen=True, slots=True)
+class ForwardInput:
+    token_ids: I32
+    """Every sequence's tokens for this step, end to end."""
+    positions: I32
+    logit_rows: I32
+    """Per sequence, how many of its last tokens need logits."""
+    meta: BatchMeta
+    attention: AttentionInput
+    sampling: Sampling | None = None
+    block_copy: BlockCopy | None = None
+
+    @property
+    def logits_only(self) -> bool:
+        """Whether the reply carries whole rows of logits instead of tokens."""
+        return self.sampling is None
+
+    @classmethod
+    def from_prompts(
+        cls, prompts: Sequence[Sequence[int]], block_size: int, *, all_positions: bool = False
+    ) -> "ForwardInput":
+        """Ask for each prompt's next-token logits, using the worker's cache from block 1 up."""
+        lens = np.array([len(prompt) for prompt in prompts], np.int32)
+        blocks = -(-lens // block_size)
+        occupied = np.arange(blocks.max(initial=0)) < blocks[:, None]
+        block_tables = np.full(occupied.shape, PADDING_BLOCK, np.int32)
+        block_tables[occupied] = np.arange(1, blocks.sum() + 1)
+        attention = AttentionInput(lens, np.zeros_like(lens), block_tables)
+        return cls(
+            token_ids=np.array([token for prompt in prompts for token in prompt], np.int32),
+            positions=np.array([position for n in lens for position in range(n)], np.int32),
+            logit_rows=lens if all_positions else np.ones_like(lens),
+            meta=BatchMeta.describe(0, attention),
+            attention=attention,
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Logprobs:
+    """One entry per logit row, from the model's own distribution, before temperature and filters.
+
+    A row's entries beyond what its sequence asked for are zeros.
+    """
+
+    chosen: F32
+    top_tokens: I32Matrix
+    """Most likely first, as many columns as the batch's largest `num_logprobs`."""
+    top_logprobs: F32Matrix
+
+
+@dataclass(frozen=True, slots=True)
+class ForwardOutput:
+    """A logits-only batch gets `logits`. Others get `tokens`, and `logprobs` if any asked."""
+
+    batch_id: int
+    logits: F32Matrix | None = None
+    tokens: I32 | None = None
+    """Per logit row: the sampled token, the scored target, or NOT_FINITE."""
+    logprobs: Logprobs | None = None

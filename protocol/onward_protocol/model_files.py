@@ -1,0 +1,62 @@
+"""Finds a model's files, in a folder or on the Hugging Face Hub, for server and worker alike."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import hf_hub_download, try_to_load_from_cache
+from huggingface_hub.errors import HFValidationError
+
+from onward_protocol.errors import OnwardError
+
+
+class ModelFiles:
+    """The cache is tried first, so a model that has run once starts offline."""
+
+    def __init__(self, model: str, revision: str | None = None) -> None:
+        self.name = model
+        self._revision = revision
+        self._on_hub = not Path(model).is_dir()
+        self._last_failure = ""
+        self.folder = Path(model)
+        if self._on_hub:
+            self.folder = self.require("config.json").parent
+            # Every other file comes from the same commit, even if the branch has moved.
+            self._revision = self.folder.name
+
+    def find(self, *names: str) -> Path | None:
+        """The first of these alternatives that is on disk, or else that can be downloaded."""
+        if not self._on_hub:
+            return next((self.folder / n for n in names if (self.folder / n).is_file()), None)
+        try:
+            cached = {
+                n: try_to_load_from_cache(self.name, n, revision=self._revision) for n in names
+            }
+        except HFValidationError:
+            raise OnwardError(f"model {self.name} is neither a folder nor a hub name") from None
+        for path in cached.values():
+            if isinstance(path, str):
+                return Path(path)
+        for name in (name for name, known in cached.items() if known is None):
+            try:
+                return Path(hf_hub_download(self.name, name, revision=self._revision))
+            except Exception as error:  # Mirrors report a missing file in many ways.
+                self._last_failure = f" ({str(error.__cause__ or error).splitlines()[0]})"
+        return None
+
+    def require(self, *names: str) -> Path:
+        path = self.find(*names)
+        if path is None:
+            wanted = " or ".join(names)
+            raise OnwardError(f"cannot find {wanted} of model {self.name}{self._last_failure}")
+        return path
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise OnwardError(f"cannot read {path}: {error}") from error
+    if not isinstance(content, dict):
+        raise OnwardError(f"{path} does not hold a JSON object")
+    return content

@@ -1,0 +1,94 @@
+"""What the server and the scheduler say to each other."""
+
+from dataclasses import dataclass
+from enum import IntEnum
+
+from onward_protocol.arrays import I32, I64, U8
+from onward_protocol.codec import Codec
+from onward_protocol.control import Transport, WorkerInfo
+from onward_protocol.forward import NO_LOGPROBS, ForwardOutput
+
+
+@dataclass(frozen=True, slots=True)
+class SchedulerConfig:
+    server_address: str
+    worker_address: str
+    transport: Transport
+    enable_prefix_caching: bool
+
+
+@dataclass(frozen=True, slots=True)
+class SamplingParams:
+    max_tokens: int
+    seed: int
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    num_logprobs: int = NO_LOGPROBS
+    stop_token_ids: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Submit:
+    """Start a request. Its rows come back in order, each exactly once.
+
+    With `sampling`, they are one row per prompt token after `first_row`, scoring that token, and
+    then one per generated token. Without, they are the logits at each position from `first_row`.
+    """
+
+    request_id: int
+    prompt: I32
+    first_row: int
+    """The first position whose logits matter: the prompt's last, unless the prompt is scored."""
+    sampling: SamplingParams | None
+
+
+@dataclass(frozen=True, slots=True)
+class Cancel:
+    request_id: int
+
+
+class Finish(IntEnum):
+    RUNNING = 0
+    STOP = 1
+    """The request's last row is one of its stop tokens."""
+    LENGTH = 2
+
+
+@dataclass(frozen=True, slots=True)
+class Progress:
+    """One step's results. Entry `i` owns the next `row_counts[i]` rows of `output`.
+
+    Rows may arrive for a request that has already ended; the server drops them.
+    """
+
+    request_ids: I64
+    row_counts: I32
+    finish: U8
+    output: ForwardOutput
+
+
+@dataclass(frozen=True, slots=True)
+class RequestFailure:
+    request_id: int
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
+class SchedulerStats:
+    """The first three are current values; the rest count from the scheduler's start."""
+
+    running: int
+    waiting: int
+    cache_usage: float
+    steps: int
+    preemptions: int
+    prefix_queried_tokens: int
+    prefix_hit_tokens: int
+
+
+TO_SCHEDULER = Codec[Submit | Cancel](Submit, Cancel)
+FROM_SCHEDULER = Codec[WorkerInfo | Progress | RequestFailure | SchedulerStats](
+    WorkerInfo, Progress, RequestFailure, SchedulerStats
+)

@@ -1,0 +1,121 @@
+"""Checks a batch against a worker's limits. Kernels trust every index that passes."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from onward_protocol.control import WorkerInfo
+from onward_protocol.errors import ProtocolError
+from onward_protocol.forward import (
+    MAX_LOGPROBS,
+    NO_LOGPROBS,
+    PADDING_BLOCK,
+    PENDING,
+    SAMPLE,
+    BatchMeta,
+    BlockCopy,
+    ForwardInput,
+    Sampling,
+)
+
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
+
+
+def validate(batch: ForwardInput, limits: WorkerInfo) -> None:
+    """Raise ProtocolError, naming the field, unless the batch is consistent and within limits."""
+    _check_lengths(batch, limits)
+    _check_tokens(batch, limits)
+    _check_blocks(batch, limits)
+    rows = int(batch.logit_rows.sum())
+    _check_limit("logit rows", rows, limits.max_logit_rows)
+    if batch.sampling is not None:
+        _check_sampling(batch, batch.sampling, rows, limits)
+    if batch.block_copy is not None:
+        _check_block_copy(batch.block_copy, limits)
+
+
+def _check_lengths(batch: ForwardInput, limits: WorkerInfo) -> None:
+    attention, sequences = batch.attention, batch.meta.num_sequences
+    _check_limit("sequences", sequences, limits.max_num_seqs)
+    _check("query_lens", attention.query_lens, sequences, 0, limits.max_model_len)
+    _check("cached_lens", attention.cached_lens, sequences, 0, limits.max_model_len)
+    _check("logit_rows", batch.logit_rows, sequences, 0, limits.max_model_len)
+    described = BatchMeta.describe(batch.meta.batch_id, attention)
+    if batch.meta != described:
+        raise ProtocolError(f"meta disagrees with the lengths, which give {described}")
+    _check_limit("tokens in one sequence", described.max_kv_len, limits.max_model_len)
+    # A stopped sequence may ask for one row, and gets zeros.
+    if np.count_nonzero(batch.logit_rows > np.maximum(attention.query_lens, 1)):
+        raise ProtocolError("logit_rows exceeds a sequence's query length")
+
+
+def _check_tokens(batch: ForwardInput, limits: WorkerInfo) -> None:
+    query_lens = batch.attention.query_lens
+    tokens = int(query_lens.sum())
+    _check_limit("tokens", tokens, limits.max_num_batched_tokens)
+    _check("positions", batch.positions, tokens, 0, limits.max_model_len - 1)
+    lowest = 0 if batch.logits_only else PENDING
+    _check("token_ids", batch.token_ids, tokens, lowest, limits.vocab_size - 1)
+    if batch.meta.max_query_len > 1:
+        pending = batch.token_ids == PENDING
+        pending[(query_lens.cumsum() - query_lens)[query_lens > 0]] = False
+        if np.count_nonzero(pending):
+            raise ProtocolError("token_ids may be pending (-1) only at the start of a sequence")
+
+
+def _check_blocks(batch: ForwardInput, limits: WorkerInfo) -> None:
+    attention = batch.attention
+    tables = attention.block_tables
+    _check("block_tables", tables, batch.meta.num_sequences, 0, limits.num_blocks - 1)
+    if tables.shape[1] * limits.block_size < batch.meta.max_kv_len:
+        raise ProtocolError(f"block_tables is too narrow for {batch.meta.max_kv_len} tokens")
+    padding = tables == PADDING_BLOCK
+    if np.count_nonzero(padding):
+        first = padding.argmax(axis=1)
+        short = first * limits.block_size < attention.query_lens + attention.cached_lens
+        if np.count_nonzero(short & padding[np.arange(len(first)), first]):
+            raise ProtocolError("block_tables puts a sequence's tokens in the padding block, 0")
+
+
+def _check_sampling(batch: ForwardInput, group: Sampling, rows: int, limits: WorkerInfo) -> None:
+    sequences = batch.meta.num_sequences
+    _check("targets", group.targets, rows, SAMPLE, limits.vocab_size - 1)
+    _check("slots", group.slots, sequences, 0, limits.max_num_seqs - 1)
+    _check("temperature", group.temperature, sequences, 0, _FLOAT32_MAX)
+    _check("top_k", group.top_k, sequences, 0, 2**31 - 1)
+    _check("top_p", group.top_p, sequences, 0, 1)
+    _check("min_p", group.min_p, sequences, 0, 1)
+    _check("seed", group.seed, sequences, -(2**63), 2**63 - 1)
+    _check("num_logprobs", group.num_logprobs, sequences, NO_LOGPROBS, MAX_LOGPROBS)
+    if np.count_nonzero(np.bincount(group.slots)) < sequences:
+        raise ProtocolError("slots names one slot twice")
+    if batch.meta.max_query_len > 1:
+        sampled = group.targets == SAMPLE
+        sampled[(batch.logit_rows.cumsum() - 1)[batch.logit_rows > 0]] = False
+        if np.count_nonzero(sampled):
+            raise ProtocolError("targets may ask for a sample (-1) only in a sequence's last row")
+
+
+def _check_block_copy(group: BlockCopy, limits: WorkerInfo) -> None:
+    copies = len(group.sources)
+    _check_limit("block copies", copies, limits.max_num_seqs)
+    _check("sources", group.sources, copies, 1, limits.num_blocks - 1)
+    _check("destinations", group.destinations, copies, 1, limits.num_blocks - 1)
+    if len(set(group.destinations.tolist()) - set(group.sources.tolist())) < copies:
+        raise ProtocolError("destinations repeats a block, or overlaps sources")
+
+
+def _check_limit(what: str, count: int, limit: int) -> None:
+    if count > limit:
+        raise ProtocolError(f"the batch has {count} {what}; this worker's limit is {limit}")
+
+
+def _check(name: str, values: NDArray[Any], length: int, low: float, high: float) -> None:
+    if len(values) != length:
+        raise ProtocolError(f"{name} has {len(values)} entries instead of {length}")
+    if values.size:
+        # On short arrays argmin is several times faster than min. Both find a NaN.
+        for value in (values.item(values.argmin()), values.item(values.argmax())):
+            if not low <= value <= high:
+                raise ProtocolError(f"{name} holds {value}, outside {low} to {high}")

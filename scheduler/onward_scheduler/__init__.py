@@ -1,0 +1,1 @@
+"""Turns requests into batches: sequences, blocks, the prefix cache and the policy."""

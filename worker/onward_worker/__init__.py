@@ -1,0 +1,1 @@
+"""Runs batches on a device: padding, attention metadata, models, kernels and sampling."""
