@@ -1,0 +1,78 @@
+"""Who holds each block of the KV cache.
+
+The worker runs batches in order, so a block can be handed out again as soon as it is released,
+even while a batch in flight still uses it.
+"""
+
+from collections import OrderedDict
+
+from onward_protocol.control import WorkerInfo
+from onward_protocol.forward import PADDING_BLOCK
+from onward_scheduler.prefix_cache import Block
+from onward_scheduler.sequence import Sequence
+
+
+class BlockPool:
+    """A block is in use, idle (unused but in the prefix cache), free, or not yet touched."""
+
+    def __init__(self, limits: WorkerInfo) -> None:
+        self.root = Block(PADDING_BLOCK)
+        self.used = 0
+        self._limits = limits
+        self._touched = 0
+        self._free: list[Block] = []
+        # Least recently used first. Whoever holds a block holds its ancestors too and releases
+        # them after it, so the first entry is always a leaf of the prefix cache.
+        self._idle: OrderedDict[Block, None] = OrderedDict()
+
+    @property
+    def available(self) -> int:
+        return self._limits.num_blocks - 1 - self.used
+
+    def allocate(self) -> Block:
+        """Prefers memory that is already resident: an untouched block costs the worker nothing."""
+        all_touched = self._touched == self._limits.num_blocks - 1
+        if self._free:
+            block = self._free.pop()
+        elif all_touched or len(self._idle) > self._limits.max_idle_blocks:
+            block, _ = self._idle.popitem(last=False)
+            block.unlink()
+        else:
+            self._touched += 1
+            block = Block(self._touched)
+        return self.hold(block)
+
+    def hold(self, block: Block) -> Block:
+        if not block.users:
+            self.used += 1
+            self._idle.pop(block, None)
+        block.users += 1
+        return block
+
+    def release(self, block: Block) -> None:
+        block.users -= 1
+        if not block.users:
+            self.used -= 1
+            if block.parent is None:
+                self._free.append(block)
+            else:
+                self._idle[block] = None
+
+    def publish(self, sequence: Sequence) -> None:
+        """Put what earlier batches wrote for this sequence in the prefix cache.
+
+        A full block that is there already takes the place of the sequence's own.
+        """
+        size, blocks = self._limits.block_size, sequence.blocks
+        written = min(sequence.computed, len(sequence.tokens))
+        for index in range(sequence.published // size, -(-written // size)):
+            block, parent = blocks[index], blocks[index - 1] if index else self.root
+            tokens = sequence.tokens[index * size : min((index + 1) * size, written)]
+            block.unlink()  # It may be there with fewer tokens.
+            twin, shared = parent.closest_child(tokens)
+            if twin is not None and shared == size:
+                blocks[index] = self.hold(twin)
+                self.release(block)
+            elif shared < len(tokens):
+                block.link(parent, tokens)
+        sequence.published = written

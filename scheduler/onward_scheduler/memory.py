@@ -1,0 +1,85 @@
+"""Gives sequences their slots and blocks, reusing what the prefix cache holds."""
+
+from onward_protocol.control import WorkerInfo
+from onward_scheduler.batch import Batch
+from onward_scheduler.blocks import BlockPool
+from onward_scheduler.prefix_cache import Block, longest_match
+from onward_scheduler.sequence import Sequence
+from onward_scheduler.slots import SlotTable
+
+
+class Memory:
+    """The scheduler's picture of the worker's KV cache and slot table."""
+
+    def __init__(self, limits: WorkerInfo, *, prefix_caching: bool) -> None:
+        self.pool = BlockPool(limits)
+        self.slots = SlotTable(limits)
+        self._block_size = limits.block_size
+        self._prefix_caching = prefix_caching
+        self._prefilling: list[Sequence] = []
+        self._upcoming: set[tuple[Block | None, bytes]] = set()
+
+    def admit(self, sequence: Sequence, batch: Batch, spare_blocks: int) -> bool:
+        """Find room for every known token, if that leaves `spare_blocks` for others to grow."""
+        if not self.slots.free:
+            return False
+        pool, size = self.pool, self._block_size
+        # A cached position yields no logits, so the match ends before the first wanted row.
+        reusable = sequence.tokens[: sequence.next_row]
+        shared, source, copied = longest_match(pool.root, reusable, size)
+        if len(reusable) // size > len(shared) and self._next(sequence, shared) in self._upcoming:
+            return False  # One step from now, that block is a hit too.
+        fresh = -(-min(len(sequence.tokens), sequence.end) // size) - len(shared)
+        left = pool.available - fresh - sum(not block.users for block in shared) - spare_blocks
+        if left < 0:
+            return False
+        sequence.blocks = [pool.hold(block) for block in shared]
+        sequence.computed = sequence.published = len(shared) * size
+        if source is not None and (left or source.users):
+            pool.hold(source)  # Until the batch is closed, so that it is no copy's destination.
+            sequence.blocks.append(pool.allocate())
+            batch.copies.append((source, sequence.blocks[-1]))
+            sequence.computed += copied
+            fresh -= 1
+        sequence.blocks += [pool.allocate() for _ in range(fresh)]
+        self.slots.assign(sequence)
+        return True
+
+    def note_prefill(self, sequence: Sequence) -> None:
+        """The batch being built is about to compute some of this sequence's prompt."""
+        if self._prefix_caching:
+            self._prefilling.append(sequence)
+            full = sequence.blocks[: sequence.computed // self._block_size]
+            self._upcoming.add(self._next(sequence, full))
+
+    def close(self, batch: Batch) -> None:
+        """The batch is built, so later ones may share and copy what it writes."""
+        for source, _ in batch.copies:
+            self.pool.release(source)
+        for sequence in self._prefilling:
+            self._publish(sequence)
+        self._prefilling.clear()
+        self._upcoming.clear()
+
+    def grow(self, sequence: Sequence) -> None:
+        self._publish(sequence)
+        sequence.blocks.append(self.pool.allocate())
+        self.slots.write_blocks(sequence, len(sequence.blocks) - 1)
+
+    def release(self, sequence: Sequence) -> None:
+        self._publish(sequence)
+        self.slots.vacate(sequence)
+        while sequence.blocks:
+            self.pool.release(sequence.blocks.pop())
+
+    def _publish(self, sequence: Sequence) -> None:
+        if self._prefix_caching:
+            first = sequence.published // self._block_size
+            self.pool.publish(sequence)
+            self.slots.write_blocks(sequence, first)
+
+    def _next(self, sequence: Sequence, blocks: list[Block]) -> tuple[Block | None, bytes]:
+        """Names the contents of the block that follows `blocks` in this sequence."""
+        start = len(blocks) * self._block_size
+        tokens = sequence.tokens[start : start + self._block_size]
+        return blocks[-1] if blocks else None, tokens.tobytes()

@@ -1,0 +1,75 @@
+"""The prefix cache: a tree in which each block hangs under the one that precedes it.
+
+Blocks are compared by their tokens and never by a hash, so a hit is always exact.
+"""
+
+from array import array
+from bisect import bisect_left, insort
+from operator import attrgetter
+from typing import NamedTuple, TypeAlias
+
+Tokens: TypeAlias = "array[int]"
+
+_tokens_of = attrgetter("tokens")
+
+
+class Block:
+    """One page of the worker's KV cache. It is in the prefix cache while it has a parent."""
+
+    __slots__ = ("children", "id", "parent", "tokens", "users")
+
+    def __init__(self, block_id: int) -> None:
+        self.id = block_id
+        self.users = 0
+        self.parent: Block | None = None
+        self.tokens: Tokens = array("i")
+        self.children: list[Block] = []
+        """Sorted by their tokens, and all different. Only a full block has any."""
+
+    def link(self, parent: "Block", tokens: Tokens) -> None:
+        self.parent, self.tokens = parent, tokens
+        insort(parent.children, self, key=_tokens_of)
+
+    def unlink(self) -> None:
+        if self.parent is not None:
+            siblings = self.parent.children
+            del siblings[bisect_left(siblings, self.tokens, key=_tokens_of)]
+            self.parent = None
+
+    def closest_child(self, tokens: Tokens) -> tuple["Block | None", int]:
+        """The child that starts with the most of these tokens, and how many that is."""
+        closest, most = None, 0
+        # In sorted order, nothing shares more with a key than one of its two neighbours.
+        index = bisect_left(self.children, tokens, key=_tokens_of)
+        for child in self.children[max(index - 1, 0) : index + 1]:
+            if (shared := _shared_length(child.tokens, tokens)) > most:
+                closest, most = child, shared
+        return closest, most
+
+
+class Match(NamedTuple):
+    blocks: list[Block]
+    """Whole blocks to share."""
+    source: Block | None
+    """The block after those, to copy because only its first `copied` tokens match."""
+    copied: int
+
+
+def longest_match(root: Block, tokens: Tokens, block_size: int) -> Match:
+    blocks: list[Block] = []
+    parent = root
+    while True:
+        start = len(blocks) * block_size
+        child, shared = parent.closest_child(tokens[start : start + block_size])
+        if child is None or shared < block_size:
+            return Match(blocks, child, shared)
+        blocks.append(child)
+        parent = child
+
+
+def _shared_length(first: Tokens, second: Tokens) -> int:
+    if first != second:
+        for index, (one, other) in enumerate(zip(first, second, strict=False)):
+            if one != other:
+                return index
+    return min(len(first), len(second))

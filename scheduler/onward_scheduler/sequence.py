@@ -1,0 +1,63 @@
+"""One request's tokens, and how far the worker has got with them."""
+
+from array import array
+
+import numpy as np
+
+from onward_protocol.control import WorkerInfo
+from onward_protocol.errors import ProtocolError
+from onward_protocol.forward import MAX_LOGPROBS, NO_LOGPROBS
+from onward_protocol.requests import Submit
+from onward_scheduler.prefix_cache import Block, Tokens
+
+
+class Sequence:
+    """The row at position p holds the logits for token p + 1. Every counter is a position."""
+
+    def __init__(self, request: Submit) -> None:
+        self.id = request.request_id
+        self.sampling = sampling = request.sampling
+        self.logits_only = sampling is None
+        self.stop_tokens = frozenset(() if sampling is None else sampling.stop_token_ids)
+        self.tokens: Tokens = array("i", request.prompt.tobytes())
+        """The prompt, then each generated token once the worker has reported it."""
+        self.end = len(self.tokens) + (0 if sampling is None else sampling.max_tokens - 1)
+        """The last row is just below this. The last generated token is never computed."""
+        self.computed = 0
+        """Keys and values below this are written, or will be by a batch in flight."""
+        self.published = 0
+        """Tokens below this have been offered to the prefix cache."""
+        self.next_row = request.first_row
+        """Rows below this are unwanted, delivered or in flight."""
+        self.delivered = request.first_row
+        self.blocks: list[Block] = []
+        self.slot = 0
+        """Its own only while it holds blocks."""
+        self.resumed = False
+        self.ended = False
+
+
+def check_request(request: Submit, limits: WorkerInfo) -> None:
+    """Raise ProtocolError for a request that would make the worker refuse a whole batch."""
+    prompt, sampling = request.prompt, request.sampling
+    if not len(prompt):
+        raise ProtocolError("the prompt is empty")
+    ranges: list[tuple[str, float, float, float]] = [
+        ("a prompt token", int(prompt.min()), 0, limits.vocab_size - 1),
+        ("a prompt token", int(prompt.max()), 0, limits.vocab_size - 1),
+        ("the prompt's length", len(prompt), 1, limits.max_model_len),
+        ("first_row", request.first_row, 0, len(prompt) - 1),
+    ]
+    if sampling is not None:
+        ranges += [
+            ("max_tokens", sampling.max_tokens, 0, limits.max_model_len - len(prompt)),
+            ("seed", sampling.seed, -(2**63), 2**63 - 1),
+            ("temperature", sampling.temperature, 0, float(np.finfo(np.float32).max)),
+            ("top_k", sampling.top_k, 0, 2**31 - 1),
+            ("top_p", sampling.top_p, 0, 1),
+            ("min_p", sampling.min_p, 0, 1),
+            ("num_logprobs", sampling.num_logprobs, NO_LOGPROBS, MAX_LOGPROBS),
+        ]
+    for name, value, low, high in ranges:
+        if not low <= value <= high:
+            raise ProtocolError(f"{name} is {value}, outside {low} to {high}")

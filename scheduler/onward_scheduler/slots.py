@@ -1,0 +1,46 @@
+"""What each running sequence repeats in every batch, kept as arrays so that a step only gathers."""
+
+import numpy as np
+
+from onward_protocol.arrays import I32
+from onward_protocol.control import WorkerInfo
+from onward_protocol.forward import PADDING_BLOCK, Sampling
+from onward_scheduler.sequence import Sequence
+
+_SETTINGS = {
+    "temperature": np.float32,
+    "top_k": np.int32,
+    "top_p": np.float32,
+    "min_p": np.float32,
+    "seed": np.int64,
+    "num_logprobs": np.int32,
+}
+
+
+class SlotTable:
+    """A sequence's slot is its row here, and in the worker's table of sampled tokens."""
+
+    def __init__(self, limits: WorkerInfo) -> None:
+        rows, width = limits.max_num_seqs, -(-limits.max_model_len // limits.block_size)
+        self.free = list(reversed(range(rows)))
+        self.block_tables = np.full((rows, width), PADDING_BLOCK, np.int32)
+        self._settings = {name: np.zeros(rows, dtype) for name, dtype in _SETTINGS.items()}
+
+    def assign(self, sequence: Sequence) -> None:
+        sequence.slot = self.free.pop()
+        self.write_blocks(sequence)
+        if sequence.sampling is not None:
+            for name, column in self._settings.items():
+                column[sequence.slot] = getattr(sequence.sampling, name)
+
+    def write_blocks(self, sequence: Sequence, first: int = 0) -> None:
+        ids = [block.id for block in sequence.blocks[first:]]
+        self.block_tables[sequence.slot, first : first + len(ids)] = ids
+
+    def vacate(self, sequence: Sequence) -> None:
+        self.block_tables[sequence.slot, : len(sequence.blocks)] = PADDING_BLOCK
+        self.free.append(sequence.slot)
+
+    def sampling(self, slots: I32, targets: I32) -> Sampling:
+        settings = {name: column.take(slots) for name, column in self._settings.items()}
+        return Sampling(targets=targets, slots=slots, **settings)

@@ -1,0 +1,68 @@
+"""A scheduler and a fake worker, joined without sockets."""
+
+from collections import deque
+
+import numpy as np
+
+from onward_protocol.forward import ForwardOutput
+from onward_scheduler.policy import Scheduler
+from onward_scheduler.service import BATCHES_IN_FLIGHT
+from tests.scheduler.fake_worker import FakeWorker, Inbox
+
+
+class Rig:
+    def __init__(self, info, prefix_caching=True):
+        self.scheduler = Scheduler(info, prefix_caching=prefix_caching)
+        self.worker, self.inbox = FakeWorker(info), Inbox()
+        self.batches, self.queue = [], deque()
+        self.tainted = 0
+
+    def submit(self, *requests):
+        for request in requests:
+            self.inbox.take(self.scheduler.submit(request))
+
+    def launch(self):
+        if len(self.queue) < BATCHES_IN_FLIGHT and (batch := self.scheduler.schedule()):
+            self.queue.append(batch)
+            self.batches.append(batch)
+            return True
+        return False
+
+    def answer(self):
+        batch = self.queue.popleft()
+        if self.tainted:
+            self.tainted -= 1
+            self.worker.crash(batch)
+            output = garbage(batch)
+        else:
+            output = self.worker.run(batch)
+        self.inbox.take(self.scheduler.complete(output))
+
+    def crash(self):
+        """The oldest batch fails, so those launched after it compute nonsense."""
+        self.worker.crash(self.queue.popleft())
+        self.tainted = len(self.queue)
+        self.inbox.take(self.scheduler.fail("worker failed"))
+
+    def step(self):
+        while self.launch():
+            pass
+        if busy := bool(self.queue):
+            self.answer()
+        return busy
+
+    def run(self, *requests):
+        """Serve these and all earlier requests to their end. Returns the batches that took."""
+        first = len(self.batches)
+        self.submit(*requests)
+        while self.step():
+            assert len(self.batches) < first + 5000, "the scheduler makes no progress"
+        assert not self.scheduler.sequences, "the scheduler is stuck"
+        return self.batches[first:]
+
+
+def garbage(batch):
+    rows = int(batch.logit_rows.sum())
+    if batch.logits_only:
+        return ForwardOutput(batch.meta.batch_id, logits=np.zeros((rows, 1), np.float32))
+    return ForwardOutput(batch.meta.batch_id, tokens=np.arange(rows, dtype=np.int32) - 1)

@@ -1,0 +1,129 @@
+"""The real scheduler process, between a socket that plays the server and a fake worker."""
+
+import subprocess
+import tempfile
+from contextlib import ExitStack, closing
+
+import psutil
+import pytest
+import zmq
+
+from onward_protocol import process
+from onward_protocol.control import BatchFailure, Transport
+from onward_protocol.endpoint import WorkerEndpoint
+from onward_protocol.forward import PENDING, ForwardInput
+from onward_protocol.requests import (
+    FROM_SCHEDULER,
+    TO_SCHEDULER,
+    Cancel,
+    SchedulerConfig,
+    SchedulerStats,
+)
+from tests.scheduler.fake_worker import FakeWorker, Inbox, generate, limits, logits, undisturbed
+
+
+class Surroundings:
+    def __init__(self, server, endpoint, child):
+        self.server, self.endpoint, self.child = server, endpoint, child
+        self.worker, self.inbox = FakeWorker(limits(max_num_batched_tokens=16)), Inbox()
+        self.ready, self.stats = False, []
+
+    def send(self, *messages):
+        for message in messages:
+            self.server.send_multipart(TO_SCHEDULER.to_frames(message))
+
+    def next_batch(self):
+        return self.endpoint.receive(self.worker.info)
+
+    def run_until(self, done, *, answer=True):
+        for _ in range(30_000):
+            if done():
+                return
+            assert self.child.poll() is None
+            if answer and (delivery := self.endpoint.receive(self.worker.info, wait=False)):
+                client, message = delivery
+                is_batch = isinstance(message, ForwardInput)
+                self.endpoint.answer(client, self.worker.run(message) if is_batch else message)
+            if self.server.poll(1):
+                self._take(FROM_SCHEDULER.decode(*self.server.recv_multipart()))
+        pytest.fail("the scheduler never got there")
+
+    def _take(self, message):
+        if not self.ready:
+            assert message == self.worker.info
+            self.ready = True
+        elif isinstance(message, SchedulerStats):
+            self.stats.append(message)
+        else:
+            self.inbox.take([message])
+
+
+@pytest.fixture(params=list(Transport))
+def world(request):
+    with ExitStack() as stack:
+        folder = stack.enter_context(tempfile.TemporaryDirectory())
+        config = SchedulerConfig(f"ipc://{folder}/s", f"ipc://{folder}/w", request.param, True)
+        server = stack.enter_context(zmq.Context.instance().socket(zmq.PAIR))
+        server.setsockopt(zmq.LINGER, 0)
+        server.bind(config.server_address)
+        command = process.command("onward_scheduler", config, folder)
+        child = stack.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE))
+        endpoint = stack.enter_context(closing(WorkerEndpoint(config.worker_address)))
+        surroundings = Surroundings(server, endpoint, child)
+        surroundings.run_until(lambda: surroundings.ready)
+        yield surroundings
+
+
+def test_serves_every_kind_of_request_beside_bad_ones(world):
+    prompt = [0, 1, 2] * 9
+    good = [
+        generate(0, prompt, 20),
+        generate(1, prompt, 20, seed=1, stop_token_ids=(2,)),
+        generate(2, prompt, 0, first_row=0),
+        generate(3, [1], 0),
+        logits(4, prompt, 3),
+    ]
+    world.send(generate(5, [], 1), *good, generate(6, [1], 1, top_p=2), Cancel(99))
+    world.run_until(lambda: len(world.inbox.endings) == 7)
+    for request in good:
+        assert world.inbox.outcome(request) == undisturbed(request)
+    assert "empty" in world.inbox.endings[5]
+    assert "top_p" in world.inbox.endings[6]
+
+
+def test_next_batch_is_queued_before_this_one_is_answered(world):
+    world.send(generate(0, [1, 2], 5))
+    assert world.next_batch().message.token_ids.tolist() == [1, 2]
+    assert world.next_batch().message.token_ids.tolist() == [PENDING]
+
+
+def test_stats_keep_coming_during_a_slow_step(world):
+    world.send(generate(0, [1, 2], 5))
+    world.run_until(lambda: len(world.stats) == 3, answer=False)
+    assert {(stats.running, stats.steps) for stats in world.stats} == {(1, 2)}
+
+
+def test_cancel_frees_the_cache(world):
+    world.send(generate(0, [1], 255))
+    world.run_until(lambda: world.inbox.rows)
+    world.send(Cancel(0))
+    world.run_until(lambda: world.stats[-1].running == 0)
+    assert world.stats[-1].cache_usage == 0
+    assert not world.inbox.endings
+
+
+def test_goes_on_after_the_worker_refuses_a_batch(world):
+    world.send(generate(0, [1] * 10, 1))
+    client, batch = world.next_batch()
+    world.endpoint.answer(client, BatchFailure(batch.meta.batch_id, "out of memory"))
+    world.run_until(lambda: world.inbox.endings)
+    world.send(again := generate(1, [1] * 10, 3))
+    world.run_until(lambda: 1 in world.inbox.endings)
+    assert world.inbox.endings[0] == "out of memory"
+    assert world.inbox.outcome(again) == undisturbed(again)
+
+
+def test_is_titled_and_ends_with_its_parent(world):
+    assert psutil.Process(world.child.pid).cmdline()[0] == "onward-scheduler"
+    world.child.stdin.close()
+    assert world.child.wait(30) == 0
