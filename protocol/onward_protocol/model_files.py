@@ -1,11 +1,17 @@
 """Finds a model's files, in a folder or on the Hugging Face Hub, for server and worker alike."""
 
 import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import hf_hub_download, try_to_load_from_cache
-from huggingface_hub.errors import HFValidationError
+from huggingface_hub import (
+    get_hf_file_metadata,
+    hf_hub_download,
+    hf_hub_url,
+    try_to_load_from_cache,
+)
+from huggingface_hub.errors import HfHubHTTPError, HFValidationError
 
 from onward_protocol.errors import OnwardError
 
@@ -39,9 +45,10 @@ class ModelFiles:
                 return Path(path)
         for name in (name for name, known in cached.items() if known is None):
             try:
+                self._require_hub(name)
                 return Path(hf_hub_download(self.name, name, revision=self._revision))
             except Exception as error:  # Mirrors report a missing file in many ways.
-                self._last_failure = f" ({str(error.__cause__ or error).splitlines()[0]})"
+                self._last_failure = f" ({_first_line(error)})"
         return None
 
     def require(self, *names: str) -> Path:
@@ -50,6 +57,15 @@ class ModelFiles:
             wanted = " or ".join(names)
             raise OnwardError(f"cannot find {wanted} of model {self.name}{self._last_failure}")
         return path
+
+    def _require_hub(self, name: str) -> None:
+        """Fails at once without a network, where a download would keep retrying."""
+        with suppress(HfHubHTTPError):
+            get_hf_file_metadata(hf_hub_url(self.name, name, revision=self._revision))
+
+
+def _first_line(error: Exception) -> str:
+    return str(error.__cause__ or error).partition("\n")[0] or type(error).__name__
 
 
 def read_json(path: Path) -> dict[str, Any]:

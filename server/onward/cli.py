@@ -1,0 +1,124 @@
+"""The `onward` command. Heavy imports wait until a command needs them."""
+
+import functools
+import inspect
+import os
+import signal
+import socket
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from typing import Annotated, Any
+
+import typer
+import uvloop
+from typer import Argument, Option
+
+from onward.bench.command import bench
+from onward.replica import ProcessEnded, Replica, ReplicaConfig
+from onward_protocol import process
+from onward_protocol.control import Transport, WorkerConfig
+from onward_protocol.errors import OnwardError
+
+app = typer.Typer(
+    help="A fast inference server whose answers do not change with load.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,  # Its tables cut long flag names short.
+    pretty_exceptions_enable=False,
+)
+
+_DEFAULT = WorkerConfig(model="", address="")
+
+
+def _count(description: str) -> Any:
+    def check(count: int | None) -> int | None:
+        if count is not None and not 0 < count < 2**62:
+            raise typer.BadParameter(f"{count} is {'not positive' if count < 1 else 'too large'}")
+        return count
+
+    return Option(help=description, callback=check, metavar="N")
+
+
+def _worker_flags(
+    model: Annotated[str, Argument(help="A Hugging Face Hub name, or a folder.")],
+    revision: Annotated[str | None, Option(help="A branch, tag or commit on the hub.")] = None,
+    device: Annotated[str, Option(help="auto, cpu or cuda.")] = _DEFAULT.device,
+    dtype: Annotated[str, Option(help="auto, float32, bfloat16 or float16.")] = _DEFAULT.dtype,
+    max_model_len: Annotated[int | None, _count("Tokens in a prompt and its answer.")] = None,
+    max_num_seqs: Annotated[int, _count("Sequences in one step.")] = _DEFAULT.max_num_seqs,
+    max_num_batched_tokens: Annotated[int | None, _count("Tokens in one step.")] = None,
+    kv_cache_memory_bytes: Annotated[int | None, _count("Size of the KV cache.")] = None,
+) -> None:
+    """The flags of every command that loads a model, named after `WorkerConfig`'s fields."""
+
+
+def _model_command(command: Callable[..., None]) -> None:
+    """Registers a command, with the flags above in place of its first parameter."""
+    shared = inspect.signature(_worker_flags).parameters
+    _, *own = inspect.signature(command).parameters.values()
+
+    @functools.wraps(command)
+    def run(**flags: Any) -> None:
+        config = replace(_DEFAULT, **{name: flags.pop(name) for name in shared})
+        command(config, **flags)
+
+    parameters = [p.replace(kind=p.KEYWORD_ONLY) for p in [*own, *shared.values()]]
+    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    app.command()(run)
+
+
+@_model_command
+def serve(
+    config: WorkerConfig,
+    host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, Option(help="0 picks a free port.", min=0, max=65535)] = 8000,
+    served_model_name: Annotated[str | None, Option(help="The model's name in the API.")] = None,
+    chat_template: Annotated[str | None, Option(help="A Jinja template, or its file.")] = None,
+    transport: Annotated[Transport, Option(help="How batches reach the worker.")] = Transport.SHM,
+    enable_prefix_caching: Annotated[bool, Option(help="Reuse work on shared prefixes.")] = True,
+) -> None:
+    """Serve a model over an OpenAI-compatible HTTP API."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with (
+        suppress(KeyboardInterrupt),
+        _listen(host, port) as listener,
+        Replica(ReplicaConfig(config, transport, enable_prefix_caching)) as replica,
+    ):
+        os.environ["TOKENIZERS_PARALLELISM"] = "false"  # The cores are the worker's.
+        from onward import serving  # Takes a second, in which the worker is already loading.
+
+        name = served_model_name or config.model
+        uvloop.run(serving.serve(listener, replica, config, name, chat_template))
+
+
+@_model_command
+def worker(
+    config: WorkerConfig,
+    bind: Annotated[str, Option(help="ipc://PATH or tcp://127.0.0.1:PORT.", metavar="ADDRESS")],
+) -> None:
+    """Run a worker alone, to answer ForwardInput batches with logits over ZeroMQ."""
+    command = process.command("onward_worker", replace(config, address=bind, standalone=True))
+    os.execv(command[0], command)
+
+
+app.command()(bench)
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        return socket.create_server((host, port), family=family)
+    except OSError as error:
+        reason = str(error.strerror).partition(" (while")[0]
+        raise OnwardError(f"cannot listen on {host} port {port}: {reason}") from error
+
+
+def main() -> None:
+    try:
+        app()
+    except OnwardError as error:
+        if not (isinstance(error, ProcessEnded) and error.explained):
+            process.report(error)
+        sys.exit(1)

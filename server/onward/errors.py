@@ -1,0 +1,19 @@
+"""The ways in which one request can fail."""
+
+from onward_protocol.errors import OnwardError
+
+
+class RequestError(OnwardError):
+    """The request is at fault. `param` names the field, where one is to blame."""
+
+    def __init__(self, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+
+
+class UnknownModelError(RequestError):
+    """The request names a model that is not served here."""
+
+
+class UnavailableError(OnwardError):
+    """The model is not being served: not yet, or no longer."""

@@ -1,0 +1,84 @@
+"""Renders a conversation so that only the template can write control tokens.
+
+Wherever a message spells out a control token, a secret mark is put inside the spelling. The
+tokenizer then finds no control token there, drops the mark, and encodes ordinary characters.
+"""
+
+import re
+import secrets
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from tokenizers import Tokenizer, normalizers, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
+
+from onward.errors import RequestError
+from onward_protocol.errors import OnwardError
+
+_MARK = f"{secrets.randbits(128):039d}"  # Digits survive a template's filters, such as `upper`.
+
+
+class ChatTemplate:
+    def __init__(self, pretrained: PreTrainedTokenizerFast, override: str | None) -> None:
+        self._pretrained = pretrained
+        if override is not None:
+            pretrained.chat_template = _read_template(override)
+        # Some templates write control tokens that the tokenizer does not call special.
+        source = str(pretrained.chat_template)
+        controls = [
+            token
+            for token in pretrained.added_tokens_decoder.values()
+            if token.special or (token.content in source and not token.content.isspace())
+        ]
+        spellings = "|".join(re.escape(token.content) for token in controls) or "(?!)"
+        self._spelling_start = re.compile(f"(?={spellings}).", re.DOTALL)
+        _drop_marks(pretrained.backend_tokenizer, any(token.normalized for token in controls))
+        try:
+            self.render([{"role": "user", "content": "Compile now, not during a request."}])
+        except RequestError as error:
+            if isinstance(error.__cause__, jinja2.TemplateSyntaxError):
+                raise OnwardError(f"the chat template is invalid: {error.__cause__}") from error
+
+    def render(self, messages: list[dict[str, Any]]) -> str:
+        """The prompt for the next assistant turn. It already holds any BOS token."""
+        if not self._pretrained.chat_template:
+            raise RequestError(
+                "this model has no chat template: use /v1/completions, or pass --chat-template"
+            )
+        try:
+            prompt = self._pretrained.apply_chat_template(
+                self._mark(messages), add_generation_prompt=True, tokenize=False
+            )
+        except Exception as error:  # A template is a program, and can fail in any way.
+            reason = str(error).replace(_MARK, "")
+            raise RequestError(f"the chat template failed: {reason}", "messages") from error
+        return str(prompt)
+
+    def _mark(self, value: Any) -> Any:
+        if isinstance(value, str):
+            return self._spelling_start.sub(rf"\g<0>{_MARK}", value)
+        if isinstance(value, dict):
+            return {self._mark(key): self._mark(entry) for key, entry in value.items()}
+        if isinstance(value, list):
+            return [self._mark(entry) for entry in value]
+        return value
+
+
+def _drop_marks(backend: Tokenizer, controls_are_normalized: bool) -> None:
+    """Marks go in the first stage that comes after the search for control tokens."""
+    if controls_are_normalized:
+        splits = [pre_tokenizers.Split(_MARK, "removed"), backend.pre_tokenizer]
+        backend.pre_tokenizer = pre_tokenizers.Sequence([s for s in splits if s is not None])
+    else:
+        steps = [normalizers.Replace(_MARK, ""), backend.normalizer]
+        backend.normalizer = normalizers.Sequence([s for s in steps if s is not None])
+
+
+def _read_template(template_or_path: str) -> str:
+    if "{{" in template_or_path or "{%" in template_or_path:
+        return template_or_path
+    try:
+        return Path(template_or_path).read_text("utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise OnwardError(f"cannot read the chat template: {error}") from error

@@ -1,0 +1,40 @@
+"""Turns a stream of tokens into a stream of text, in time linear in its length."""
+
+import codecs
+from collections.abc import Sequence
+
+_Utf8Decoder = codecs.getincrementaldecoder("utf-8")
+
+
+class Detokenizer:
+    """Holds back an incomplete character, and whatever may turn out to begin a stop string."""
+
+    def __init__(self, stops: Sequence[str] = ()) -> None:
+        self.stopped = False
+        self.length = 0
+        """Characters decoded so far, whether released or held."""
+        self._stops = stops
+        self._decoder = _Utf8Decoder("replace")
+        self._held = ""
+
+    def add(self, token_bytes: bytes, *, last: bool = False) -> str:
+        """The text that is now safe to send. Add nothing more once `stopped`."""
+        text = self._decoder.decode(token_bytes, last)
+        self.length += len(text)
+        if not self._stops:
+            return text
+        text = self._held + text
+        if matches := [start for stop in self._stops if (start := text.find(stop)) >= 0]:
+            self.stopped = True
+            return text[: min(matches)]
+        end = len(text) if last else min(_unfinished_match(text, stop) for stop in self._stops)
+        self._held = text[end:]
+        return text[:end]
+
+
+def _unfinished_match(text: str, stop: str) -> int:
+    """Where the longest ending of `text` that begins `stop` starts."""
+    start = text.find(stop[0])
+    while start >= 0 and not stop.startswith(text[start:]):
+        start = text.find(stop[0], start + 1)
+    return start if start >= 0 else len(text)

@@ -1,0 +1,89 @@
+"""A model's tokenizer: the tokens of transformers' AutoTokenizer, without importing torch."""
+
+import json
+import re
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import transformers
+from transformers import PreTrainedTokenizerFast
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+from onward.text.chat_template import ChatTemplate
+from onward_protocol.errors import OnwardError
+from onward_protocol.model_files import ModelFiles, read_json
+
+_BYTE_OF_CHARACTER = {character: byte for byte, character in bytes_to_unicode().items()}
+_BYTE_TOKEN = re.compile("<0x([0-9A-Fa-f]{2})>")
+
+
+class Tokenizer:
+    """Safe to use from several threads. Encoding releases the GIL."""
+
+    def __init__(self, files: ModelFiles, chat_template: str | None = None) -> None:
+        pretrained = _load(files)
+        self._backend = pretrained.backend_tokenizer
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        self._byte_level = _is_byte_level(self._backend.decoder)
+        added = self._backend.get_added_tokens_decoder()
+        self.special_ids = frozenset(token for token in added if added[token].special)
+        self.stop_token_ids = _stop_token_ids(files, pretrained.eos_token_id)
+        self.longest_token = max(map(len, self._backend.get_vocab()))
+        """In characters, so that a text too long for the context is refused unread."""
+        self.chat_template = ChatTemplate(pretrained, chat_template)
+        self.token_bytes = cache(self._token_bytes)
+
+    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        [encoding] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        token_ids: list[int] = encoding.ids
+        return token_ids
+
+    def _token_bytes(self, token: int) -> bytes:
+        """What a token adds in the middle of a text. It may be part of a character."""
+        piece = self._backend.id_to_token(token) or ""  # A model may have more rows than tokens.
+        if self._byte_level and all(character in _BYTE_OF_CHARACTER for character in piece):
+            return bytes(_BYTE_OF_CHARACTER[character] for character in piece)
+        if byte := _BYTE_TOKEN.fullmatch(piece):
+            return bytes.fromhex(byte[1])
+        # Decoders trim the start of a text, so the piece must not come first.
+        text: str = (
+            self._backend.decoder.decode(["a", piece])[1:] if self._backend.decoder else piece
+        )
+        return text.encode()
+
+
+def _load(files: ModelFiles) -> PreTrainedTokenizerFast:
+    config = read_json(files.require("tokenizer_config.json"))
+    definition = files.require("tokenizer.json")
+    # Asking only for the files that can matter keeps a cached model off the network.
+    if "chat_template" not in config:
+        files.find("chat_template.jinja")
+    if "added_tokens_decoder" not in config and "backend" not in config:
+        files.find("special_tokens_map.json")
+    kind = _tokenizer_class(str(config.get("tokenizer_class")).removesuffix("Fast"), definition)
+    try:
+        pretrained: PreTrainedTokenizerFast = kind.from_pretrained(files.folder)
+    except Exception as error:  # The tokenizers library raises nothing narrower.
+        raise OnwardError(f"cannot load the tokenizer of model {files.name}: {error}") from error
+    return pretrained
+
+
+def _tokenizer_class(name: str, definition: Path) -> type[PreTrainedTokenizerFast]:
+    """The class matters, because some replace the rules that tokenizer.json gives."""
+    if name == "LlamaTokenizer" and "ByteLevel" in json.dumps(read_json(definition).get("decoder")):
+        return PreTrainedTokenizerFast  # Mislabelled: that class would impose SentencePiece's.
+    kind = getattr(transformers, name, None) if name.endswith("Tokenizer") else None
+    return kind if kind and issubclass(kind, PreTrainedTokenizerFast) else PreTrainedTokenizerFast
+
+
+def _is_byte_level(decoder: Any) -> bool:
+    return "ByteLevel" in repr(decoder)  # It may stand alone or within a sequence.
+
+
+def _stop_token_ids(files: ModelFiles, eos_token_id: int | None) -> tuple[int, ...]:
+    paths = [files.require("config.json"), files.find("generation_config.json")]
+    entries = [eos_token_id, *(read_json(path).get("eos_token_id") for path in paths if path)]
+    tokens = [t for entry in entries for t in (entry if isinstance(entry, list) else [entry])]
+    return tuple(sorted({token for token in tokens if isinstance(token, int)}))
