@@ -9,6 +9,7 @@ from typing import Self
 import zmq
 
 from onward_protocol import ring
+from onward_protocol.codec import MAX_FRAME_BYTES
 from onward_protocol.control import (
     FROM_WORKER,
     TO_WORKER,
@@ -17,7 +18,7 @@ from onward_protocol.control import (
     Transport,
     WorkerInfo,
 )
-from onward_protocol.errors import WorkerError
+from onward_protocol.errors import OnwardError, ProtocolError, WorkerError
 from onward_protocol.forward import ForwardInput, ForwardOutput
 
 Reply = WorkerInfo | ForwardOutput | BatchFailure
@@ -45,9 +46,9 @@ class WorkerClient:
         self.socket.setsockopt(zmq.RCVTIMEO, -1 if timeout is None else int(timeout * 1000))
         default = Transport.SHM if address.startswith("ipc://") else Transport.MSGPACK
         try:
-            self.socket.connect(address)
+            shared_memory = Transport(transport or default) is Transport.SHM
             self.info = self._greet()
-            if Transport(transport or default) is Transport.SHM:
+            if shared_memory:
                 self._share_ring(identity)
         except BaseException:
             self.close()
@@ -60,6 +61,9 @@ class WorkerClient:
     def send(self, batch: ForwardInput) -> None:
         """Queue a batch. With every slot in flight, this first waits for the oldest reply."""
         header, payload = TO_WORKER.encode(batch)
+        if payload.size > MAX_FRAME_BYTES:
+            # The worker would drop the connection without an answer.
+            raise ProtocolError(f"the batch has {payload.size} bytes, over {MAX_FRAME_BYTES}")
         while self._sent - self._answered >= ring.SLOTS:
             self._collect()
         if self._slots and payload.size <= ring.SLOT_BYTES:
@@ -68,11 +72,13 @@ class WorkerClient:
             self.socket.send(bytes([slot]) + header)
         else:
             self.socket.send(header, zmq.SNDMORE)
-            self.socket.send(payload.to_bytes(), copy=False)
+            self.socket.send(payload.to_bytes())
         self._sent += 1
 
     def receive(self) -> ForwardOutput:
         """The answer to the oldest batch in flight. Raises WorkerError if that batch failed."""
+        if not self._early and self._sent == self._answered + self._abandoned:
+            raise OnwardError("no batch is waiting for an answer")
         try:
             while not self._early:
                 self._collect()
@@ -110,9 +116,14 @@ class WorkerClient:
             header = self.socket.recv()
         except zmq.Again:
             raise TimeoutError(f"no reply from {self._address} in {self._timeout} s") from None
-        return FROM_WORKER.decode(header, self.socket.recv())
+        # The copy makes the reply's arrays aligned and writable.
+        return FROM_WORKER.decode(header, bytearray(self.socket.recv(copy=False).buffer))
 
     def _greet(self) -> WorkerInfo:
+        try:
+            self.socket.connect(self._address)
+        except zmq.ZMQError as error:
+            raise OnwardError(f"cannot connect to {self._address}: {error}") from error
         self.socket.send_multipart(TO_WORKER.to_frames(Hello()))
         reply = self._read()
         if isinstance(reply, BatchFailure):

@@ -5,6 +5,7 @@ array's offset and shape. The payload holds the arrays, aligned, and is viewed w
 """
 
 import dataclasses
+import math
 import types
 import typing
 import zlib
@@ -21,6 +22,9 @@ from onward_protocol.errors import ProtocolError
 
 REVISION = 1
 """Raise this when a field changes its meaning. Changes of name or type are noticed anyway."""
+
+MAX_FRAME_BYTES = 64 << 20
+"""The largest payload that a worker accepts."""
 
 Message = TypeVar("Message")
 Buffer = bytes | bytearray | memoryview
@@ -78,7 +82,7 @@ class Codec(Generic[Message]):
             if version != self.version:
                 raise ProtocolError(f"protocol version {version!r:.40} is not {self.version!r}")
             message: Message = self._fields[kind].unpack(values, payload)
-        except (ValueError, TypeError, KeyError) as error:
+        except (ValueError, TypeError, KeyError, OverflowError, RecursionError) as error:
             raise ProtocolError(f"malformed message header: {error!r:.200}") from error
         return message
 
@@ -97,7 +101,7 @@ def _derive(kind: Any, path: str) -> _Field:
         return _scalar(kind, path)
     if issubclass(kind, Enum):
         schema = f"{path}:{list(kind)}"
-        return _Field(schema, lambda value, _: value.value, lambda value, _: kind(value))
+        return _Field(schema, lambda value, _: kind(value).value, lambda value, _: kind(value))
     raise TypeError(f"{path} has a type that cannot travel: {kind}")
 
 
@@ -111,6 +115,8 @@ def _scalar(kind: type, path: str) -> _Field:
 
 
 def _array(dtype: np.dtype[Any], rank: int, path: str) -> _Field:
+    itemsize = dtype.itemsize
+
     def pack(array: Any, payload: Payload) -> tuple[int, ...]:
         if not isinstance(array, np.ndarray) or array.dtype != dtype or array.ndim != rank:
             raise ProtocolError(f"{path} must be a {rank}-dimensional {dtype} array")
@@ -118,12 +124,12 @@ def _array(dtype: np.dtype[Any], rank: int, path: str) -> _Field:
 
     def unpack(place: list[int], payload: Buffer) -> NDArray[Any]:
         offset, *shape = place
-        if len(shape) != rank or min(place) < 0 or offset % dtype.itemsize:
+        if len(shape) != rank or min(place) < 0 or offset % itemsize:
             raise ProtocolError(f"{path} has a malformed offset or shape")
-        try:
-            return np.ndarray(shape, dtype, payload, offset)
-        except (TypeError, ValueError, OverflowError):
-            raise ProtocolError(f"message is truncated: {path} lies outside it") from None
+        # NumPy makes this check too, but in integers that can overflow.
+        if offset + math.prod(shape) * itemsize > len(payload):
+            raise ProtocolError(f"message is truncated: {path} lies outside it")
+        return np.ndarray(shape, dtype, payload, offset)
 
     return _Field(f"{path}:{dtype}[{rank}]", pack, unpack)
 

@@ -3,20 +3,20 @@
 import ipaddress
 import os
 import socket
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
-from urllib.parse import urlsplit
 
 import zmq
 
 from onward_protocol import ring
-from onward_protocol.codec import Buffer
+from onward_protocol.codec import MAX_FRAME_BYTES, Buffer
 from onward_protocol.control import FROM_WORKER, TO_WORKER, BatchFailure, Hello, WorkerInfo
 from onward_protocol.errors import OnwardError, ProtocolError
 from onward_protocol.forward import ForwardInput, ForwardOutput
 from onward_protocol.validation import validate
 
-MAX_FRAME_BYTES = 64 << 20
+MAX_HEADER_BYTES = 64 << 10
 
 
 class Delivery(NamedTuple):
@@ -62,7 +62,10 @@ class WorkerEndpoint:
         return None
 
     def answer(self, client: bytes, reply: WorkerInfo | ForwardOutput | BatchFailure) -> None:
-        self._socket.send_multipart([client, *FROM_WORKER.to_frames(reply)], copy=False)
+        header, payload = FROM_WORKER.to_frames(reply)
+        self._socket.send(client, zmq.SNDMORE)
+        self._socket.send(header, zmq.SNDMORE)
+        self._socket.send(payload, copy=False)
 
     def close(self) -> None:
         self._socket.close()
@@ -88,8 +91,10 @@ class WorkerEndpoint:
 
     def _locate(self, client: bytes, frames: list[bytes]) -> tuple[Buffer, Buffer]:
         """Two frames are a header and its payload. One is a slot number and then a header."""
+        if len(frames[0]) > MAX_HEADER_BYTES:
+            raise ProtocolError(f"message header is longer than {MAX_HEADER_BYTES} bytes")
         if len(frames) == 2:
-            return frames[0], frames[1]
+            return frames[0], bytearray(frames[1])  # Writable, as a slot is.
         slots = self._rings.get(client, [])
         if len(frames) == 1 and frames[0] and frames[0][0] < len(slots):
             return frames[0][1:], slots[frames[0][0]]
@@ -122,8 +127,9 @@ class WorkerEndpoint:
             client, received, *_ = socket.recv_fds(connection, 255, 1)
             if not received:
                 raise ConnectionResetError
+            slots = ring.map_ring(received[0])
             connection.sendall(b"\1")
-            self._rings[client] = ring.map_ring(received[0])
+            self._rings[client] = slots
             self._handovers[descriptor] = (connection, client)
         except (OSError, ProtocolError):
             self._poller.unregister(descriptor)
@@ -137,10 +143,8 @@ def _require_local(address: str) -> None:
     # An abstract socket (ipc://@name) has no owner-only permissions.
     if address.startswith("ipc://") and not address.startswith(("ipc://@", "ipc://*")):
         return
-    try:
-        parts = urlsplit(address)
-        if parts.scheme == "tcp" and ipaddress.ip_address(parts.hostname or "").is_loopback:
+    host = address.removeprefix("tcp://").rpartition(":")[0]
+    with suppress(ValueError):
+        if address.startswith("tcp://") and ipaddress.IPv4Address(host).is_loopback:
             return
-    except ValueError:
-        pass
     raise OnwardError(f"{address} is not a local address: use ipc://PATH or tcp://127.0.0.1:PORT")

@@ -25,6 +25,9 @@ def create_ring() -> int:
 
 def map_ring(descriptor: int) -> list[memoryview]:
     try:
+        # Reading from a ring that its sender had shrunk would kill this process.
+        if not fcntl.fcntl(descriptor, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK:
+            raise ValueError("it is not sealed")
         memory = memoryview(mmap.mmap(descriptor, _RING_BYTES))
     except (OSError, ValueError) as error:
         raise ProtocolError(f"cannot map the shared-memory ring: {error}") from error

@@ -70,6 +70,7 @@ def _check_blocks(batch: ForwardInput, limits: WorkerInfo) -> None:
     _check("block_tables", tables, batch.meta.num_sequences, 0, limits.num_blocks - 1)
     if tables.shape[1] * limits.block_size < batch.meta.max_kv_len:
         raise ProtocolError(f"block_tables is too narrow for {batch.meta.max_kv_len} tokens")
+    _check_limit("block_tables columns", tables.shape[1], limits.max_model_len)
     padding = tables == PADDING_BLOCK
     if np.count_nonzero(padding):
         first = padding.argmax(axis=1)
