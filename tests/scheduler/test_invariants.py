@@ -74,8 +74,10 @@ class Traffic(RuleBasedStateMachine):
             self.every_block_is_accounted_for()
 
     @precondition(lambda self: self.rig.queue)
-    @rule()
-    def crash(self):
+    @rule(rng=st.randoms(use_true_random=True), newcomers=st.integers(0, 2))
+    def crash(self, rng, newcomers):
+        self.submit(rng, newcomers)
+        self.rig.launch()
         self.rig.crash()
 
     @invariant()
@@ -129,7 +131,7 @@ def descendants(block):
 
 TestTraffic = Traffic.TestCase
 TestTraffic.settings = settings(
-    max_examples=300,
+    max_examples=600,
     stateful_step_count=40,
     derandomize=True,
     deadline=None,
