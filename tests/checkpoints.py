@@ -1,0 +1,38 @@
+"""Models for tests: real ones by name, and tiny random ones in the real file format."""
+
+import shutil
+
+import torch
+from transformers import LlamaConfig, LlamaForCausalLM
+
+from onward_protocol.model_files import ModelFiles
+
+SMOL_135M = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOL_360M = "HuggingFaceTB/SmolLM2-360M-Instruct"
+
+TINY_LLAMA = {
+    "vocab_size": 49152,
+    "hidden_size": 64,
+    "intermediate_size": 160,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 1024,
+    "initializer_range": 0.1,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+
+
+def save_tiny_llama(folder, *, dtype=torch.bfloat16, max_shard_size="1GB", **config_overrides):
+    """Saves a random Llama with SmolLM2's tokenizer, and returns the folder's name."""
+    torch.manual_seed(0)
+    model = LlamaForCausalLM(LlamaConfig(**TINY_LLAMA | config_overrides))
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.ndim == 1:
+                parameter += 0.1 * torch.randn_like(parameter)
+    model.to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copy(ModelFiles(SMOL_135M).require(name), folder)
+    return str(folder)

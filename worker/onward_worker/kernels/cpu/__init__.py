@@ -1,0 +1,30 @@
+"""The tuned CPU kernels. Each row's result is the same whatever shares its batch."""
+
+from onward_worker.kernels.cpu.attend import attention
+from onward_worker.kernels.cpu.cache import allocate_cache, copy_blocks, rotate_and_cache
+from onward_worker.kernels.cpu.products import linear
+from onward_worker.kernels.cpu.rows import (
+    add_rms_norm,
+    embed,
+    rebuild_padding,
+    remove_padding,
+    store_tokens,
+)
+from onward_worker.kernels.cpu.sampling import logprobs, sample
+from onward_worker.kernels.cpu.weights import pack_weight
+
+__all__ = [
+    "add_rms_norm",
+    "allocate_cache",
+    "attention",
+    "copy_blocks",
+    "embed",
+    "linear",
+    "logprobs",
+    "pack_weight",
+    "rebuild_padding",
+    "remove_padding",
+    "rotate_and_cache",
+    "sample",
+    "store_tokens",
+]

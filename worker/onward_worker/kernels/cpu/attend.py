@@ -1,0 +1,217 @@
+"""Paged attention, as two products around a running softmax.
+
+Keys are taken in spans fixed by absolute position, and a span that a row cannot see leaves it
+untouched. So a row's result does not depend on how its sequence was chunked or batched.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from onward_worker.kernels.cpu.cache import (
+    MAX_KEY,
+    MAX_VALUE,
+    encode_head,
+    key_words,
+    page_parts,
+    per_word,
+)
+from onward_worker.kernels.cpu.compiler import inline, subroutine
+from onward_worker.kernels.cpu.functions import LOG2_E, LOWEST, exp2, maximum, to_int16
+from onward_worker.kernels.cpu.launching import launch, output
+from onward_worker.kernels.cpu.primitive import LANES, Pointer
+from onward_worker.kernels.cpu.tile_primitives import ROW_WORDS
+from onward_worker.kernels.cpu.tiles import multiply, tile_count
+from onward_worker.kernels.cpu.vectors import (
+    holds_floats,
+    lane_ids,
+    largest,
+    load,
+    multiply_add,
+    recast,
+    scratch,
+    splat,
+    store,
+    to_floats,
+    total,
+    where,
+)
+from onward_worker.kernels.operands import AttentionMetadata
+
+_ROWS = 12
+"""Query heads, of neighbouring tokens, that share one pass over their keys."""
+_MAX_WEIGHT = 32767.0
+_MAX_WEIGHT_SUM = 0.999 * 2**31 / MAX_VALUE - ROW_WORDS
+"""With weights that add up to this, plus rounding, a span's values fit an int32."""
+
+
+def attention(query: Tensor, cache: Tensor, metadata: AttentionMetadata) -> Tensor:
+    (_, heads, head_dim), kv_heads = query.shape, cache.shape[1]
+    group = heads // kv_heads
+    tokens_per_task = max(1, _ROWS // group)
+    out = output(query, heads * head_dim)
+    lengths = (metadata.batch_id_per_token, metadata.cu_seqlens_q, metadata.cu_seqlens_kv)
+    pages = (metadata.indptr, metadata.indices, cache, cache.stride(0), cache.stride(1))
+    arguments = (query, *lengths, *pages, heads, group, head_dim, tokens_per_task, out)
+    launch(_attend, query, *arguments, rows_per_task=tokens_per_task, splits=kv_heads)
+    return out
+
+
+def _attend(
+    task: int,
+    tokens: int,
+    query: Pointer,
+    sequences: Pointer,
+    query_starts: Pointer,
+    kv_starts: Pointer,
+    indptr: Pointer,
+    indices: Pointer,
+    cache: Pointer,
+    block_stride: int,
+    head_stride: int,
+    heads: int,
+    group: int,
+    head_dim: int,
+    tokens_per_task: int,
+    out: Pointer,
+) -> None:
+    # Head by head, so that its keys stay cached; last tokens first, as they take longest.
+    chunks = -(-tokens // tokens_per_task)
+    kv_head, token = task // chunks, (chunks - 1 - task % chunks) * tokens_per_task
+    end = min(token + tokens_per_task, tokens)
+    while token < end:
+        sequence = sequences[token]
+        last = query_starts[sequence + 1]
+        count = min(end, last) - token
+        visible = kv_starts[sequence + 1] - kv_starts[sequence] - (last - 1 - token)
+        pages = (cache + kv_head * head_stride, indices + indptr[sequence], block_stride)
+        first = (token * heads + kv_head * group) * head_dim
+        _attend_run(query + first, out + first, count, visible, pages, heads, group, head_dim)
+        token += count
+
+
+@subroutine
+def _attend_run(
+    query: Pointer,
+    out: Pointer,
+    tokens: int,
+    visible: int,
+    pages: Any,
+    heads: int,
+    group: int,
+    head_dim: int,
+) -> None:
+    """Consecutive tokens of one sequence, the first of which sees `visible` keys."""
+    cache, table, block_stride = pages
+    rows, words, span = tokens * group, key_words(cache, head_dim), ROW_WORDS * per_word(cache)
+    dims, page_words = words * per_word(cache), LANES // per_word(cache)
+    queries, weights = scratch(cache, rows * ROW_WORDS), scratch(cache, rows * ROW_WORDS)
+    scores, sums = scratch(cache, rows * span), scratch(cache, rows * dims)
+    results, scales = scratch(query, rows * dims), scratch(query, 3 * span)
+    query_scales, peaks, masses = scratch(query, rows), scratch(query, rows), scratch(query, rows)
+    decays, steps = scratch(query, rows), scratch(query, rows)
+
+    for row in range(rows):
+        head = query + (row // group * heads + row % group) * head_dim
+        scale = encode_head(head, head_dim, queries + row * ROW_WORDS, MAX_KEY)
+        query_scales[row], peaks[row], masses[row] = scale * LOG2_E / math.sqrt(head_dim), LOWEST, 0
+        for i in range(0, dims, LANES):
+            store(results + row * dims + i, splat(0.0))
+
+    kv_len, pace = visible + tokens - 1, 4 * LANES // tile_count(rows)
+    for start in range(0, kv_len, span):
+        keys = min(span, kv_len - start)
+        for first in range(0, keys, LANES):
+            page = cache + table[(start + first) // LANES] * block_stride
+            values, key_scales, value_scales = page_parts(page, words)
+            following = (
+                cache + table[min(start + first + LANES, kv_len - 1) // LANES] * block_stride
+            )
+            ahead = recast(following, np.uint8)
+            multiply(scores + first * rows, queries, page, rows, words, 0, True, ahead, pace)
+            store(scales + first, load(key_scales))
+            store(scales + span + first, load(value_scales))
+
+        for row in range(rows):
+            seen = min(keys, visible + row // group - start)
+            state = (query_scales[row], peaks[row], masses[row])
+            peaks[row], masses[row], decays[row], steps[row] = _weigh(
+                scores + row * LANES,
+                rows,
+                seen,
+                keys,
+                scales,
+                span,
+                state,
+                weights + row * ROW_WORDS,
+            )
+
+        for first in range(0, keys, LANES):
+            values = page_parts(cache + table[(start + first) // LANES] * block_stride, words)[0]
+            following = (
+                cache + table[min(start + first + LANES, kv_len - 1) // LANES] * block_stride
+            )
+            count = -(-min(LANES, keys - first) // per_word(cache))
+            x = weights + first // per_word(cache)
+            for i in range(0, dims, LANES):
+                ahead = recast(following + words * LANES + i * page_words, np.uint8)
+                panel = values + i * page_words
+                multiply(sums + i * rows, x, panel, rows, count, 0, first == 0, ahead, pace)
+
+        for row in range(rows):
+            if visible + row // group > start:
+                for i in range(0, dims, LANES):
+                    added = to_floats(load(sums + i * rows + row * LANES)) * steps[row]
+                    cell = results + row * dims + i
+                    store(cell, multiply_add(load(cell), decays[row], added))
+
+    for row in range(rows):
+        into = out + (row // group * heads + row % group) * head_dim
+        for i in range(0, head_dim, LANES):
+            store(into + i, load(results + row * dims + i) * (1 / masses[row]), head_dim - i)
+
+
+@inline
+def _weigh(
+    scores: Pointer,
+    rows: int,
+    seen: int,
+    keys: int,
+    scales: Pointer,
+    span: int,
+    state: Any,
+    weights: Pointer,
+) -> tuple[Any, Any, Any, Any]:
+    """Turn one row's scores for a span into the weights of its values.
+
+    Returns the new peak score and softmax mass, the factor on earlier spans, and the weights' scale.
+    """
+    query_scale, old_peak, old_mass = state
+    work, top = scales + 2 * span, splat(LOWEST)
+    for i in range(0, keys, LANES):
+        score = to_floats(load(scores + i * rows)) * (load(scales + i) * query_scale)
+        score = where(lane_ids() < seen - i, score, LOWEST)
+        store(work + i, score)
+        top = maximum(top, score)
+    peak = max(old_peak, largest(top))
+
+    mass = heaviest = weight_sum = splat(0.0)
+    for i in range(0, keys, LANES):
+        share = exp2(load(work + i) - peak)
+        weight = where(lane_ids() < seen - i, share * load(scales + span + i), 0.0)
+        store(work + i, weight)
+        mass, heaviest, weight_sum = mass + share, maximum(heaviest, weight), weight_sum + weight
+
+    step = np.float32(1)
+    if holds_floats(weights):
+        for i in range(0, keys, LANES):
+            store(weights + i, load(work + i))
+    else:
+        least = total(weight_sum) * np.float32(1 / _MAX_WEIGHT_SUM) + np.float32(1e-36)
+        step = max(least, largest(heaviest) * np.float32(1 / _MAX_WEIGHT))
+        for i in range(0, keys, LANES):
+            store(recast(weights, np.int16) + i, to_int16(load(work + i), np.float32(1) / step))
+    decay = largest(exp2(splat(old_peak - peak)))
+    return peak, old_mass * decay + total(mass), decay, step

@@ -1,0 +1,99 @@
+"""Turns a row of activations or weights into the words that products multiply.
+
+Float32 words are the row itself. For integer words, each 64 values pass through a Hadamard
+transform, which spreads outliers and leaves dot products as they were, and are then rounded with
+one scale for the whole row.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from onward_worker.kernels.cpu.compiler import inline, subroutine
+from onward_worker.kernels.cpu.functions import magnitude, maximum, to_int16
+from onward_worker.kernels.cpu.primitive import LANES, Pointer, Vector
+from onward_worker.kernels.cpu.tile_primitives import ROW_WORDS
+from onward_worker.kernels.cpu.tiles import surplus
+from onward_worker.kernels.cpu.vectors import (
+    holds_floats,
+    lane_ids,
+    largest,
+    load,
+    multiply_add,
+    recast,
+    splat,
+    store,
+    swap_lanes,
+    total,
+    where,
+)
+
+GROUP = 2 * LANES
+_GAIN = math.sqrt(GROUP)
+"""The transform lengthens a row by this factor."""
+
+
+def words_for(width: int, exact: bool) -> int:
+    padded = -(-width // GROUP) * GROUP
+    return padded if exact else padded // 2
+
+
+@subroutine
+def encode_row(
+    row: Pointer,
+    width: int,
+    rotated: Pointer,
+    out: Pointer,
+    block_stride: int,
+    max_value: float,
+    max_norm: float,
+) -> tuple[Any, Any]:
+    """Write the words to `out`, ROW_WORDS at a time; returns the row's scale and its surplus.
+
+    No integer exceeds `max_value`, and before rounding their 2-norm does not exceed `max_norm`.
+    """
+    padded = (width + GROUP - 1) // GROUP * GROUP
+    if holds_floats(out):
+        for i in range(0, padded, LANES):
+            store(out + i // ROW_WORDS * block_stride + i % ROW_WORDS, load(row + i, width - i))
+        return np.float32(1), np.int32(0)
+    peak = squares = splat(0.0)
+    for i in range(0, padded, GROUP):
+        low = _hadamard(load(row + i, width - i))
+        high = _hadamard(load(row + i + LANES, width - i - LANES))
+        low, high = low + high, low - high
+        store(rotated + i, low)
+        store(rotated + i + LANES, high)
+        peak = maximum(peak, maximum(magnitude(low), magnitude(high)))
+        squares = squares + multiply_add(low, low, high * high)
+    step = step_size(peak, squares, max_value, max_norm)
+    extra = 0
+    for first in range(0, padded, 2 * ROW_WORDS):
+        count = min(2 * ROW_WORDS, padded - first)
+        for i in range(0, count, LANES):
+            store(recast(out, np.int16) + i, to_int16(load(rotated + first + i), 1 / step))
+        extra += surplus(out, count // 2)
+        out += block_stride
+    return np.float32(step / _GAIN), np.int32(extra)
+
+
+@inline
+def step_size(peak: Vector, squares: Vector, max_value: float, max_norm: float) -> Any:
+    """The finest rounding step within both limits. NaN if any value is not finite."""
+    norm = math.sqrt(total(squares))
+    return np.float32(max(largest(peak) / max_value, norm / max_norm, 1e-30) + 0 * norm)
+
+
+@inline
+def _hadamard(x: Vector) -> Vector:
+    x = multiply_add(x, _signs(1), swap_lanes(x, 1))
+    x = multiply_add(x, _signs(2), swap_lanes(x, 2))
+    x = multiply_add(x, _signs(4), swap_lanes(x, 4))
+    x = multiply_add(x, _signs(8), swap_lanes(x, 8))
+    return multiply_add(x, _signs(16), swap_lanes(x, 16))
+
+
+@inline
+def _signs(distance: int) -> Vector:
+    return where(lane_ids() & distance == 0, splat(1.0), -1.0)

@@ -1,0 +1,62 @@
+"""Elementary functions on vectors, good to about one part in ten million."""
+
+import math
+
+from onward_worker.kernels.cpu.compiler import inline
+from onward_worker.kernels.cpu.primitive import Vector
+from onward_worker.kernels.cpu.vectors import bits_of, from_bits, multiply_add, to_floats, where
+
+LOG2_E = math.log2(math.e)
+LOWEST = -3e38
+
+_ROUNDER = 1.5 * 2**23
+"""Adding this leaves the nearest integer in a float's low bits."""
+_SQRT_HALF_BITS = 0x3F3504F3
+
+
+@inline
+def maximum(x: Vector, y: Vector) -> Vector:
+    return where(x > y, x, y)
+
+
+@inline
+def magnitude(x: Vector) -> Vector:
+    return from_bits(bits_of(x) & 0x7FFFFFFF)
+
+
+@inline
+def to_int16(x: Vector, scale: float) -> Vector:
+    """Each lane's low half holds `x * scale`, rounded."""
+    return bits_of(multiply_add(x, scale, _ROUNDER))
+
+
+@inline
+def exp2(x: Vector) -> Vector:
+    """For x up to 127. Zero from -127 down."""
+    x = where(x < -127.0, -127.0, x)
+    shifted = x + (_ROUNDER + 127)
+    fraction = x - (shifted - (_ROUNDER + 127))
+    power = multiply_add(fraction, 1.3276472e-3, 9.675541e-3)
+    power = multiply_add(power, fraction, 5.5507133e-2)
+    power = multiply_add(power, fraction, 0.2402212)
+    power = multiply_add(power, fraction, 0.69314697)
+    return multiply_add(power, fraction, 1.0) * from_bits(bits_of(shifted) << 23)
+
+
+@inline
+def log(x: Vector) -> Vector:
+    """For positive, normal x, from the series of artanh around a mantissa of 1."""
+    offset = bits_of(x) - _SQRT_HALF_BITS
+    mantissa = from_bits((offset & 0x7FFFFF) + _SQRT_HALF_BITS)
+    exponent = to_floats(offset & -0x800000)
+    ratio = (mantissa - 1.0) / (mantissa + 1.0)
+    square = ratio * ratio
+    series = multiply_add(
+        multiply_add(multiply_add(square, 2 / 7, 2 / 5), square, 2 / 3), square, 2.0
+    )
+    return multiply_add(exponent, math.log(2) / 2**23, series * ratio)
+
+
+@inline
+def silu(x: Vector) -> Vector:
+    return x / (1.0 + exp2(where(x < -87.0, -87.0, x) * -LOG2_E))

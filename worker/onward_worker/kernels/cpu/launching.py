@@ -1,0 +1,127 @@
+"""Launches kernels, at once or into a recording that replays them in one native call.
+
+A kernel is a function `(task, rows, *arguments)` of integers and pointers. A recording is made on
+tensors of the largest size, and each replay reads how many of their rows are live.
+"""
+
+import math
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+import torch
+from numba import types
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from onward_worker.kernels.cpu import memory, threads
+from onward_worker.kernels.cpu.compiler import compile_native, inline
+
+Result = TypeVar("Result")
+
+_ELEMENTS = {
+    torch.float32: types.float32,
+    torch.bfloat16: types.uint16,
+    torch.int32: types.int32,
+    torch.int64: types.int64,
+}
+_recording: "Recording[Any] | None" = None
+
+
+class Recording(Generic[Result]):
+    """`live_rows` pairs each input tensor with the int64 scalar that counts its live rows."""
+
+    def __init__(
+        self, step: Callable[[], Result], live_rows: Iterable[tuple[Tensor, Tensor]]
+    ) -> None:
+        global _recording
+        self.counters = {tensor.data_ptr(): counter for tensor, counter in live_rows}
+        self.rows: list[list[int]] = []
+        self.keep_alive: list[object] = []
+        self._spare: defaultdict[int, list[memoryview]] = defaultdict(list)
+        _recording = self
+        try:
+            with _OnlyDispatched():
+                self.result = step()
+        finally:
+            _recording = None
+        self._launches = np.array(self.rows, np.int64)
+
+    def replay(self) -> Result:
+        """The same tensors every time, overwritten."""
+        threads.run(self._launches)
+        return self.result
+
+    def borrow(self, size: int) -> memoryview:
+        """Launches run in order, so memory may be lent again once its tensor has been dropped."""
+        spare = self._spare[size]
+        region = spare.pop() if spare else memory.reserve(size, huge_pages=size >= 1 << 20)
+        loan = region[:]
+        weakref.finalize(loan, spare.append, region)
+        return loan
+
+
+class _OnlyDispatched(TorchFunctionMode):
+    """Any other torch operation would run once, now, and be missing from every replay."""
+
+    _HARMLESS = frozenset({"__get__", "__len__", "data_ptr", "element_size", "stride", "view"})
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if func.__name__ not in self._HARMLESS:
+            raise RuntimeError(f"torch's {func.__name__} is not dispatched and cannot be recorded")
+        return func(*args, **(kwargs or {}))
+
+
+def output(like: Tensor, *row_shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    """An uninitialised tensor with as many rows, and as many live ones, as `like`."""
+    shape = (len(like), *row_shape)
+    if _recording is None:
+        return torch.empty(shape, dtype=dtype)
+    tensor = memory.as_tensor(_recording.borrow(math.prod(shape) * dtype.itemsize), shape, dtype)
+    _recording.counters[tensor.data_ptr()] = _recording.counters[like.data_ptr()]
+    return tensor
+
+
+def launch(
+    kernel: Callable[..., None],
+    over: Tensor,
+    *arguments: Tensor | float | None,
+    rows_per_task: int = 1,
+    splits: int = 1,
+) -> None:
+    """Run `splits` tasks for every `rows_per_task` live rows of `over`.
+
+    Tensors arrive as pointers, and a float as a pointer to one float32.
+    """
+    values = [np.array(a, np.float32) if isinstance(a, float) else a for a in arguments]
+    kinds, words = zip(*map(_lower, values), strict=True)
+    address = compile_native(kernel, (types.int64, types.int64, *kinds)).address
+    counter = (
+        torch.tensor(len(over)) if _recording is None else _recording.counters[over.data_ptr()]
+    )
+    row = [address, counter.data_ptr(), rows_per_task, splits, *words]
+    row += [0] * (threads.LAUNCH_WORDS - len(row))
+    if _recording is None:
+        threads.run(np.array([row], np.int64))
+        return
+    _recording.rows.append(row)
+    for value in values:
+        if not isinstance(value, Tensor) or value.data_ptr() not in _recording.counters:
+            _recording.keep_alive.append(value)
+
+
+@inline
+def task_rows(task: int, rows: int, rows_per_task: int) -> range:
+    return range(task * rows_per_task, min((task + 1) * rows_per_task, rows))
+
+
+def _lower(value: Any) -> tuple[Any, int]:
+    if isinstance(value, Tensor):
+        return types.CPointer(_ELEMENTS[value.dtype]), value.data_ptr()
+    if isinstance(value, np.ndarray):
+        return types.CPointer(types.float32), value.ctypes.data
+    return types.int64, int(value)

@@ -1,0 +1,50 @@
+"""Atomic access to int64 counters, and calls to native functions."""
+
+from llvmlite import ir
+from numba import types
+
+from onward_worker.kernels.cpu.isa import TARGET
+from onward_worker.kernels.cpu.primitive import I32, I64, Builder, Value, primitive
+
+MAX_ARGUMENTS = 16
+
+
+@primitive(types.int64)
+def read(b: Builder, counter: Value) -> Value:
+    return b.load_atomic(counter, "acquire", 8)
+
+
+@primitive(types.void)
+def publish(b: Builder, counter: Value, value: Value) -> None:
+    b.store_atomic(value, counter, "release", 8)
+
+
+@primitive(types.void)
+def increment(b: Builder, counter: Value) -> None:
+    b.atomic_rmw("add", counter, I64(1), "acq_rel")
+
+
+@primitive(types.boolean)
+def claim(b: Builder, counter: Value, expected: Value) -> Value:
+    """Increment the counter, if it still holds `expected`."""
+    exchange = b.cmpxchg(counter, expected, b.add(expected, I64(1)), "acq_rel", "acquire")
+    return b.extract_value(exchange, 1)
+
+
+@primitive(types.void)
+def pause(b: Builder) -> None:
+    if TARGET[0].startswith("x86"):
+        b.intrinsic("llvm.x86.sse2.pause", ir.VoidType())
+
+
+@primitive(types.void)
+def yield_core(b: Builder) -> None:
+    b.intrinsic("sched_yield", I32)
+
+
+@primitive(types.void)
+def call(b: Builder, address: Value, task: Value, rows: Value, arguments: Value) -> None:
+    """Kernels take integers and pointers only, and C's convention ignores surplus arguments."""
+    values = [task, rows, *(b.load(b.gep(arguments, [I64(i)])) for i in range(MAX_ARGUMENTS))]
+    kind = ir.FunctionType(ir.VoidType(), [I64] * len(values))
+    b.call(b.inttoptr(address, kind.as_pointer()), values)

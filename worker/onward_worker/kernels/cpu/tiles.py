@@ -1,0 +1,104 @@
+"""The inner loop of every product, in linear layers and in attention alike.
+
+Winograd's identity, x0*w0 + x1*w1 = (x0 + w1)*(x1 + w0) - x0*x1 - w0*w1, trades a multiplication
+for two additions. Its last two terms, the surplus, belong to one row or one column and are
+subtracted once. Crossing two words in every three keeps adders and multipliers equally busy.
+Integer sums are exact, so the result is the same with it and without.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from onward_worker.kernels.cpu.compiler import inline, subroutine
+from onward_worker.kernels.cpu.isa import ISA, SPARE_ADDERS
+from onward_worker.kernels.cpu.primitive import LANES, Pointer
+from onward_worker.kernels.cpu.tile_primitives import (
+    ROW_WORDS,
+    add_crossed_product,
+    add_product,
+    dot,
+    load_tile,
+    store_tile,
+    zero_tile,
+)
+from onward_worker.kernels.cpu.vectors import holds_floats, load, prefetch, recast, splat, total
+
+TILE_ROWS = ISA.tile_rows
+_EIGHT, _FOUR, _TWO = (min(rows, TILE_ROWS) for rows in (8, 4, 2))
+_TRIPLE = 3 * LANES
+
+
+@inline
+def crossed_words(x: Pointer, words: int) -> int:
+    """How many of a row's leading words go through Winograd's identity."""
+    return words - words % _TRIPLE if SPARE_ADDERS and not holds_floats(x) else 0
+
+
+@inline
+def surplus(x: Pointer, words: int) -> Any:
+    """What crossing adds to the sums of one row of `x`."""
+    pairs, sums = recast(x, np.int32), splat(0)
+    for first in range(0, crossed_words(x, words), _TRIPLE):
+        sums = dot(sums, load(pairs + first), load(pairs + first + LANES))
+    return total(sums)
+
+
+@inline
+def tile_count(rows: int) -> int:
+    """How many passes `multiply` makes over the panel."""
+    passes = 0
+    for height in (TILE_ROWS, _EIGHT, _FOUR, _TWO, 1):
+        passes += rows // height
+        rows %= height
+    return passes
+
+
+@subroutine
+def multiply(
+    sums: Pointer,
+    x: Pointer,
+    panel: Pointer,
+    rows: int,
+    words: int,
+    crossed: int,
+    fresh: bool,
+    ahead: Pointer,
+    pace: int,
+) -> None:
+    """sums[rows, 32] += x[rows, words] @ panel[words, 32], starting from zeros if `fresh`.
+
+    Meanwhile it prefetches from `ahead` on, `pace` bytes for each word of each pass.
+    """
+    job = (sums, x, panel, rows, words, crossed, fresh, pace)
+    row, ahead = _sweep(zero_tile(x, TILE_ROWS), np.int64(0), ahead, job)
+    row, ahead = _sweep(zero_tile(x, _EIGHT), row, ahead, job)
+    row, ahead = _sweep(zero_tile(x, _FOUR), row, ahead, job)
+    row, ahead = _sweep(zero_tile(x, _TWO), row, ahead, job)
+    _sweep(zero_tile(x, 1), row, ahead, job)
+
+
+@inline
+def _sweep(zeros: Any, row: Any, ahead: Pointer, job: Any) -> tuple[int, Pointer]:
+    """Take as many tiles of this height as fit."""
+    sums, x, panel, rows, words, crossed, fresh, pace = job
+    while row + len(zeros) <= rows:
+        tile = zeros if fresh else load_tile(zeros, sums + row * LANES)
+        left = x + row * ROW_WORDS
+        if SPARE_ADDERS and not holds_floats(x):
+            for first in range(0, crossed, _TRIPLE):
+                for k in range(first, first + LANES):
+                    w = panel + k * LANES
+                    w0, w1 = load(w), load(w + LANES * LANES)
+                    tile = add_crossed_product(tile, left + k, w0, left + k + LANES, w1)
+                    tile = add_product(tile, left + k + 2 * LANES, load(w + 2 * LANES * LANES))
+                    prefetch(ahead)
+                    prefetch(ahead + 64)
+                    ahead += 3 * pace
+        for k in range(crossed, words):
+            tile = add_product(tile, left + k, load(panel + k * LANES))
+            prefetch(ahead)
+            ahead += pace
+        store_tile(sums + row * LANES, tile)
+        row += len(zeros)
+    return row, ahead

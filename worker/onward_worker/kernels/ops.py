@@ -1,0 +1,188 @@
+"""The dispatched operations, each with its portable torch version.
+
+`dtype` is the least precision that a result must have: a platform's kernels may keep more.
+The residual stream is float32 everywhere.
+"""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from onward_protocol.forward import MAX_LOGPROBS, NOT_FINITE, SAMPLE, ForwardType
+from onward_worker.kernels import noise
+from onward_worker.kernels.dispatch import Operation
+from onward_worker.kernels.operands import (
+    BLOCK_SIZE,
+    AttentionMetadata,
+    CacheShape,
+    Packing,
+    RowLogprobs,
+    SamplingRows,
+    Weight,
+)
+
+
+@Operation
+def store_tokens(input_ids: Tensor, cells: Tensor, tokens: Tensor) -> None:
+    """Write tokens to these flat indices of the slot table. Negative ones become 0."""
+    input_ids.view(-1)[cells] = tokens.clamp(min=0)
+
+
+@Operation
+def remove_padding(input_ids: Tensor, packing: Packing) -> Tensor:
+    """Join the leading tokens of each sequence's row of the slot table."""
+    sequence = packing.batch_id_per_token
+    column = torch.arange(len(sequence), device=sequence.device) - packing.cu_seqlens_q[sequence]
+    return input_ids[packing.slots[sequence], column]
+
+
+@Operation
+def rebuild_padding(hidden: Tensor, packing: Packing) -> Tensor:
+    """Gather each sequence's last rows, those that need logits. A stopped one's are zeros."""
+    sequence = packing.batch_id_per_row
+    if len(hidden) == 0:
+        return hidden.new_zeros(len(sequence), hidden.shape[1])
+    rows = torch.arange(len(sequence), device=sequence.device)
+    source = packing.cu_seqlens_q[sequence + 1] - packing.cu_seqlens_q_output[sequence + 1] + rows
+    stopped = source < packing.cu_seqlens_q[sequence]
+    return hidden[source.clamp(min=0)].masked_fill(stopped[:, None], 0)
+
+
+@Operation
+def embed(table: Tensor, token_ids: Tensor) -> Tensor:
+    return table[token_ids].float()
+
+
+@Operation
+def add_rms_norm(
+    update: Tensor | None, residual: Tensor, weight: Tensor, eps: float, dtype: torch.dtype
+) -> Tensor:
+    """Add `update` to `residual` in place, and return the normalised sum."""
+    if update is not None:
+        residual += update
+    return functional.rms_norm(residual, weight.shape, weight, eps).to(dtype)
+
+
+@Operation
+def pack_weight(matrix: Tensor, bias: Tensor | None, gated: bool, dtype: torch.dtype) -> Weight:
+    return Weight(matrix.to(dtype), None if bias is None else bias.to(dtype), gated)
+
+
+@Operation
+def linear(x: Tensor, weight: Weight) -> Tensor:
+    product = functional.linear(x, weight.matrix, weight.bias)
+    return swiglu(product) if weight.gated else product
+
+
+@Operation
+def swiglu(x: Tensor, y: Tensor | None = None) -> Tensor:
+    if y is None:
+        x, y = x.chunk(2, dim=-1)
+    return functional.silu(x) * y
+
+
+@Operation
+def allocate_cache(shape: CacheShape, blocks: int, device: torch.device) -> Tensor:
+    """The KV cache, indexed by block and then by layer. The rest is up to the platform."""
+    size = (blocks, shape.layers, 2, BLOCK_SIZE, shape.kv_heads, shape.head_dim)
+    return torch.empty(size, dtype=shape.dtype, device=device)
+
+
+@Operation
+def copy_blocks(cache: Tensor, sources: Tensor, destinations: Tensor) -> None:
+    cache[destinations] = cache[sources]
+
+
+@Operation
+def rotate_and_cache(
+    qkv: Tensor, cos_sin: Tensor, cache: Tensor, metadata: AttentionMetadata
+) -> Tensor:
+    """Rotate queries and keys, and write keys and values to one layer's cache.
+
+    Returns the queries as [tokens, heads, head_dim].
+    """
+    kv_heads, head_dim = cache.shape[-2:]
+    heads = qkv.unflatten(1, (-1, head_dim))
+    cos, sin = cos_sin[metadata.positions, None].chunk(2, dim=-1)
+    low, high = heads[:, :-kv_heads].chunk(2, dim=-1)
+    rotated = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(qkv.dtype)
+    block, offset = metadata.cache_slots // BLOCK_SIZE, metadata.cache_slots % BLOCK_SIZE
+    cache[block, 0, offset] = rotated[:, -kv_heads:]
+    cache[block, 1, offset] = heads[:, -kv_heads:]
+    return rotated[:, :-kv_heads]
+
+
+@Operation
+def attention(query: Tensor, cache: Tensor, metadata: AttentionMetadata) -> Tensor:
+    """Causal attention over one layer's cache. Returns [tokens, heads * head_dim]."""
+    host = metadata.host
+    if metadata.meta.forward_type is ForwardType.DECODE and host.query_lens.all():
+        return _decode_attention(query, cache, metadata)
+    output = torch.empty_like(query)
+    first_token = first_page = 0
+    for new, cached in zip(host.query_lens.tolist(), host.cached_lens.tolist(), strict=True):
+        tokens, pages = slice(first_token, first_token + new), -(-(cached + new) // BLOCK_SIZE)
+        blocks = metadata.indices[first_page : first_page + pages]
+        visible = append_mask(new, cached + new, query.device)
+        keys, values = cache[blocks].transpose(0, 1).flatten(1, 2)[:, None, : cached + new]
+        output[tokens] = _attend(query[None, tokens], keys, values, visible)[0]
+        first_token, first_page = tokens.stop, first_page + pages
+    return output.flatten(1)
+
+
+def append_mask(query_len: int, kv_len: int, device: torch.device) -> Tensor:
+    return torch.ones(query_len, kv_len, dtype=torch.bool, device=device).tril(kv_len - query_len)
+
+
+def _decode_attention(query: Tensor, cache: Tensor, metadata: AttentionMetadata) -> Tensor:
+    """Every sequence at once, padded to the longest."""
+    first, end = metadata.indptr[:-1, None], metadata.indptr[1:, None]
+    kv_lens = (end - first - 1) * BLOCK_SIZE + metadata.last_page_len[:, None]
+    offsets = torch.arange(metadata.meta.max_kv_len, device=query.device)
+    # Padding repeats the last token, because memory past it may hold NaN.
+    held = torch.minimum(offsets, kv_lens - 1)
+    keys, values = cache[metadata.indices[first + held // BLOCK_SIZE], :, held % BLOCK_SIZE].unbind(
+        2
+    )
+    return _attend(query[:, None], keys, values, (offsets < kv_lens)[:, None, None]).flatten(1)
+
+
+def _attend(query: Tensor, keys: Tensor, values: Tensor, visible: Tensor) -> Tensor:
+    query, keys, values = (tensor.transpose(1, 2) for tensor in (query, keys, values))
+    output = functional.scaled_dot_product_attention(query, keys, values, visible, enable_gqa=True)
+    return output.transpose(1, 2)
+
+
+@Operation
+def sample(logits: Tensor, rows: SamplingRows) -> Tensor:
+    """Each row's token: its target, a draw after top-k, top-p and min-p, or NOT_FINITE."""
+    logits, vocab_size = logits.float(), logits.shape[1]
+    gaps = logits.amax(1, keepdim=True) - logits
+    weights = torch.exp(-gaps / rows.temperature[:, None].clamp(min=noise.LEAST_TEMPERATURE))
+    sorted_gaps, order = gaps.sort(1)
+    top_k = torch.where(rows.top_k > 0, rows.top_k, vocab_size).clamp(max=vocab_size)
+    kept = gaps <= sorted_gaps.gather(1, top_k[:, None].long() - 1)
+    mass = (weights * kept).gather(1, order).cumsum(1)
+    last = (mass < rows.top_p[:, None] * mass[:, -1:]).sum(1, keepdim=True)
+    kept &= (gaps <= sorted_gaps.gather(1, last)) | (rows.top_p[:, None] == 1)
+    kept &= weights >= rows.min_p[:, None]
+    drawn = (weights * kept / noise.exponential(rows.seed, rows.row_positions, vocab_size)).argmax(
+        1
+    )
+    tokens = torch.where(rows.temperature > 0, drawn, logits.argmax(1))
+    tokens = torch.where(rows.targets == SAMPLE, tokens, rows.targets)
+    return torch.where(logits.isfinite().all(1), tokens, NOT_FINITE).int()
+
+
+@Operation
+def logprobs(logits: Tensor, tokens: Tensor, num_logprobs: Tensor) -> RowLogprobs:
+    """Each token's logprob and MAX_LOGPROBS alternatives. What a row did not ask for is zeros."""
+    scores = logits.float().log_softmax(1)
+    chosen = scores.gather(1, tokens.clamp(min=0)[:, None].long())[:, 0]
+    top_logprobs, top_tokens = scores.topk(MAX_LOGPROBS)
+    unwanted = torch.arange(MAX_LOGPROBS, device=logits.device) >= num_logprobs[:, None]
+    return RowLogprobs(
+        chosen.masked_fill(num_logprobs < 0, 0),
+        top_tokens.masked_fill(unwanted, 0).int(),
+        top_logprobs.masked_fill(unwanted, 0),
+    )

@@ -1,0 +1,53 @@
+"""Reads a model's tensors from safetensors files, sharded or not."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from onward_protocol.errors import OnwardError
+from onward_protocol.model_files import ModelFiles, read_json
+
+_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+
+
+class Checkpoint:
+    """Hands layers their parameters, and says on which device and in which dtype they run."""
+
+    def __init__(self, files: ModelFiles, device: torch.device, dtype: torch.dtype) -> None:
+        self.device, self.dtype = device, dtype
+        self.on_read: Callable[[int], None] = lambda elements: None
+        entry = files.require("model.safetensors", "model.safetensors.index.json")
+        shards = [entry]
+        if entry.suffix == ".json":
+            names = set(read_json(entry).get("weight_map", {}).values())
+            shards = [files.require(name) for name in sorted(names)]
+        self._shards: dict[str, Path] = {}
+        self.elements = 0
+        for shard in shards:
+            try:
+                with safe_open(shard, "pt") as file:
+                    for name in file.keys():  # noqa: SIM118
+                        self._shards[name] = shard
+                        self.elements += torch.Size(file.get_slice(name).get_shape()).numel()
+            except (OSError, SafetensorError) as error:
+                raise OnwardError(f"cannot read {shard}: {error}") from error
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._shards
+
+    def read(self, name: str, *shape: int) -> Tensor:
+        """In its stored dtype. On a CPU it maps the file: copy what must be kept."""
+        if name not in self:
+            raise OnwardError(f"the checkpoint has no tensor {name}")
+        # Opened anew each time, so that pages already read leave this process's memory.
+        with safe_open(self._shards[name], "pt") as file:
+            tensor: Tensor = file.get_tensor(name)
+        if tensor.shape != shape:
+            raise OnwardError(f"{name} has shape {tuple(tensor.shape)}; config.json gives {shape}")
+        if tensor.dtype not in _FLOATS:
+            raise OnwardError(f"{name} is stored as {tensor.dtype}, which is not supported")
+        self.on_read(tensor.numel())
+        return tensor.to(self.device)

@@ -1,0 +1,1 @@
+"""Turns a `ForwardInput` into tensors, runs the step, and builds the `ForwardOutput`."""

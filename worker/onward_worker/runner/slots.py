@@ -1,0 +1,39 @@
+"""The slot table: each running sequence's tokens for this step, kept on the device.
+
+A sampled token stays there until its sequence's next step, so the scheduler can build that step
+without knowing it.
+"""
+
+import numpy as np
+import torch
+
+from onward_protocol.control import WorkerInfo
+from onward_protocol.forward import PENDING, SAMPLE, ForwardInput
+from onward_worker.runner import derive
+
+
+class SlotTable:
+    """Rows past `max_num_seqs` serve logits-only batches. The last cell takes unwanted writes."""
+
+    def __init__(self, limits: WorkerInfo, device: torch.device) -> None:
+        self._first_spare, self._width = limits.max_num_seqs, limits.max_num_batched_tokens
+        shape = (2 * limits.max_num_seqs + 1, self._width)
+        self.input_ids = torch.empty(shape, dtype=torch.int32, device=device)
+        self.input_ids[:, 0] = 0
+        self._nowhere = self.input_ids.numel() - 1
+
+    def cells(self, batch: ForwardInput, packed: derive.Arrays) -> derive.Arrays:
+        """Each sequence's slot, and where the known and the sampled tokens go."""
+        rows = packed["batch_id_per_row"]
+        if batch.sampling is None:
+            slots = self._first_spare + np.arange(batch.meta.num_sequences, dtype=np.int32)
+            sampled = np.zeros(len(rows), bool)
+        else:
+            slots, sampled = batch.sampling.slots, batch.sampling.targets == SAMPLE
+        starts = slots * self._width
+        known = starts[packed["batch_id_per_token"]] + derive.columns(packed)
+        return {
+            "slots": slots,
+            "token_cells": np.where(batch.token_ids == PENDING, self._nowhere, known),
+            "sample_cells": np.where(sampled, starts[rows], self._nowhere),
+        }
