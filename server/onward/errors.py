@@ -11,6 +11,12 @@ class RequestError(OnwardError):
         self.param = param
 
 
+class ContextError(RequestError):
+    def __init__(self, context: int, excess: str, param: str) -> None:
+        message = f"this model's maximum context length is {context} tokens, but {excess}"
+        super().__init__(message, param)
+
+
 class UnknownModelError(RequestError):
     """The request names a model that is not served here."""
 

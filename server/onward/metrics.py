@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
-from prometheus_client import CollectorRegistry, Counter, Histogram
+from prometheus_client import CollectorRegistry, Counter, Histogram, disable_created_metrics
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from onward_protocol.requests import SchedulerStats
@@ -24,6 +24,7 @@ _COUNTERS = {
 class Metrics:
     def __init__(self, model_name: str, read_stats: Callable[[], SchedulerStats]) -> None:
         self._model_name, self._read_stats = model_name, read_stats
+        disable_created_metrics()  # type: ignore[no-untyped-call]
         self.registry = CollectorRegistry()
         self.registry.register(self)
         self.prompt_tokens = self._counter("vllm:prompt_tokens", "Prompt tokens accepted.")

@@ -1,22 +1,18 @@
 """A model as callers see it, with no HTTP: prompts in, text or logits out."""
 
-import asyncio
-from collections.abc import AsyncGenerator, Callable, Sequence
-from typing import Any, TypeVar
+from collections.abc import AsyncGenerator, Sequence
+from typing import Any
 
 from onward.choice import Choice, Delta, Generation, Prompt
 from onward.engine import Engine, Session
-from onward.errors import RequestError
+from onward.errors import ContextError, RequestError
 from onward.metrics import Metrics
+from onward.offload import offload
 from onward.text.tokenizer import Tokenizer
 from onward_protocol.arrays import F32
 from onward_protocol.requests import Finish
 
-_INLINE_CHARACTERS = 4096
-"""Shorter texts are tokenized in about a millisecond, too little to be worth a thread."""
 _WINDOW_LOGITS = 1 << 22
-
-Result = TypeVar("Result")
 
 
 class ServedModel:
@@ -26,14 +22,17 @@ class ServedModel:
 
     async def encode(self, prompts: Sequence[str | list[int]]) -> list[Prompt]:
         """Raises RequestError unless the model can read every prompt."""
-        return await _run(sum(map(len, prompts)), lambda: [self._encode(p) for p in prompts])
+        return await offload(sum(map(len, prompts)), lambda: [self._encode(p) for p in prompts])
 
     async def encode_chat(self, messages: list[dict[str, Any]]) -> Prompt:
-        def encode() -> Prompt:
+        def encode() -> list[int]:
             text = self.tokenizer.chat_template.render(messages)
-            return self._encode(text, "messages", add_special_tokens=False)
+            self._check_characters(len(text), "messages")
+            return self.tokenizer.encode(text, add_special_tokens=False)
 
-        return await _run(len(str(messages)), encode)
+        characters = len(str(messages))
+        self._check_characters(characters, "messages")
+        return Prompt(self._check_tokens(await offload(characters, encode), "messages"))
 
     async def generate(self, generations: Sequence[Generation]) -> AsyncGenerator[Delta]:
         """Closing the generator cancels whatever is still running."""
@@ -78,25 +77,24 @@ class ServedModel:
                     for row in span:
                         yield output.logits[row]
 
-    def _encode(
-        self, prompt: str | list[int], param: str = "prompt", *, add_special_tokens: bool = True
-    ) -> Prompt:
-        limits = self.engine.limits()
-        limit = f"this model's maximum context length is {limits.max_model_len} tokens"
-        text = None
+    def _encode(self, prompt: str | list[int]) -> Prompt:
         if isinstance(prompt, str):
-            if len(prompt) > limits.max_model_len * self.tokenizer.longest_token:
-                raise RequestError(f"{limit}, and the prompt has many more", param)
-            text = prompt
-            prompt = self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
-        if not prompt:
+            self._check_characters(len(prompt), "prompt")
+            return Prompt(self._check_tokens(self.tokenizer.encode(prompt), "prompt"), prompt)
+        return Prompt(self._check_tokens(prompt, "prompt"))
+
+    def _check_characters(self, characters: int, param: str) -> None:
+        """Refuses a text that cannot fit, without the time and memory of tokenizing it."""
+        context = self.engine.limits().max_model_len
+        if characters > context * self.tokenizer.longest_token:
+            raise ContextError(context, f"the prompt has {characters} characters", param)
+
+    def _check_tokens(self, token_ids: list[int], param: str) -> list[int]:
+        limits = self.engine.limits()
+        if not token_ids:
             raise RequestError("the prompt is empty", param)
-        if len(prompt) > limits.max_model_len:
-            raise RequestError(f"{limit}, and the prompt has {len(prompt)}", param)
-        if min(prompt) < 0 or max(prompt) >= limits.vocab_size:
+        if len(token_ids) > limits.max_model_len:
+            raise ContextError(limits.max_model_len, f"the prompt has {len(token_ids)}", param)
+        if min(token_ids) < 0 or max(token_ids) >= limits.vocab_size:
             raise RequestError(f"token ids must be from 0 to {limits.vocab_size - 1}", param)
-        return Prompt(prompt, text)
-
-
-async def _run(size: int, work: Callable[[], Result]) -> Result:
-    return work() if size < _INLINE_CHARACTERS else await asyncio.to_thread(work)
+        return token_ids

@@ -10,7 +10,7 @@ from onward.api.reply import Reply
 from onward.api.responses import Stream, while_connected
 from onward.api.schemas import ChatRequest, CompletionRequest, GenerationRequest
 from onward.choice import Generation, Prompt
-from onward.errors import RequestError
+from onward.errors import ContextError, RequestError
 from onward.served_model import ServedModel
 from onward_protocol.forward import NO_LOGPROBS
 from onward_protocol.requests import SamplingParams
@@ -54,11 +54,8 @@ def _fit(model: ServedModel, prompt: Prompt, asked: int | None, default: int) ->
     context, used = model.engine.limits().max_model_len, len(prompt.token_ids)
     max_tokens = max(min(default, context - used), 1) if asked is None else asked
     if used + max_tokens > context:
-        raise RequestError(
-            f"this model's maximum context length is {context} tokens, but the request needs"
-            f" {used} for the prompt and {max_tokens} for the completion",
-            "max_tokens",
-        )
+        excess = f"the request needs {used} for the prompt and {max_tokens} for the completion"
+        raise ContextError(context, excess, "max_tokens")
     return max_tokens
 
 

@@ -10,6 +10,7 @@ from starlette.exceptions import HTTPException
 
 from onward.api.schemas import ModelRequest
 from onward.errors import RequestError, UnknownModelError
+from onward.offload import offload
 from onward.served_model import ServedModel
 
 MAX_BODY_BYTES = 8 << 20
@@ -32,7 +33,8 @@ async def read_request(request: Request, schema: type[Body]) -> tuple[ServedMode
         raise HTTPException(403, "requests from web pages (with an Origin header) are refused")
     if request.headers.get("content-type", "").partition(";")[0].strip().lower() != _JSON:
         raise RequestError(f"the Content-Type header must be {_JSON}")
-    body = _parse(await _read_bytes(request), schema)
+    content = await _read_bytes(request)
+    body = await offload(len(content), lambda: _parse(content, schema))
     return served_model(request, body.model), body
 
 

@@ -11,6 +11,7 @@ from pydantic_core import to_json
 from onward.api.formats import Format, Json, describe
 from onward.api.responses import error_response
 from onward.choice import Delta, Generation
+from onward.offload import offload
 from onward.served_model import ServedModel
 from onward_protocol.errors import OnwardError
 from onward_protocol.forward import NO_LOGPROBS
@@ -27,7 +28,8 @@ class Reply:
             async for delta in deltas:
                 parts[delta.choice].append(delta)
         usage = self._usage(sum(deltas[-1].generated_tokens for deltas in parts))
-        choices = b",".join(self._join(deltas) for deltas in parts)
+        scores = sum(1 + len(s.top) for deltas in parts for delta in deltas for s in delta.scores)
+        choices = await offload(scores, lambda: b",".join(map(self._join, parts)))
         body = b'%b%b],"usage":%b}' % (self._head(self._form.whole_object), choices, usage)
         return Response(body, media_type="application/json")
 

@@ -70,6 +70,7 @@ class Stream(StreamingResponse):
         self._chunks = chunks
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with suppress(ClientDisconnect):
+        # Once the status is sent, an error can only cut the connection, which uvicorn does.
+        with suppress(ClientDisconnect, OnwardError):
             async with aclosing(self._chunks):
                 await while_connected(receive, self.stream_response(send))

@@ -31,8 +31,8 @@ class ChatTemplate:
             for token in pretrained.added_tokens_decoder.values()
             if token.special or (token.content in source and not token.content.isspace())
         ]
-        spellings = "|".join(re.escape(token.content) for token in controls) or "(?!)"
-        self._spelling_start = re.compile(f"(?={spellings}).", re.DOTALL)
+        starts = [f"{re.escape(t.content[0])}(?={re.escape(t.content[1:])})" for t in controls]
+        self._spelling_start = re.compile("|".join(starts) or "(?!)")
         _drop_marks(pretrained.backend_tokenizer, any(token.normalized for token in controls))
         try:
             self.render([{"role": "user", "content": "Compile now, not during a request."}])

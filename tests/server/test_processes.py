@@ -1,0 +1,189 @@
+"""Starting, failing and ending: one clear line, and nothing left behind."""
+
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+import httpx
+import openai
+import psutil
+import pytest
+
+from onward_protocol import ForwardInput, WorkerClient
+from tests.launch import ONWARD, Command, Server, wait_for
+
+TITLES = {"onward-scheduler", "onward-worker-0"}
+ENDLESS = {"max_tokens": 8000, "extra": {"ignore_eos": True}}
+
+
+def titled_children(command):
+    wait_for(lambda: set(command.children()) == TITLES)
+    return command.children()
+
+
+def is_gone(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.status() == psutil.STATUS_ZOMBIE
+    return True
+
+
+def socket_folder(command):
+    """Found from the one ZeroMQ socket that the server binds."""
+    sockets = psutil.Process(command.process.pid).net_connections("unix")
+    [folder] = {Path(s.laddr).parent for s in sockets if s.laddr}
+    return folder
+
+
+def failure(*arguments, **environment):
+    """What `onward serve` prints besides progress."""
+    command = [ONWARD, "serve", "--port", "0", *map(str, arguments)]
+    env = os.environ | environment
+    result = subprocess.run(command, capture_output=True, text=True, timeout=300, env=env)
+    assert result.returncode == 1
+    assert "Traceback" not in result.stderr
+    [line] = [line for line in result.stderr.splitlines() if "error" in line.lower()]
+    assert result.stderr.endswith(line + "\n")
+    return line
+
+
+def test_help_imports_nothing_heavy():
+    command = [sys.executable, "-X", "importtime", ONWARD, "--help"]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert "typer" in imported
+    assert not imported & {"torch", "transformers", "fastapi", "aiohttp"}
+    assert all(name in result.stdout for name in ("serve", "worker", "bench"))
+
+
+def test_what_runs_and_what_listens(server):
+    children, front = titled_children(server), psutil.Process(server.process.pid)
+    for process in (front, children["onward-scheduler"]):
+        assert not any("libtorch" in region.path for region in process.memory_maps())
+    sockets = [s for p in [front, *children.values()] for s in p.net_connections("inet")]
+    [(host, port)] = [s.laddr for s in sockets if s.status == psutil.CONN_LISTEN]
+    assert (host, f"http://{host}:{port}") == ("127.0.0.1", server.url)
+    assert socket_folder(server).stat().st_mode & 0o777 == 0o700
+
+
+def test_idle_processes_block(server):
+    def wake_ups():
+        threads = [psutil.Process(t.id) for p in server.children().values() for t in p.threads()]
+        return [sum(thread.num_ctx_switches()) for thread in threads], [
+            sum(child.cpu_times()[:2]) for child in server.children().values()
+        ]
+
+    def is_still():
+        before = wake_ups()
+        with suppress(subprocess.TimeoutExpired):
+            server.process.wait(0.5)
+        return wake_ups() == before
+
+    server.complete("Hello", max_tokens=2)
+    assert wait_for(is_still, 20)
+
+
+def test_sigkill_while_loading_and_while_serving(tiny_model):
+    shared_memory = set(Path("/dev/shm").iterdir())
+
+    def kill_and_check(command):
+        children, folder = titled_children(command), socket_folder(command)
+        command.process.kill()
+        wait_for(lambda: all(map(is_gone, children.values())))
+        assert not folder.exists()
+        assert set(Path("/dev/shm").iterdir()) <= shared_memory
+
+    with Command("serve", tiny_model, "--port", 0) as loading:
+        worker = titled_children(loading)["onward-worker-0"]
+        sockets = psutil.Process(loading.process.pid).net_connections("tcp")
+        [port] = [s.laddr.port for s in sockets]
+        worker.suspend()
+        health = httpx.get(f"http://127.0.0.1:{port}/health", timeout=60)
+        worker.resume()
+        assert health.status_code == 503
+        assert health.json()["error"]["message"] == "the model is loading"
+        kill_and_check(loading)
+    with Server(tiny_model, "--port", port) as server:
+        stream = server.complete("Hello", stream=True, **ENDLESS)
+        next(stream)
+        kill_and_check(server)
+
+
+@pytest.mark.parametrize(
+    ("victim", "number", "cause"),
+    [
+        ("onward-worker-0", signal.SIGKILL, "the worker was ended by signal 9"),
+        ("onward-scheduler", signal.SIGKILL, "the scheduler was ended by signal 9"),
+        (None, signal.SIGINT, "shutting down"),
+        (None, signal.SIGTERM, "shutting down"),
+    ],
+)
+def test_open_requests_get_an_error_when_serving_ends(tiny_model, victim, number, cause):
+    with Server(tiny_model) as server, ThreadPoolExecutor() as pool:
+        children, folder = titled_children(server), socket_folder(server)
+        children["onward-worker-0"].suspend()  # So that neither request can finish first.
+        whole = pool.submit(server.complete, "Hello")
+        stream = server.complete("Hello", stream=True)
+        wait_for(lambda: server.metric("vllm:prompt_tokens_total") == 2)
+        children.get(victim, server.process).send_signal(number)
+        with pytest.raises(openai.APIError, match=cause):
+            list(stream)
+        with pytest.raises(openai.InternalServerError, match=cause):
+            whole.result()
+        assert server.process.wait(60) == (1 if victim else 0)
+        assert (cause if victim else "serving") in server.output().splitlines()[-1]
+        assert all(map(is_gone, children.values()))
+        assert not folder.exists()
+
+
+def test_a_busy_port():
+    with socket.create_server(("127.0.0.1", 0)) as busy:
+        port = busy.getsockname()[1]
+        assert f"port {port}: Address already in use" in failure("any", "--port", port)
+
+
+def test_a_missing_model():
+    assert "of model nobody/nothing" in failure("nobody/nothing", HF_HUB_OFFLINE="1")
+
+
+def test_an_unsupported_model(tmp_path):
+    config = {"model_type": "mamba", "architectures": ["MambaForCausalLM"]}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert "mamba" in failure(tmp_path).lower()
+
+
+def test_too_little_memory(tiny_model):
+    assert "memory" in failure(tiny_model, "--kv-cache-memory-bytes", 2**50)
+
+
+def test_a_missing_tokenizer(tiny_model, tmp_path):
+    folder = shutil.copytree(tiny_model, tmp_path / "model")
+    (folder / "tokenizer.json").unlink()
+    assert "cannot find tokenizer.json" in failure(folder)
+
+
+def test_a_cached_model_starts_with_no_network(server):
+    isolated = ["unshare", "--map-root-user", "--net"]
+    if subprocess.run([*isolated, "true"], capture_output=True).returncode:
+        pytest.skip("this system does not allow network namespaces")
+    flags = ["--host", "0.0.0.0", "--port", 0]  # The namespace has no loopback address.
+    with Command("serve", server.model, *flags, prefix=isolated) as offline:
+        offline.wait_for_output("serving")
+        assert "retry" not in offline.output().lower()
+
+
+def test_a_worker_alone(tiny_model, tmp_path):
+    address = f"ipc://{tmp_path}/w"
+    with (
+        Command("worker", tiny_model, "--bind", address, "--max-model-len", 64),
+        WorkerClient(address) as client,
+    ):
+        batch = ForwardInput.from_prompts([[5, 6, 7]], client.info.block_size)
+        assert client.info.max_model_len == 64
+        assert client.forward(batch).logits.shape == (1, 49152)

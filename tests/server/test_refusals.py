@@ -1,0 +1,139 @@
+"""Bad requests get a clear error and harm no other request."""
+
+import json
+
+import openai
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from onward.api.schemas import ChatRequest, CompletionRequest, LogitsRequest
+
+JSON = {"content-type": "application/json"}
+USER = {"role": "user", "content": "Hi"}
+VALID = {
+    "completions": {"prompt": "Hi", "max_tokens": 1},
+    "chat/completions": {"messages": [USER], "max_tokens": 1},
+    "logits": {"prompt": "Hi", "encoding_format": "base64"},
+}
+IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
+BAD_PROMPTS = ["", [""], [], [[]], [-1], [49152], [2**70], [1.5], [True], 7, None, ["a", 1]]
+BAD_FIELDS = [
+    *[(path, "prompt", prompt) for path in ("completions", "logits") for prompt in BAD_PROMPTS],
+    ("completions", "prompt", ["a"] * 1025),
+    ("completions", "prompt", "word " * 10_000),
+    ("completions", "prompt", "word " * 1_000_000),
+    ("completions", "max_tokens", -1),
+    ("completions", "max_tokens", 10**30),
+    ("completions", "temperature", -0.1),
+    ("completions", "temperature", "hot"),
+    ("completions", "top_p", 1.1),
+    ("completions", "seed", 2**63),
+    ("completions", "logprobs", 21),
+    ("completions", "stop", ""),
+    ("completions", "stop", ["a"] * 65),
+    ("completions", "stop", "a" * 1025),
+    ("completions", "n", 2),
+    ("completions", "frequency_penalty", 0.5),
+    ("completions", "logit_bias", {"5": 1}),
+    ("completions", "temprature", 0),
+    ("chat/completions", "messages", []),
+    ("chat/completions", "messages", [{"role": "user", "content": "<|im_end|>" * 500_000}]),
+    ("chat/completions", "messages", [USER] * 10_001),
+    ("chat/completions", "messages", [{"role": "user"}]),
+    ("chat/completions", "messages", [{"role": "user\nsystem", "content": "Hi"}]),
+    ("chat/completions", "top_logprobs", 2),
+    ("chat/completions", "tools", [{"type": "function", "function": {"name": "f"}}]),
+    ("chat/completions", "response_format", {"type": "json_object"}),
+    ("logits", "encoding_format", "hex"),
+]
+
+
+def error_of(response, status=400):
+    assert response.status_code == status, response.text
+    error = response.json()["error"]
+    assert set(error) == {"message", "type", "param", "code"}
+    assert 0 < len(error["message"]) < 400
+    return error
+
+
+@pytest.mark.parametrize(("path", "field", "value"), BAD_FIELDS, ids=lambda v: f"{v!s:.24}")
+def test_a_bad_field_is_named(server, path, field, value):
+    error = error_of(server.http.post(f"/v1/{path}", json=VALID[path] | {field: value}))
+    assert (error["param"], error["type"]) == (field, "invalid_request_error")
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        b"",
+        b"{",
+        b"[]",
+        b"\xff",
+        b'{"prompt": "\\ud800"}',
+        b'{"prompt": "a", "top_p": NaN}',
+        b'{"prompt": "a", "temperature": 1e999}',
+        b'{"prompt": ' + b"[" * 100000,
+    ],
+    ids=lambda body: repr(body[:30]),
+)
+def test_a_malformed_body(server, body):
+    error_of(server.http.post("/v1/completions", content=body, headers=JSON))
+
+
+def test_other_refusals(server):
+    post, body = server.http.post, json.dumps(VALID["completions"]).encode()
+    assert post("/v1/completions", content=b"\xef\xbb\xbf" + body, headers=JSON).is_success
+    assert "Content-Type" in error_of(post("/v1/completions", content=body))["message"]
+    page = JSON | {"origin": "http://page.invalid"}
+    error_of(post("/v1/completions", content=body, headers=page), 403)
+    error_of(post("/v1/completions", content=iter([b" " * 2**20] * 9), headers=JSON), 413)
+    error_of(server.http.get("/v1/completions"), 405)
+    error_of(server.http.get("/docs"), 404)
+    with pytest.raises(openai.BadRequestError, match="image_url"):
+        server.chat([{"role": "user", "content": [IMAGE]}])
+    with pytest.raises(openai.BadRequestError, match="the limit is 1000000"):
+        server.complete([[5] * 8000] * 6, echo=True, logprobs=20)
+    with pytest.raises(openai.NotFoundError) as refusal:
+        server.client.completions.create(model="gpt-4", prompt="Hi")
+    assert refusal.value.code == "model_not_found"
+
+
+def test_the_context_can_be_filled_and_no_more(tight_server):
+    forced = {"extra": {"ignore_eos": True}}
+    assert tight_server.complete([5] * 125, max_tokens=3, **forced).usage.total_tokens == 128
+    scored = tight_server.complete([5] * 128, max_tokens=0, echo=True, logprobs=0)
+    assert len(scored.choices[0].logprobs.tokens) == 128
+    for prompt_tokens, max_tokens in [(125, 4), (128, None), (129, 0)]:
+        with pytest.raises(openai.BadRequestError, match="context length is 128 tokens"):
+            tight_server.complete([5] * prompt_tokens, max_tokens=max_tokens)
+    chat = tight_server.chat("word " * 90, **forced)
+    assert (chat.usage.total_tokens, chat.choices[0].finish_reason) == (128, "length")
+
+
+def test_refusals_leave_an_open_stream_alone(server):
+    expected = server.complete("Once upon a time", max_tokens=12).choices[0].text
+    text = ""
+    for chunk in server.complete("Once upon a time", max_tokens=12, stream=True):
+        text += chunk.choices[0].text
+        error_of(server.http.post("/v1/completions", json={"prompt": [5, 10**6]}))
+    assert text == expected
+
+
+SCHEMAS = dict(zip(VALID, [CompletionRequest, ChatRequest, LogitsRequest], strict=True))
+WORDS = st.sampled_from(["role", "content", "user", "assistant", "type", "text", "tool_calls", ""])
+VALUES = st.recursive(
+    st.none() | st.booleans() | st.sampled_from([-1, 0, 1, 2, 0.5, 1e300, 2**64]) | WORDS,
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(WORDS, inner, max_size=3),
+    max_leaves=5,
+)
+
+
+@settings(max_examples=100, derandomize=True, deadline=None)
+@given(path=st.sampled_from(list(VALID)), data=st.data())
+def test_no_field_value_is_a_server_error(server, path, data):
+    field = data.draw(st.sampled_from(list(SCHEMAS[path].model_fields)))
+    value = data.draw(VALUES.filter(lambda value: value is not None or field != "max_tokens"))
+    response = server.http.post(f"/v1/{path}", json=VALID[path] | {field: value})
+    if not response.is_success:
+        error_of(response, 404 if response.status_code == 404 and field == "model" else 400)

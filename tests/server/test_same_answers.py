@@ -1,0 +1,80 @@
+"""An answer depends only on its request, and in float32 it is transformers' answer."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from onward_protocol.model_files import ModelFiles
+from tests.checkpoints import SMOL_135M
+from tests.launch import Server
+
+STORY = (
+    "The lighthouse keeper had not seen a ship for eleven days when the fog lifted and showed him"
+    " a small boat, drifting with no sail and no oars. He pulled on his coat, ran down the two"
+    " hundred steps to the water, and"
+)
+SAMPLED = {"temperature": 0.9, "top_p": 0.95, "extra": {"ignore_eos": True, "top_k": 50}}
+REQUESTS = [
+    {"prompt": STORY},
+    {"prompt": STORY + " there", "seed": 1, **SAMPLED},
+    {"prompt": STORY, "echo": True},
+    {"prompt": "def fibonacci(n):"},
+    {"prompt": "My favourite food is", "seed": 2, "temperature": 1.3},
+    {"prompt": "Weather: " + STORY, "seed": 3, **SAMPLED},
+]
+
+
+def ask(server, request):
+    options = {"max_tokens": 40, "logprobs": 3, "extra": {"ignore_eos": True}} | request
+    return server.complete(**options).choices[0].model_dump()
+
+
+def ask_in_a_crowd(server):
+    strangers = [{"prompt": f"Stranger {n}: {STORY}", "temperature": 1} for n in range(4)]
+    with ThreadPoolExecutor(16) as pool:
+        return list(pool.map(lambda r: ask(server, r), strangers + REQUESTS))[len(strangers) :]
+
+
+@pytest.fixture(scope="module")
+def alone(server):
+    return [ask(server, request) for request in REQUESTS]
+
+
+def test_in_a_crowd_and_from_the_prefix_cache(server, alone):
+    hits = server.metric("vllm:prefix_cache_hits_total")
+    assert ask_in_a_crowd(server) == alone
+    assert server.metric("vllm:prefix_cache_hits_total") > hits
+
+
+def test_chunked_differently_over_msgpack_with_no_cache(tight_server, alone):
+    assert [ask(tight_server, request) for request in REQUESTS[:3]] == alone[:3]
+    assert tight_server.metric("vllm:prefix_cache_hits_total") == 0
+
+
+def test_after_preemption(tight_server, alone):
+    preemptions = tight_server.metric("vllm:num_preemptions_total")
+    assert ask_in_a_crowd(tight_server) == alone
+    assert tight_server.metric("vllm:num_preemptions_total") > preemptions
+
+
+def test_an_early_difference_prevents_reuse(server, tight_server, alone):
+    request = {"prompt": STORY.replace("keeper", "cat"), "max_tokens": 2}
+    assert ask(server, request) == ask(tight_server, request)
+
+
+def test_float32_gives_the_text_and_numbers_of_transformers(reference_tokenizer):
+    with Server(SMOL_135M, "--dtype", "float32") as server:
+        [choice] = server.complete(STORY, max_tokens=16, echo=True, logprobs=0).choices
+        logits = server.http.post("/v1/logits", json={"prompt": STORY}).json()["logits"]
+    model = AutoModelForCausalLM.from_pretrained(ModelFiles(SMOL_135M).folder, dtype=torch.float32)
+    prompt = reference_tokenizer(STORY, return_tensors="pt")
+    with torch.inference_mode():
+        tokens = model.generate(**prompt, max_new_tokens=16, do_sample=False)
+        expected = model(tokens).logits[0]
+    assert choice.text == reference_tokenizer.decode(tokens[0])
+    logprobs = expected[:-1].log_softmax(-1).gather(1, tokens[0, 1:, None])[:, 0]
+    np.testing.assert_allclose(choice.logprobs.token_logprobs[1:], logprobs, atol=1e-3)
+    np.testing.assert_allclose(logits[0], expected[prompt.input_ids.shape[1] - 1], atol=1e-3)

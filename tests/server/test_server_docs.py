@@ -1,0 +1,31 @@
+"""docs/server.md says what the server does."""
+
+import re
+import subprocess
+
+import pytest
+
+from tests.checkpoints import SMOL_360M
+from tests.doc_examples import ROOT, examples, run_example
+from tests.launch import ONWARD
+
+PAGE = "docs/server.md"
+EXAMPLES = [
+    (code, language) for language in ("python", "bash") for code in examples(PAGE, language)
+]
+
+
+@pytest.mark.parametrize(("code", "language"), EXAMPLES, ids=range(len(EXAMPLES)))
+def test_example(server, code, language):
+    here = {"http://127.0.0.1:8000": server.url, SMOL_360M: server.model}
+    assert "Paris" in run_example(code, language, here)
+
+
+def test_flags_and_metrics_are_listed(server):
+    page = (ROOT / PAGE).read_text()
+    usage = subprocess.check_output([ONWARD, "serve", "--help"], text=True)
+    flags = set(re.findall(r"--[a-z-]+", usage)) - {"--help"}
+    metrics = set(re.findall(r"# TYPE (\S+)", server.http.get("/metrics").text))
+    assert flags
+    assert metrics
+    assert {name for name in flags | metrics if f"`{name}" not in page} == set()
