@@ -40,7 +40,7 @@ from onward_worker.kernels.cpu.vectors import (
 )
 from onward_worker.kernels.operands import AttentionMetadata
 
-_ROWS = 12
+_ROWS = 48
 """Query heads, of neighbouring tokens, that share one pass over their keys."""
 _MAX_WEIGHT = 32767.0
 _MAX_WEIGHT_SUM = 0.999 * 2**31 / MAX_VALUE - ROW_WORDS
@@ -50,12 +50,11 @@ _MAX_WEIGHT_SUM = 0.999 * 2**31 / MAX_VALUE - ROW_WORDS
 def attention(query: Tensor, cache: Tensor, metadata: AttentionMetadata) -> Tensor:
     (_, heads, head_dim), kv_heads = query.shape, cache.shape[1]
     group = heads // kv_heads
-    tokens_per_task = max(1, _ROWS // group)
     out = output(query, heads * head_dim)
     lengths = (metadata.batch_id_per_token, metadata.cu_seqlens_q, metadata.cu_seqlens_kv)
     pages = (metadata.indptr, metadata.indices, cache, cache.stride(0), cache.stride(1))
-    arguments = (query, *lengths, *pages, heads, group, head_dim, tokens_per_task, out)
-    launch(_attend, query, *arguments, rows_per_task=tokens_per_task, splits=kv_heads)
+    arguments = (query, *lengths, *pages, heads, group, head_dim, out)
+    launch(_attend, query, *arguments, splits=kv_heads)
     return out
 
 
@@ -74,37 +73,43 @@ def _attend(
     heads: int,
     group: int,
     head_dim: int,
-    tokens_per_task: int,
     out: Pointer,
 ) -> None:
-    # Head by head, so that its keys stay cached; last tokens first, as they take longest.
-    chunks = -(-tokens // tokens_per_task)
-    kv_head, token = task // chunks, (chunks - 1 - task % chunks) * tokens_per_task
-    end = min(token + tokens_per_task, tokens)
-    while token < end:
-        sequence = sequences[token]
-        last = query_starts[sequence + 1]
-        count = min(end, last) - token
-        visible = kv_starts[sequence + 1] - kv_starts[sequence] - (last - 1 - token)
-        pages = (cache + kv_head * head_stride, indices + indptr[sequence], block_stride)
-        first = (token * heads + kv_head * group) * head_dim
-        _attend_run(query + first, out + first, count, visible, pages, heads, group, head_dim)
-        token += count
+    """One token and KV head. A token that begins a run does the work of the whole run."""
+    token, kv_head = divmod(task, heads // group)
+    sequence, run = sequences[token], max(1, _ROWS // group)
+    if (token - query_starts[sequence]) % run:
+        return
+    remaining = query_starts[sequence + 1] - token
+    count = min(run, remaining)
+    visible = kv_starts[sequence + 1] - kv_starts[sequence] - remaining + 1
+    pages = (cache + kv_head * head_stride, indices + indptr[sequence], block_stride)
+
+    next_head = (kv_head + 1) % (heads // group)
+    following = sequence if next_head or token + count == tokens else sequences[token + count]
+    upcoming = (cache + next_head * head_stride, indices + indptr[following], block_stride)
+    next_pages = (upcoming, indptr[following + 1] - indptr[following])
+
+    first = (token * heads + kv_head * group) * head_dim
+    shape = (count, heads, group, head_dim)
+    _attend_run(query + first, out + first, shape, visible, pages, next_pages)
+
+
+@inline
+def _page(pages: Any, position: int) -> Pointer:
+    cache, table, block_stride = pages
+    return cache + table[position // LANES] * block_stride
 
 
 @subroutine
 def _attend_run(
-    query: Pointer,
-    out: Pointer,
-    tokens: int,
-    visible: int,
-    pages: Any,
-    heads: int,
-    group: int,
-    head_dim: int,
+    query: Pointer, out: Pointer, shape: Any, visible: int, pages: Any, next_pages: Any
 ) -> None:
-    """Consecutive tokens of one sequence, the first of which sees `visible` keys."""
-    cache, table, block_stride = pages
+    """Consecutive tokens of one sequence, the first of which sees `visible` keys.
+
+    While a span's keys are used its values are prefetched, and then the next span's keys.
+    """
+    (tokens, heads, group, head_dim), cache = shape, pages[0]
     rows, words, span = tokens * group, key_words(cache, head_dim), ROW_WORDS * per_word(cache)
     dims, page_words = words * per_word(cache), LANES // per_word(cache)
     queries, weights = scratch(cache, rows * ROW_WORDS), scratch(cache, rows * ROW_WORDS)
@@ -124,12 +129,9 @@ def _attend_run(
     for start in range(0, kv_len, span):
         keys = min(span, kv_len - start)
         for first in range(0, keys, LANES):
-            page = cache + table[(start + first) // LANES] * block_stride
+            page = _page(pages, start + first)
             values, key_scales, value_scales = page_parts(page, words)
-            following = (
-                cache + table[min(start + first + LANES, kv_len - 1) // LANES] * block_stride
-            )
-            ahead = recast(following, np.uint8)
+            ahead = recast(values, np.uint8)
             multiply(scores + first * rows, queries, page, rows, words, 0, True, ahead, pace)
             store(scales + first, load(key_scales))
             store(scales + span + first, load(value_scales))
@@ -149,14 +151,15 @@ def _attend_run(
             )
 
         for first in range(0, keys, LANES):
-            values = page_parts(cache + table[(start + first) // LANES] * block_stride, words)[0]
-            following = (
-                cache + table[min(start + first + LANES, kv_len - 1) // LANES] * block_stride
-            )
+            values = page_parts(_page(pages, start + first), words)[0]
+            if start + span < kv_len:
+                following = _page(pages, min(start + span + first, kv_len - 1))
+            else:
+                following = _page(next_pages[0], min(first, next_pages[1] * LANES - 1))
             count = -(-min(LANES, keys - first) // per_word(cache))
             x = weights + first // per_word(cache)
             for i in range(0, dims, LANES):
-                ahead = recast(following + words * LANES + i * page_words, np.uint8)
+                ahead = recast(following + i * page_words, np.uint8)
                 panel = values + i * page_words
                 multiply(sums + i * rows, x, panel, rows, count, 0, first == 0, ahead, pace)
 
@@ -186,7 +189,7 @@ def _weigh(
 ) -> tuple[Any, Any, Any, Any]:
     """Turn one row's scores for a span into the weights of its values.
 
-    Returns the new peak score and softmax mass, the factor on earlier spans, and the weights' scale.
+    Returns the new peak and softmax mass, the factor on earlier spans, and the weights' scale.
     """
     query_scale, old_peak, old_mass = state
     work, top = scales + 2 * span, splat(LOWEST)

@@ -4,7 +4,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from onward_worker.kernels.cpu import threads
 from onward_worker.kernels.cpu.compiler import inline
 from onward_worker.kernels.cpu.encoding import encode_row, words_for
 from onward_worker.kernels.cpu.functions import silu
@@ -27,7 +26,6 @@ from onward_worker.kernels.cpu.weights import MAX_ACTIVATION, PackedWeight, pane
 _BLOCK_ROWS = 256
 """Rows that share one unpacking of the weights, and stay in the core's own cache."""
 _ENCODE_ROWS = 8
-_SHARES_PER_THREAD = 1
 _PREFETCH_MARGIN = 2048
 
 
@@ -40,10 +38,9 @@ def linear(x: Tensor, weight: PackedWeight) -> Tensor:
     launch(_encode, x, x, width, int(weight.max_input_norm), *rows, rows_per_task=_ENCODE_ROWS)
 
     out = output(x, weight.outputs)
-    shares = min(threads.count() * _SHARES_PER_THREAD, -(-weight.outputs // LANES))
     columns = (matrix, weight.scales, weight.surplus, weight.bias, weight.gated)
-    arguments = (*rows, *columns, words, out, weight.outputs, shares)
-    launch(_multiply, x, *arguments, rows_per_task=_BLOCK_ROWS, splits=shares)
+    arguments = (*rows, *columns, words, out, weight.outputs)
+    launch(_multiply, x, *arguments, rows_per_task=_BLOCK_ROWS, splits=-(-weight.outputs // LANES))
     return out
 
 
@@ -81,19 +78,21 @@ def _multiply(
     words: int,
     out: Pointer,
     outputs: int,
-    shares: int,
 ) -> None:
-    first, share = task // shares * _BLOCK_ROWS, task % shares
-    count = min(_BLOCK_ROWS, rows - first)
+    """One block of rows by 32 outputs. The rows are shared evenly among the blocks."""
+    block, strip = divmod(task, -(-outputs // LANES))
+    blocks, parts = -(-rows // _BLOCK_ROWS), 1 + gated
+    height = -(-rows // (4 * blocks)) * 4
+    first = block * height
+    count = min(height, rows - first)
     sums, unpacked = scratch(matrix, _BLOCK_ROWS * LANES), scratch(matrix, ROW_WORDS * LANES)
-    strips, parts = (outputs + LANES - 1) // LANES, 1 + gated
-    for panel in range(strips * share // shares * parts, strips * (share + 1) // shares * parts):
+    for panel in range(strip * parts, (strip + 1) * parts):
         stored = matrix + panel * panel_vectors(matrix, words) * LANES
         _multiply_panel(
             sums, encoded + first * ROW_WORDS, block_stride, count, stored, words, unpacked
         )
 
-        column, cell = panel // parts * LANES, panel * LANES
+        column, cell = strip * LANES, panel * LANES
         scale, extra, offset = load(scales + cell), load(surplus + cell), load(bias + cell)
         for row in range(first, first + count):
             raw = load(sums + (row - first) * LANES)

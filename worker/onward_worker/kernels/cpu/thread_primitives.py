@@ -20,15 +20,14 @@ def publish(b: Builder, counter: Value, value: Value) -> None:
 
 
 @primitive(types.void)
-def increment(b: Builder, counter: Value) -> None:
-    b.atomic_rmw("add", counter, I64(1), "acq_rel")
+def increase(b: Builder, counter: Value, amount: Value) -> None:
+    b.atomic_rmw("add", counter, amount, "acq_rel")
 
 
 @primitive(types.boolean)
-def claim(b: Builder, counter: Value, expected: Value) -> Value:
-    """Increment the counter, if it still holds `expected`."""
-    exchange = b.cmpxchg(counter, expected, b.add(expected, I64(1)), "acq_rel", "acquire")
-    return b.extract_value(exchange, 1)
+def exchange(b: Builder, counter: Value, expected: Value, value: Value) -> Value:
+    """Store `value`, if the counter still holds `expected`."""
+    return b.extract_value(b.cmpxchg(counter, expected, value, "acq_rel", "acquire"), 1)
 
 
 @primitive(types.void)

@@ -1,14 +1,14 @@
 """Runs a list of launches in one native call, on persistent threads.
 
-Every task ever opened has a ticket, which a thread claims from a counter. The caller opens one
-launch at a time and waits for its tasks, not for the threads, so a helper that has lost its core
-holds nobody up unless it is inside a task.
+Each thread owns an equal run of a launch's tasks, which keeps the same rows in the same core's
+cache from launch to launch, and takes over others' tasks when its own are done. The caller waits
+for tasks, not for threads, so a helper that has lost its core holds nobody up unless it is inside
+a task.
 """
 
 import functools
 import os
 import threading
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -21,8 +21,8 @@ from onward_worker.kernels.cpu.primitive import Pointer
 from onward_worker.kernels.cpu.thread_primitives import (
     MAX_ARGUMENTS,
     call,
-    claim,
-    increment,
+    exchange,
+    increase,
     pause,
     publish,
     read,
@@ -34,15 +34,16 @@ from onward_worker.kernels.cpu.vectors import recast
 _KERNEL, _ROWS_ADDRESS, _ROWS_PER_TASK, _SPLITS, _ARGUMENTS = range(5)
 LAUNCH_WORDS = _ARGUMENTS + MAX_ARGUMENTS
 
-# The board that threads share. Waiting for tasks to finish watches a cache line of its own.
-_CLAIMED, _OPENED, _FIRST_TICKET, _LAUNCH, _ROWS, _RUNNING, _FINISHED = 0, 1, 2, 3, 4, 5, 16
+# The board that threads share, with 128 bytes between words that different threads write.
+_LINE = 16
+_OPEN, _LAUNCH, _ROWS, _RUNNING, _FINISHED, _CLAIMED = 0, 1, 2, 3, _LINE, 2 * _LINE
+
+# _OPEN and each thread's _CLAIMED hold a launch's serial number above a count of tasks.
+_COUNT_BITS = 24
+_COUNT = (1 << _COUNT_BITS) - 1
 
 _SPINS_BEFORE_YIELDING = 200
 _SPINS_BEFORE_SLEEPING = 5000
-
-
-def count() -> int:
-    return len(_pool(os.getpid()).wakers) + 1
 
 
 def run(launches: NDArray[np.int64]) -> None:
@@ -51,25 +52,25 @@ def run(launches: NDArray[np.int64]) -> None:
 
 class _Pool:
     def __init__(self, threads: int) -> None:
-        self._board = np.zeros(40, np.int64)
-        self._address = -(-self._board.ctypes.data // 128) * 128
-        self._lead = compile_native(_lead, (types.int64,) * 3).ctypes
+        self._board = np.zeros(_CLAIMED + (threads + 1) * _LINE, np.int64)
+        self._shared = (-(-self._board.ctypes.data // 128) * 128, threads)
+        self._lead = compile_native(_lead, (types.int64,) * 4).ctypes
+        self._assist = compile_native(_assist, (types.int64,) * 3).ctypes
         self._lock = threading.Lock()
-        self.wakers = [threading.Event() for _ in range(threads - 1)]
-        assist = compile_native(_assist, (types.int64,)).ctypes
-        for waker in self.wakers:
-            threading.Thread(target=self._serve, args=(waker, assist), daemon=True).start()
+        self._wakers = {thread: threading.Event() for thread in range(1, threads)}
+        for thread in self._wakers:
+            threading.Thread(target=self._serve, args=(thread,), daemon=True).start()
 
     def run(self, launches: NDArray[np.int64]) -> None:
         with self._lock:
-            for waker in self.wakers:
+            for waker in self._wakers.values():
                 waker.set()
-            self._lead(self._address, launches.ctypes.data, len(launches))
+            self._lead(*self._shared, launches.ctypes.data, len(launches))
 
-    def _serve(self, waker: threading.Event, assist: Callable[[int], None]) -> None:
-        while waker.wait():
-            waker.clear()
-            assist(self._address)
+    def _serve(self, thread: int) -> None:
+        while self._wakers[thread].wait():
+            self._wakers[thread].clear()
+            self._assist(*self._shared, thread)
 
 
 @functools.cache
@@ -77,7 +78,7 @@ def _pool(_process_id: int) -> _Pool:
     return _Pool(host.thread_count())
 
 
-def _lead(board_address: int, launches: int, count: int) -> None:
+def _lead(board_address: int, threads: int, launches: int, count: int) -> None:
     board = recast(board_address, np.int64)
     publish(board + _RUNNING, 1)
     for index in range(count):
@@ -85,39 +86,55 @@ def _lead(board_address: int, launches: int, count: int) -> None:
         launch = recast(address, np.int64)
         rows = recast(launch[_ROWS_ADDRESS], np.int64)[0]
         tasks = -(-rows // launch[_ROWS_PER_TASK]) * launch[_SPLITS]
-        if tasks == 1:
-            call(launch[_KERNEL], 0, rows, launch + _ARGUMENTS)
+        if tasks <= 1:
+            for task in range(tasks):
+                call(launch[_KERNEL], task, rows, launch + _ARGUMENTS)
             continue
-        opened = board[_OPENED]
-        board[_FIRST_TICKET], board[_LAUNCH], board[_ROWS] = opened, address, rows
-        publish(board + _OPENED, opened + tasks)
-        _work(board)
+        board[_LAUNCH], board[_ROWS] = address, rows
+        opened, goal = (board[_OPEN] | _COUNT) + 1 + tasks, board[_FINISHED] + tasks
+        publish(board + _OPEN, opened)
+        _work(board, opened, threads, 0)
         spins = 0
-        while read(board + _FINISHED) < opened + tasks:
+        while read(board + _FINISHED) < goal:
             spins = _relax(spins)
     publish(board + _RUNNING, 0)
 
 
-def _assist(board_address: int) -> None:
+def _assist(board_address: int, threads: int, thread: int) -> None:
     """Returns once the board has been idle for a few milliseconds."""
-    board, spins = recast(board_address, np.int64), 0
+    board, seen, spins = recast(board_address, np.int64), 0, 0
     while spins < _SPINS_BEFORE_SLEEPING or read(board + _RUNNING):
-        spins = 0 if _work(board) else _relax(spins)
+        opened = read(board + _OPEN)
+        if opened == seen:
+            spins = _relax(spins)
+        else:
+            _work(board, opened, threads, thread)
+            seen, spins = opened, 0
 
 
 @inline
-def _work(board: Pointer) -> bool:
-    worked = False
-    while True:
-        ticket = read(board + _CLAIMED)
-        if ticket >= read(board + _OPENED):
-            return worked
-        if claim(board + _CLAIMED, ticket):
-            # The board cannot move on to another launch while this task is unfinished.
-            launch = recast(board[_LAUNCH], np.int64)
-            call(launch[_KERNEL], ticket - board[_FIRST_TICKET], board[_ROWS], launch + _ARGUMENTS)
-            increment(board + _FINISHED)
-            worked = True
+def _work(board: Pointer, opened: int, threads: int, thread: int) -> None:
+    tasks = opened & _COUNT
+    serial = opened - tasks
+    for turn in range(threads):
+        owner, done = (thread + turn) % threads, 0
+        first, end = tasks * owner // threads, tasks * (owner + 1) // threads
+        counter = board + _CLAIMED + owner * _LINE
+        while True:
+            # An earlier launch's count means that none is claimed; a later one's, that all are.
+            claimed = read(counter)
+            task = first + max(claimed - serial, 0)
+            if task >= end:
+                break
+            # A claim stalls the stream of weights, so claims are large until few tasks remain.
+            count = (end - task + 2) // 3
+            if exchange(counter, claimed, max(claimed, serial) + count):
+                launch = recast(board[_LAUNCH], np.int64)
+                for step in range(count):
+                    call(launch[_KERNEL], task + step, board[_ROWS], launch + _ARGUMENTS)
+                done += count
+        if done:
+            increase(board + _FINISHED, done)
 
 
 @inline

@@ -98,6 +98,7 @@ def _sweep(zeros: Any, row: Any, ahead: Pointer, job: Any) -> tuple[int, Pointer
         for k in range(crossed, words):
             tile = add_product(tile, left + k, load(panel + k * LANES))
             prefetch(ahead)
+            prefetch(ahead + 64)
             ahead += pace
         store_tile(sums + row * LANES, tile)
         row += len(zeros)
