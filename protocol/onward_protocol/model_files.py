@@ -1,6 +1,7 @@
 """Finds a model's files, in a folder or on the Hugging Face Hub, for server and worker alike."""
 
 import json
+import sys
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,8 @@ from huggingface_hub import (
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError
 
 from onward_protocol.errors import OnwardError
+
+_ANNOUNCED_BYTES = 10_000_000
 
 
 class ModelFiles:
@@ -45,8 +48,7 @@ class ModelFiles:
                 return Path(path)
         for name in (name for name, known in cached.items() if known is None):
             try:
-                self._require_hub(name)
-                return Path(hf_hub_download(self.name, name, revision=self._revision))
+                return self._download(name)
             except Exception as error:  # Mirrors report a missing file in many ways.
                 self._last_failure = f" ({_first_line(error)})"
         return None
@@ -58,10 +60,13 @@ class ModelFiles:
             raise OnwardError(f"cannot find {wanted} of model {self.name}{self._last_failure}")
         return path
 
-    def _require_hub(self, name: str) -> None:
-        """Fails at once without a network, where a download would keep retrying."""
+    def _download(self, name: str) -> Path:
+        # Without a network this fails at once, where a download would keep retrying.
         with suppress(HfHubHTTPError):
-            get_hf_file_metadata(hf_hub_url(self.name, name, revision=self._revision))
+            size = get_hf_file_metadata(hf_hub_url(self.name, name, revision=self._revision)).size
+            if size and size >= _ANNOUNCED_BYTES:  # The hub draws its bar only on a terminal.
+                print(f"onward: downloading {name} ({size / 1e6:,.0f} MB)", file=sys.stderr)
+        return Path(hf_hub_download(self.name, name, revision=self._revision))
 
 
 def _first_line(error: Exception) -> str:

@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -75,14 +76,11 @@ def test_what_runs_and_what_listens(server):
 def test_idle_processes_block(server):
     def wake_ups():
         threads = [psutil.Process(t.id) for p in server.children().values() for t in p.threads()]
-        return [sum(thread.num_ctx_switches()) for thread in threads], [
-            sum(child.cpu_times()[:2]) for child in server.children().values()
-        ]
+        return [(thread.num_ctx_switches(), thread.cpu_times()) for thread in threads]
 
     def is_still():
         before = wake_ups()
-        with suppress(subprocess.TimeoutExpired):
-            server.process.wait(0.5)
+        time.sleep(0.5)
         return wake_ups() == before
 
     server.complete("Hello", max_tokens=2)

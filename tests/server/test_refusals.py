@@ -6,9 +6,13 @@ import openai
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from safetensors.torch import load_file, save_file
 
 from onward.api.schemas import ChatRequest, CompletionRequest, LogitsRequest
+from tests.checkpoints import TINY_LLAMA, save_tiny_llama
+from tests.launch import Server
 
+POISON = 777
 JSON = {"content-type": "application/json"}
 USER = {"role": "user", "content": "Hi"}
 VALID = {
@@ -109,6 +113,40 @@ def test_the_context_can_be_filled_and_no_more(tight_server):
             tight_server.complete([5] * prompt_tokens, max_tokens=max_tokens)
     chat = tight_server.chat("word " * 90, **forced)
     assert (chat.usage.total_tokens, chat.choices[0].finish_reason) == (128, "length")
+
+
+@pytest.fixture(scope="module")
+def odd_server(tmp_path_factory):
+    """Too little cache for its model's context, and a token that turns the logits into NaN."""
+    folder = tmp_path_factory.mktemp("odd")
+    save_tiny_llama(folder, tie_word_embeddings=False)
+    weights = load_file(folder / "model.safetensors")
+    weights["model.embed_tokens.weight"][POISON] = float("nan")
+    save_file(weights, folder / "model.safetensors")
+    template = "{{ messages[0].content }}"
+    with Server(folder, "--kv-cache-memory-bytes", 300_000, "--chat-template", template) as running:
+        yield running
+
+
+def test_memory_shortens_the_context_everywhere(odd_server):
+    [model] = odd_server.client.models.list()
+    context = model.max_model_len
+    assert context < TINY_LLAMA["max_position_embeddings"]
+    reply = odd_server.chat("Hi", extra={"ignore_eos": True})
+    assert (reply.usage.prompt_tokens, reply.usage.total_tokens) == (1, context)
+    with pytest.raises(openai.BadRequestError, match=f"context length is {context} tokens"):
+        odd_server.chat("Hi", max_tokens=context)
+
+
+def test_a_request_that_fails_in_the_model_fails_alone(odd_server):
+    expected = odd_server.complete("Hi", max_tokens=100).choices[0].text
+    stream = odd_server.complete("Hi", max_tokens=100, stream=True)
+    with pytest.raises(openai.InternalServerError):
+        odd_server.complete([5, POISON])
+    with pytest.raises(openai.APIError):
+        list(odd_server.complete([5, POISON], stream=True))
+    assert "".join(chunk.choices[0].text for chunk in stream) == expected
+    assert odd_server.complete("Hi", max_tokens=100).choices[0].text == expected
 
 
 def test_refusals_leave_an_open_stream_alone(server):

@@ -48,7 +48,7 @@ class Reply:
             if include_usage:
                 ending = b'%b],"usage":%b}\n\n' % (head, self._usage(sum(generated.values())))
         except OnwardError as error:
-            ending = b"data: %b\n\n" % error_response(error).body
+            ending = b"data: %b\n\n" % bytes(error_response(error).body)
         yield ending + b"data: [DONE]\n\n"
 
     def _head(self, kind: str) -> bytes:

@@ -14,7 +14,8 @@ from onward.text.chat_template import ChatTemplate
 from onward_protocol.errors import OnwardError
 from onward_protocol.model_files import ModelFiles, read_json
 
-_BYTE_OF_CHARACTER = {character: byte for byte, character in bytes_to_unicode().items()}
+_CHARACTER_OF_BYTE = bytes_to_unicode()  # type: ignore[no-untyped-call]
+_BYTE_OF_CHARACTER = {character: byte for byte, character in _CHARACTER_OF_BYTE.items()}
 _BYTE_TOKEN = re.compile("<0x([0-9A-Fa-f]{2})>")
 
 
