@@ -12,6 +12,12 @@ class Transport(StrEnum):
     MSGPACK = "msgpack"
 
 
+class LoadFormat(StrEnum):
+    AUTO = "auto"
+    DUMMY = "dummy"
+    """Random weights, of the shapes that config.json gives."""
+
+
 @dataclass(frozen=True, slots=True)
 class WorkerConfig:
     """None leaves the choice to the worker, which knows the model and the device."""
@@ -25,6 +31,11 @@ class WorkerConfig:
     max_num_seqs: int = 256
     max_num_batched_tokens: int | None = None
     kv_cache_memory_bytes: int | None = None
+    gpu_memory_utilization: float = 0.9
+    load_format: LoadFormat = LoadFormat.AUTO
+    deterministic: bool = False
+    enforce_eager: bool = False
+    exact_graph_sizes: bool = False
     standalone: bool = False
     """No scheduler will split prompts, so by default one batch may fill the whole context."""
 

@@ -3,15 +3,18 @@
 import contextlib
 import gc
 import traceback
+from collections import deque
 
 import torch
 
-from onward_protocol.control import BatchFailure, WorkerConfig
+from onward_protocol.control import BatchFailure, WorkerConfig, WorkerInfo
 from onward_protocol.endpoint import WorkerEndpoint
-from onward_protocol.forward import ForwardInput, ForwardOutput
-from onward_worker import host
+from onward_protocol.forward import ForwardInput
+from onward_worker import host, sizing
 from onward_worker.loading import load_runner
-from onward_worker.runner.text import TextRunner
+from onward_worker.runner.text import Launched, TextRunner
+
+Answer = Launched | WorkerInfo | BatchFailure
 
 
 def serve(config: WorkerConfig) -> None:
@@ -19,15 +22,29 @@ def serve(config: WorkerConfig) -> None:
     with contextlib.closing(WorkerEndpoint(config.address)) as endpoint, torch.inference_mode():
         runner = load_runner(config)
         gc.freeze()
-        while delivery := endpoint.receive(runner.limits):
-            client, message = delivery
-            reply = _run(runner, message) if isinstance(message, ForwardInput) else message
-            endpoint.answer(client, reply)
+        owed: deque[tuple[bytes, Answer]] = deque()
+        while True:
+            # While a step runs, watch both the device and the socket: the next batch usually
+            # arrives meanwhile, and must be launched before this one ends.
+            if delivery := endpoint.receive(runner.limits, wait=not owed):
+                client, message = delivery
+                answer = _launch(runner, message) if isinstance(message, ForwardInput) else message
+                owed.append((client, answer))
+            while len(owed) > 1 or (owed and _is_ready(owed[0][1])):
+                client, answer = owed.popleft()
+                endpoint.answer(client, answer.wait() if isinstance(answer, Launched) else answer)
 
 
-def _run(runner: TextRunner, batch: ForwardInput) -> ForwardOutput | BatchFailure:
+def _launch(runner: TextRunner, batch: ForwardInput) -> Launched | BatchFailure:
+    """An error that a device raises later, from a running step, is fatal to its process."""
     try:
-        return runner.run(batch)
+        return runner.launch(batch)
     except Exception as error:
+        if sizing.is_out_of_memory(error):
+            return BatchFailure(batch.meta.batch_id, sizing.OUT_OF_MEMORY)
         traceback.print_exc()
         return BatchFailure(batch.meta.batch_id, f"the step failed: {error}")
+
+
+def _is_ready(answer: Answer) -> bool:
+    return not isinstance(answer, Launched) or answer.is_done()

@@ -1,62 +1,136 @@
 """Fits the context and the KV cache to the memory at hand."""
 
+import gc
 import sys
+from collections.abc import Callable
+
+import torch
 
 from onward_protocol.control import WorkerConfig, WorkerInfo
 from onward_protocol.errors import OnwardError
+from onward_worker import host
 from onward_worker.kernels.operands import BLOCK_SIZE
+from onward_worker.kernels.platforms import Platform
 from onward_worker.models.config import DecoderConfig
 
-_BATCHED_TOKENS = 512
+OUT_OF_MEMORY = (
+    "the device ran out of memory; lower --gpu-memory-utilization, --max-num-batched-tokens, "
+    "--max-num-seqs or --max-model-len"
+)
+
+_CPU_TOKENS = 512
+_ACCELERATOR_TOKENS = 8192
+_ACCELERATOR_LOGIT_ROWS = 4096
+"""For a standalone worker, where every token may need a row of the whole vocabulary."""
 _LOGIT_ROWS = 256
 _LEAST_CONTEXT = 256
-_CACHE_SHARE = 0.5
+_CPU_CACHE_SHARE = 0.5
 """Of the memory left once the weights are loaded."""
+_HEADROOM = 0.97
+"""Of what other programs have left of an accelerator."""
 
 
-def context_length(config: WorkerConfig, model: DecoderConfig) -> int:
-    if (config.max_model_len or 0) > model.max_position_embeddings:
-        raise OnwardError(
-            f"--max-model-len {config.max_model_len} is more than the model's context of "
-            f"{model.max_position_embeddings} tokens"
+class Sizing:
+    """Made before the weights are loaded, to tell this worker's memory from others'."""
+
+    def __init__(self, config: WorkerConfig, model: DecoderConfig, platform: Platform) -> None:
+        if (config.max_model_len or 0) > model.max_position_embeddings:
+            raise OnwardError(
+                f"--max-model-len {config.max_model_len} is more than the model's context of "
+                f"{model.max_position_embeddings} tokens"
+            )
+        self._config, self._model, self._platform = config, model, platform
+        self.context = config.max_model_len or model.max_position_embeddings
+        self._free_at_start = self._free()
+
+    def check_weights(self, size: int) -> None:
+        if size > self._free_at_start:
+            raise OnwardError(
+                f"too little memory: loading {self._config.model} needs at least "
+                f"{_megabytes(size)}, and {_megabytes(self._free_at_start)} is free"
+            )
+
+    def choose_limits(self, block_bytes: int, start: Callable[[WorkerInfo], object]) -> WorkerInfo:
+        """`start` makes a runner that is ready to serve within the limits given."""
+        config, context = self._config, self.context
+        budget = self._cache_budget(start)
+        usable = min(budget // block_bytes - 1, config.max_num_seqs * _blocks(context))
+        needed = config.max_model_len or min(context, _LEAST_CONTEXT)
+        if usable < _blocks(needed):
+            raise OnwardError(
+                f"too little memory: a context of {needed} tokens needs a KV cache of "
+                f"{_megabytes((_blocks(needed) + 1) * block_bytes)}, "
+                f"and it may have {_megabytes(budget)}"
+            )
+        if usable < _blocks(context):
+            context = usable * BLOCK_SIZE
+            print(f"onward: memory limits the context to {context} tokens", file=sys.stderr)
+        return self._limits(context, usable)
+
+    def _cache_budget(self, start: Callable[[WorkerInfo], object]) -> int:
+        if wanted := self._config.kv_cache_memory_bytes:
+            if wanted > (free := self._free()):
+                raise OnwardError(
+                    f"too little memory: the KV cache needs {_megabytes(wanted)}, "
+                    f"and {_megabytes(free)} is free"
+                )
+            return wanted
+        if not self._platform.is_accelerator:
+            return int(self._free() * _CPU_CACHE_SHARE)
+        _, total = self._platform.runtime.mem_get_info()
+        allowed = min(total * self._config.gpu_memory_utilization, self._free_at_start * _HEADROOM)
+        return int(allowed) - self._peak_without_cache(start)
+
+    def _peak_without_cache(self, start: Callable[[WorkerInfo], object]) -> int:
+        """Weights, graphs and the largest step, measured on a runner with one block."""
+        runtime = self._platform.runtime
+        runtime.reset_peak_memory_stats()
+        trial = start(self._limits(self.context, usable=1))
+        lasting = self._free_at_start - self._free()
+        passing: int = runtime.max_memory_allocated() - runtime.memory_allocated()
+        del trial
+        self._release()
+        return lasting + passing
+
+    def _limits(self, context: int, usable: int) -> WorkerInfo:
+        config, accelerator = self._config, self._platform.is_accelerator
+        if config.standalone:
+            default = min(context, _ACCELERATOR_LOGIT_ROWS) if accelerator else context
+        else:
+            default = _ACCELERATOR_TOKENS if accelerator else _CPU_TOKENS
+        tokens = config.max_num_batched_tokens or default
+        # Only on a CPU does a block cost nothing until it is used.
+        committed = accelerator or config.kv_cache_memory_bytes
+        return WorkerInfo(
+            vocab_size=self._model.vocab_size,
+            max_model_len=context,
+            block_size=BLOCK_SIZE,
+            num_blocks=usable + 1,
+            max_idle_blocks=usable if committed else _blocks(context),
+            max_num_seqs=config.max_num_seqs,
+            max_num_batched_tokens=tokens,
+            max_logit_rows=max(config.max_num_seqs, tokens if config.standalone else _LOGIT_ROWS),
         )
-    return config.max_model_len or model.max_position_embeddings
+
+    def _free(self) -> int:
+        if not self._platform.is_accelerator:
+            return host.available_memory()
+        self._release()
+        return int(self._platform.runtime.mem_get_info()[0])
+
+    def _release(self) -> None:
+        gc.collect()
+        # HPU has no such function: its allocator holds the whole device.
+        if hasattr(self._platform.runtime, "empty_cache"):
+            self._platform.runtime.empty_cache()
 
 
-def choose_limits(
-    config: WorkerConfig, model: DecoderConfig, block_bytes: int, free_bytes: int
-) -> WorkerInfo:
-    budget = config.kv_cache_memory_bytes or int(free_bytes * _CACHE_SHARE)
-    if budget > free_bytes:
-        raise OnwardError(
-            f"too little memory: the KV cache needs {megabytes(budget)}, "
-            f"and {megabytes(free_bytes)} is free"
-        )
-    context = context_length(config, model)
-    usable = min(budget // block_bytes - 1, config.max_num_seqs * _blocks(context))
-    needed = config.max_model_len or min(context, _LEAST_CONTEXT)
-    if usable < _blocks(needed):
-        raise OnwardError(
-            f"too little memory: a context of {needed} tokens needs a KV cache of "
-            f"{megabytes((_blocks(needed) + 1) * block_bytes)}, and it may have {megabytes(budget)}"
-        )
-    if usable < _blocks(context):
-        context = usable * BLOCK_SIZE
-        print(f"onward: memory limits the context to {context} tokens", file=sys.stderr)
-    tokens = config.max_num_batched_tokens or (context if config.standalone else _BATCHED_TOKENS)
-    return WorkerInfo(
-        vocab_size=model.vocab_size,
-        max_model_len=context,
-        block_size=BLOCK_SIZE,
-        num_blocks=usable + 1,
-        max_idle_blocks=usable if config.kv_cache_memory_bytes else _blocks(context),
-        max_num_seqs=config.max_num_seqs,
-        max_num_batched_tokens=tokens,
-        max_logit_rows=max(config.max_num_seqs, tokens if config.standalone else _LOGIT_ROWS),
-    )
+def is_out_of_memory(error: BaseException) -> bool:
+    """Libraries and vendors report it as a plain RuntimeError."""
+    return isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error).lower()
 
 
-def megabytes(size: int) -> str:
+def _megabytes(size: int) -> str:
     return f"{max(size, 0) / 1e6:,.1f} MB"
 
 

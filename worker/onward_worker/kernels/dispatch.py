@@ -4,21 +4,27 @@ import functools
 import importlib
 import os
 from collections.abc import Callable
+from importlib import metadata
+from types import ModuleType
 from typing import Any, Generic, ParamSpec, TypeVar
 
+from onward_protocol.errors import OnwardError
 from onward_worker.kernels import platforms
+from onward_worker.kernels.adapter import adapt
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
 OPERATIONS: dict[str, "Operation[Any, Any]"] = {}
 _platform: platforms.Platform | None = None
+_deterministic = False
 
 
-def use_platform(platform: platforms.Platform | None) -> None:
+def use_platform(platform: platforms.Platform | None, deterministic: bool = False) -> None:
     """Choose this process's platform. None, as at the start, detects it."""
-    global _platform
-    _platform = platform
+    global _platform, _deterministic
+    _platform, _deterministic = platform, deterministic
+    _kernel_modules.cache_clear()
     for operation in OPERATIONS.values():
         operation.resolved_in = None
 
@@ -36,11 +42,41 @@ class Operation(Generic[Arguments, Result]):
     def kernel(self) -> Callable[Arguments, Result]:
         # A forked child inherits neither its parent's threads nor its device context.
         if self.resolved_in != os.getpid():
-            module = (_platform or platforms.detect()).kernels
-            tuned = importlib.import_module(module) if module else None
-            self._kernel = getattr(tuned, self.portable.__name__, self.portable)
+            self._kernel = self._resolve()
             self.resolved_in = os.getpid()
         return self._kernel
 
     def __call__(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         return self.kernel(*args, **kwargs)
+
+    def _resolve(self) -> Callable[Arguments, Result]:
+        name = self.portable.__name__
+        for module in _kernel_modules(_platform or platforms.detect(), _deterministic):
+            if callable(kernel := getattr(module, name, None)):
+                try:
+                    return adapt(kernel, self.portable)
+                except TypeError as error:
+                    platforms.report_unusable(f"{module.__name__}.{name}", error)
+        return self.portable
+
+
+@functools.cache
+def _kernel_modules(platform: platforms.Platform, deterministic: bool) -> list[ModuleType]:
+    """The first that has an operation provides it."""
+    modules = [_deterministic_kernels(platform)] if deterministic else []
+    vendors = metadata.entry_points(group="onward.kernels", name=platform.name)
+    for name in filter(None, [*(entry.module for entry in vendors), platform.kernels]):
+        try:
+            modules.append(importlib.import_module(name))
+        except Exception as error:
+            platforms.report_unusable(f"the kernels in {name}", error)
+    return modules
+
+
+def _deterministic_kernels(platform: platforms.Platform) -> ModuleType:
+    if platform.deterministic_kernels is None:
+        raise OnwardError(f"the {platform.name} platform has no kernels for --deterministic")
+    try:
+        return importlib.import_module(platform.deterministic_kernels)
+    except ImportError as error:
+        raise OnwardError(f"cannot load the kernels for --deterministic: {error}") from error

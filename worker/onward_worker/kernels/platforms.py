@@ -1,7 +1,13 @@
 """The kinds of device that a worker can run on."""
 
+import importlib
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from importlib import metadata, util
+from typing import Any
+
+import torch
 
 from onward_protocol.errors import OnwardError
 
@@ -11,23 +17,100 @@ class Platform:
     name: str
     device_type: str
     is_present: Callable[[], bool]
-    kernels: str | None
+    kernels: str | None = None
     """The module whose functions replace the portable operations of the same name."""
+    deterministic_kernels: str | None = None
+    """The module that replaces those of them whose results depend on the batch."""
+    collectives: str = "gloo"
+    graph_class: str | None = None
+    """Its name in `runtime`. Without one, steps run eagerly."""
+    recorded: bool = False
+    """Whether the kernels record a step themselves, once for every batch."""
+    runtime_module: str | None = None
 
+    @property
+    def runtime(self) -> Any:
+        """Events, graphs and memory figures, under the names that `torch.cuda` gives them."""
+        if self.runtime_module:
+            return importlib.import_module(self.runtime_module)
+        return torch.get_device_module(self.device_type)
+
+    @property
+    def is_accelerator(self) -> bool:
+        """Whether the device has its own memory, and works while the host goes on."""
+        return self.runtime is not torch.cpu
+
+
+def _cuda(name: str, is_vendors_build: Callable[[], object], triton: bool = False) -> Platform:
+    """Several vendors' builds of torch call their device "cuda"."""
+    return Platform(
+        name,
+        "cuda",
+        lambda: torch.cuda.is_available() and bool(is_vendors_build()),
+        kernels="onward_worker.kernels.triton" if triton else None,
+        deterministic_kernels="onward_worker.kernels.triton.deterministic" if triton else None,
+        collectives="nccl",
+        graph_class="CUDAGraph",
+    )
+
+
+def _extension(
+    name: str, device_type: str, package: str, collectives: str, graph_class: str | None = None
+) -> Platform:
+    """Importing the vendor's package adds its device type to torch."""
+
+    def is_present() -> bool:
+        if util.find_spec(package.partition(".")[0]) is None:
+            return False
+        importlib.import_module(package)
+        return bool(torch.get_device_module(device_type).is_available())
+
+    return Platform(name, device_type, is_present, collectives=collectives, graph_class=graph_class)
+
+
+_CPU_KERNELS = "onward_worker.kernels.cpu"
 
 PLATFORMS = (
-    Platform("cpu", "cpu", lambda: True, "onward_worker.kernels.cpu"),
-    Platform("portable", "cpu", lambda: True, None),
+    _extension("ascend", "npu", "torch_npu", "hccl", "NPUGraph"),
+    _extension("mlu", "mlu", "torch_mlu", "cncl", "MLUGraph"),
+    _extension("gcu", "gcu", "torch_gcu", "eccl"),
+    _extension("hpu", "hpu", "habana_frameworks.torch", "hccl"),
+    _cuda("dcu", lambda: "dtk" in metadata.version("torch")),
+    _cuda("iluvatar", lambda: hasattr(torch, "corex")),
+    _cuda("maca", lambda: getattr(torch.version, "maca", None)),
+    _cuda("rocm", lambda: torch.version.hip, triton=True),
+    _cuda("cuda", lambda: True, triton=True),
+    Platform("cpu", "cpu", lambda: True, _CPU_KERNELS, _CPU_KERNELS, recorded=True),
+    Platform("portable", "cpu", lambda: True),
 )
 
 
 def detect(name: str = "auto") -> Platform:
     """The platform of this name, or for "auto" the first one that is present."""
-    candidates = [platform for platform in PLATFORMS if name in ("auto", platform.name)]
+    known = [*_plug_ins(), *PLATFORMS]
+    candidates = [platform for platform in known if name in ("auto", platform.name)]
     if not candidates:
-        known = ", ".join(platform.name for platform in PLATFORMS)
-        raise OnwardError(f"unknown device {name!r}; the supported ones are auto, {known}")
+        names = ", ".join(platform.name for platform in known)
+        raise OnwardError(f"unknown device {name!r}; the supported ones are auto, {names}")
     for platform in candidates:
-        if platform.is_present():
-            return platform
+        try:
+            if platform.is_present():
+                return platform
+        except Exception as error:
+            report_unusable(f"the {platform.name} platform", error)
     raise OnwardError(f"no {name} device was found")
+
+
+def _plug_ins() -> list[Platform]:
+    loaded = []
+    for entry in metadata.entry_points(group="onward.platforms"):
+        try:
+            loaded.append(entry.load())
+        except Exception as error:
+            report_unusable(f"the {entry.name} platform", error)
+    return loaded
+
+
+def report_unusable(what: str, error: Exception) -> None:
+    """A vendor's code can fail in any way. That never stops the worker, and is never silent."""
+    print(f"onward: going on without {what}: {type(error).__name__}: {error}", file=sys.stderr)

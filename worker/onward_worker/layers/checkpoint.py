@@ -1,5 +1,8 @@
-"""Reads a model's tensors from safetensors files, sharded or not."""
+"""A model's tensors: read from safetensors files, sharded or not, or drawn at random."""
 
+import math
+import zlib
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from pathlib import Path
 
@@ -13,19 +16,47 @@ from onward_protocol.model_files import ModelFiles, read_json
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
 
-class Checkpoint:
+class Checkpoint(ABC):
     """Hands layers their parameters, and says on which device and in which dtype they run."""
 
-    def __init__(self, files: ModelFiles, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device, self.dtype = device, dtype
+        self.elements = 0
+        """As many as are known before any is read."""
         self.on_read: Callable[[int], None] = lambda elements: None
+
+    @abstractmethod
+    def __contains__(self, name: str) -> bool:
+        """Whether a tensor that config.json does not call for is there anyway."""
+
+    @abstractmethod
+    def read(self, name: str, *shape: int) -> Tensor:
+        """In its stored dtype. On a CPU it may map a file: copy what must be kept."""
+
+
+class RandomCheckpoint(Checkpoint):
+    """For timing a model's shape without its files. Every start draws the same weights."""
+
+    def __contains__(self, name: str) -> bool:
+        return False
+
+    def read(self, name: str, *shape: int) -> Tensor:
+        self.on_read(math.prod(shape))
+        torch.manual_seed(zlib.crc32(name.encode()))
+        is_norm = len(shape) == 1 and name.endswith(".weight")
+        tensor = torch.empty(shape, dtype=self.dtype, device=self.device)
+        return tensor.normal_(mean=float(is_norm), std=0.02)
+
+
+class StoredCheckpoint(Checkpoint):
+    def __init__(self, files: ModelFiles, device: torch.device, dtype: torch.dtype) -> None:
+        super().__init__(device, dtype)
         entry = files.require("model.safetensors", "model.safetensors.index.json")
         shards = [entry]
         if entry.suffix == ".json":
             names = set(read_json(entry).get("weight_map", {}).values())
             shards = [files.require(name) for name in sorted(names)]
         self._shards: dict[str, Path] = {}
-        self.elements = 0
         for shard in shards:
             try:
                 with safe_open(shard, "pt") as file:
@@ -39,7 +70,6 @@ class Checkpoint:
         return name in self._shards
 
     def read(self, name: str, *shape: int) -> Tensor:
-        """In its stored dtype. On a CPU it maps the file: copy what must be kept."""
         if name not in self:
             raise OnwardError(f"the checkpoint has no tensor {name}")
         # Opened anew each time, so that pages already read leave this process's memory.

@@ -34,6 +34,15 @@ def columns(packed: Arrays) -> NDArray[Any]:
     return indices
 
 
+def later_rows(packed: Arrays) -> NDArray[Any]:
+    """How many logit rows of the same sequence follow each one."""
+    sequence = packed["batch_id_per_row"]
+    counts: NDArray[Any] = (
+        packed["cu_seqlens_q_output"][1:][sequence] - 1 - np.arange(len(sequence))
+    )
+    return counts
+
+
 def paged_layout(attention: AttentionInput, packed: Arrays, block_size: int) -> Arrays:
     tables, sequence = attention.block_tables, packed["batch_id_per_token"]
     kv_lens = attention.cached_lens + attention.query_lens
@@ -53,9 +62,11 @@ def sampling_rows(batch: ForwardInput, packed: Arrays) -> Arrays:
     group = batch.sampling or _idle_sampling(batch.meta.num_sequences, len(sequence))
     per_sequence = ("temperature", "top_k", "top_p", "min_p", "seed", "num_logprobs")
     rows = {name: getattr(group, name)[sequence] for name in per_sequence}
-    # Only a last row is sampled, and its token will follow all that the sequence then holds.
-    kv_lens = batch.attention.cached_lens + batch.attention.query_lens
-    return {**rows, "targets": group.targets, "row_positions": kv_lens[sequence]}
+    # The position of the token that a row predicts.
+    positions = (batch.attention.cached_lens + batch.attention.query_lens)[sequence]
+    if batch.meta.max_query_len > 1:
+        positions -= later_rows(packed)
+    return {**rows, "targets": group.targets, "row_positions": positions}
 
 
 def _idle_sampling(sequences: int, rows: int) -> Sampling:

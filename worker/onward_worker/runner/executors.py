@@ -1,30 +1,123 @@
-"""Ways to run the step function on the tensors that were just loaded."""
+"""Ways to run a step: operation by operation, from a CPU recording, or from a device's graphs."""
 
-from collections.abc import Callable
-from typing import Generic, TypeVar
+import bisect
+import dataclasses
+from typing import Any, Protocol
 
+import numpy as np
+from tqdm import tqdm
+
+from onward_protocol.control import WorkerConfig
+from onward_protocol.errors import OnwardError
 from onward_protocol.forward import ForwardInput
-from onward_worker.runner.tensors import StepBuffer, StepTensors
+from onward_worker.kernels import ops
+from onward_worker.kernels.platforms import Platform
+from onward_worker.runner import buckets, derive, trials
+from onward_worker.runner.step import StepResult, TextStep
+from onward_worker.runner.tensors import StepBuffer
 
-Result = TypeVar("Result")
+_PORTABLE_GRAPH_CONTEXT = 1024
+"""Portable attention gathers the graph's whole context for every row, however short."""
 
 
-class Eager(Generic[Result]):
-    def __init__(self, step: Callable[[StepTensors], Result], buffer: StepBuffer) -> None:
+class Executor(Protocol):
+    def run(self, batch: ForwardInput) -> StepResult:
+        """Starts the step. The result may be overwritten by the next."""
+
+
+def choose_executor(
+    step: TextStep, buffer: StepBuffer, platform: Platform, config: WorkerConfig
+) -> Executor:
+    if config.enforce_eager or not (platform.recorded or platform.graph_class):
+        return Eager(step, buffer)
+    if platform.recorded:
+        return Recorded(step, buffer)
+    return Graphs(step, buffer, platform, buckets.sizes(step.limits, config.exact_graph_sizes))
+
+
+class Eager:
+    def __init__(self, step: TextStep, buffer: StepBuffer) -> None:
         self._step, self._buffer = step, buffer
 
-    def run(self, batch: ForwardInput) -> Result:
+    def run(self, batch: ForwardInput) -> StepResult:
+        self._buffer.load(self._step.arrays(batch))
         return self._step(self._buffer.live(batch))
 
 
-class Recorded(Generic[Result]):
+class Recorded:
     """For the CPU kernels: one recording serves every batch, with no padding."""
 
-    def __init__(self, step: Callable[[StepTensors], Result], buffer: StepBuffer) -> None:
+    def __init__(self, step: TextStep, buffer: StepBuffer) -> None:
         from onward_worker.kernels.cpu.launching import Recording  # Only this platform needs Numba.
 
+        self._step, self._buffer = step, buffer
         tensors = buffer.whole(ForwardInput.from_prompts([], block_size=1))
         self._recording = Recording(lambda: step(tensors), buffer.counters())
 
-    def run(self, batch: ForwardInput) -> Result:
+    def run(self, batch: ForwardInput) -> StepResult:
+        self._buffer.load(self._step.arrays(batch))
         return self._recording.replay()
+
+
+class Graphs(Eager):
+    """One decode graph for each bucket. Batches that fit none run eagerly."""
+
+    def __init__(
+        self, step: TextStep, buffer: StepBuffer, platform: Platform, sizes: list[int]
+    ) -> None:
+        super().__init__(step, buffer)
+        self._sizes, self._context = sizes, step.limits.max_model_len
+        if ops.attention.kernel is ops.attention.portable:
+            self._context = min(self._context, _PORTABLE_GRAPH_CONTEXT)
+        self._runtime, self._pool = platform.runtime, platform.runtime.graph_pool_handle()
+        self._graph_class = getattr(platform.runtime, str(platform.graph_class))
+        # Shared, or every graph would keep its own rows of the whole vocabulary.
+        self._logits = super().run(self._stand_in(sizes[-1])).logits
+        # Largest first: the others then fit in the memory that it has taken from the pool.
+        progress = tqdm(sizes[::-1], desc="Capturing graphs", leave=False)
+        self._graphs = {size: self._capture(size) for size in progress}
+
+    def run(self, batch: ForwardInput) -> StepResult:
+        tokens = len(batch.token_ids)
+        fits = tokens <= self._sizes[-1] and batch.meta.max_kv_len <= self._context
+        if not (fits and buckets.can_decode(batch)):
+            return super().run(batch)
+        size = self._sizes[bisect.bisect_left(self._sizes, tokens)]
+        self._buffer.load(self._padded_arrays(batch, size))
+        if batch.block_copy is not None:
+            self._step.copy_blocks(self._buffer.live(batch))
+        graph, result = self._graphs[size]
+        graph.replay()
+        return result
+
+    def _padded_arrays(self, batch: ForwardInput, size: int) -> derive.Arrays:
+        slots = self._step.slots
+        arrays = self._step.arrays(buckets.as_decode(batch, size, slots.first_spare))
+        if batch.meta.max_query_len > 1:
+            # A chunk's first row reads the sequence's slot, but its last row must write it.
+            packed = derive.packing(batch.attention.query_lens, batch.logit_rows)
+            cells = slots.cells(batch, packed)["sample_cells"]
+            arrays["sample_cells"] = np.append(cells, np.full(size - len(cells), slots.nowhere))
+        return arrays
+
+    def _stand_in(self, size: int) -> ForwardInput:
+        """Kernels plan for the longest context that the graph will meet."""
+        batch = trials.batch([1] * size, [0] * size, [1] * size, self._step.limits.block_size)
+        return dataclasses.replace(batch, meta=buckets.decode_meta(0, size, self._context))
+
+    def _capture(self, size: int) -> tuple[Any, StepResult]:
+        batch = self._stand_in(size)
+        self._buffer.load(self._step.arrays(batch))
+        tensors = self._buffer.any_context(batch)
+        self._step.forward(tensors)  # Kernels compile now, which a capture would not allow.
+        graph = self._graph_class()
+        try:
+            with self._runtime.graph(graph, pool=self._pool):
+                result = self._step.forward(tensors)
+                self._logits[:size].copy_(result.logits)
+        except Exception as error:
+            raise OnwardError(
+                f"cannot capture the graph of {size} tokens (--enforce-eager runs without "
+                f"graphs): {error.__context__ or error}"
+            ) from error
+        return graph, result._replace(logits=self._logits)

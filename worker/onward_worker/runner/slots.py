@@ -13,27 +13,30 @@ from onward_worker.runner import derive
 
 
 class SlotTable:
-    """Rows past `max_num_seqs` serve logits-only batches. The last cell takes unwanted writes."""
+    """Rows from `first_spare` on serve sequences that keep nothing between steps."""
 
     def __init__(self, limits: WorkerInfo, device: torch.device) -> None:
-        self._first_spare, self._width = limits.max_num_seqs, limits.max_num_batched_tokens
+        self.first_spare, self._width = limits.max_num_seqs, limits.max_num_batched_tokens
         shape = (2 * limits.max_num_seqs + 1, self._width)
         self.input_ids = torch.empty(shape, dtype=torch.int32, device=device)
         self.input_ids[:, 0] = 0
-        self._nowhere = self.input_ids.numel() - 1
+        self.nowhere = self.input_ids.numel() - 1
+        """The cell that takes unwanted writes."""
 
     def cells(self, batch: ForwardInput, packed: derive.Arrays) -> derive.Arrays:
-        """Each sequence's slot, and where the known and the sampled tokens go."""
+        """Each sequence's slot, and where the known tokens and its last row's sample go."""
         rows = packed["batch_id_per_row"]
         if batch.sampling is None:
-            slots = self._first_spare + np.arange(batch.meta.num_sequences, dtype=np.int32)
-            sampled = np.zeros(len(rows), bool)
+            slots = self.first_spare + np.arange(batch.meta.num_sequences, dtype=np.int32)
+            kept = np.zeros(len(rows), bool)
         else:
-            slots, sampled = batch.sampling.slots, batch.sampling.targets == SAMPLE
+            slots, kept = batch.sampling.slots, batch.sampling.targets == SAMPLE
+            if batch.meta.max_query_len > 1:
+                kept &= derive.later_rows(packed) == 0
         starts = slots * self._width
         known = starts[packed["batch_id_per_token"]] + derive.columns(packed)
         return {
             "slots": slots,
-            "token_cells": np.where(batch.token_ids == PENDING, self._nowhere, known),
-            "sample_cells": np.where(sampled, starts[rows], self._nowhere),
+            "token_cells": np.where(batch.token_ids == PENDING, self.nowhere, known),
+            "sample_cells": np.where(kept, starts[rows], self.nowhere),
         }

@@ -1,0 +1,43 @@
+import importlib
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from onward_worker.kernels import dispatch
+from tests.checkpoints import save_tiny_llama
+
+
+@pytest.fixture(scope="session")
+def vendor_site(tmp_path_factory):
+    """A folder into which pip has installed the toy vendor's plug-in."""
+    folder = tmp_path_factory.mktemp("vendor")
+    source = shutil.copytree(Path(__file__).with_name("toy_vendor"), folder / "source")
+    offline = ["--no-index", "--no-build-isolation", "--no-deps", "--no-cache-dir"]
+    pip = [sys.executable, "-m", "pip", "install", "--quiet", *offline]
+    subprocess.run([*pip, "--target", folder / "site", source], check=True)
+    return folder / "site"
+
+
+@pytest.fixture
+def toy(vendor_site, monkeypatch):
+    """The plug-in's runtime, visible to this test and to the processes that it starts."""
+    monkeypatch.syspath_prepend(vendor_site)
+    monkeypatch.setenv("PYTHONPATH", str(vendor_site), prepend=":")
+    runtime = importlib.import_module("toy_vendor.runtime")
+    runtime.log.clear()
+    return runtime
+
+
+@pytest.fixture(autouse=True)
+def _forget_platform():
+    yield
+    dispatch.use_platform(None)
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tiny")
+    return save_tiny_llama(folder, vocab_size=512, max_position_embeddings=2048)

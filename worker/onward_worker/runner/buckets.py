@@ -1,0 +1,77 @@
+"""Graphs have fixed sizes: reshapes a batch into the decode step of one of them."""
+
+import dataclasses
+
+import numpy as np
+
+from onward_protocol.control import WorkerInfo
+from onward_protocol.forward import (
+    NO_LOGPROBS,
+    PADDING_BLOCK,
+    AttentionInput,
+    BatchMeta,
+    ForwardInput,
+    ForwardType,
+    Sampling,
+)
+
+_LARGEST = 512
+"""Beyond this the device is busy for longer than Python takes to launch the step."""
+_LONGEST_CHUNK = 16
+"""As decode rows, a chunk reads its context once for each of its tokens."""
+
+
+def sizes(limits: WorkerInfo, exact: bool) -> list[int]:
+    largest = min(limits.max_num_seqs, limits.max_num_batched_tokens, _LARGEST)
+    smaller = range(1, largest) if exact else [1, 2, 4, 8, *range(16, largest, 16)]
+    return [*(size for size in smaller if size < largest), largest]
+
+
+def can_decode(batch: ForwardInput) -> bool:
+    """Whether every sequence has a few tokens, all of which need logits."""
+    lens = batch.attention.query_lens
+    short = 0 < batch.meta.max_query_len <= _LONGEST_CHUNK
+    return short and bool(lens.all()) and np.array_equal(lens, batch.logit_rows)
+
+
+def decode_meta(batch_id: int, size: int, max_kv_len: int) -> BatchMeta:
+    return BatchMeta(batch_id, ForwardType.DECODE, size, 1, max_kv_len)
+
+
+def as_decode(batch: ForwardInput, size: int, first_spare_slot: int) -> ForwardInput:
+    """Each token as a sequence of its own, followed by one-token sequences in the padding block."""
+    attention, tokens = batch.attention, len(batch.token_ids)
+    sequence = np.arange(batch.meta.num_sequences).repeat(attention.query_lens)
+    firsts = attention.query_lens.cumsum() - attention.query_lens
+
+    def pad(values: np.ndarray, filler: int = 0) -> np.ndarray:
+        padded = np.full((size, *values.shape[1:]), filler, values.dtype)
+        padded[:tokens] = values
+        return padded
+
+    sampling = None
+    if (group := batch.sampling) is not None:
+        slots = first_spare_slot + np.arange(size, dtype=np.int32)
+        slots[firsts] = group.slots  # Only a first token can be pending.
+        sampling = Sampling(
+            targets=pad(group.targets),
+            slots=slots,
+            temperature=pad(group.temperature[sequence]),
+            top_k=pad(group.top_k[sequence]),
+            top_p=pad(group.top_p[sequence], 1),
+            min_p=pad(group.min_p[sequence]),
+            seed=pad(group.seed[sequence]),
+            num_logprobs=pad(group.num_logprobs[sequence], NO_LOGPROBS),
+        )
+    ones = np.ones(size, np.int32)
+    cached = ((attention.cached_lens - firsts)[sequence] + np.arange(tokens)).astype(np.int32)
+    tables = pad(attention.block_tables[sequence], PADDING_BLOCK)
+    return dataclasses.replace(
+        batch,
+        token_ids=pad(batch.token_ids),
+        positions=pad(batch.positions),
+        logit_rows=ones,
+        meta=decode_meta(batch.meta.batch_id, size, batch.meta.max_kv_len),
+        attention=AttentionInput(ones, pad(cached), tables),
+        sampling=sampling,
+    )
