@@ -113,17 +113,24 @@ def rotate_and_cache(
 
 
 @Operation
-def attention(query: Tensor, cache: Tensor, metadata: AttentionMetadata) -> Tensor:
-    """Causal attention over one layer's cache. Returns [tokens, heads * head_dim]."""
+def attention(
+    query: Tensor, cache: Tensor, metadata: AttentionMetadata, window: int | None = None
+) -> Tensor:
+    """Causal attention over one layer's cache. Returns [tokens, heads * head_dim].
+
+    With a window, a query sees only that many keys, its own included.
+    """
     host = metadata.host
     if metadata.meta.forward_type is ForwardType.DECODE and host.query_lens.all():
-        return _decode_attention(query, cache, metadata)
+        return _decode_attention(query, cache, metadata, window)
     output = torch.empty_like(query)
     first_token = first_page = 0
     for new, cached in zip(host.query_lens.tolist(), host.cached_lens.tolist(), strict=True):
         tokens, pages = slice(first_token, first_token + new), -(-(cached + new) // BLOCK_SIZE)
         blocks = metadata.indices[first_page : first_page + pages]
         visible = append_mask(new, cached + new, query.device)
+        if window is not None:
+            visible = visible.triu(cached - window + 1)
         keys, values = cache[blocks].transpose(0, 1).flatten(1, 2)[:, None, : cached + new]
         output[tokens] = _attend(query[None, tokens], keys, values, visible)[0]
         first_token, first_page = tokens.stop, first_page + pages
@@ -134,7 +141,9 @@ def append_mask(query_len: int, kv_len: int, device: torch.device) -> Tensor:
     return torch.ones(query_len, kv_len, dtype=torch.bool, device=device).tril(kv_len - query_len)
 
 
-def _decode_attention(query: Tensor, cache: Tensor, metadata: AttentionMetadata) -> Tensor:
+def _decode_attention(
+    query: Tensor, cache: Tensor, metadata: AttentionMetadata, window: int | None
+) -> Tensor:
     """Every sequence at once, padded to the longest."""
     first, end = metadata.indptr[:-1, None], metadata.indptr[1:, None]
     kv_lens = (end - first - 1) * BLOCK_SIZE + metadata.last_page_len[:, None]
@@ -144,7 +153,10 @@ def _decode_attention(query: Tensor, cache: Tensor, metadata: AttentionMetadata)
     keys, values = cache[metadata.indices[first + held // BLOCK_SIZE], :, held % BLOCK_SIZE].unbind(
         2
     )
-    return _attend(query[:, None], keys, values, (offsets < kv_lens)[:, None, None]).flatten(1)
+    visible = offsets < kv_lens
+    if window is not None and window < metadata.meta.max_kv_len:
+        visible &= offsets >= kv_lens - window
+    return _attend(query[:, None], keys, values, visible[:, None, None]).flatten(1)
 
 
 def _attend(query: Tensor, keys: Tensor, values: Tensor, visible: Tensor) -> Tensor:

@@ -1,0 +1,128 @@
+"""Compiles the kernels for a GPU that need not be present, and prints what it found as JSON.
+
+The operations are called as a model calls them. Only the driver is replaced, and the launch left
+out, so Triton itself derives each variant. It runs as a program, away from the interpreter.
+"""
+
+import importlib
+import json
+import pkgutil
+import sys
+from types import SimpleNamespace
+from typing import NamedTuple
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from onward_worker.kernels import triton as kernels
+from onward_worker.kernels.operands import BLOCK_SIZE, Weight
+from onward_worker.kernels.triton import deterministic
+from tests.worker.batches import block_tables, metadata_of, packing_of, sampling_rows
+
+TARGETS = {
+    "sm_80": GPUTarget("cuda", 80, 32),
+    "sm_90": GPUTarget("cuda", 90, 32),
+    "gfx942": GPUTarget("hip", "gfx942", 64),
+}
+
+
+class Model(NamedTuple):
+    dtype: torch.dtype
+    heads: int
+    kv_heads: int
+    head_dim: int
+    bias: bool = False
+
+
+LLAMA_8B = Model(torch.bfloat16, 32, 8, 128)
+OTHERS = [Model(torch.float32, 6, 2, 80, bias=True), Model(torch.float16, 8, 1, 256, bias=True)]
+WARM_UP = [([2], [0]), ([1], [1])]
+LATER = [([], []), ([1], [0]), ([16, 1], [0, 9000]), ([1] * 16, [15] * 16), ([300, 0], [7, 0])]
+
+
+def empty(*shape, dtype=torch.float32):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def run_tiled(model, query_lens, cached, window=None):
+    """The operations whose tiles, and so whose shared memory, depend on the model."""
+    dtype, heads, kv_heads, head_dim, bias = model
+    tables = block_tables([new + old for new, old in zip(query_lens, cached, strict=True)])
+    metadata, width = metadata_of(query_lens, cached, tables), heads * head_dim
+    cache = empty(3, 32, 2, BLOCK_SIZE, kv_heads, head_dim, dtype=dtype)[:, 1]
+    qkv = empty(sum(query_lens), width + 2 * kv_heads * head_dim, dtype=dtype)
+    query = kernels.rotate_and_cache(qkv, empty(9, head_dim), cache, metadata)
+    kernels.attention(query, cache, metadata, window)
+    attended = deterministic.attention(query, cache, metadata, window)
+    biases = empty(width, dtype=dtype) if bias else None
+    return deterministic.linear(attended, Weight(empty(width, width, dtype=dtype), biases, False))
+
+
+def run_step(model, query_lens, cached, window=None):
+    update, dtype, vocab = run_tiled(model, query_lens, cached, window), model.dtype, 128256
+    packing = packing_of(query_lens, [1] * len(query_lens))
+    input_ids, slots = empty(4, 8192, dtype=torch.int32), packing.slots
+    kernels.copy_blocks(empty(3, 2**21, dtype=dtype), slots, slots)
+    kernels.store_tokens(input_ids, slots, slots)
+    token_ids = kernels.remove_padding(input_ids, packing)
+    residual = kernels.embed(empty(vocab, update.shape[1], dtype=dtype), token_ids)
+    for addend in (None, update):
+        kernels.add_rms_norm(addend, residual, empty(update.shape[1]), 1e-5, dtype)
+    for hidden in (update, residual):
+        kernels.rebuild_padding(hidden, packing)
+    kernels.swiglu(empty(len(update), 2 * 14336, dtype=dtype))
+    logits, rows = empty(len(query_lens), vocab, dtype=dtype), sampling_rows(len(query_lens))
+    kernels.logprobs(logits, kernels.sample(logits, rows), rows.num_logprobs)
+
+
+def declared():
+    """Kernels return nothing, unlike the functions that they inline."""
+    names = (f"{kernels.__name__}.{found.name}" for found in pkgutil.iter_modules(kernels.__path__))
+    return [
+        value.fn.__name__
+        for name in names
+        for value in vars(importlib.import_module(name)).values()
+        if isinstance(value, triton.JITFunction) and value.fn.__annotations__["return"] is None
+    ]
+
+
+def compile_only(target):
+    """Makes launches compile for the target instead, into the dictionary that it returns."""
+    variants = {}
+
+    def launcher(function, grid):
+        def launch(*args, **kwargs):
+            variant = function.warmup(*args, grid=grid, **kwargs)
+            variants[variant.hash] = variant
+
+        return launch
+
+    driver = SimpleNamespace(
+        get_current_target=lambda: target,
+        get_current_device=lambda: 0,
+        get_current_stream=lambda device: 0,
+    )
+    triton.runtime.driver.set_active(driver)
+    triton.JITFunction.__getitem__ = launcher
+    torch.version.hip = "7" if target.backend == "hip" else None
+    return variants
+
+
+def main(target):
+    variants = compile_only(TARGETS[target])
+    for batch in WARM_UP:
+        run_step(LLAMA_8B, *batch)
+    warm = len(variants)
+    for window, batch in enumerate(LATER):
+        run_step(LLAMA_8B, *batch, window or None)
+    late = [variant.name for variant in list(variants.values())[warm:]]
+    for model in OTHERS:
+        for batch in WARM_UP:
+            run_tiled(model, *batch)
+    shared = [(variant.name, variant.metadata.shared) for variant in variants.values()]
+    print(json.dumps({"declared": declared(), "shared_memory": shared, "after_warm_up": late}))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

@@ -1,0 +1,22 @@
+"""The GPU kernels. Products are left to torch, and none of these reads from the device."""
+
+from onward_worker.kernels.triton.attend import attention
+from onward_worker.kernels.triton.cache import copy_blocks, rotate_and_cache
+from onward_worker.kernels.triton.padding import rebuild_padding, remove_padding, store_tokens
+from onward_worker.kernels.triton.rows import add_rms_norm, embed, swiglu
+from onward_worker.kernels.triton.sampling import sample
+from onward_worker.kernels.triton.scoring import logprobs
+
+__all__ = [
+    "add_rms_norm",
+    "attention",
+    "copy_blocks",
+    "embed",
+    "logprobs",
+    "rebuild_padding",
+    "remove_padding",
+    "rotate_and_cache",
+    "sample",
+    "store_tokens",
+    "swiglu",
+]

@@ -1,0 +1,64 @@
+"""Chooses the fastest way to run a batch's attention."""
+
+import torch
+import triton
+from torch import Tensor
+from torch.backends.cuda import SDPAParams, can_use_flash_attention
+from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from onward_protocol.forward import ForwardType
+from onward_worker.kernels.operands import BLOCK_SIZE, AttentionMetadata
+from onward_worker.kernels.triton.paged import LEAST_TILE, choose_tiling, paged_attention
+
+LONG_PROMPT = 2048
+"""From here on, torch's flash attention repays a copy of the keys and a launch per prompt."""
+
+_MAX_SPLITS = 32
+# Rows in a tile, and programs that fill a large GPU. Decode waits on memory and needs many more.
+_DECODE = (LEAST_TILE, 1024)
+_APPEND = (128, 256)
+
+
+def attention(
+    query: Tensor, cache: Tensor, metadata: AttentionMetadata, window: int | None = None
+) -> Tensor:
+    meta = metadata.meta
+    if meta.forward_type is ForwardType.PREFILL and _suits_flash(query, metadata, window):
+        return _flash_attention(query, cache, metadata)
+    rows, enough = _DECODE if meta.forward_type is ForwardType.DECODE else _APPEND
+    tiling = choose_tiling(query, cache, rows, _MAX_SPLITS)
+    programs = max(tiling.count(query, metadata) * cache.shape[-2], 1)
+    # A graph replays this choice at other lengths, where any number of splits is still right.
+    splits = min(enough // programs, triton.cdiv(meta.max_kv_len, 2 * tiling.keys), _MAX_SPLITS)
+    return paged_attention(query, cache, metadata, window, tiling, max(splits, 1))
+
+
+def _suits_flash(query: Tensor, metadata: AttentionMetadata, window: int | None) -> bool:
+    meta = metadata.meta
+    if len(query) < LONG_PROMPT * meta.num_sequences or (window and window < meta.max_kv_len):
+        return False
+    heads = _by_head(query)
+    return query.is_cpu or can_use_flash_attention(
+        SDPAParams(heads, heads, heads, None, 0.0, True, False)
+    )
+
+
+def _flash_attention(query: Tensor, cache: Tensor, metadata: AttentionMetadata) -> Tensor:
+    outputs, first_page = [], 0
+    # Left to choose, torch may take cuDNN, which compiles for every new length.
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+        for prompt in filter(len, torch.split(query, metadata.host.query_lens.tolist())):
+            pages = triton.cdiv(len(prompt), BLOCK_SIZE)
+            blocks = metadata.indices[first_page : first_page + pages]
+            keys, values = (half[blocks].flatten(0, 1)[: len(prompt)] for half in cache.unbind(1))
+            output = functional.scaled_dot_product_attention(
+                _by_head(prompt), _by_head(keys), _by_head(values), is_causal=True, enable_gqa=True
+            )
+            outputs.append(output[0].transpose(0, 1).flatten(1))
+            first_page += pages
+    return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+
+
+def _by_head(tokens: Tensor) -> Tensor:
+    return tokens.transpose(0, 1)[None]
