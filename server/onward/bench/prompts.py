@@ -2,8 +2,10 @@
 
 import json
 import random
+from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
+from typing import TextIO
 
 from onward_protocol.errors import OnwardError
 
@@ -36,11 +38,11 @@ def generate_prompts(count: int, length: int, seed: int) -> list[str]:
 
 def read_prompts(path: Path, count: int) -> list[str]:
     """Up to `count` prompts, one a line: plain text, or JSON objects with a `prompt` field."""
+    is_json = path.suffix.lower() in (".jsonl", ".ndjson", ".json")
     try:
         with path.open(encoding="utf-8-sig") as file:
-            numbered = enumerate(iter(lambda: file.readline(MAX_LINE_LENGTH + 1), ""), start=1)
-            lines = islice(((n, line) for n, line in numbered if line.strip()), count)
-            prompts = [_prompt(line, path, number) for number, line in lines]
+            lines = islice(_filled_lines(file, path), count)
+            prompts = [_from_json(line, place) if is_json else line for place, line in lines]
     except UnicodeDecodeError:
         raise OnwardError(f"{path} is not UTF-8 text; save it as UTF-8") from None
     except OSError as error:
@@ -50,14 +52,18 @@ def read_prompts(path: Path, count: int) -> list[str]:
     return prompts
 
 
-def _prompt(line: str, path: Path, number: int) -> str:
-    place = f"{path}, line {number}"
-    if len(line) > MAX_LINE_LENGTH:
-        raise OnwardError(f"{place} is longer than {MAX_LINE_LENGTH:,} characters")
-    if "\0" in line:
-        raise OnwardError(f"{place} is not UTF-8 text; save the file as UTF-8")
-    if path.suffix.lower() not in (".jsonl", ".ndjson", ".json"):
-        return line.strip()
+def _filled_lines(file: TextIO, path: Path) -> Iterator[tuple[str, str]]:
+    for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_LENGTH + 1), ""), start=1):
+        place = f"{path}, line {number}"
+        if len(line) > MAX_LINE_LENGTH:
+            raise OnwardError(f"{place} is longer than {MAX_LINE_LENGTH:,} characters")
+        if "\0" in line:
+            raise OnwardError(f"{place} holds a NUL character; save the file as UTF-8 text")
+        if text := line.strip():
+            yield place, text
+
+
+def _from_json(line: str, place: str) -> str:
     try:
         prompt = json.loads(line)["prompt"]
     except (ValueError, KeyError, TypeError, RecursionError):
