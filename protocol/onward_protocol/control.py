@@ -41,6 +41,13 @@ class WorkerConfig:
 
 
 @dataclass(frozen=True, slots=True)
+class DoctorConfig:
+    device: str
+    dtype: str
+    deterministic: bool
+
+
+@dataclass(frozen=True, slots=True)
 class Hello:
     """Asks a worker for its `WorkerInfo`."""
 

@@ -18,7 +18,7 @@ from typer import Argument, Option
 from onward.bench.command import bench
 from onward.replica import ProcessEnded, Replica, ReplicaConfig
 from onward_protocol import process
-from onward_protocol.control import Transport, WorkerConfig
+from onward_protocol.control import DoctorConfig, LoadFormat, Transport, WorkerConfig
 from onward_protocol.errors import OnwardError
 
 app = typer.Typer(
@@ -41,15 +41,41 @@ def _count(description: str) -> Any:
     return Option(help=description, callback=check, metavar="N")
 
 
+def _share(value: float) -> float:
+    if not 0 < value <= 1:
+        raise typer.BadParameter(f"{value} is not above 0 and at most 1")
+    return value
+
+
+Device = Annotated[str, Option(help="auto, or a platform: cpu, cuda, rocm and others.")]
+Dtype = Annotated[str, Option(help="auto, float32, bfloat16 or float16.")]
+Deterministic = Annotated[
+    bool, Option("--deterministic", help="On a GPU too, answers do not change with load.")
+]
+
+
 def _worker_flags(
     model: Annotated[str, Argument(help="A Hugging Face Hub name, or a folder.")],
     revision: Annotated[str | None, Option(help="A branch, tag or commit on the hub.")] = None,
-    device: Annotated[str, Option(help="auto, cpu or cuda.")] = _DEFAULT.device,
-    dtype: Annotated[str, Option(help="auto, float32, bfloat16 or float16.")] = _DEFAULT.dtype,
+    device: Device = _DEFAULT.device,
+    dtype: Dtype = _DEFAULT.dtype,
     max_model_len: Annotated[int | None, _count("Tokens in a prompt and its answer.")] = None,
     max_num_seqs: Annotated[int, _count("Sequences in one step.")] = _DEFAULT.max_num_seqs,
     max_num_batched_tokens: Annotated[int | None, _count("Tokens in one step.")] = None,
     kv_cache_memory_bytes: Annotated[int | None, _count("Size of the KV cache.")] = None,
+    gpu_memory_utilization: Annotated[
+        float, Option(help="The share of a GPU's memory to use.", callback=_share)
+    ] = _DEFAULT.gpu_memory_utilization,
+    load_format: Annotated[
+        LoadFormat, Option(help="dummy draws random weights, for timing.")
+    ] = _DEFAULT.load_format,
+    deterministic: Deterministic = False,
+    enforce_eager: Annotated[
+        bool, Option("--enforce-eager", help="Launch each kernel from Python, with no graphs.")
+    ] = False,
+    exact_graph_sizes: Annotated[
+        bool, Option("--exact-graph-sizes", help="A graph for every decode size: no padding.")
+    ] = False,
 ) -> None:
     """The flags of every command that loads a model, named after `WorkerConfig`'s fields."""
 
@@ -100,6 +126,17 @@ def worker(
 ) -> None:
     """Run a worker alone, to answer ForwardInput batches with logits over ZeroMQ."""
     command = process.command("onward_worker", replace(config, address=bind, standalone=True))
+    os.execv(command[0], command)
+
+
+@app.command()
+def doctor(
+    device: Device = _DEFAULT.device,
+    dtype: Dtype = _DEFAULT.dtype,
+    deterministic: Deterministic = False,
+) -> None:
+    """Check and time every kernel on this device. Fails if one disagrees with the reference."""
+    command = process.command("onward_worker.doctor", DoctorConfig(device, dtype, deterministic))
     os.execv(command[0], command)
 
 

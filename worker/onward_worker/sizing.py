@@ -57,10 +57,12 @@ class Sizing:
         usable = min(budget // block_bytes - 1, config.max_num_seqs * _blocks(context))
         needed = config.max_model_len or min(context, _LEAST_CONTEXT)
         if usable < _blocks(needed):
+            measured = self._platform.is_accelerator and not config.kv_cache_memory_bytes
             raise OnwardError(
                 f"too little memory: a context of {needed} tokens needs a KV cache of "
                 f"{_megabytes((_blocks(needed) + 1) * block_bytes)}, "
                 f"and it may have {_megabytes(budget)}"
+                + ("; raise --gpu-memory-utilization" if measured else "")
             )
         if usable < _blocks(context):
             context = usable * BLOCK_SIZE

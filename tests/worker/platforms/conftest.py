@@ -5,9 +5,10 @@ import sys
 from pathlib import Path
 
 import pytest
+from transformers import LlamaConfig
 
 from onward_worker.kernels import dispatch
-from tests.checkpoints import save_tiny_llama
+from tests.checkpoints import TINY_LLAMA, save_tiny_llama
 
 
 @pytest.fixture(scope="session")
@@ -41,3 +42,10 @@ def _forget_platform():
 def tiny_model(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tiny")
     return save_tiny_llama(folder, vocab_size=512, max_position_embeddings=2048)
+
+
+@pytest.fixture
+def config_only(tmp_path):
+    """A model with no weights, for --load-format dummy."""
+    LlamaConfig(architectures=["LlamaForCausalLM"], **TINY_LLAMA).save_pretrained(tmp_path)
+    return str(tmp_path)

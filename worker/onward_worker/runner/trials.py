@@ -31,15 +31,13 @@ def warm_up_batches(limits: WorkerInfo) -> Iterator[ForwardInput]:
     """The largest step first; then each kind of step, at sizes that double."""
     yield _fullest(limits)
     context, budget = limits.max_model_len, limits.max_num_batched_tokens
-    counts = {2**power + extra for power in range(budget.bit_length()) for extra in (0, 1)}
-    for count in sorted(count for count in counts if count < min(context, budget + 1)):
-        # Asking for no logits keeps a single token away from the graphs.
+    for count in (2**power for power in range(min(context - 1, budget).bit_length())):
+        # A sequence that asks for no logits keeps its batch away from the graphs.
         shapes = [([count], [0], [1]), ([count], [1], [0])]
         if count < budget and limits.max_num_seqs > 1:
             shapes.append(([1, count], [count, 0], [1, 0]))
         if count <= limits.max_num_seqs:
             shapes.append(([1] * count, [count] * count, [1] * (count - 1) + [0]))
-            shapes.append(([1] * count, [count] * count, [1] * count))
         yield from (batch(*shape, limits.block_size) for shape in shapes)
     padding = np.array([PADDING_BLOCK], np.int32)
     copy = BlockCopy(sources=padding + 1, destinations=padding)

@@ -1,0 +1,1 @@
+"""`onward doctor`: checks and times each operation's kernel on this device."""

@@ -1,0 +1,204 @@
+"""One or more checks for each operation. Each runs twice: as the reference, and on the kernels.
+
+Weights and the KV cache have formats of a platform's own, so what writes them is checked through
+what reads them.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from onward_protocol.forward import MAX_LOGPROBS, SAMPLE
+from onward_worker.doctor.inputs import Inputs
+from onward_worker.doctor.peaks import Work
+from onward_worker.kernels import ops
+from onward_worker.kernels.operands import BLOCK_SIZE, CacheShape, SamplingRows
+from onward_worker.layers.rotary import RopeConfig, rotation_table
+
+Outcome = tuple[Tensor, Work]
+"""The rows to compare, and what to time."""
+
+_STREAMED_BYTES = 256 << 20
+"""A decode step reads far more weights than a cache holds."""
+
+
+class Check(NamedTuple):
+    name: str
+    operations: tuple[str, ...]
+    run: Callable[[Inputs], Outcome]
+    tolerance: float | None = None
+    """None is the dtype's own."""
+
+
+def _store_tokens(given: Inputs) -> Outcome:
+    count = given.sizes.tokens
+    table, tokens = given.ints(100, 4, count), given.ints(100, count) - 1
+    cells = given.tensor(np.arange(count) * 3)
+    work = Work(lambda: ops.store_tokens(table, cells, tokens), 3 * tokens.nbytes)
+    work.run()
+    return table, work
+
+
+def _remove_padding(given: Inputs) -> Outcome:
+    packing = given.packing()
+    table = given.ints(100, len(packing.slots), given.sizes.tokens)
+    return _once(lambda: ops.remove_padding(table, packing), copies=3)
+
+
+def _rebuild_padding(given: Inputs) -> Outcome:
+    packing, hidden = given.packing(), given.activations(given.sizes.tokens, given.sizes.width)
+    return _once(lambda: ops.rebuild_padding(hidden, packing), copies=2)
+
+
+def _embed(given: Inputs) -> Outcome:
+    table = given.floats(given.sizes.tokens, given.sizes.width, dtype=torch.bfloat16)
+    token_ids = given.ints(len(table), given.sizes.tokens)
+    return _once(lambda: ops.embed(table, token_ids), copies=1.5)
+
+
+def _add_rms_norm(given: Inputs) -> Outcome:
+    shape = (given.sizes.tokens, given.sizes.width)
+    update, residual = given.activations(*shape), given.floats(*shape)
+    weight = given.floats(given.sizes.width)
+    normed, work = _once(lambda: ops.add_rms_norm(update, residual, weight, 1e-5, given.dtype))
+    size = 2 * (residual.nbytes + update.nbytes)
+    return torch.cat([normed.float(), residual]), work._replace(bytes=size)
+
+
+def _swiglu(given: Inputs) -> Outcome:
+    both = given.activations(given.sizes.tokens, 2 * given.sizes.inner)
+    return _once(lambda: ops.swiglu(both), copies=3)
+
+
+def _linear(given: Inputs, decode: bool) -> Outcome:
+    sizes = given.sizes
+    x = given.activations(1 if decode else sizes.tokens, sizes.width)
+    matrix, bias = given.floats(2 * sizes.inner, sizes.width) / 64, given.floats(2 * sizes.inner)
+    weights = [ops.pack_weight(matrix, bias, True, given.dtype)]
+    while decode and len(weights) * weights[0].matrix.nbytes < _STREAMED_BYTES:
+        weights.append(ops.pack_weight(matrix.clone(), bias, True, given.dtype))
+    size, products = len(weights) * weights[0].matrix.nbytes, len(weights) * len(x) * matrix.numel()
+    work = Work(lambda: [ops.linear(x, weight) for weight in weights], size, 2 * products)
+    return ops.linear(x, weights[0]), work
+
+
+class _Cached:
+    """Sequences of these lengths, written to scattered blocks of a cache's second layer."""
+
+    def __init__(self, given: Inputs, lens: list[int]) -> None:
+        sizes, pages = given.sizes, -(-max(lens) // BLOCK_SIZE)
+        self.tables = 1 + np.random.default_rng(0).permutation(len(lens) * pages).reshape(-1, pages)
+        shape = CacheShape(2, sizes.kv_heads, sizes.head_dim, given.dtype)
+        self.cache = ops.allocate_cache(shape, 1 + 2 * self.tables.size, given.device)
+        self.token_bytes = self.cache[0, 1].nbytes // BLOCK_SIZE
+        qkv = given.activations(sum(lens), (sizes.heads + 2 * sizes.kv_heads) * sizes.head_dim)
+        cos_sin = rotation_table(RopeConfig.model_validate({}), sizes.head_dim, max(lens))
+        metadata = given.metadata(lens, [0] * len(lens), self.tables)
+        arguments = (qkv, cos_sin.to(given.device), self.cache[:, 1], metadata)
+        self.write = Work(lambda: ops.rotate_and_cache(*arguments), 2 * qkv.nbytes)
+        self._given, self._lens, self.query = given, lens, ops.rotate_and_cache(*arguments)
+
+    def attend(self, new: list[int], tables: np.ndarray) -> Outcome:
+        """From each sequence's last `new` tokens."""
+        cached = [length - count for length, count in zip(self._lens, new, strict=True)]
+        sequences = self.query.split(self._lens)  # type: ignore[no-untyped-call]
+        query = torch.cat([tokens[start:] for tokens, start in zip(sequences, cached, strict=True)])
+        metadata, layer = self._given.metadata(new, cached, tables), self.cache[:, 1]
+        output, work = _once(lambda: ops.attention(query, layer, metadata), copies=2)
+        pairs = sum(n * start + n * (n + 1) // 2 for n, start in zip(new, cached, strict=True))
+        size = work.bytes + sum(self._lens) * self.token_bytes
+        return output, Work(work.run, size, 4 * pairs * output.shape[1])
+
+
+def _rotate_and_cache(given: Inputs) -> Outcome:
+    cached = _Cached(given, [given.sizes.tokens])
+    return cached.query, cached.write
+
+
+def _attention(given: Inputs, kind: str) -> Outcome:
+    tokens, sequences, context = given.sizes[:3]
+    lens, new = {
+        "prefill": ([tokens], [tokens]),
+        "mixed": ([tokens, 65, 32, 7], [tokens // 2 + 1, 1, 5, 7]),
+        "decode": ([context - index for index in range(sequences)], [1] * sequences),
+    }[kind]
+    cached = _Cached(given, lens)
+    return cached.attend(new, cached.tables)
+
+
+def _copy_blocks(given: Inputs) -> Outcome:
+    cached = _Cached(given, [given.sizes.tokens])
+    copies = cached.tables + cached.tables.size
+    sources, destinations = given.tensor(cached.tables[0]), given.tensor(copies[0])
+    size = 2 * len(sources) * cached.cache[0].nbytes
+    work = Work(lambda: ops.copy_blocks(cached.cache, sources, destinations), size)
+    work.run()
+    return cached.attend([1], copies)[0], work
+
+
+def _sample(given: Inputs) -> Outcome:
+    count = given.sizes.sequences
+    logits = given.activations(count, given.sizes.vocab) * 4
+
+    def cycle(values: Sequence[float], dtype: torch.dtype) -> Tensor:
+        return given.tensor(np.resize(values, count), dtype)
+
+    rows = SamplingRows(
+        targets=cycle([SAMPLE] * 10 + [5], torch.int32),
+        temperature=cycle([0, 0.7, 1, 1.5], torch.float32),
+        top_k=cycle([0, 40, 0], torch.int32),
+        top_p=cycle([1, 0.9, 0.5, 1, 0.95], torch.float32),
+        min_p=cycle([0] * 6 + [0.05], torch.float32),
+        seed=given.ints(1 << 30, count).long() * -(1 << 20),
+        row_positions=given.ints(given.sizes.context, count),
+        num_logprobs=cycle([0], torch.int32),
+    )
+    tokens, work = _once(lambda: ops.sample(logits, rows))
+    return tokens, work._replace(bytes=logits.nbytes)
+
+
+def _logprobs(given: Inputs) -> Outcome:
+    count, vocab = given.sizes.sequences, given.sizes.vocab
+    logits, tokens = given.activations(count, vocab), given.ints(vocab, count)
+    wanted = given.ints(MAX_LOGPROBS, count) + 1
+    chosen, top_tokens, top_logprobs = ops.logprobs(logits, tokens, wanted)
+    # Tokens are compared by their logits, since ties may come in either order.
+    top_logits = logits.gather(1, top_tokens.long()).float()
+    work = Work(lambda: ops.logprobs(logits, tokens, wanted), logits.nbytes)
+    return torch.cat([chosen[:, None], top_logprobs, top_logits], dim=1), work
+
+
+def _once(run: Callable[[], Tensor], copies: float = 1) -> Outcome:
+    """For work that moves this many times the bytes of its result."""
+    result = run()
+    return result, Work(run, int(copies * result.nbytes))
+
+
+_PRODUCT = ("pack_weight", "linear")
+_WRITE = ("allocate_cache", "rotate_and_cache")
+
+CHECKS = (
+    Check("store_tokens", ("store_tokens",), _store_tokens, tolerance=0),
+    Check("remove_padding", ("remove_padding",), _remove_padding, tolerance=0),
+    Check("rebuild_padding", ("rebuild_padding",), _rebuild_padding, tolerance=1e-6),
+    Check("embed", ("embed",), _embed, tolerance=0),
+    Check("add_rms_norm", ("add_rms_norm",), _add_rms_norm),
+    Check("swiglu", ("swiglu",), _swiglu),
+    Check("linear, decode", _PRODUCT, functools.partial(_linear, decode=True)),
+    Check("linear, prefill", _PRODUCT, functools.partial(_linear, decode=False)),
+    Check("rotate_and_cache", _WRITE, _rotate_and_cache),
+    *(
+        Check(
+            f"attention, {kind}", (*_WRITE, "attention"), functools.partial(_attention, kind=kind)
+        )
+        for kind in ("prefill", "mixed", "decode")
+    ),
+    Check("copy_blocks", (*_WRITE, "copy_blocks", "attention"), _copy_blocks),
+    # Rounding may tip a near tie in one row.
+    Check("sample", ("sample",), _sample, tolerance=1 / 32),
+    Check("logprobs", ("logprobs",), _logprobs, tolerance=1e-4),
+)

@@ -1,0 +1,75 @@
+"""Random operands, of the sizes that a kind of device meets in practice."""
+
+import dataclasses
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from onward_protocol.forward import AttentionInput, BatchMeta
+from onward_worker.kernels import ops
+from onward_worker.kernels.operands import BLOCK_SIZE, AttentionMetadata, Packing
+from onward_worker.runner import derive
+
+Group = TypeVar("Group")
+
+
+class Sizes(NamedTuple):
+    tokens: int
+    sequences: int
+    context: int
+    width: int
+    inner: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    vocab: int
+
+
+_CPU_SIZES = Sizes(512, 32, 512, 2048, 4096, 16, 4, 64, 49152)
+_ACCELERATOR_SIZES = Sizes(4096, 64, 512, 4096, 14336, 32, 8, 128, 128256)
+
+
+class Inputs:
+    """Values are rounded to bfloat16, so that a float32 reference starts from the same ones."""
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.device, self.dtype = device, dtype
+        self.sizes = _CPU_SIZES if device.type == "cpu" else _ACCELERATOR_SIZES
+
+    def floats(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        return torch.randn(shape, device=self.device).bfloat16().to(dtype)
+
+    def activations(self, *shape: int) -> Tensor:
+        """In the type that this platform's kernels hand to each other."""
+        ones = torch.ones(1, self.sizes.width, device=self.device)
+        return self.floats(
+            *shape, dtype=ops.add_rms_norm(None, ones, ones[0], 1.0, self.dtype).dtype
+        )
+
+    def ints(self, limit: int, *shape: int) -> Tensor:
+        return torch.randint(limit, shape, dtype=torch.int32, device=self.device)
+
+    def tensor(self, values: Any, dtype: torch.dtype = torch.int32) -> Tensor:
+        return torch.tensor(values, dtype=dtype, device=self.device)
+
+    def packing(self) -> Packing:
+        """Long chunks, decoding sequences, a chunk with drafts and a stopped sequence."""
+        lens = np.array([self.sizes.tokens - 40, 1, 0, 5, 1, 33], np.int32)
+        rows = np.array([1, 1, 1, 5, 1, 0], np.int32)
+        slots = np.arange(len(lens))[::-1].copy()
+        return self._group(Packing, derive.packing(lens, rows) | {"slots": slots})
+
+    def metadata(self, new: list[int], cached: list[int], tables: Any) -> AttentionMetadata:
+        host = AttentionInput(np.array(new, np.int32), np.array(cached, np.int32), tables)
+        arrays = derive.packing(host.query_lens, host.query_lens)
+        arrays |= derive.paged_layout(host, arrays, BLOCK_SIZE)
+        arrays["positions"] = host.cached_lens.repeat(new) + derive.columns(arrays)
+        return self._group(AttentionMetadata, arrays, meta=BatchMeta.describe(0, host), host=host)
+
+    def _group(self, kind: type[Group], arrays: derive.Arrays, **others: object) -> Group:
+        fields = dataclasses.fields(kind)  # type: ignore[arg-type]
+        return kind(
+            **others, **{f.name: self.tensor(arrays[f.name]) for f in fields if f.name in arrays}
+        )
