@@ -25,19 +25,21 @@ from onward_protocol.errors import OnwardError
 from onward_protocol.model_files import ModelFiles
 from onward_protocol.process import report
 
-UNQUANTIZED: dict[str, tuple[type[Engine], str]] = {
+Formats = dict[str, tuple[type[Engine], str]]
+
+UNQUANTIZED: Formats = {
     "llama.cpp-f16": (LlamaCpp, "f16"),
     "llama.cpp-bf16": (LlamaCpp, "bf16"),
     "openvino-fp16": (OpenVino, "fp16"),
     "vllm-bfloat16": (Vllm, "bfloat16"),
     "vllm-float32": (Vllm, "float32"),
 }
-QUANTIZED: dict[str, tuple[type[Engine], str]] = {
+QUANTIZED: Formats = {
     "llama.cpp-q8_0": (LlamaCpp, "q8_0"),
     "llama.cpp-q4_0": (LlamaCpp, "q4_0"),
     "openvino-int8": (OpenVino, "int8"),
 }
-ENGINES = {"onward": (Onward, "auto"), **UNQUANTIZED, **QUANTIZED}
+ENGINES: Formats = {"onward": (Onward, "auto"), **UNQUANTIZED, **QUANTIZED}
 DEFAULT_ENGINES = "onward,llama.cpp-f16,llama.cpp-bf16,openvino-fp16,vllm-bfloat16"
 DEFAULT_FOLDER = Path.home() / ".cache" / "onward" / "peers"
 

@@ -78,6 +78,7 @@ def _events(pieces: Iterable[Piece]) -> Iterator[Piece]:
         for part in piece.splitlines(keepends=True):
             line += part
             if part.endswith((b"\n", b"\r")):
-                if line.startswith(b"data:") and (data := line[5:].strip()) not in (b"", b"[DONE]"):
-                    yield time, bytes(data)
+                name, _, data = bytes(line).partition(b":")
+                if name == b"data" and data.strip() not in (b"", b"[DONE]"):
+                    yield time, data
                 line.clear()
