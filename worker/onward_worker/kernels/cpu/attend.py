@@ -47,13 +47,15 @@ _MAX_WEIGHT_SUM = 0.999 * 2**31 / MAX_VALUE - ROW_WORDS
 """With weights that add up to this, plus rounding, a span's values fit an int32."""
 
 
-def attention(query: Tensor, cache: Tensor, metadata: AttentionMetadata) -> Tensor:
+def attention(
+    query: Tensor, cache: Tensor, metadata: AttentionMetadata, window: int | None = None
+) -> Tensor:
     (_, heads, head_dim), kv_heads = query.shape, cache.shape[1]
     group = heads // kv_heads
     out = output(query, heads * head_dim)
     lengths = (metadata.batch_id_per_token, metadata.cu_seqlens_q, metadata.cu_seqlens_kv)
     pages = (metadata.indptr, metadata.indices, cache, cache.stride(0), cache.stride(1))
-    arguments = (query, *lengths, *pages, heads, group, head_dim, out)
+    arguments = (query, *lengths, *pages, heads, group, head_dim, window or 2**30, out)
     launch(_attend, query, *arguments, splits=kv_heads)
     return out
 
@@ -73,6 +75,7 @@ def _attend(
     heads: int,
     group: int,
     head_dim: int,
+    window: int,
     out: Pointer,
 ) -> None:
     """One token and KV head. A token that begins a run does the work of the whole run."""
@@ -91,7 +94,7 @@ def _attend(
     next_pages = (upcoming, indptr[following + 1] - indptr[following])
 
     first = (token * heads + kv_head * group) * head_dim
-    shape = (count, heads, group, head_dim)
+    shape = (count, heads, group, head_dim, window)
     _attend_run(query + first, out + first, shape, visible, pages, next_pages)
 
 
@@ -109,7 +112,7 @@ def _attend_run(
 
     While a span's keys are used its values are prefetched, and then the next span's keys.
     """
-    (tokens, heads, group, head_dim), cache = shape, pages[0]
+    (tokens, heads, group, head_dim, window), cache = shape, pages[0]
     rows, words, span = tokens * group, key_words(cache, head_dim), ROW_WORDS * per_word(cache)
     dims, page_words = words * per_word(cache), LANES // per_word(cache)
     queries, weights = scratch(cache, rows * ROW_WORDS), scratch(cache, rows * ROW_WORDS)
@@ -121,12 +124,16 @@ def _attend_run(
     for row in range(rows):
         head = query + (row // group * heads + row % group) * head_dim
         scale = encode_head(head, head_dim, queries + row * ROW_WORDS, MAX_KEY)
-        query_scales[row], peaks[row], masses[row] = scale * LOG2_E / math.sqrt(head_dim), LOWEST, 0
+        query_scales[row], peaks[row], masses[row] = (
+            scale * LOG2_E / math.sqrt(head_dim),
+            LOWEST / 2,
+            0,
+        )
         for i in range(0, dims, LANES):
             store(results + row * dims + i, splat(0.0))
 
     kv_len, pace = visible + tokens - 1, 4 * LANES // tile_count(rows)
-    for start in range(0, kv_len, span):
+    for start in range(max(visible - window, 0) // span * span, kv_len, span):
         keys = min(span, kv_len - start)
         for first in range(0, keys, LANES):
             page = _page(pages, start + first)
@@ -137,7 +144,8 @@ def _attend_run(
             store(scales + span + first, load(value_scales))
 
         for row in range(rows):
-            seen = min(keys, visible + row // group - start)
+            end = visible + row // group - start
+            seen = (end - window, end)
             state = (query_scales[row], peaks[row], masses[row])
             peaks[row], masses[row], decays[row], steps[row] = _weigh(
                 scores + row * LANES,
@@ -164,11 +172,10 @@ def _attend_run(
                 multiply(sums + i * rows, x, panel, rows, count, 0, first == 0, ahead, pace)
 
         for row in range(rows):
-            if visible + row // group > start:
-                for i in range(0, dims, LANES):
-                    added = to_floats(load(sums + i * rows + row * LANES)) * steps[row]
-                    cell = results + row * dims + i
-                    store(cell, multiply_add(load(cell), decays[row], added))
+            for i in range(0, dims, LANES):
+                added = to_floats(load(sums + i * rows + row * LANES)) * steps[row]
+                cell = results + row * dims + i
+                store(cell, multiply_add(load(cell), decays[row], added))
 
     for row in range(rows):
         into = out + (row // group * heads + row % group) * head_dim
@@ -180,7 +187,7 @@ def _attend_run(
 def _weigh(
     scores: Pointer,
     rows: int,
-    seen: int,
+    seen: tuple[int, int],
     keys: int,
     scales: Pointer,
     span: int,
@@ -195,7 +202,8 @@ def _weigh(
     work, top = scales + 2 * span, splat(LOWEST)
     for i in range(0, keys, LANES):
         score = to_floats(load(scores + i * rows)) * (load(scales + i) * query_scale)
-        score = where(lane_ids() < seen - i, score, LOWEST)
+        if i < seen[0] or i + LANES > seen[1]:
+            score = where((seen[0] - i <= lane_ids()) & (lane_ids() < seen[1] - i), score, LOWEST)
         store(work + i, score)
         top = maximum(top, score)
     peak = max(old_peak, largest(top))
@@ -203,7 +211,7 @@ def _weigh(
     mass = heaviest = weight_sum = splat(0.0)
     for i in range(0, keys, LANES):
         share = exp2(load(work + i) - peak)
-        weight = where(lane_ids() < seen - i, share * load(scales + span + i), 0.0)
+        weight = where(share > 0.0, share * load(scales + span + i), 0.0)
         store(work + i, weight)
         mass, heaviest, weight_sum = mass + share, maximum(heaviest, weight), weight_sum + weight
 

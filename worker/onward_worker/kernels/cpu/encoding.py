@@ -16,7 +16,6 @@ from onward_worker.kernels.cpu.primitive import LANES, Pointer, Vector
 from onward_worker.kernels.cpu.tile_primitives import ROW_WORDS
 from onward_worker.kernels.cpu.tiles import surplus
 from onward_worker.kernels.cpu.vectors import (
-    holds_floats,
     lane_ids,
     largest,
     load,
@@ -35,31 +34,26 @@ _GAIN = math.sqrt(GROUP)
 
 
 def words_for(width: int, exact: bool) -> int:
-    padded = -(-width // GROUP) * GROUP
-    return padded if exact else padded // 2
+    return -(-width // GROUP) * (GROUP if exact else GROUP // 2)
+
+
+@inline
+def padded(width: int) -> int:
+    return (width + GROUP - 1) // GROUP * GROUP
+
+
+@inline
+def copy_row(row: Pointer, width: int, out: Pointer, block_stride: int) -> None:
+    """Write float32 words, with `block_stride` between each ROW_WORDS and the next."""
+    for i in range(0, padded(width), LANES):
+        store(out + i // ROW_WORDS * block_stride + i % ROW_WORDS, load(row + i, width - i))
 
 
 @subroutine
-def encode_row(
-    row: Pointer,
-    width: int,
-    rotated: Pointer,
-    out: Pointer,
-    block_stride: int,
-    max_value: float,
-    max_norm: float,
-) -> tuple[Any, Any]:
-    """Write the words to `out`, ROW_WORDS at a time; returns the row's scale and its surplus.
-
-    No integer exceeds `max_value`, and before rounding their 2-norm does not exceed `max_norm`.
-    """
-    padded = (width + GROUP - 1) // GROUP * GROUP
-    if holds_floats(out):
-        for i in range(0, padded, LANES):
-            store(out + i // ROW_WORDS * block_stride + i % ROW_WORDS, load(row + i, width - i))
-        return np.float32(1), np.int32(0)
+def rotate_row(row: Pointer, width: int, rotated: Pointer, max_value: Any, max_norm: Any) -> Any:
+    """Transform the row, and return `step_size` for the result."""
     peak = squares = splat(0.0)
-    for i in range(0, padded, GROUP):
+    for i in range(0, padded(width), GROUP):
         low = _hadamard(load(row + i, width - i))
         high = _hadamard(load(row + i + LANES, width - i - LANES))
         low, high = low + high, low - high
@@ -67,10 +61,17 @@ def encode_row(
         store(rotated + i + LANES, high)
         peak = maximum(peak, maximum(magnitude(low), magnitude(high)))
         squares = squares + multiply_add(low, low, high * high)
-    step = step_size(peak, squares, max_value, max_norm)
+    return step_size(peak, squares, max_value, max_norm)
+
+
+@subroutine
+def round_row(
+    rotated: Pointer, width: int, step: Any, out: Pointer, block_stride: int
+) -> tuple[Any, Any]:
+    """Write integer words, laid out as by `copy_row`. Returns their scale and their surplus."""
     extra = 0
-    for first in range(0, padded, 2 * ROW_WORDS):
-        count = min(2 * ROW_WORDS, padded - first)
+    for first in range(0, padded(width), 2 * ROW_WORDS):
+        count = min(2 * ROW_WORDS, padded(width) - first)
         for i in range(0, count, LANES):
             store(recast(out, np.int16) + i, to_int16(load(rotated + first + i), 1 / step))
         extra += surplus(out, count // 2)

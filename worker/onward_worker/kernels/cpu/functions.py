@@ -20,6 +20,16 @@ def maximum(x: Vector, y: Vector) -> Vector:
 
 
 @inline
+def clamp(x: Vector, low: float, high: float) -> Vector:
+    return where(x < low, low, where(x > high, high, x))
+
+
+@inline
+def nearest(x: Vector) -> Vector:
+    return (x + _ROUNDER) - _ROUNDER
+
+
+@inline
 def magnitude(x: Vector) -> Vector:
     return from_bits(bits_of(x) & 0x7FFFFFFF)
 

@@ -30,6 +30,10 @@ _ELEMENTS = {
 _recording: "Recording[Any] | None" = None
 
 
+class Constant(int):
+    """An argument whose value is compiled into the kernel."""
+
+
 class Recording(Generic[Result]):
     """`live_rows` pairs each input tensor with the int64 scalar that counts its live rows."""
 
@@ -124,4 +128,4 @@ def _lower(value: Any) -> tuple[Any, int]:
         return types.CPointer(_ELEMENTS[value.dtype]), value.data_ptr()
     if isinstance(value, np.ndarray):
         return types.CPointer(types.float32), value.ctypes.data
-    return types.int64, int(value)
+    return types.literal(int(value)) if isinstance(value, Constant) else types.int64, int(value)

@@ -1,45 +1,56 @@
 """Linear layers: encode the rows, then multiply them by each panel of weights."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from onward_worker.kernels.cpu.compiler import inline
-from onward_worker.kernels.cpu.encoding import encode_row, words_for
+from onward_worker.kernels.cpu.encoding import copy_row, padded, rotate_row, round_row, words_for
 from onward_worker.kernels.cpu.functions import silu
-from onward_worker.kernels.cpu.launching import launch, output, task_rows
+from onward_worker.kernels.cpu.launching import Constant, launch, output, task_rows
 from onward_worker.kernels.cpu.primitive import LANES, Pointer
-from onward_worker.kernels.cpu.tile_primitives import ROW_WORDS
-from onward_worker.kernels.cpu.tiles import crossed_words, multiply, tile_count
+from onward_worker.kernels.cpu.tile_primitives import ROW_WORDS, UNIT
+from onward_worker.kernels.cpu.tiles import (
+    FEW_ROWS,
+    crossed_words,
+    multiply,
+    multiply_packed,
+    tile_count,
+    unpack,
+)
 from onward_worker.kernels.cpu.vectors import (
     bits_of,
     holds_floats,
     load,
     multiply_add,
+    prefetch,
     recast,
     scratch,
     store,
     to_floats,
 )
-from onward_worker.kernels.cpu.weights import MAX_ACTIVATION, PackedWeight, panel_vectors, unpack
+from onward_worker.kernels.cpu.weights import MAX_ACTIVATION, PackedWeight
 
 _BLOCK_ROWS = 256
 """Rows that share one unpacking of the weights, and stay in the core's own cache."""
 _ENCODE_ROWS = 8
-_PREFETCH_MARGIN = 2048
+_PREFETCH_BYTES = 6144
 
 
 def linear(x: Tensor, weight: PackedWeight) -> Tensor:
     matrix, width = weight.matrix, x.shape[1]
     words = words_for(width, exact=matrix.dtype == torch.float32)
-    encoded = output(x, -(-words // ROW_WORDS) * ROW_WORDS, dtype=matrix.dtype)
+    # One more block than needed, for the extra row that `multiply_packed` may read.
+    encoded = output(x, (-(-words // ROW_WORDS) + 1) * ROW_WORDS, dtype=matrix.dtype)
     scales, surplus = output(x), output(x, dtype=torch.int32)
     rows = (encoded, len(x) * ROW_WORDS, scales, surplus)
     launch(_encode, x, x, width, int(weight.max_input_norm), *rows, rows_per_task=_ENCODE_ROWS)
 
     out = output(x, weight.outputs)
-    columns = (matrix, weight.scales, weight.surplus, weight.bias, weight.gated)
-    arguments = (*rows, *columns, words, out, weight.outputs)
+    columns = (matrix, Constant(weight.bits), weight.scales, weight.surplus, weight.bias)
+    arguments = (*rows, *columns, weight.gated, words, out, weight.outputs)
     launch(_multiply, x, *arguments, rows_per_task=_BLOCK_ROWS, splits=-(-weight.outputs // LANES))
     return out
 
@@ -55,12 +66,15 @@ def _encode(
     scales: Pointer,
     surplus: Pointer,
 ) -> None:
-    rotated = scratch(x, width + 2 * LANES)
+    rotated = scratch(x, padded(width))
     for row in task_rows(task, rows, _ENCODE_ROWS):
-        into = encoded + row * ROW_WORDS
-        scales[row], surplus[row] = encode_row(
-            x + row * width, width, rotated, into, block_stride, float(MAX_ACTIVATION), max_norm
-        )
+        source, into = x + row * width, encoded + row * ROW_WORDS
+        if holds_floats(encoded):
+            copy_row(source, width, into, block_stride)
+            scales[row] = 1
+        else:
+            step = rotate_row(source, width, rotated, float(MAX_ACTIVATION), float(max_norm))
+            scales[row], surplus[row] = round_row(rotated, width, step, into, block_stride)
 
 
 def _multiply(
@@ -71,6 +85,7 @@ def _multiply(
     row_scales: Pointer,
     row_surplus: Pointer,
     matrix: Pointer,
+    bits: int,
     scales: Pointer,
     surplus: Pointer,
     bias: Pointer,
@@ -85,21 +100,21 @@ def _multiply(
     height = -(-rows // (4 * blocks)) * 4
     first = block * height
     count = min(height, rows - first)
+    x = encoded + first * ROW_WORDS
     sums, unpacked = scratch(matrix, _BLOCK_ROWS * LANES), scratch(matrix, ROW_WORDS * LANES)
     for panel in range(strip * parts, (strip + 1) * parts):
-        stored = matrix + panel * panel_vectors(matrix, words) * LANES
-        _multiply_panel(
-            sums, encoded + first * ROW_WORDS, block_stride, count, stored, words, unpacked
-        )
-
         column, cell = strip * LANES, panel * LANES
+        for i in range(cell, cell + LANES, LANES // 2):
+            prefetch(scales + i)
+            prefetch(surplus + i)
+            prefetch(bias + i)
+        stored = matrix + panel * words // UNIT * bits * LANES
+        crossed = _multiply_panel(sums, x, block_stride, count, stored, words, bits, unpacked)
+
         scale, extra, offset = load(scales + cell), load(surplus + cell), load(bias + cell)
         for row in range(first, first + count):
             raw = load(sums + (row - first) * LANES)
-            if holds_floats(sums):
-                y = to_floats(raw)
-            else:
-                y = to_floats(bits_of(raw) - extra - row_surplus[row])
+            y = to_floats(bits_of(raw) - extra - row_surplus[row]) if crossed else to_floats(raw)
             y = multiply_add(y, scale * row_scales[row], offset)
             into = out + row * outputs + column
             if gated:
@@ -115,17 +130,25 @@ def _multiply_panel(
     rows: int,
     stored: Pointer,
     words: int,
+    bits: Any,
     unpacked: Pointer,
-) -> None:
+) -> bool:
+    """Returns whether the sums include Winograd's surplus."""
     # The next block streams in from memory at an even pace while this one is worked on.
-    block_bytes = panel_vectors(stored, ROW_WORDS) * LANES * 4
-    pace = -(-block_bytes // (ROW_WORDS * (tile_count(rows) + (not holds_floats(stored)))))
+    block_bytes = ROW_WORDS // UNIT * bits * LANES * 4
+    pace = -(-block_bytes // (ROW_WORDS * tile_count(rows)))
     for first in range(0, words, ROW_WORDS):
-        count = min(ROW_WORDS, words - first)
-        ahead, panel = recast(stored, np.uint8) + block_bytes + _PREFETCH_MARGIN, stored
-        if not holds_floats(stored):
-            unpack(recast(stored, np.int32), count, recast(unpacked, np.int32), ahead, pace)
-            ahead, panel = ahead + count * pace, unpacked
-        multiply(sums, x, panel, rows, count, crossed_words(x, count), first == 0, ahead, pace)
-        stored += panel_vectors(stored, count) * LANES
+        count, fresh = min(ROW_WORDS, words - first), first == 0
+        ahead = recast(stored, np.uint8) + _PREFETCH_BYTES
+        pairs, packed = recast(x, np.int32), recast(stored, np.int32)
+        if holds_floats(stored):
+            multiply(sums, x, stored, rows, count, 0, fresh, ahead + block_bytes, pace)
+        elif rows <= FEW_ROWS:
+            multiply_packed(recast(sums, np.int32), pairs, packed, rows, count, bits, fresh, ahead)
+        else:
+            unpack(recast(unpacked, np.int32), packed, count, bits)
+            crossed = crossed_words(x, count)
+            multiply(sums, x, unpacked, rows, count, crossed, fresh, ahead + block_bytes, pace)
+        stored += count // UNIT * bits * LANES
         x += block_stride
+    return not holds_floats(stored) and rows > FEW_ROWS

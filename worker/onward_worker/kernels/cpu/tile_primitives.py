@@ -4,7 +4,7 @@ A word is one float32 or two int16. Rows of the left operand lie ROW_WORDS apart
 offsets are constants.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from llvmlite import ir
@@ -14,6 +14,7 @@ from onward_worker.kernels.cpu.isa import ISA
 from onward_worker.kernels.cpu.primitive import (
     F32,
     FLOATS,
+    I16,
     I32,
     I64,
     LANES,
@@ -22,8 +23,12 @@ from onward_worker.kernels.cpu.primitive import (
     Value,
     primitive,
 )
+from onward_worker.kernels.cpu.vectors import prefetch
 
 ROW_WORDS = 192
+UNIT = 16
+"""Packed weights come in units of this many words, stored in `bits` vectors: every 16-bit half of
+a lane is a stream of 16 weights, first one highest. `bits` is a compile-time constant."""
 
 
 def _first(kind: Any, *_: Any) -> Any:
@@ -68,6 +73,22 @@ def _row(b: Builder, sums: Value, row: int, like: Value) -> Value:
     return b.bitcast(b.gep(sums, [I64(row * LANES)]), like.type.as_pointer())
 
 
+def _unpacked(b: Builder, unit: Value, bits: int) -> Iterator[Value]:
+    halves = ir.VectorType(I16, 2 * LANES)
+    for first in range(0, UNIT * bits, bits):
+        high, low = (
+            b.load(_row(b, unit, bit // 16, halves(None)), align=4)
+            for bit in (first, first + bits - 1)
+        )
+        if first % 16 + bits > 16:
+            joined = b.intrinsic(
+                f"llvm.fshl.v{2 * LANES}i16", halves, high, low, halves(first % 16)
+            )
+        else:
+            joined = b.shl(high, halves(first % 16))
+        yield b.bitcast(b.ashr(joined, halves(16 - bits)), WORDS.llvm)
+
+
 @primitive(_first)
 def dot(b: Builder, sums: Value, x: Value, y: Value) -> Value:
     """Add the product of each lane's words. Integer sums wrap around."""
@@ -97,6 +118,28 @@ def store_tile(b: Builder, sums: Value, tile: Value) -> None:
 def add_product(b: Builder, tile: Value, x: Value, w: Value) -> Value:
     """Each row gains its word of `x` times the vector `w`."""
     return _map_rows(b, tile, lambda row, sums: _dot(b, sums, _word(b, x, row, w), w))
+
+
+@primitive(_first)
+def add_packed_product(
+    b: Builder, tile: Value, x: Value, unit: Value, bits: Value, ahead: Value
+) -> Value:
+    """`add_product` for each word of a unit, unpacked in registers.
+
+    A unit's worth of bytes from `ahead` on is prefetched, evenly: a burst would stall the sums.
+    """
+    lines = 2 * bits.constant
+    for k, w in enumerate(_unpacked(b, unit, bits.constant)):
+        for line in range(k * lines // UNIT, (k + 1) * lines // UNIT):
+            prefetch(b, b.gep(ahead, [I64(64 * line)]))
+        tile = add_product(b, tile, b.gep(x, [I64(k)]), w)
+    return tile
+
+
+@primitive(types.void)
+def unpack_unit(b: Builder, out: Value, unit: Value, bits: Value) -> None:
+    for k, w in enumerate(_unpacked(b, unit, bits.constant)):
+        b.store(w, _row(b, out, k, w), align=4)
 
 
 @primitive(_first)

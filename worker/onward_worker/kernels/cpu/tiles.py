@@ -15,17 +15,21 @@ from onward_worker.kernels.cpu.isa import ISA, SPARE_ADDERS
 from onward_worker.kernels.cpu.primitive import LANES, Pointer
 from onward_worker.kernels.cpu.tile_primitives import (
     ROW_WORDS,
+    UNIT,
     add_crossed_product,
+    add_packed_product,
     add_product,
     dot,
     load_tile,
     store_tile,
+    unpack_unit,
     zero_tile,
 )
 from onward_worker.kernels.cpu.vectors import holds_floats, load, prefetch, recast, splat, total
 
 TILE_ROWS = ISA.tile_rows
-_EIGHT, _FOUR, _TWO = (min(rows, TILE_ROWS) for rows in (8, 4, 2))
+_EIGHT, _SIX, _FOUR, _TWO = (min(rows, TILE_ROWS) for rows in (8, 6, 4, 2))
+FEW_ROWS = _EIGHT
 _TRIPLE = 3 * LANES
 
 
@@ -103,3 +107,47 @@ def _sweep(zeros: Any, row: Any, ahead: Pointer, job: Any) -> tuple[int, Pointer
         store_tile(sums + row * LANES, tile)
         row += len(zeros)
     return row, ahead
+
+
+@inline
+def multiply_packed(
+    sums: Pointer,
+    x: Pointer,
+    packed: Pointer,
+    rows: int,
+    words: int,
+    bits: Any,
+    fresh: bool,
+    ahead: Pointer,
+) -> None:
+    """`multiply` for up to FEW_ROWS, in one pass that unpacks the weights in registers.
+
+    It may read and write one row more than asked for.
+    """
+    job = (sums, x, packed, words, fresh, ahead)
+    if rows == 1:
+        _sweep_packed(zero_tile(x, 1), bits, job)
+    elif rows <= _TWO:
+        _sweep_packed(zero_tile(x, _TWO), bits, job)
+    elif rows <= _FOUR:
+        _sweep_packed(zero_tile(x, _FOUR), bits, job)
+    elif rows <= _SIX:
+        _sweep_packed(zero_tile(x, _SIX), bits, job)
+    else:
+        _sweep_packed(zero_tile(x, _EIGHT), bits, job)
+
+
+@inline
+def _sweep_packed(zeros: Any, bits: Any, job: Any) -> None:
+    sums, x, packed, words, fresh, ahead = job
+    tile = zeros if fresh else load_tile(zeros, sums)
+    for unit in range(words // UNIT):
+        first = unit * bits * LANES
+        tile = add_packed_product(tile, x + unit * UNIT, packed + first, bits, ahead + 4 * first)
+    store_tile(sums, tile)
+
+
+@inline
+def unpack(out: Pointer, packed: Pointer, words: int, bits: Any) -> None:
+    for unit in range(words // UNIT):
+        unpack_unit(out + unit * UNIT * LANES, packed + unit * bits * LANES, bits)

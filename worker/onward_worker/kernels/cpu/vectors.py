@@ -217,12 +217,3 @@ def total(b: Builder, vector: Value) -> Value:
 @primitive(types.float32)
 def largest(b: Builder, vector: Value) -> Value:
     return _reduce(b, vector, lambda x, y: b.select(b.fcmp_ordered(">", x, y), x, y))
-
-
-@primitive(WORDS)
-def shift_pairs(b: Builder, high: Value, low: Value, left: Value, right: Value) -> Value:
-    """In each 16-bit half: shift `high` left, filling from `low`, then right with its sign."""
-    high, low = b.pairs(high), b.pairs(low)
-    funnel = f"llvm.fshl.v{2 * LANES}i16"
-    joined = b.intrinsic(funnel, high.type, high, low, b.spread(left, high.type))
-    return b.bitcast(b.ashr(joined, b.spread(right, high.type)), _WORDS)
