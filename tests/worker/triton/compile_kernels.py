@@ -7,6 +7,7 @@ out, so Triton itself derives each variant. It runs as a program, away from the 
 import importlib
 import json
 import pkgutil
+import re
 import sys
 from types import SimpleNamespace
 from typing import NamedTuple
@@ -109,6 +110,12 @@ def compile_only(target):
     return variants
 
 
+def has_narrow_loads(variant):
+    """Whether it reads more than a stray value two bytes at a time."""
+    assembly = variant.asm.get("ptx") or variant.asm["amdgcn"]
+    return len(re.findall(r"ld\.global\.b16|_load_ushort", assembly)) > 1
+
+
 def main(target):
     variants = compile_only(TARGETS[target])
     for batch in WARM_UP:
@@ -116,12 +123,14 @@ def main(target):
     warm = len(variants)
     for window, batch in enumerate(LATER):
         run_step(LLAMA_8B, *batch, window or None)
+    narrow = [variant.name for variant in variants.values() if has_narrow_loads(variant)]
     late = [variant.name for variant in list(variants.values())[warm:]]
     for model in OTHERS:
         for batch in WARM_UP:
             run_tiled(model, *batch)
     shared = [(variant.name, variant.metadata.shared) for variant in variants.values()]
-    print(json.dumps({"declared": declared(), "shared_memory": shared, "after_warm_up": late}))
+    found = {"shared_memory": shared, "after_warm_up": late, "narrow_loads": narrow}
+    print(json.dumps({"declared": declared(), **found}))
 
 
 if __name__ == "__main__":

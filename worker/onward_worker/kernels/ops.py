@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from onward_protocol.errors import OnwardError
 from onward_protocol.forward import MAX_LOGPROBS, NOT_FINITE, SAMPLE, ForwardType
 from onward_worker.kernels import noise
 from onward_worker.kernels.dispatch import Operation
@@ -64,7 +65,12 @@ def add_rms_norm(
 
 
 @Operation
-def pack_weight(matrix: Tensor, bias: Tensor | None, gated: bool, dtype: torch.dtype) -> Weight:
+def pack_weight(
+    matrix: Tensor, bias: Tensor | None, gated: bool, dtype: torch.dtype, bits: int | None = None
+) -> Weight:
+    """`bits` asks for integer weights of that width."""
+    if bits is not None:
+        raise OnwardError("this device cannot run --quantization: only the CPU kernels can")
     return Weight(matrix.to(dtype), None if bias is None else bias.to(dtype), gated)
 
 
@@ -102,7 +108,7 @@ def rotate_and_cache(
     Returns the queries as [tokens, heads, head_dim].
     """
     kv_heads, head_dim = cache.shape[-2:]
-    heads = qkv.unflatten(1, (-1, head_dim))
+    heads = torch.unflatten(qkv, 1, (-1, head_dim))
     cos, sin = cos_sin[metadata.positions, None].chunk(2, dim=-1)
     low, high = heads[:, :-kv_heads].chunk(2, dim=-1)
     rotated = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(qkv.dtype)

@@ -24,23 +24,25 @@ def attention(
     query: Tensor, cache: Tensor, metadata: AttentionMetadata, window: int | None = None
 ) -> Tensor:
     meta = metadata.meta
-    if meta.forward_type is ForwardType.PREFILL and _suits_flash(query, metadata, window):
+    if meta.forward_type is ForwardType.PREFILL and _suits_flash(query, cache, metadata, window):
         return _flash_attention(query, cache, metadata)
     rows, enough = _DECODE if meta.forward_type is ForwardType.DECODE else _APPEND
     tiling = choose_tiling(query, cache, rows, _MAX_SPLITS)
-    programs = max(tiling.count(query, metadata) * cache.shape[-2], 1)
+    programs = max(tiling.row_tiles(query, metadata) * cache.shape[-2], 1)
     # A graph replays this choice at other lengths, where any number of splits is still right.
     splits = min(enough // programs, triton.cdiv(meta.max_kv_len, 2 * tiling.keys), _MAX_SPLITS)
     return paged_attention(query, cache, metadata, window, tiling, max(splits, 1))
 
 
-def _suits_flash(query: Tensor, metadata: AttentionMetadata, window: int | None) -> bool:
+def _suits_flash(
+    query: Tensor, cache: Tensor, metadata: AttentionMetadata, window: int | None
+) -> bool:
     meta = metadata.meta
     if len(query) < LONG_PROMPT * meta.num_sequences or (window and window < meta.max_kv_len):
         return False
-    heads = _by_head(query)
+    queries, keys = _by_head(query), _by_head(query[:, : cache.shape[-2]])
     return query.is_cpu or can_use_flash_attention(
-        SDPAParams(heads, heads, heads, None, 0.0, True, False)
+        SDPAParams(queries, keys, keys, None, 0.0, True, True)
     )
 
 

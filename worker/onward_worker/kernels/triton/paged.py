@@ -31,14 +31,14 @@ class Tiling(NamedTuple):
     dims: int
     max_splits: int
 
-    def count(self, query: Tensor, metadata: AttentionMetadata) -> int:
-        """Tiles of rows: enough for each sequence to start a new one."""
+    def row_tiles(self, query: Tensor, metadata: AttentionMetadata) -> int:
+        """Enough for each sequence to start a new one."""
         sequences = len(metadata.cu_seqlens_q) - 1
         return (len(query) + sequences * (self.tokens - 1)) // self.tokens
 
 
 def choose_tiling(query: Tensor, cache: Tensor, rows: int, max_splits: int) -> Tiling:
-    """Up to this many rows: wide heads and float32 get fewer, to fit registers and shared memory."""
+    """Wide heads and float32 get fewer rows and keys, to fit registers and shared memory."""
     group = query.shape[1] // cache.shape[-2]
     dims = max(triton.next_power_of_2(query.shape[2]), LEAST_TILE)
     keys = max(min(64, 32768 // (dims * query.itemsize**2)), LEAST_TILE)
@@ -59,7 +59,7 @@ def paged_attention(
     merged = tokens * heads if splits > 1 else 0
     partials = query.new_empty(merged, splits, head_dim, dtype=torch.float32)
     log_masses = query.new_empty(merged, splits, dtype=torch.float32)
-    _attend[tiling.count(query, metadata), kv_heads, splits](
+    _attend[tiling.row_tiles(query, metadata), kv_heads, splits](
         query.contiguous(),
         cache,
         metadata.cu_seqlens_q,
@@ -131,17 +131,19 @@ def _attend(
 
     first_key = tl.maximum(kv_len - stop + first_token - window + 1, 0)
     end_key = kv_len - stop + end_token
-    first_turn = (first_key // KEYS + splits - 1 - split) // splits
+    first_key_tile = tl.cdiv(first_key // KEYS - split, splits) * splits + split
     # A finite peak, so that a tile which hides all its keys from a row leaves that row as it was.
     peak = tl.full([ROWS], -1e30, tl.float32)
     mass, total = tl.zeros([ROWS], tl.float32), tl.zeros([ROWS, DIMS], tl.float32)
-    for key_tile in range(first_turn * splits + split, tl.cdiv(end_key, KEYS), splits):
-        key = key_tile * KEYS + tl.arange(0, KEYS)
+    # From 0: after a start that depends on the search, Triton loads keys one element at a time.
+    for turn in range(tl.cdiv(tl.cdiv(end_key, KEYS) - first_key_tile, splits)):
+        key = (first_key_tile + splits * turn) * KEYS + tl.arange(0, KEYS)
         # Memory outside these keys may hold NaN, which a weight of zero would not hide.
         held = (key >= first_key) & (key < end_key)
         block = tl.load(indices + first_page + key // PAGE, held, other=0).to(tl.int64)
-        offset = block * BLOCK_STRIDE + (key % PAGE * KV_HEADS + kv_head) * HEAD_DIM
-        at, wanted = cache + offset[:, None] + dim, held[:, None] & (dim < HEAD_DIM)
+        within = (key[:, None] % PAGE * KV_HEADS + kv_head) * HEAD_DIM + dim
+        at = cache + block[:, None] * BLOCK_STRIDE + within
+        wanted = held[:, None] & (dim < HEAD_DIM)
         keys = tl.load(at, wanted, other=0.0)
         values = tl.load(at + PAGE * KV_HEADS * HEAD_DIM, wanted, other=0.0)
 

@@ -55,6 +55,7 @@ def _add_rms_norm(
     gain = tl.load(weight + column, live)
     if update is not None:
         x += tl.load(update + at, live, other=0.0).to(tl.float32)
+        tl.debug_barrier()  # In a short row, several warps read the same element.
         tl.store(residual + at, x, live)
     tl.store(out + at, x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * gain, live)
 
