@@ -2,7 +2,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup serve lint test
+.PHONY: setup serve lint test gpu
 
 setup: .venv/installed
 
@@ -22,3 +22,9 @@ lint: setup
 
 test: lint
 	$(BIN)/pytest $(ARGS)
+
+# Installs nothing, so that it also runs offline on a machine's own Python.
+gpu: SOURCES := $(CURDIR)/protocol:$(CURDIR)/scheduler:$(CURDIR)/worker:$(CURDIR)/server
+gpu:
+	PYTHONPATH="$(SOURCES)$${PYTHONPATH:+:$$PYTHONPATH}" \
+		$(firstword $(wildcard $(BIN)/python) $(PYTHON)) bench/gpu.py $(ARGS)

@@ -50,6 +50,10 @@ class Sizing:
                 f"{_megabytes(size)}, and {_megabytes(self._free_at_start)} is free"
             )
 
+    def has_room_for(self, size: int) -> bool:
+        """Whether something optional would leave most of the free memory to the cache."""
+        return 2 * size < self._free() - (self._config.kv_cache_memory_bytes or 0)
+
     def choose_limits(self, block_bytes: int, start: Callable[[WorkerInfo], object]) -> WorkerInfo:
         """`start` makes a runner that is ready to serve within the limits given."""
         config, context = self._config, self.context
@@ -91,6 +95,7 @@ class Sizing:
         lasting = self._free_at_start - self._free()
         passing: int = runtime.max_memory_allocated() - runtime.memory_allocated()
         del trial
+        gc.collect()
         self._release()
         return lasting + passing
 
@@ -121,7 +126,6 @@ class Sizing:
         return int(self._platform.runtime.mem_get_info()[0])
 
     def _release(self) -> None:
-        gc.collect()
         # HPU has no such function: its allocator holds the whole device.
         if hasattr(self._platform.runtime, "empty_cache"):
             self._platform.runtime.empty_cache()

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 from transformers import LlamaConfig
 
 from onward_worker.kernels import dispatch
@@ -33,8 +34,12 @@ def toy(vendor_site, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def _forget_platform():
+def _surroundings():
+    """These tensors are too small to repay waking a second thread."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
     yield
+    torch.set_num_threads(threads)
     dispatch.use_platform(None)
 
 

@@ -1,6 +1,7 @@
 """What the worker does on any accelerator: sizing, transfers, overlap and running out of memory."""
 
 import dataclasses
+import gc
 from collections import deque
 from types import SimpleNamespace
 
@@ -17,8 +18,8 @@ from onward_worker.kernels import ops, platforms
 from onward_worker.runner.tensors import StagedBuffer
 from tests.worker.batches import block_tables, load, make_batch, sampled
 
-OPTIONS = {"device": "toy", "max_num_seqs": 256, "max_num_batched_tokens": 4}
-BLOCK_BYTES = 2 * 2 * 32 * 2 * 16 * 2
+OPTIONS = {"device": "toy", "max_num_seqs": 256, "max_num_batched_tokens": 4, "dtype": "float32"}
+BLOCK_BYTES = 2 * 2 * 32 * 2 * 16 * 4
 GRAPHS = 3
 
 
@@ -40,6 +41,7 @@ def decode(lens):
 def test_the_cache_gets_what_the_peak_leaves(
     toy, tiny_model, monkeypatch, options, others, allowed, graphs
 ):
+    gc.collect()  # Other tests' graphs.
     monkeypatch.setattr(toy, "used_by_others", others)
     limits = load(tiny_model, **OPTIONS | options).limits
     assert limits.num_blocks == (allowed - toy.STEP_BYTES - graphs * toy.GRAPH_BYTES) // BLOCK_BYTES

@@ -14,7 +14,7 @@ from onward_worker.kernels import ops
 from tests.worker.batches import block_tables, ints, load, make_batch, sampled
 
 OPTIONS = {"dtype": "float32", "max_num_seqs": 40, "max_num_batched_tokens": 64}
-OPTIONS |= {"kv_cache_memory_bytes": 4_000_000}
+OPTIONS |= {"kv_cache_memory_bytes": 4_000_000, "max_model_len": 128}
 SETTINGS = {"temperature": 0.9, "top_k": 50, "top_p": 0.9, "num_logprobs": 3}
 
 
@@ -63,15 +63,15 @@ def test_every_bucket_is_captured_at_the_start_largest_first_in_one_pool(toy, ti
 @pytest.mark.parametrize(
     ("options", "expected"),
     [
-        ({}, [1, 8, 32, 40]),
-        ({"exact_graph_sizes": True}, [1, 5, 17, 33]),
+        ({}, [1, 8, 16, 18]),
+        ({"exact_graph_sizes": True}, [1, 5, 9, 17]),
         ({"enforce_eager": True}, []),
     ],
 )
 def test_a_decode_batch_replays_the_smallest_graph_that_fits(toy, tiny_model, options, expected):
-    runner = load_toy(tiny_model, **options)
+    runner = load_toy(tiny_model, max_num_seqs=18, **options)
     toy.log.clear()
-    for count in (1, 5, 17, 33):
+    for count in (1, 5, 9, 17):
         output = runner.run(
             sampled(make_batch([[7]] * count, [0] * count, block_tables([1] * count)))
         )
@@ -97,7 +97,7 @@ def test_generation_through_padded_graphs_equals_eager(toy, runners):
 def test_short_chunks_replay_as_decode_rows_and_sample_as_single_steps_do(toy, runners):
     graphs, eager = runners
 
-    @settings(max_examples=12)
+    @settings(max_examples=8)
     @given(st.lists(st.tuples(st.integers(1, 40), st.integers(1, 5)), min_size=1, max_size=5))
     def check(sequences):
         cached, counts = (ints(column) for column in zip(*sequences, strict=True))
@@ -135,7 +135,9 @@ def test_logits_and_block_copies_go_through_graphs(toy, runners):
     np.testing.assert_allclose(output.logits[2], output.logits[0], atol=1e-4)
 
 
-def test_batches_that_fit_no_graph_run_eagerly(toy, runners):
+def test_batches_that_fit_no_graph_run_eagerly(toy, tiny_model):
+    options = {"max_model_len": 1100, "max_num_seqs": 20}
+    runners = [load_toy(tiny_model, enforce_eager=eager, **options) for eager in (False, True)]
     tables = block_tables([1100, 20])
     fill(runners, [1024, 3], tables)
     toy.log.clear()

@@ -62,4 +62,4 @@ def test_the_cache_fills_the_allowed_share(config_only):
 
 def test_running_out_of_memory_is_explained(config_only):
     with pytest.raises(OnwardError, match="ran out of memory; lower"):
-        load_on_gpu(config_only, max_num_seqs=4096, max_num_batched_tokens=1 << 27)
+        load_on_gpu(config_only, max_num_seqs=1 << 20, max_num_batched_tokens=1 << 16)

@@ -10,7 +10,7 @@ from onward_worker.kernels.cpu.launching import launch
 from onward_worker.kernels.cpu.primitive import LANES, Pointer
 from onward_worker.kernels.cpu.tile_primitives import ROW_WORDS
 from onward_worker.kernels.cpu.tiles import TILE_ROWS, crossed_words, multiply
-from onward_worker.kernels.cpu.vectors import load, prefetch, recast, scratch, splat, store, total
+from onward_worker.kernels.cpu.vectors import load, prefetch, recast, splat, total
 
 _STREAM_BYTES = 768 << 20
 """More than a cache holds."""
@@ -39,14 +39,13 @@ def product(dtype: torch.dtype) -> Work:
     """Anything but float32 runs on words that hold two 16-bit integers."""
     word, per_word = (torch.float32, 1) if dtype == torch.float32 else (torch.int32, 2)
     operands = torch.randint(1 << 30, (LANES + TILE_ROWS, ROW_WORDS)).to(word)
-    sums = torch.empty(16 * host.thread_count(), LANES, dtype=word)
+    sums = torch.empty(16 * host.thread_count(), TILE_ROWS, LANES, dtype=word)
     products = len(sums) * _PRODUCTS_PER_TASK * TILE_ROWS * ROW_WORDS * per_word * LANES
     return Work(lambda: launch(_multiply, sums, operands, sums), operands.nbytes, 2 * products)
 
 
 def _multiply(task: int, _: int, panel: Pointer, out: Pointer) -> None:
-    x, sums = panel + LANES * ROW_WORDS, scratch(panel, TILE_ROWS * LANES)
+    x, sums = panel + LANES * ROW_WORDS, out + task * TILE_ROWS * LANES
     crossed, ahead = crossed_words(x, ROW_WORDS), recast(panel, np.uint8)
     for turn in range(_PRODUCTS_PER_TASK):
         multiply(sums, x, panel, TILE_ROWS, ROW_WORDS, crossed, turn == 0, ahead, 0)
-    store(out + task * LANES, load(sums))
