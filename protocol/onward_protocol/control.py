@@ -12,6 +12,11 @@ class Transport(StrEnum):
     MSGPACK = "msgpack"
 
 
+class Quantization(StrEnum):
+    INT8 = "int8"
+    INT4 = "int4"
+
+
 class LoadFormat(StrEnum):
     AUTO = "auto"
     DUMMY = "dummy"
@@ -36,6 +41,10 @@ class WorkerConfig:
     deterministic: bool = False
     enforce_eager: bool = False
     exact_graph_sizes: bool = False
+    quantization: Quantization | None = None
+    draft_length: int | None = None
+    """None follows measured acceptance and cost; 0 turns speculation off."""
+    draft_model: str | None = None
     standalone: bool = False
     """No scheduler will split prompts, so by default one batch may fill the whole context."""
 
@@ -66,6 +75,8 @@ class WorkerInfo:
     max_num_seqs: int
     max_num_batched_tokens: int
     max_logit_rows: int
+    max_drafts: int = 0
+    """Per sequence and step. Unless 0, sampled batches should carry the speculation group."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -18,6 +18,7 @@ NOT_FINITE = -1
 """As a row's output token: its logits were NaN or infinite."""
 NO_LOGPROBS = -1
 MAX_LOGPROBS = 20
+MAX_DRAFTS = 15
 
 
 class ForwardType(IntEnum):
@@ -91,6 +92,22 @@ class BlockCopy:
 
 
 @dataclass(frozen=True, slots=True)
+class Speculation:
+    """Lets the worker advance a decoding sequence by more than one token.
+
+    The scheduler hears of that a step late, so a PENDING token's position and cached length are
+    the least that they can be. The worker's slot table has the true ones.
+    """
+
+    reach: I32
+    """Per sequence: its blocks cover every position below this, and none beyond is wanted."""
+    admitted: I32
+    """The sequences that are new to their slots."""
+    prefix_ids: I32
+    """Their cached tokens, end to end, which drafters would otherwise never see."""
+
+
+@dataclass(frozen=True, slots=True)
 class ForwardInput:
     token_ids: I32
     """Every sequence's tokens for this step, end to end."""
@@ -101,6 +118,7 @@ class ForwardInput:
     attention: AttentionInput
     sampling: Sampling | None = None
     block_copy: BlockCopy | None = None
+    speculation: Speculation | None = None
 
     @property
     def logits_only(self) -> bool:
@@ -141,6 +159,14 @@ class Logprobs:
 
 
 @dataclass(frozen=True, slots=True)
+class Acceptance:
+    """One entry per sequence. Each accepted draft adds a row to those that it asked for."""
+
+    drafted: I32
+    accepted: I32
+
+
+@dataclass(frozen=True, slots=True)
 class ForwardOutput:
     """A logits-only batch gets `logits`. Others get `tokens`, and `logprobs` if any asked."""
 
@@ -149,3 +175,14 @@ class ForwardOutput:
     tokens: I32 | None = None
     """Per logit row: the sampled token, the scored target, or NOT_FINITE."""
     logprobs: Logprobs | None = None
+    acceptance: Acceptance | None = None
+
+    def take(self, rows: list[int]) -> "ForwardOutput":
+        """Only these rows of a sampled batch."""
+        assert self.tokens is not None
+        logprobs = self.logprobs and Logprobs(
+            self.logprobs.chosen[rows],
+            self.logprobs.top_tokens[rows],
+            self.logprobs.top_logprobs[rows],
+        )
+        return ForwardOutput(self.batch_id, tokens=self.tokens[rows], logprobs=logprobs)

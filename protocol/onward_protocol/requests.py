@@ -79,13 +79,16 @@ class RequestFailure:
 class SchedulerStats:
     """The first three are current values; the rest count from the scheduler's start."""
 
-    running: int
-    waiting: int
-    cache_usage: float
-    steps: int
-    preemptions: int
-    prefix_queried_tokens: int
-    prefix_hit_tokens: int
+    running: int = 0
+    waiting: int = 0
+    cache_usage: float = 0.0
+    steps: int = 0
+    preemptions: int = 0
+    prefix_queried_tokens: int = 0
+    prefix_hit_tokens: int = 0
+    drafts: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
 
 
 TO_SCHEDULER = Codec[Submit | Cancel](Submit, Cancel)

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from onward_protocol.arrays import I32
 from onward_protocol.control import WorkerInfo
 from onward_protocol.errors import ProtocolError
 from onward_protocol.forward import (
@@ -17,6 +18,7 @@ from onward_protocol.forward import (
     BlockCopy,
     ForwardInput,
     Sampling,
+    Speculation,
 )
 
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
@@ -26,7 +28,11 @@ def validate(batch: ForwardInput, limits: WorkerInfo) -> None:
     """Raise ProtocolError, naming the field, unless the batch is consistent and within limits."""
     _check_lengths(batch, limits)
     _check_tokens(batch, limits)
-    _check_blocks(batch, limits)
+    lengths = batch.attention.query_lens + batch.attention.cached_lens
+    if batch.speculation is not None:
+        _check_speculation(batch, batch.speculation, lengths, limits)
+        lengths = batch.speculation.reach
+    _check_blocks(batch, lengths, limits)
     rows = int(batch.logit_rows.sum())
     _check_limit("logit rows", rows, limits.max_logit_rows)
     if batch.sampling is not None:
@@ -64,17 +70,31 @@ def _check_tokens(batch: ForwardInput, limits: WorkerInfo) -> None:
             raise ProtocolError("token_ids may be pending (-1) only at the start of a sequence")
 
 
-def _check_blocks(batch: ForwardInput, limits: WorkerInfo) -> None:
-    attention = batch.attention
-    tables = attention.block_tables
+def _check_speculation(
+    batch: ForwardInput, group: Speculation, lengths: I32, limits: WorkerInfo
+) -> None:
+    sequences = batch.meta.num_sequences
+    if batch.logits_only or not limits.max_drafts:
+        raise ProtocolError("speculation needs a sampled batch and a worker that speculates")
+    _check("reach", group.reach, sequences, 1, limits.max_model_len)
+    if np.count_nonzero(group.reach < lengths):
+        raise ProtocolError("reach is less than a sequence's length")
+    _check("admitted", group.admitted, min(len(group.admitted), sequences), 0, sequences - 1)
+    cached = int(batch.attention.cached_lens[group.admitted].sum()) if len(group.admitted) else 0
+    _check("prefix_ids", group.prefix_ids, cached, 0, limits.vocab_size - 1)
+
+
+def _check_blocks(batch: ForwardInput, lengths: I32, limits: WorkerInfo) -> None:
+    tables = batch.attention.block_tables
     _check("block_tables", tables, batch.meta.num_sequences, 0, limits.num_blocks - 1)
-    if tables.shape[1] * limits.block_size < batch.meta.max_kv_len:
-        raise ProtocolError(f"block_tables is too narrow for {batch.meta.max_kv_len} tokens")
+    longest = lengths.item(lengths.argmax()) if len(lengths) else 0
+    if tables.shape[1] * limits.block_size < longest:
+        raise ProtocolError(f"block_tables is too narrow for {longest} tokens")
     _check_limit("block_tables columns", tables.shape[1], limits.max_model_len)
     padding = tables == PADDING_BLOCK
     if np.count_nonzero(padding):
         first = padding.argmax(axis=1)
-        short = first * limits.block_size < attention.query_lens + attention.cached_lens
+        short = first * limits.block_size < lengths
         if np.count_nonzero(short & padding[np.arange(len(first)), first]):
             raise ProtocolError("block_tables puts a sequence's tokens in the padding block, 0")
 

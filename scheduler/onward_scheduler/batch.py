@@ -13,6 +13,7 @@ from onward_protocol.forward import (
     BatchMeta,
     BlockCopy,
     ForwardInput,
+    Speculation,
 )
 from onward_scheduler.prefix_cache import Block, Tokens
 from onward_scheduler.sequence import Sequence
@@ -28,12 +29,22 @@ class Batch:
         self.row_counts: list[int] = []
         self.copies: list[tuple[Block, Block]] = []
         self._block_size = limits.block_size
+        self._speculative = bool(limits.max_drafts) and not logits_only
+        self._admitted: list[int] = []
+        self._prefix_ids: Tokens = array("i")
         self._slots: list[int] = []
         self._cached_lens: list[int] = []
         self._query_lens: list[int] = []
         self._positions: list[int] = []
         self._token_ids: Tokens = array("i")
         self._targets: Tokens = array("i")
+
+    def admit(self, sequence: Sequence) -> None:
+        """Like `add`, for a sequence that is new to its slot."""
+        if self._speculative:
+            self._admitted.append(len(self.sequences))
+            self._prefix_ids += sequence.tokens[: sequence.computed]
+        self.add(sequence)
 
     def add(self, sequence: Sequence) -> None:
         """Compute as many of the sequence's remaining tokens as both budgets allow."""
@@ -66,7 +77,12 @@ class Batch:
     def build(self, batch_id: int, table: SlotTable) -> ForwardInput:
         slots = _int32(self._slots)
         query_lens, cached_lens = _int32(self._query_lens), _int32(self._cached_lens)
-        width = max(self._positions) // self._block_size + 1
+        speculation, last = None, max(self._positions)
+        if self._speculative:
+            reach = table.reach.take(slots)
+            speculation = Speculation(reach, _int32(self._admitted), _int32(self._prefix_ids))
+            last = int(reach.max()) - 1
+        width = last // self._block_size + 1
         attention = AttentionInput(query_lens, cached_lens, table.block_tables[slots, :width])
         block_copy = None
         if self.copies:
@@ -82,6 +98,7 @@ class Batch:
             attention=attention,
             sampling=None if self.logits_only else table.sampling(slots, _int32(self._targets)),
             block_copy=block_copy,
+            speculation=speculation,
         )
 
 

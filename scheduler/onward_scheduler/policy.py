@@ -10,7 +10,7 @@ import numpy as np
 
 from onward_protocol.control import WorkerInfo
 from onward_protocol.errors import ProtocolError
-from onward_protocol.forward import NOT_FINITE, ForwardInput, ForwardOutput
+from onward_protocol.forward import NOT_FINITE, Acceptance, ForwardInput, ForwardOutput
 from onward_protocol.requests import Finish, Progress, RequestFailure, SchedulerStats, Submit
 from onward_scheduler.batch import Batch
 from onward_scheduler.memory import Memory
@@ -32,6 +32,7 @@ class Scheduler:
         self._running: dict[bool, list[Sequence]] = {False: [], True: []}
         self._logits_turn = False
         self._steps = self._preemptions = self._queried_tokens = self._hit_tokens = 0
+        self._drafts = self._drafted_tokens = self._accepted_tokens = 0
 
     def submit(self, request: Submit) -> list[Report]:
         try:
@@ -73,6 +74,8 @@ class Scheduler:
 
     def complete(self, output: ForwardOutput) -> list[Report]:
         batch = self.in_flight.popleft()
+        if output.acceptance is not None and batch.sequences:
+            output = self._accept_drafts(batch, output, output.acceptance)
         tokens = [] if output.tokens is None else output.tokens.tolist()
         reports = self._reject_not_finite(batch, tokens) if NOT_FINITE in tokens else []
         finish, row, wanted = bytearray(len(batch.sequences)), -1, False
@@ -83,8 +86,8 @@ class Scheduler:
                 continue
             wanted = True
             sequence.delivered += rows
-            if tokens and sequence.delivered == len(sequence.tokens):
-                sequence.tokens.append(tokens[row])
+            if tokens and (generated := sequence.delivered + 1 - len(sequence.tokens)) > 0:
+                sequence.tokens.extend(tokens[row + 1 - generated : row + 1])
                 if tokens[row] in sequence.stop_tokens:
                     finish[index] = Finish.STOP
             if finish[index] or sequence.delivered == sequence.end:
@@ -122,15 +125,41 @@ class Scheduler:
             preemptions=self._preemptions,
             prefix_queried_tokens=self._queried_tokens,
             prefix_hit_tokens=self._hit_tokens,
+            drafts=self._drafts,
+            drafted_tokens=self._drafted_tokens,
+            accepted_tokens=self._accepted_tokens,
         )
+
+    def _accept_drafts(
+        self, batch: Batch, output: ForwardOutput, acceptance: Acceptance
+    ) -> ForwardOutput:
+        """Catch up with a step that gave extra rows. Returns it without those after a stop."""
+        assert output.tokens is not None
+        self._drafts += int(np.count_nonzero(acceptance.drafted))
+        self._drafted_tokens += int(acceptance.drafted.sum())
+        self._accepted_tokens += int(acceptance.accepted.sum())
+        tokens, first = output.tokens.tolist(), 0
+        kept: list[int] = []
+        for index, accepted in enumerate(acceptance.accepted.tolist()):
+            sequence = batch.sequences[index]
+            sequence.computed += accepted
+            sequence.next_row += accepted
+            rows = range(first, first + accepted + 1)
+            last = next((row for row in rows if tokens[row] in sequence.stop_tokens), rows[-1])
+            kept += range(first, last + 1)
+            batch.row_counts[index], first = last + 1 - first, rows.stop
+        return output if len(kept) == len(tokens) else output.take(kept)
 
     def _advance_running(self, batch: Batch) -> None:
         """The budget reaches every one: a sequence was admitted only with what older ones left."""
         running, block_size = self._running[batch.logits_only], self._limits.block_size
+        # Drafts of the step in flight and of this one, if there are blocks to spare.
+        ahead = 2 * self._limits.max_drafts
         for sequence in running:
             if sequence.computed == sequence.end:
                 continue
-            if sequence.computed == len(sequence.blocks) * block_size:
+            covered = len(sequence.blocks) * block_size
+            if sequence.computed == covered:
                 while not self.memory.pool.available:
                     self._preempt(youngest := running.pop())
                     if youngest is sequence:
@@ -138,6 +167,12 @@ class Scheduler:
                 self.memory.grow(sequence)
             elif sequence.computed + 1 < len(sequence.tokens):
                 self.memory.note_prefill(sequence)
+            elif (
+                covered - ahead <= sequence.computed
+                and covered < sequence.end
+                and self.memory.pool.available > len(running)
+            ):
+                self.memory.grow(sequence)
             batch.add(sequence)
 
     def _admit_waiting(self, batch: Batch) -> None:
@@ -155,7 +190,7 @@ class Scheduler:
                 self._queried_tokens += len(sequence.tokens)
                 self._hit_tokens += sequence.computed
             self.memory.note_prefill(sequence)
-            batch.add(sequence)
+            batch.admit(sequence)
 
     def _preempt(self, sequence: Sequence) -> None:
         self.memory.release(sequence)

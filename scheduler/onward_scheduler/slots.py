@@ -24,6 +24,8 @@ class SlotTable:
         rows, width = limits.max_num_seqs, -(-limits.max_model_len // limits.block_size)
         self.free = list(reversed(range(rows)))
         self.block_tables = np.full((rows, width), PADDING_BLOCK, np.int32)
+        self.reach = np.zeros(rows, np.int32)
+        self._block_size = limits.block_size
         self._settings = {name: np.zeros(rows, dtype) for name, dtype in _SETTINGS.items()}
 
     def assign(self, sequence: Sequence) -> None:
@@ -36,6 +38,7 @@ class SlotTable:
     def write_blocks(self, sequence: Sequence, first: int = 0) -> None:
         ids = [block.id for block in sequence.blocks[first:]]
         self.block_tables[sequence.slot, first : first + len(ids)] = ids
+        self.reach[sequence.slot] = min(len(sequence.blocks) * self._block_size, sequence.end)
 
     def vacate(self, sequence: Sequence) -> None:
         self.block_tables[sequence.slot, : len(sequence.blocks)] = PADDING_BLOCK

@@ -18,8 +18,9 @@ from typer import Argument, Option
 from onward.bench.command import bench
 from onward.replica import ProcessEnded, Replica, ReplicaConfig
 from onward_protocol import process
-from onward_protocol.control import DoctorConfig, LoadFormat, Transport, WorkerConfig
+from onward_protocol.control import DoctorConfig, LoadFormat, Quantization, Transport, WorkerConfig
 from onward_protocol.errors import OnwardError
+from onward_protocol.forward import MAX_DRAFTS
 
 app = typer.Typer(
     help="A fast inference server whose answers do not change with load.",
@@ -59,6 +60,9 @@ def _worker_flags(
     revision: Annotated[str | None, Option(help="A branch, tag or commit on the hub.")] = None,
     device: Device = _DEFAULT.device,
     dtype: Dtype = _DEFAULT.dtype,
+    quantization: Annotated[
+        Quantization | None, Option(help="Smaller, less accurate weights, made at load.")
+    ] = None,
     max_model_len: Annotated[int | None, _count("Tokens in a prompt and its answer.")] = None,
     max_num_seqs: Annotated[int, _count("Sequences in one step.")] = _DEFAULT.max_num_seqs,
     max_num_batched_tokens: Annotated[int | None, _count("Tokens in one step.")] = None,
@@ -104,8 +108,15 @@ def serve(
     chat_template: Annotated[str | None, Option(help="A Jinja template, or its file.")] = None,
     transport: Annotated[Transport, Option(help="How batches reach the worker.")] = Transport.SHM,
     enable_prefix_caching: Annotated[bool, Option(help="Reuse work on shared prefixes.")] = True,
+    speculate: Annotated[
+        str, Option(help="auto, off, or a fixed number of draft tokens.", metavar="MODE")
+    ] = "auto",
+    draft_model: Annotated[str | None, Option(help="A small model that drafts tokens.")] = None,
 ) -> None:
     """Serve a model over an OpenAI-compatible HTTP API."""
+    config = replace(config, draft_length=_draft_length(speculate), draft_model=draft_model)
+    if draft_model and config.draft_length == 0:
+        raise OnwardError("--draft-model has no use with --speculate off")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with (
         suppress(KeyboardInterrupt),
@@ -141,6 +152,13 @@ def doctor(
 
 
 app.command()(bench)
+
+
+def _draft_length(speculate: str) -> int | None:
+    modes = {"auto": None, "off": 0} | {str(n): n for n in range(1, MAX_DRAFTS + 1)}
+    if speculate not in modes:
+        raise OnwardError(f"--speculate takes auto, off or 1 to {MAX_DRAFTS}, not {speculate}")
+    return modes[speculate]
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -36,7 +36,7 @@ Inbox = asyncio.Queue[Rows | OnwardError]
 
 class Engine:
     def __init__(self, replica: Replica) -> None:
-        self.stats = SchedulerStats(0, 0, 0.0, 0, 0, 0, 0)
+        self.stats = SchedulerStats()
         self.failure: OnwardError | None = None
         self.started = asyncio.Event()
         """Set when loading is over, whether or not it succeeded."""

@@ -18,6 +18,9 @@ _COUNTERS = {
     "preemptions": ("vllm:num_preemptions", "Requests set aside to free KV cache."),
     "prefix_queried_tokens": ("vllm:prefix_cache_queries", "Tokens sought in the prefix cache."),
     "prefix_hit_tokens": ("vllm:prefix_cache_hits", "Tokens found in the prefix cache."),
+    "drafts": ("vllm:spec_decode_num_drafts", "Runs of draft tokens validated."),
+    "drafted_tokens": ("vllm:spec_decode_num_draft_tokens", "Draft tokens validated."),
+    "accepted_tokens": ("vllm:spec_decode_num_accepted_tokens", "Draft tokens accepted."),
 }
 
 

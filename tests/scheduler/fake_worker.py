@@ -111,6 +111,9 @@ class FakeWorker:
 
     def run(self, batch):
         validate(batch, self.info)
+        return self.compute(batch)
+
+    def compute(self, batch):
         if batch.block_copy is not None:
             self.cache[batch.block_copy.destinations] = self.cache[batch.block_copy.sources]
         contexts = self._write(batch)

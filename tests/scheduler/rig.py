@@ -8,12 +8,16 @@ from onward_protocol.forward import ForwardOutput
 from onward_scheduler.policy import Scheduler
 from onward_scheduler.service import BATCHES_IN_FLIGHT
 from tests.scheduler.fake_worker import FakeWorker, Inbox
+from tests.scheduler.speculating_worker import SpeculatingWorker
 
 
 class Rig:
     def __init__(self, info, prefix_caching=True):
         self.scheduler = Scheduler(info, prefix_caching=prefix_caching)
-        self.worker, self.inbox = FakeWorker(info), Inbox()
+        self.worker, self.inbox = (
+            (SpeculatingWorker if info.max_drafts else FakeWorker)(info),
+            Inbox(),
+        )
         self.batches, self.queue = [], deque()
         self.tainted = 0
 

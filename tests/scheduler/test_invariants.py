@@ -23,6 +23,7 @@ class Traffic(RuleBasedStateMachine):
         max_num_seqs=st.sampled_from([4, 1, 2]),
         max_num_batched_tokens=st.sampled_from([32, 1, 3, 7]),
         max_logit_rows=st.sampled_from([32, 1, 3]),
+        max_drafts=st.sampled_from([0, 1, 4]),
         prefix_caching=st.sampled_from([True, True, True, False]),
     )
     def start(self, extra_blocks, prefix_caching, **sizes):
@@ -131,7 +132,7 @@ def descendants(block):
 
 TestTraffic = Traffic.TestCase
 TestTraffic.settings = settings(
-    max_examples=600,
+    max_examples=900,
     stateful_step_count=40,
     derandomize=True,
     deadline=None,

@@ -15,9 +15,10 @@ def server():
 
 @pytest.fixture(scope="session")
 def tight_server():
-    """Small steps, a short context, a cache of about 300 tokens, and the other transport."""
+    """Small steps, a short context, a cache of about 300 tokens, msgpack, and no drafts."""
     flags = "--max-num-batched-tokens 24 --max-model-len 128 --kv-cache-memory-bytes 7500000"
     flags += " --transport msgpack --no-enable-prefix-caching --served-model-name tight"
+    flags += " --speculate off"
     with Server(SMOL_135M, *flags.split()) as running:
         yield running
 

@@ -60,6 +60,25 @@ def test_after_preemption(tight_server, alone):
     assert tight_server.metric("vllm:num_preemptions_total") > preemptions
 
 
+@pytest.mark.parametrize("drafter", [[], ["--draft-model", SMOL_135M]], ids=["own copy", "model"])
+def test_with_drafts_in_every_step(drafter, tight_server):
+    """Alone, and in a crowd with preemption, against a server that never drafts."""
+    flags = "--speculate 3 --max-model-len 128 --max-num-batched-tokens 24 --kv-cache-memory-bytes"
+    with Server(SMOL_135M, *flags.split(), 8_000_000 * (1 + bool(drafter)), *drafter) as server:
+        expected = [ask(tight_server, request) for request in REQUESTS]
+        assert [ask(server, request) for request in REQUESTS[:2]] == expected[:2]
+        assert ask_in_a_crowd(server) == expected
+        assert server.metric("vllm:num_preemptions_total") > 0
+        for ending in ({"stop": ["."]}, {}):
+            question = {"messages": "Name one planet.", "max_tokens": 60, **ending}
+            reply, plain = server.chat(**question), tight_server.chat(**question)
+            assert (reply.choices, reply.usage) == (plain.choices, plain.usage)
+            assert reply.choices[0].finish_reason == "stop"
+        accepted = server.metric("vllm:spec_decode_num_accepted_tokens_total")
+        assert 0.3 < accepted / server.metric("vllm:spec_decode_num_draft_tokens_total") < 1
+    assert tight_server.metric("vllm:spec_decode_num_drafts_total") == 0
+
+
 def test_an_early_difference_prevents_reuse(server, tight_server, alone):
     request = {"prompt": STORY.replace("keeper", "cat"), "max_tokens": 2}
     assert ask(server, request) == ask(tight_server, request)

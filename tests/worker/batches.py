@@ -18,7 +18,9 @@ def ints(values):
 
 
 def load(model, **options):
-    return load_runner(WorkerConfig(model, address="", standalone=True, **{"device": "cpu"} | options))
+    return load_runner(
+        WorkerConfig(model, address="", standalone=True, **{"device": "cpu"} | options)
+    )
 
 
 def block_tables(kv_lens, seed=0):
@@ -84,7 +86,9 @@ def sampling_rows(count, device="cpu", **settings):
     dtypes = dict.fromkeys(("temperature", "top_p", "min_p"), torch.float32) | {"seed": torch.int64}
     return SamplingRows(
         **{
-            name: torch.tensor(v, dtype=dtypes.get(name, torch.int32), device=device).expand(count).contiguous()
+            name: torch.tensor(v, dtype=dtypes.get(name, torch.int32), device=device)
+            .expand(count)
+            .contiguous()
             for name, v in values.items()
         }
     )

@@ -1,5 +1,7 @@
 """How many cores and how much memory this process may use, cgroup limits included."""
 
+import ctypes
+import gc
 import math
 import os
 from collections.abc import Iterator
@@ -39,6 +41,12 @@ def available_memory() -> int:
                 available, int(limit) - int(usage.get("anon", usage.get("total_rss", 0)))
             )
     return available
+
+
+def return_freed_memory() -> None:
+    """Loading and compiling free far more than serving will reuse, and glibc would keep it."""
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
 
 
 def _control_groups(controller: str) -> Iterator[Path]:

@@ -1,25 +1,43 @@
 """From a `WorkerConfig` to a runner that is ready for its first step."""
 
+import functools
 import sys
 import time
+from dataclasses import replace
 
 import torch
+from torch import nn
 from tqdm import tqdm
 
-from onward_protocol.control import LoadFormat, WorkerConfig, WorkerInfo
+from onward_protocol.control import LoadFormat, Quantization, WorkerConfig, WorkerInfo
 from onward_protocol.errors import OnwardError
 from onward_protocol.model_files import ModelFiles
 from onward_worker.kernels import dispatch, ops, platforms
 from onward_worker.kernels.operands import CacheShape
-from onward_worker.layers.checkpoint import Checkpoint, RandomCheckpoint, StoredCheckpoint
+from onward_worker.layers.checkpoint import (
+    Checkpoint,
+    RandomCheckpoint,
+    StoredCheckpoint,
+    WeightBits,
+)
 from onward_worker.models.families import identify
 from onward_worker.runner.text import TextRunner
 from onward_worker.sizing import OUT_OF_MEMORY, Sizing, is_out_of_memory
+from onward_worker.speculation.drafters import Drafter, ModelDrafter
+from onward_worker.speculation.speculator import Speculator
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+QUANTIZATION = {
+    None: WeightBits(),
+    Quantization.INT8: WeightBits(gated=8, vocabulary=8, other=8),
+    Quantization.INT4: WeightBits(gated=4, vocabulary=8, other=5),
+}
+_COARSE = WeightBits(gated=4, vocabulary=4, other=4)
+
+Runner = TextRunner | Speculator
 
 
-def load_runner(config: WorkerConfig) -> TextRunner:
+def load_runner(config: WorkerConfig) -> Runner:
     started = time.monotonic()
     platform = platforms.detect(config.device)
     dispatch.use_platform(platform, config.deterministic)
@@ -38,36 +56,73 @@ def load_runner(config: WorkerConfig) -> TextRunner:
     return runner
 
 
-def _load(config: WorkerConfig, platform: platforms.Platform) -> TextRunner:
-    device = torch.device(platform.device_type)
-    files = ModelFiles(config.model, config.revision)
-    family, model_config = identify(files)
-    sizing = Sizing(config, model_config, platform)
-    dtype = choose_dtype(config.dtype, model_config.dtype)
+def _load(config: WorkerConfig, platform: platforms.Platform) -> Runner:
+    target = _Source(config, platform)
+    sizing = Sizing(config, target.config, platform)
+    bits = QUANTIZATION[config.quantization]
+    speculates = config.draft_length != 0 and not config.standalone
+    sources = [target]
+    if speculates and config.draft_model:
+        sources.append(_Source(replace(config, model=config.draft_model, revision=None), platform))
+        if sources[1].config.vocab_size != target.config.vocab_size:
+            raise OnwardError(f"{config.draft_model} and {config.model} differ in vocabulary")
+    models = [source.build(sizing, bits) for source in sources]
+    # Reading weights bounds a CPU's decoding, so there a coarse copy is a cheap drafter.
+    coarse = speculates and platform.recorded and len(models) == 1 and config.quantization is None
+    if coarse and sizing.has_room_for(target.checkpoint.elements):
+        models.append(target.build(sizing, _COARSE, "Making the draft copy"))
 
-    if config.load_format == LoadFormat.DUMMY:
-        checkpoint: Checkpoint = RandomCheckpoint(device, dtype)
-    else:
-        checkpoint = StoredCheckpoint(files, device, dtype)
-    sizing.check_weights(checkpoint.elements * dtype.itemsize)
-    with tqdm(total=checkpoint.elements, desc="Loading weights", unit="", unit_scale=True) as bar:
+    def start(limits: WorkerInfo) -> Runner:
+        caches = [source.allocate_cache(limits.num_blocks) for source in sources]
+        runner = TextRunner(models[0], caches[0], limits, platform, config)
+        if not speculates:
+            return runner
+        drafters: list[Drafter] = [
+            ModelDrafter(
+                TextRunner(model, caches[-1], limits, platform, config), shares_cache=coarse
+            )
+            for model in models[1:]
+        ]
+        return Speculator(runner, drafters, config.draft_length, target.config.end_tokens)
 
-        def on_read(count: int) -> None:
-            # A tied tensor is read twice, and random ones have no total to check beforehand.
-            bar.update(min(count, bar.total - bar.n) if bar.total else count)
-            sizing.check_weights(bar.n * dtype.itemsize)
+    block_bytes = sum(source.allocate_cache(1).nbytes for source in sources)
+    return start(sizing.choose_limits(block_bytes, start))
 
-        checkpoint.on_read = on_read
-        model = family.build(model_config, checkpoint, sizing.context)
 
-    layers, heads = model_config.num_hidden_layers, model_config.kv_heads
-    shape = CacheShape(layers, heads, model_config.head_size, dtype)
+class _Source:
+    """One model's files, from which it can be built at several precisions."""
 
-    def start(limits: WorkerInfo) -> TextRunner:
-        cache = ops.allocate_cache(shape, limits.num_blocks, device)
-        return TextRunner(model, cache, limits, platform, config)
+    def __init__(self, config: WorkerConfig, platform: platforms.Platform) -> None:
+        self._worker, self._device = config, torch.device(platform.device_type)
+        self._files = ModelFiles(config.model, config.revision)
+        self._family, self.config = identify(self._files)
+        self._dtype = choose_dtype(config.dtype, self.config.dtype)
 
-    return start(sizing.choose_limits(ops.allocate_cache(shape, 1, device).nbytes, start))
+    @functools.cached_property
+    def checkpoint(self) -> Checkpoint:
+        """Downloads the weights, so it waits until the settings have been checked."""
+        if self._worker.load_format == LoadFormat.DUMMY:
+            return RandomCheckpoint(self._device, self._dtype)
+        return StoredCheckpoint(self._files, self._device, self._dtype)
+
+    def build(self, sizing: Sizing, bits: WeightBits, task: str = "Loading weights") -> nn.Module:
+        checkpoint = self.checkpoint
+        element_bytes = 1 if bits.other else self._dtype.itemsize
+        sizing.check_weights(checkpoint.elements * element_bytes)
+        with tqdm(total=checkpoint.elements, desc=task, unit="", unit_scale=True) as bar:
+
+            def on_read(count: int) -> None:
+                # A tied tensor is read twice, and random ones have no total to check beforehand.
+                bar.update(min(count, bar.total - bar.n) if bar.total else count)
+                sizing.check_weights(bar.n * element_bytes)
+
+            checkpoint.on_read, checkpoint.bits = on_read, bits
+            return self._family.build(self.config, checkpoint, sizing.context)
+
+    def allocate_cache(self, blocks: int) -> torch.Tensor:
+        config = self.config
+        shape = CacheShape(config.num_hidden_layers, config.kv_heads, config.head_size, self._dtype)
+        return ops.allocate_cache(shape, blocks, self._device)
 
 
 def choose_dtype(wanted: str, stored: str | None = None) -> torch.dtype:

@@ -9,10 +9,11 @@ import torch
 
 from onward_protocol.control import BatchFailure, WorkerConfig, WorkerInfo
 from onward_protocol.endpoint import WorkerEndpoint
+from onward_protocol.errors import ProtocolError
 from onward_protocol.forward import ForwardInput
 from onward_worker import host, sizing
-from onward_worker.loading import load_runner
-from onward_worker.runner.text import Launched, TextRunner
+from onward_worker.loading import Runner, load_runner
+from onward_worker.runner.text import Launched
 
 Answer = Launched | WorkerInfo | BatchFailure
 
@@ -21,6 +22,7 @@ def serve(config: WorkerConfig) -> None:
     torch.set_num_threads(host.thread_count())
     with contextlib.closing(WorkerEndpoint(config.address)) as endpoint, torch.inference_mode():
         runner = load_runner(config)
+        host.return_freed_memory()
         gc.freeze()
         owed: deque[tuple[bytes, Answer]] = deque()
         while True:
@@ -35,10 +37,12 @@ def serve(config: WorkerConfig) -> None:
                 endpoint.answer(client, answer.wait() if isinstance(answer, Launched) else answer)
 
 
-def _launch(runner: TextRunner, batch: ForwardInput) -> Launched | BatchFailure:
+def _launch(runner: Runner, batch: ForwardInput) -> Launched | BatchFailure:
     """An error that a device raises later, from a running step, is fatal to its process."""
     try:
         return runner.launch(batch)
+    except ProtocolError as error:
+        return BatchFailure(batch.meta.batch_id, str(error))
     except Exception as error:
         if sizing.is_out_of_memory(error):
             return BatchFailure(batch.meta.batch_id, sizing.OUT_OF_MEMORY)

@@ -22,6 +22,9 @@ from onward_worker.kernels.operands import (
     Weight,
 )
 
+_MOST_GATHERED_KEYS = 512 * 1024
+"""Enough for every graph. A larger decode step goes one sequence at a time, to bound memory."""
+
 
 @Operation
 def store_tokens(input_ids: Tensor, cells: Tensor, tokens: Tensor) -> None:
@@ -127,7 +130,9 @@ def attention(
     With a window, a query sees only that many keys, its own included.
     """
     host = metadata.host
-    if metadata.meta.forward_type is ForwardType.DECODE and host.query_lens.all():
+    gathered = len(query) * metadata.meta.max_kv_len
+    decoding = metadata.meta.forward_type is ForwardType.DECODE and host.query_lens.all()
+    if decoding and gathered <= _MOST_GATHERED_KEYS:
         return _decode_attention(query, cache, metadata, window)
     output = torch.empty_like(query)
     first_token = first_page = 0
@@ -156,9 +161,8 @@ def _decode_attention(
     offsets = torch.arange(metadata.meta.max_kv_len, device=query.device)
     # Padding repeats the last token, because memory past it may hold NaN.
     held = torch.minimum(offsets, kv_lens - 1)
-    keys, values = cache[metadata.indices[first + held // BLOCK_SIZE], :, held % BLOCK_SIZE].unbind(
-        2
-    )
+    blocks = metadata.indices[first + held // BLOCK_SIZE]
+    keys, values = cache[blocks, :, held % BLOCK_SIZE].unbind(2)
     visible = offsets < kv_lens
     if window is not None and window < metadata.meta.max_kv_len:
         visible &= offsets >= kv_lens - window
@@ -184,9 +188,8 @@ def sample(logits: Tensor, rows: SamplingRows) -> Tensor:
     last = (mass < rows.top_p[:, None] * mass[:, -1:]).sum(1, keepdim=True)
     kept &= (gaps <= sorted_gaps.gather(1, last)) | (rows.top_p[:, None] == 1)
     kept &= weights >= rows.min_p[:, None]
-    drawn = (weights * kept / noise.exponential(rows.seed, rows.row_positions, vocab_size)).argmax(
-        1
-    )
+    draws = noise.exponential(rows.seed, rows.row_positions, vocab_size)
+    drawn = (weights * kept / draws).argmax(1)
     tokens = torch.where(rows.temperature > 0, drawn, logits.argmax(1))
     tokens = torch.where(rows.targets == SAMPLE, tokens, rows.targets)
     return torch.where(logits.isfinite().all(1), tokens, NOT_FINITE).int()

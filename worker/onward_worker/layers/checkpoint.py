@@ -5,6 +5,7 @@ import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -16,11 +17,22 @@ from onward_protocol.model_files import ModelFiles, read_json
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
 
+class WeightBits(NamedTuple):
+    """Integer widths by kind of linear layer. None leaves the format to the platform."""
+
+    gated: int | None = None
+    vocabulary: int | None = None
+    other: int | None = None
+
+
 class Checkpoint(ABC):
     """Hands layers their parameters, and says on which device and in which dtype they run."""
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device, self.dtype = device, dtype
+        self.bits = WeightBits()
+        self.embeddings: dict[str, Tensor] = {}
+        """Shared by the models that are built from this checkpoint."""
         self.elements = 0
         """As many as are known before any is read."""
         self.on_read: Callable[[int], None] = lambda elements: None

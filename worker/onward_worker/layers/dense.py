@@ -1,5 +1,7 @@
 """Layers that treat each token alone."""
 
+from typing import Literal
+
 import torch
 from torch import Tensor, nn
 
@@ -10,10 +12,12 @@ from onward_worker.layers.checkpoint import Checkpoint
 class Embedding(nn.Module):
     def __init__(self, checkpoint: Checkpoint, name: str, vocab_size: int, width: int) -> None:
         super().__init__()
-        table = checkpoint.read(f"{name}.weight", vocab_size, width)
-        # Lookups stay exact, in one of the two types that every platform reads.
-        dtype = torch.bfloat16 if table.dtype == torch.bfloat16 else torch.float32
-        self.table = table.to(dtype, copy=True)
+        if name not in checkpoint.embeddings:
+            table = checkpoint.read(f"{name}.weight", vocab_size, width)
+            # Lookups stay exact, in one of the two types that every platform reads.
+            dtype = torch.bfloat16 if table.dtype == torch.bfloat16 else torch.float32
+            checkpoint.embeddings[name] = table.to(dtype, copy=True)
+        self.table = checkpoint.embeddings[name]
 
     def forward(self, token_ids: Tensor) -> Tensor:
         return ops.embed(self.table, token_ids)
@@ -29,17 +33,23 @@ class Linear(nn.Module):
         outputs: dict[str, int],
         *,
         bias: bool = False,
-        gated: bool = False,
+        kind: Literal["gated", "vocabulary", "other"] = "other",
     ) -> None:
         super().__init__()
 
-        def join(kind: str, *columns: int) -> Tensor:
-            return torch.cat(
-                [checkpoint.read(f"{n}.{kind}", s, *columns) for n, s in outputs.items()]
-            )
+        def join(suffix: str, *columns: int) -> Tensor:
+            parts = [
+                checkpoint.read(f"{name}.{suffix}", n, *columns) for name, n in outputs.items()
+            ]
+            return torch.cat(parts)
 
-        biases = join("bias") if bias else None
-        self.weight = ops.pack_weight(join("weight", inputs), biases, gated, checkpoint.dtype)
+        self.weight = ops.pack_weight(
+            join("weight", inputs),
+            join("bias") if bias else None,
+            kind == "gated",
+            checkpoint.dtype,
+            getattr(checkpoint.bits, kind),
+        )
 
     def forward(self, x: Tensor) -> Tensor:
         return ops.linear(x, self.weight)

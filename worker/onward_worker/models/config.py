@@ -23,6 +23,7 @@ class DecoderConfig(BaseModel):
     hidden_act: Literal["silu"] = "silu"
     rope_parameters: RopeConfig
     dtype: str | None = Field(None, validation_alias=AliasChoices("dtype", "torch_dtype"))
+    eos_token_id: int | list[int] | None = None
     quantization_config: None = None
 
     @property
@@ -33,11 +34,23 @@ class DecoderConfig(BaseModel):
     def head_size(self) -> int:
         return self.head_dim or self.hidden_size // self.num_attention_heads
 
+    @property
+    def window(self) -> int | None:
+        """How many keys a query sees, if not all."""
+        return None
+
+    @property
+    def end_tokens(self) -> frozenset[int]:
+        ids = self.eos_token_id
+        return frozenset([ids] if isinstance(ids, int) else ids or ())
+
     @model_validator(mode="before")
     @classmethod
     def _gather_rope(cls, fields: dict[str, Any]) -> dict[str, Any]:
         """Before transformers 5, these stood at the top level and in `rope_scaling`."""
         nested = fields.get("rope_scaling") or fields.get("rope_parameters") or {}
+        if not isinstance(nested, dict):
+            raise ValueError("rope_scaling and rope_parameters must be objects")
         outer = {
             key: fields[key] for key in ("rope_theta", "partial_rotary_factor") if key in fields
         }

@@ -11,6 +11,7 @@ from onward_protocol.model_files import ModelFiles, read_json
 from onward_worker.layers.checkpoint import Checkpoint
 from onward_worker.models.config import DecoderConfig
 from onward_worker.models.llama import Llama, LlamaConfig
+from onward_worker.models.mistral import MistralConfig
 
 
 class Family(NamedTuple):
@@ -18,7 +19,10 @@ class Family(NamedTuple):
     build: Callable[[Any, Checkpoint, int], nn.Module]
 
 
-FAMILIES = {"LlamaForCausalLM": Family(LlamaConfig, Llama)}
+FAMILIES = {
+    "LlamaForCausalLM": Family(LlamaConfig, Llama),
+    "MistralForCausalLM": Family(MistralConfig, Llama),
+}
 
 
 def identify(files: ModelFiles) -> tuple[Family, DecoderConfig]:

@@ -18,26 +18,21 @@ class LlamaConfig(DecoderConfig):
 class LlamaLayer(nn.Module):
     def __init__(self, config: LlamaConfig, checkpoint: Checkpoint, name: str) -> None:
         super().__init__()
-        width, inner, eps = config.hidden_size, config.intermediate_size, config.rms_norm_eps
-        queries, keys = (
-            heads * config.head_size for heads in (config.num_attention_heads, config.kv_heads)
-        )
-        attention, mlp = f"{name}.self_attn", f"{name}.mlp"
-        qkv = {
-            f"{attention}.q_proj": queries,
-            f"{attention}.k_proj": keys,
-            f"{attention}.v_proj": keys,
-        }
-        gate_up = {f"{mlp}.gate_proj": inner, f"{mlp}.up_proj": inner}
-
+        width, eps = config.hidden_size, config.rms_norm_eps
         self.attention_norm = RMSNorm(checkpoint, f"{name}.input_layernorm", width, eps)
-        self.qkv = Linear(checkpoint, width, qkv, bias=config.attention_bias)
-        self.out = Linear(
-            checkpoint, queries, {f"{attention}.o_proj": width}, bias=config.attention_bias
-        )
         self.mlp_norm = RMSNorm(checkpoint, f"{name}.post_attention_layernorm", width, eps)
-        self.gate_up = Linear(checkpoint, width, gate_up, bias=config.mlp_bias, gated=True)
-        self.down = Linear(checkpoint, inner, {f"{mlp}.down_proj": width}, bias=config.mlp_bias)
+
+        part, bias = f"{name}.self_attn", config.attention_bias
+        queries = config.num_attention_heads * config.head_size
+        keys = config.kv_heads * config.head_size
+        qkv = {f"{part}.q_proj": queries, f"{part}.k_proj": keys, f"{part}.v_proj": keys}
+        self.qkv = Linear(checkpoint, width, qkv, bias=bias)
+        self.out = Linear(checkpoint, queries, {f"{part}.o_proj": width}, bias=bias)
+
+        part, bias, inner = f"{name}.mlp", config.mlp_bias, config.intermediate_size
+        gate_up = {f"{part}.gate_proj": inner, f"{part}.up_proj": inner}
+        self.gate_up = Linear(checkpoint, width, gate_up, bias=bias, kind="gated")
+        self.down = Linear(checkpoint, inner, {f"{part}.down_proj": width}, bias=bias)
 
 
 class Llama(nn.Module):
@@ -51,11 +46,10 @@ class Llama(nn.Module):
         ]
         self.norm = RMSNorm(checkpoint, "model.norm", width, config.rms_norm_eps)
         tied = config.tie_word_embeddings and "lm_head.weight" not in checkpoint
-        self.head = Linear(
-            checkpoint, width, {"model.embed_tokens" if tied else "lm_head": vocab_size}
-        )
+        head = "model.embed_tokens" if tied else "lm_head"
+        self.head = Linear(checkpoint, width, {head: vocab_size}, kind="vocabulary")
         table = rotation_table(config.rope_parameters, config.head_size, max_model_len)
-        self.cos_sin = table.to(checkpoint.device)
+        self.cos_sin, self.window = table.to(checkpoint.device), config.window
 
     def forward(
         self, token_ids: Tensor, caches: list[Tensor], metadata: AttentionMetadata, packing: Packing
@@ -65,7 +59,7 @@ class Llama(nn.Module):
         for layer, cache in zip(self.layers, caches, strict=True):
             qkv = layer.qkv(layer.attention_norm(update, residual))
             query = ops.rotate_and_cache(qkv, self.cos_sin, cache, metadata)
-            attended = ops.attention(query, cache, metadata)
+            attended = ops.attention(query, cache, metadata, self.window)
             if layer is self.layers[-1]:
                 # Every key and value is cached by now, so only rows that need logits go on.
                 attended = ops.rebuild_padding(attended, packing)

@@ -37,6 +37,8 @@ class TextRunner:
         config: WorkerConfig,
     ) -> None:
         self.limits, self._runtime = limits, platform.runtime
+        self.overlaps = platform.is_accelerator
+        """Whether `launch` returns while the step is still running."""
         if platform.is_accelerator:
             self._buffer: StepBuffer = StagedBuffer(limits, cache.device, platform.runtime)
         else:

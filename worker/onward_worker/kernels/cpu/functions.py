@@ -1,6 +1,7 @@
 """Elementary functions on vectors, good to about one part in ten million."""
 
 import math
+from typing import Any
 
 from onward_worker.kernels.cpu.compiler import inline
 from onward_worker.kernels.cpu.primitive import Vector
@@ -35,7 +36,7 @@ def magnitude(x: Vector) -> Vector:
 
 
 @inline
-def to_int16(x: Vector, scale: float) -> Vector:
+def to_int16(x: Vector, scale: Any) -> Vector:
     """Each lane's low half holds `x * scale`, rounded."""
     return bits_of(multiply_add(x, scale, _ROUNDER))
 

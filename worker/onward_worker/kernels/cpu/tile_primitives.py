@@ -48,7 +48,7 @@ def _dot(b: Builder, sums: Value, x: Value, y: Value) -> Value:
     ]
     while len(parts) > 1:
         joined = range(2 * parts[0].type.count)
-        parts = [b.pick(*parts[i : i + 2], joined) for i in range(0, len(parts), 2)]
+        parts = [b.pick(parts[i], parts[i + 1], joined) for i in range(0, len(parts), 2)]
     return parts[0]
 
 

@@ -1,0 +1,129 @@
+"""KL divergence from the float32 transformers model, teacher-forced.
+
+Usage: python bench/accuracy.py [MODEL]
+"""
+
+import copy
+import sys
+from pydoc_data.topics import topics
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from onward_protocol import ForwardInput
+from onward_protocol.control import Quantization, WorkerConfig
+from onward_protocol.model_files import ModelFiles
+from onward_worker.loading import load_runner
+
+_TOKENS = 256
+# Model-written, to stand beside the prose of Python's reference manual.
+_STORY = (
+    "The ferry left at dawn, before the bakery had opened, so Marit crossed the sound hungry. She"
+    " had promised her brother that she would count the seals, and she did, but after forty she"
+    " began to suspect that the same few were swimming round the boat. On the island the path"
+    " climbed through heather to a house whose door had been painted three different blues. Nobody"
+    " answered. A note on the step said that the key was under the third flowerpot, that the stove"
+    " needed patience, and that the goat was not to be believed."
+)
+_CHAT = [
+    {"role": "user", "content": "Why does bread go stale faster in the fridge?"},
+    {
+        "role": "assistant",
+        "content": "Staling is mostly starch recrystallising, not drying out. That happens fastest"
+        " just above freezing, so a fridge speeds it up, while a freezer nearly stops it. Warming"
+        " a slice melts the crystals again, which is why toast from old bread tastes fine.",
+    },
+    {"role": "user", "content": "Write a Python function that returns the median of a list."},
+    {
+        "role": "assistant",
+        "content": "```python\ndef median(values):\n    ordered = sorted(values)\n    middle ="
+        " len(ordered) // 2\n    if len(ordered) % 2:\n        return ordered[middle]\n    return"
+        " (ordered[middle - 1] + ordered[middle]) / 2\n```",
+    },
+]
+
+
+class Accuracy(NamedTuple):
+    kl: float
+    same_top_token: float
+
+
+class Reference:
+    def __init__(self, model: str) -> None:
+        files = ModelFiles(model)
+        for name in ("tokenizer.json", "tokenizer_config.json", "model.safetensors"):
+            files.find(name)
+        self._folder = str(files.folder)
+        tokenizer = AutoTokenizer.from_pretrained(self._folder)
+        texts = [_STORY, tokenizer.apply_chat_template(_CHAT, tokenize=False)]
+        texts += [topics[name] for name in ("execmodel", "exceptions", "types")]
+        self._prompts = [tokenizer.encode(text[:4000])[:_TOKENS] for text in texts]
+        self.positions = sum(map(len, self._prompts))
+        self._model = AutoModelForCausalLM.from_pretrained(self._folder, dtype=torch.float32)
+        self._expected = self._run(self._model).log_softmax(1)
+
+    def of_onward(self, **options: Any) -> Accuracy:
+        runner = load_runner(
+            WorkerConfig(self._folder, "", standalone=True, device="cpu", **options)
+        )
+        batch = ForwardInput.from_prompts(
+            self._prompts, runner.limits.block_size, all_positions=True
+        )
+        return self._score(torch.from_numpy(runner.run(batch).logits))
+
+    def of_bfloat16(self) -> Accuracy:
+        model = AutoModelForCausalLM.from_pretrained(self._folder, dtype=torch.bfloat16)
+        return self._score(self._run(model))
+
+    def of_ggml(self, kind: str) -> Accuracy:
+        """llama.cpp's Q8_0 or Q4_0 arithmetic, simulated. Both keep the output layer in Q8_0."""
+        model = copy.deepcopy(self._model)
+        for layer in model.modules():
+            if isinstance(layer, torch.nn.Linear):
+                rounding = _q4_0 if kind == "Q4_0" and layer is not model.lm_head else _q8_0
+                layer.weight = torch.nn.Parameter(rounding(layer.weight.detach()))
+                layer.register_forward_pre_hook(lambda _, inputs: _q8_0(inputs[0]))
+        return self._score(self._run(model))
+
+    def _run(self, model: Any) -> Tensor:
+        with torch.no_grad():
+            return torch.cat([model(torch.tensor([p])).logits[0].float() for p in self._prompts])
+
+    def _score(self, logits: Tensor) -> Accuracy:
+        expected, actual = self._expected, logits.log_softmax(1)
+        kl = (expected.exp() * (expected - actual)).sum(1).mean()
+        return Accuracy(float(kl), float((expected.argmax(1) == actual.argmax(1)).float().mean()))
+
+
+def _q8_0(values: Tensor) -> Tensor:
+    blocks = values.unflatten(-1, (-1, 32))
+    step = blocks.abs().amax(-1, keepdim=True) / 127
+    return ((blocks / step).nan_to_num().round() * step.half()).flatten(-2)
+
+
+def _q4_0(values: Tensor) -> Tensor:
+    blocks = values.unflatten(-1, (-1, 32))
+    step = blocks.gather(-1, blocks.abs().argmax(-1, keepdim=True)) / -8
+    return ((blocks / step).nan_to_num().round().clamp(max=7) * step.half()).flatten(-2)
+
+
+def main(model: str = "HuggingFaceTB/SmolLM2-360M-Instruct") -> None:
+    reference = Reference(model)
+    rows = {
+        "transformers bfloat16": reference.of_bfloat16(),
+        "onward": reference.of_onward(),
+        "onward float32": reference.of_onward(dtype="float32"),
+        "Q8_0, simulated": reference.of_ggml("Q8_0"),
+        "onward int8": reference.of_onward(quantization=Quantization.INT8),
+        "Q4_0, simulated": reference.of_ggml("Q4_0"),
+        "onward int4": reference.of_onward(quantization=Quantization.INT4),
+    }
+    print(f"{model}, {reference.positions} positions\n\n|Run|KL|Same top token|\n|---|---|---|")
+    for name, (kl, same) in rows.items():
+        print(f"|{name}|{kl:.2e}|{same:.1%}|")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

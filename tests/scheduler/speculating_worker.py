@@ -1,0 +1,42 @@
+"""The real speculator around the fake worker, with a drafter that is often right."""
+
+import random
+from types import SimpleNamespace
+
+from onward_protocol.validation import validate
+from onward_worker.runner.text import Launched
+from onward_worker.speculation.odds import Odds
+from onward_worker.speculation.speculator import Speculator
+from tests.scheduler.fake_worker import FakeWorker, sample
+
+FINISHED = SimpleNamespace(query=lambda: True, synchronize=lambda: None)
+
+
+class LuckyDrafter:
+    def __init__(self):
+        self.random = random.Random(0)
+
+    def chance(self, chain):
+        return self.random.random()
+
+    def extend(self, batch, history, chains):
+        for chain in chains:
+            context = history.tokens[chain.slot, : chain.end].tolist()
+            token = sample(context, int(batch.sampling.seed[chain.index]))
+            chain.extend(history, token if self.random.random() < 0.8 else 3, Odds(0.5))
+
+    def rewind(self, slot, position):
+        pass
+
+
+class SpeculatingWorker(FakeWorker):
+    def __init__(self, info):
+        super().__init__(info)
+        runner = SimpleNamespace(limits=info, launch=lambda b: Launched(self.compute(b), FINISHED))
+        drafter = LuckyDrafter()
+        self.speculator = Speculator(runner, [drafter], info.max_drafts, frozenset())
+        self.speculator._planner.may_draft = lambda: drafter.random.random() < 0.8
+
+    def run(self, batch):
+        validate(batch, self.info)
+        return self.speculator.launch(batch).wait()

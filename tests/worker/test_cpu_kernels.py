@@ -1,0 +1,151 @@
+"""The CPU kernels against the portable reference, and against themselves in other batches."""
+
+import hashlib
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from onward_worker.kernels import cpu, ops
+from onward_worker.kernels.operands import CacheShape
+from onward_worker.layers.rotary import RopeConfig, rotation_table
+from tests.worker.batches import block_tables, metadata_of
+
+EXACT, PACKED = torch.float32, torch.bfloat16
+CPU = torch.device("cpu")
+
+
+def error(actual, expected):
+    return float((actual - expected).norm() / expected.norm().clamp(min=1e-30))
+
+
+def reference_linear(x, matrix, bias=None, gated=False):
+    product = torch.nn.functional.linear(x, matrix, bias)
+    return ops.swiglu.portable(product) if gated else product
+
+
+@pytest.mark.parametrize(
+    ("dtype", "bits", "tolerance"),
+    [(EXACT, None, 1e-5), (PACKED, None, 6e-3), (PACKED, 8, 0.025), (PACKED, 4, 0.3)],
+)
+@settings(max_examples=40)
+@given(
+    rows=st.sampled_from([*range(15), 31, 257, 530]),
+    inputs=st.sampled_from([64, 40, 100, 192, 385, 960]),
+    outputs=st.sampled_from([32, 31, 100]),
+    gated=st.booleans(),
+)
+def test_linear(dtype, bits, tolerance, rows, inputs, outputs, gated):
+    torch.manual_seed(0)
+    x, matrix = torch.randn(rows, inputs), torch.randn(outputs * (1 + gated), inputs)
+    bias = torch.randn(len(matrix))
+    weight = cpu.pack_weight(matrix, bias, gated, dtype, bits)
+    product = cpu.linear(x, weight)
+    assert error(product, reference_linear(x, matrix, bias, gated)) < tolerance
+    assert torch.equal(product[-1:], cpu.linear(x[-1:], weight))
+
+
+@pytest.mark.parametrize("rows", [1, 24])
+@pytest.mark.parametrize("width", [64, 28_672])
+def test_the_largest_possible_sum_does_not_overflow(rows, width):
+    """One value in each 64 becomes 64 equal ones, all of them the largest integer."""
+    x = torch.zeros(rows, width)
+    x[:, ::64] = 3.0
+    matrix = torch.stack([x[0], -x[0]])
+    assert error(cpu.linear(x, cpu.pack_weight(matrix, None, False, PACKED)), x @ matrix.T) < 5e-3
+
+
+def test_outliers_zeros_and_nan_stay_in_their_rows():
+    torch.manual_seed(0)
+    x, matrix = torch.randn(16, 256), torch.randn(40, 256)
+    x[0, 7], x[1], x[2, 9], x[3, 0] = 1e6, 0, torch.nan, torch.inf
+    x[4] *= 1e-20
+    matrix[5] = 0
+    product = cpu.linear(x, cpu.pack_weight(matrix, None, False, PACKED))
+    assert product[2:4].isnan().all()
+    assert not product[1].any()
+    for row in (0, *range(4, 16)):
+        assert error(product[row].double(), (x[row] @ matrix.T).double()) < 6e-3
+
+
+def test_integer_products_are_the_same_on_every_instruction_set():
+    x = torch.arange(21 * 448).remainder(53).sub(20).float().view(21, 448)
+    matrix = torch.arange(40 * 448).remainder(29).sub(14).float().view(40, 448)
+    weight = cpu.pack_weight(matrix, None, False, PACKED)
+    digest = hashlib.sha256(cpu.linear(x, weight).numpy().tobytes()).hexdigest()
+    assert digest[:16] == "DIGEST"
+
+
+def attend(kernels, dtype, shape, sequences, steps, window=None):
+    """Feeds each sequence's rows in these steps, and returns each sequence's output."""
+    heads, kv_heads, head_dim = shape
+    tables = block_tables([len(rows) for rows in sequences])
+    cache = kernels("allocate_cache")(
+        CacheShape(2, kv_heads, head_dim, dtype), tables.max() + 1, CPU
+    )
+    cache.view(torch.float32).fill_(torch.nan)  # What earlier requests may have left.
+    cos_sin = rotation_table(RopeConfig(), head_dim, 1024)
+    done, outputs = [0] * len(sequences), [[] for _ in sequences]
+    for counts in steps:
+        metadata = metadata_of(counts, done, tables)
+        qkv = torch.cat(
+            [rows[d : d + n] for rows, d, n in zip(sequences, done, counts, strict=True)]
+        )
+        query = kernels("rotate_and_cache")(qkv, cos_sin, cache[:, 1], metadata)
+        attended = kernels("attention")(query, cache[:, 1], metadata, window)
+        assert attended.shape == (sum(counts), heads * head_dim)
+        for output, part in zip(outputs, attended.split(counts), strict=True):
+            output.append(part)
+        done = [d + n for d, n in zip(done, counts, strict=True)]
+    return torch.cat([part for output in outputs for part in output])
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(EXACT, 1e-5), (PACKED, 1e-3)])
+@settings(max_examples=30)
+@given(
+    shape=st.sampled_from([(6, 2, 64), (2, 2, 16), (5, 1, 80), (2, 1, 128)]),
+    steps=st.lists(
+        st.lists(st.sampled_from([1, 0, 2, 31, 32, 33, 200]), min_size=3, max_size=3),
+        min_size=1,
+        max_size=4,
+    ).filter(lambda steps: any(map(any, steps))),
+    window=st.sampled_from([None, 1, 40]),
+)
+def test_attention(dtype, tolerance, shape, steps, window):
+    torch.manual_seed(0)
+    lengths = [sum(counts) for counts in zip(*steps, strict=True)]
+    sequences = [2 * torch.randn(n, (shape[0] + 2 * shape[1]) * shape[2]) for n in lengths]
+    tuned = lambda name: getattr(cpu, name)  # noqa: E731
+    portable = lambda name: getattr(ops, name).portable  # noqa: E731
+    chunked = attend(tuned, dtype, shape, sequences, steps, window)
+    assert error(chunked, attend(portable, EXACT, shape, sequences, steps, window)) < tolerance
+    assert torch.equal(chunked, attend(tuned, dtype, shape, sequences, [lengths], window))
+
+
+def test_flat_attention_over_equal_values_does_not_overflow():
+    qkv = torch.cat([torch.zeros(800, 128), torch.ones(800, 64)], dim=1)
+    attended = attend(lambda name: getattr(cpu, name), PACKED, (1, 1, 64), [qkv], [[800]])
+    torch.testing.assert_close(attended, torch.ones(800, 64), atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("rows", [0, 1, 35])
+@pytest.mark.parametrize("width", [7, 64, 100])
+def test_embedding_and_norm(rows, width):
+    table, ids = torch.randn(50, width).bfloat16(), torch.randint(50, (rows,), dtype=torch.int32)
+    residual, weight = cpu.embed(table, ids), torch.randn(width)
+    assert torch.equal(residual, ops.embed.portable(table, ids))
+    for update in (None, torch.randn(rows, width)):
+        reference = residual.clone()
+        expected = ops.add_rms_norm.portable(update, reference, weight, 1e-5, EXACT)
+        torch.testing.assert_close(
+            cpu.add_rms_norm(update, residual, weight, 1e-5, EXACT), expected
+        )
+        assert torch.equal(residual, reference)
+
+
+def test_copy_blocks():
+    cache = cpu.allocate_cache(CacheShape(2, 2, 16, PACKED), 5, CPU).random_(1000)
+    expected = cache[[0, 1, 4, 1, 4]]
+    cpu.copy_blocks(cache, *torch.tensor([[4, 1], [2, 3]], dtype=torch.int32))
+    assert torch.equal(cache, expected)

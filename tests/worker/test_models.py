@@ -1,0 +1,150 @@
+"""Whole models against transformers."""
+
+import dataclasses
+import json
+
+import numpy as np
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from bench.accuracy import Reference
+from onward_protocol import BlockCopy, ForwardInput, OnwardError
+from onward_protocol.control import Quantization
+from onward_protocol.forward import PENDING
+from tests.checkpoints import SMOL_135M, SMOL_360M, save_tiny_llama
+from tests.worker.batches import block_tables, ints, load, make_batch, sampled
+
+LLAMA3_ROPE = {"rope_type": "llama3", "rope_theta": 5e5, "factor": 8.0, "low_freq_factor": 1.0}
+LLAMA3_ROPE |= {"high_freq_factor": 4.0, "original_max_position_embeddings": 64}
+VARIANTS = {
+    "sharded": {"max_shard_size": "50KB"},
+    "tied, float16": {"tie_word_embeddings": True, "dtype": torch.float16},
+    "biases, float32": {"attention_bias": True, "mlp_bias": True, "dtype": torch.float32},
+    "odd sizes": {"hidden_size": 72, "intermediate_size": 101, "head_dim": 24},
+    "llama3 rotation": {"rope_parameters": LLAMA3_ROPE},
+    "linear rotation": {
+        "rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4}
+    },
+}
+PROMPTS = [np.random.default_rng(n).integers(300, size=n).tolist() for n in (70, 1, 33)]
+
+
+def edit_config(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def expected_logits(folder):
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    with torch.no_grad():
+        return torch.cat([model(torch.tensor([prompt])).logits[0] for prompt in PROMPTS]).numpy()
+
+
+def all_logits(runner):
+    return runner.run(ForwardInput.from_prompts(PROMPTS, 32, all_positions=True)).logits.copy()
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    return save_tiny_llama(tmp_path_factory.mktemp("tiny"), vocab_size=300)
+
+
+@pytest.mark.parametrize("variant", [*VARIANTS, "mistral", "older config"])
+def test_logits_match_transformers(tmp_path, variant):
+    save_tiny_llama(tmp_path, vocab_size=300, **VARIANTS.get(variant, {}))
+    if variant == "mistral":
+        edit_config(
+            tmp_path, architectures=["MistralForCausalLM"], model_type="mistral", sliding_window=9
+        )
+    if variant == "older config":
+        scaling = {"type": "linear", "factor": 3.0}
+        edit_config(tmp_path, rope_parameters=None, rope_theta=500.0, rope_scaling=scaling)
+    expected = expected_logits(tmp_path)
+    for device, dtype, tolerance in [
+        ("portable", "float32", 1e-4),
+        ("cpu", "float32", 1e-4),
+        ("cpu", "auto", 0.04),
+    ]:
+        logits = all_logits(load(str(tmp_path), device=device, dtype=dtype))
+        np.testing.assert_allclose(logits, expected, atol=tolerance)
+
+
+@pytest.mark.parametrize("model", [SMOL_135M, SMOL_360M])
+def test_the_accuracy_rule(model):
+    """At most a quarter of the KL divergence of transformers' own bfloat16 run."""
+    reference = Reference(model)
+    assert reference.positions >= 1000
+    assert reference.of_onward().kl <= reference.of_bfloat16().kl / 4
+    if model == SMOL_135M:
+        for ours, theirs in ((Quantization.INT8, "Q8_0"), (Quantization.INT4, "Q4_0")):
+            assert reference.of_onward(quantization=ours).kl <= reference.of_ggml(theirs).kl
+
+
+def test_the_recording_gives_what_eager_launches_give(tiny):
+    assert np.array_equal(all_logits(load(tiny)), all_logits(load(tiny, enforce_eager=True)))
+
+
+@pytest.mark.parametrize("device", ["cpu", "portable"])
+class TestSteps:
+    def test_a_pending_token_survives_other_batches(self, tiny, device):
+        runner, tables = load(tiny, device=device), block_tables([80, 80])
+        [token] = runner.run(
+            sampled(make_batch([PROMPTS[0]], [0], tables[:1]), [0])
+        ).tokens.tolist()
+        runner.run(make_batch([PROMPTS[2]], [0], tables[1:]))
+        steps = [
+            sampled(make_batch([[t]], [70], tables[:1]), [0], num_logprobs=0)
+            for t in (PENDING, token)
+        ]
+        pending, known = (runner.run(step).logprobs.chosen.item() for step in steps)
+        assert pending == known
+
+    def test_a_copied_block_continues_like_its_source(self, tiny, device):
+        runner = load(tiny, device=device)
+        runner.run(make_batch([PROMPTS[0][:20]], [0], [[1]]))
+        both = make_batch([[7], [7]], [20, 20], [[1], [2]])
+        logits = runner.run(
+            dataclasses.replace(both, block_copy=BlockCopy(ints([1]), ints([2])))
+        ).logits
+        np.testing.assert_array_equal(logits[0], logits[1])
+
+    def test_empty_batches_and_stopped_sequences(self, tiny, device):
+        runner = load(tiny, device=device)
+        assert runner.run(ForwardInput.from_prompts([], 32)).logits.shape == (0, 300)
+        assert not runner.run(ForwardInput.from_prompts([[]], 32)).logits.any()
+        logits = runner.run(ForwardInput.from_prompts([[1], [], [2, 3]], 32)).logits
+        assert logits.any(axis=1).tolist() == [True, False, True]
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel, is not supported"),
+        ({"hidden_act": "gelu"}, "hidden_act"),
+        ({"quantization_config": {"bits": 4}}, "quantization_config"),
+        ({"rope_parameters": {"rope_type": "yarn"}}, "rope_type"),
+        ({"rope_scaling": "linear"}, "rope"),
+        ({"num_key_value_heads": 3}, "does not divide"),
+        ({"num_hidden_layers": 3}, "no tensor model.layers.2"),
+        ({"intermediate_size": 64}, "has shape"),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused_by_name(tmp_path, changes, message):
+    save_tiny_llama(tmp_path, vocab_size=300)
+    edit_config(tmp_path, **changes)
+    with pytest.raises(OnwardError, match=message):
+        load(str(tmp_path))
+
+
+def test_a_truncated_checkpoint_is_refused(tmp_path):
+    save_tiny_llama(tmp_path, vocab_size=300)
+    weights = tmp_path / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-100])
+    with pytest.raises(OnwardError, match="cannot read"):
+        load(str(tmp_path))
+
+
+def test_a_device_that_cannot_quantize_says_so(tiny):
+    with pytest.raises(OnwardError, match="cannot run --quantization"):
+        load(tiny, device="portable", quantization=Quantization.INT8)

@@ -1,0 +1,143 @@
+"""Wraps a text runner, and turns its decode steps into draft, validate and accept."""
+
+import copy
+import dataclasses
+import time
+from collections import deque
+
+import numpy as np
+
+from onward_protocol.arrays import I32
+from onward_protocol.errors import ProtocolError
+from onward_protocol.forward import MAX_DRAFTS, PENDING, SAMPLE, Acceptance, BatchMeta, ForwardInput
+from onward_worker.runner.text import Launched, TextRunner
+from onward_worker.speculation.chains import Chain, chunks
+from onward_worker.speculation.drafters import Drafter, TextDrafter
+from onward_worker.speculation.history import History
+from onward_worker.speculation.planner import AutoPlanner, FixedPlanner
+
+
+class Speculator:
+    def __init__(
+        self,
+        runner: TextRunner,
+        models: list[Drafter],
+        draft_length: int | None,
+        end_tokens: frozenset[int],
+    ) -> None:
+        """Without a `draft_length`, it follows measured acceptance and cost."""
+        self.limits = dataclasses.replace(runner.limits, max_drafts=draft_length or MAX_DRAFTS)
+        self._runner, self._history, self._end_tokens = runner, History(self.limits), end_tokens
+        self._drafters = [TextDrafter(self._history), *models]
+        self._planner = (
+            FixedPlanner(self._drafters) if draft_length else AutoPlanner(self._drafters, runner)
+        )
+        self._positions = np.zeros(self.limits.max_num_seqs, np.int32)
+        """Per slot, where its next token goes."""
+        self._newest = np.full(self.limits.max_num_seqs, PENDING, np.int32)
+        """That token, if drafts have left a different one in the device's slot table."""
+        self._unrecorded: deque[tuple[ForwardInput, Launched]] = deque()
+
+    def launch(self, batch: ForwardInput) -> Launched:
+        if batch.speculation is None or batch.sampling is None:
+            return self._runner.launch(batch)
+        sampling, group = batch.sampling, batch.speculation
+        reach, sequences = group.reach, batch.meta.num_sequences
+        for slot in sampling.slots[group.admitted].tolist():
+            self._rewind(slot, 0)
+        batch = self._resolve(batch, sampling.slots, reach)
+        decoding = 0 < len(batch.token_ids) == sequences == np.sum(sampling.targets == SAMPLE)
+        if decoding and not len(group.admitted) and batch.block_copy is None:
+            if self._planner.may_draft():
+                return self._speculate(batch, sampling.slots, reach)
+            self._planner.earn(sequences)
+        launched = self._runner.launch(batch)
+        # The batch's memory is the scheduler's again as soon as it is answered.
+        self._unrecorded.append((batch if launched.is_done() else copy.deepcopy(batch), launched))
+        self._record(wait=False)
+        return launched
+
+    def _resolve(self, batch: ForwardInput, slots: I32, reach: I32) -> ForwardInput:
+        """Move each pending token to its true position."""
+        lens = batch.attention.query_lens
+        if not lens.all():
+            raise ProtocolError("a speculative batch cannot hold a stopped sequence")
+        firsts = lens.cumsum() - lens
+        pending = batch.token_ids[firsts] == PENDING
+        cached = np.where(pending, self._positions[slots], batch.attention.cached_lens)
+        if np.count_nonzero(cached + lens > reach):
+            raise ProtocolError("a pending token lies beyond its sequence's reach")
+        token_ids = batch.token_ids.copy()
+        token_ids[firsts[pending]] = self._newest[slots[pending]]
+        self._positions[slots], self._newest[slots] = cached + lens, PENDING
+        attention = dataclasses.replace(batch.attention, cached_lens=cached)
+        return dataclasses.replace(
+            batch,
+            token_ids=token_ids,
+            positions=((cached - firsts).repeat(lens) + np.arange(len(token_ids))).astype(np.int32),
+            meta=BatchMeta.describe(batch.meta.batch_id, attention),
+            attention=attention,
+        )
+
+    def _speculate(self, batch: ForwardInput, slots: I32, reach: I32) -> Launched:
+        self._record(wait=True)
+        started = time.perf_counter()
+        known = batch.token_ids != PENDING
+        self._history.tokens[slots[known], batch.positions[known]] = batch.token_ids[known]
+        # The token after the last draft needs a place too: its step is already on its way.
+        rooms = np.minimum(reach - batch.positions - 2, self.limits.max_drafts)
+        fields = (range(len(slots)), slots.tolist(), batch.positions.tolist(), rooms.tolist())
+        chains = [Chain(*values) for values in zip(*fields, strict=True)]
+        self._draft(batch, chains)
+
+        spans = [(chain, chain.position, chain.end, chain.end - chain.position) for chain in chains]
+        validate = chunks(batch, self._history, spans)
+        drafted_at = time.perf_counter()
+        launched = self._runner.launch(validate)
+        output = launched.wait()
+        validating = time.perf_counter() - drafted_at
+
+        assert output.tokens is not None
+        samples, first = output.tokens.tolist(), 0
+        kept: list[int] = []
+        accepted = np.zeros(len(chains), np.int32)
+        for chain in chains:
+            count = accepted[chain.index] = chain.settle(samples[first : first + len(chain.drafts)])
+            position, token = chain.position + count + 1, max(samples[first + count], 0)
+            self._history.tokens[chain.slot, position] = self._newest[chain.slot] = token
+            self._positions[chain.slot] = position
+            self._rewind(chain.slot, position)
+            kept += range(first, first + count + 1)
+            first += len(chain.drafts) + 1
+        if len(samples) > len(chains):
+            acceptance = Acceptance(validate.logit_rows - 1, accepted)
+            output = dataclasses.replace(output.take(kept), acceptance=acceptance)
+        self._planner.review(chains, len(kept), time.perf_counter() - started, validating)
+        return launched._replace(output=output)
+
+    def _draft(self, batch: ForwardInput, chains: list[Chain]) -> None:
+        spare_rows = min(self.limits.max_num_batched_tokens, self.limits.max_logit_rows) - len(
+            chains
+        )
+        growing, tokens = chains, self._history.tokens
+        for depth in range(self.limits.max_drafts):
+            growing = [
+                chain
+                for chain in growing
+                if len(chain.drafts) == depth < chain.room
+                and tokens.item(chain.slot, chain.end - 1) not in self._end_tokens
+            ][:spare_rows]
+            if not growing:
+                return
+            for drafter, group in list(self._planner.assign(growing, chains)):
+                drafter.extend(batch, self._history, group)
+                spare_rows -= len(group)
+
+    def _record(self, *, wait: bool) -> None:
+        while self._unrecorded and (wait or self._unrecorded[0][1].is_done()):
+            batch, launched = self._unrecorded.popleft()
+            self._history.record(batch, launched.wait())
+
+    def _rewind(self, slot: int, position: int) -> None:
+        for drafter in self._drafters:
+            drafter.rewind(slot, position)
