@@ -64,7 +64,7 @@ def test_after_preemption(tight_server, alone):
 def test_with_drafts_in_every_step(drafter, tight_server):
     """Alone, and in a crowd with preemption, against a server that never drafts."""
     flags = "--speculate 3 --max-model-len 128 --max-num-batched-tokens 24 --kv-cache-memory-bytes"
-    with Server(SMOL_135M, *flags.split(), 8_000_000 * (1 + bool(drafter)), *drafter) as server:
+    with Server(SMOL_135M, *flags.split(), 6_000_000 * (1 + bool(drafter)), *drafter) as server:
         expected = [ask(tight_server, request) for request in REQUESTS]
         assert [ask(server, request) for request in REQUESTS[:2]] == expected[:2]
         assert ask_in_a_crowd(server) == expected
@@ -75,7 +75,9 @@ def test_with_drafts_in_every_step(drafter, tight_server):
             assert (reply.choices, reply.usage) == (plain.choices, plain.usage)
             assert reply.choices[0].finish_reason == "stop"
         accepted = server.metric("vllm:spec_decode_num_accepted_tokens_total")
-        assert 0.3 < accepted / server.metric("vllm:spec_decode_num_draft_tokens_total") < 1
+        rate = accepted / server.metric("vllm:spec_decode_num_draft_tokens_total")
+        # The model itself, drawing with the same noise, is nearly always right.
+        assert 0.95 < rate <= 1 if drafter else 0.3 < rate < 0.95
     assert tight_server.metric("vllm:spec_decode_num_drafts_total") == 0
 
 

@@ -1,7 +1,5 @@
 """The CPU kernels against the portable reference, and against themselves in other batches."""
 
-import hashlib
-
 import pytest
 import torch
 from hypothesis import given, settings
@@ -67,14 +65,6 @@ def test_outliers_zeros_and_nan_stay_in_their_rows():
     assert not product[1].any()
     for row in (0, *range(4, 16)):
         assert error(product[row].double(), (x[row] @ matrix.T).double()) < 6e-3
-
-
-def test_integer_products_are_the_same_on_every_instruction_set():
-    x = torch.arange(21 * 448).remainder(53).sub(20).float().view(21, 448)
-    matrix = torch.arange(40 * 448).remainder(29).sub(14).float().view(40, 448)
-    weight = cpu.pack_weight(matrix, None, False, PACKED)
-    digest = hashlib.sha256(cpu.linear(x, weight).numpy().tobytes()).hexdigest()
-    assert digest[:16] == "DIGEST"
 
 
 def attend(kernels, dtype, shape, sequences, steps, window=None):

@@ -81,15 +81,21 @@ def test_an_operation_that_is_not_dispatched_fails_the_recording(step):
 PRODUCT = """
 import torch
 from onward_worker.kernels import cpu
-torch.manual_seed(0)
-x, weight = torch.randn(40, 500), cpu.pack_weight(torch.randn(300, 500), None, False, torch.bfloat16)
-print({hash(tuple(cpu.linear(x, weight).view(-1).tolist())) for _ in range(200)})
+x = torch.arange(21 * 448).remainder(53).sub(20).float().view(21, 448)
+matrix = torch.arange(200 * 448).remainder(29).sub(14).float().view(200, 448)
+weight = cpu.pack_weight(matrix, None, False, torch.bfloat16)
+[digest] = {hash(tuple(cpu.linear(x, weight).view(-1).tolist())) for _ in range(200)}
+print(digest)
 """
 
 
-def test_the_thread_count_does_not_change_a_result():
-    [result] = {python("-c", PRODUCT, OMP_NUM_THREADS=threads) for threads in ("1", "7")}
-    assert "," not in result
+@pytest.fixture(scope="module")
+def product_digest():
+    return python("-c", PRODUCT, OMP_NUM_THREADS="1")
+
+
+def test_the_thread_count_does_not_change_a_result(product_digest):
+    assert python("-c", PRODUCT, OMP_NUM_THREADS="7") == product_digest
 
 
 LOOKUP = """
@@ -121,18 +127,21 @@ def test_a_damaged_or_unwritable_cache_costs_only_time(tmp_path):
         ("AVX2", "haswell", "+avx2,+fma"),
         ("portable vectors", "x86-64", "+cmov"),
     ],
+    ids=["vnni", "avx512", "avx2", "portable"],
 )
-def test_narrower_instruction_sets(name, processor, features):
+def test_narrower_instruction_sets(name, processor, features, product_digest):
     if not set(features.split(",")) <= set(TARGET[2].split(",")):
         pytest.skip(f"this processor lacks {name}")
     masked = {"NUMBA_CPU_NAME": processor, "NUMBA_CPU_FEATURES": features}
     tests = Path(__file__).with_name("test_cpu_kernels.py")
-    chosen = "overflow or every_instruction_set or (test_attention and dtype1) or outliers"
-    script = "import sys, pytest; from onward_worker.kernels.cpu.isa import ISA\n"
+    chosen = "overflow or (test_attention and dtype1) or outliers"
+    script = PRODUCT + "import sys, pytest; from onward_worker.kernels.cpu.isa import ISA\n"
     script += (
         f"assert ISA.name == {name!r}; sys.exit(pytest.main(['-q', '{tests}', '-k', {chosen!r}]))"
     )
-    assert " passed" in python("-c", script, **masked)
+    digest, *_, summary = python("-c", script, **masked).splitlines()
+    assert digest == product_digest
+    assert " passed" in summary
 
 
 @pytest.mark.parametrize(

@@ -9,16 +9,16 @@ import torch
 from torch import nn
 from tqdm import tqdm
 
-from onward_protocol.control import LoadFormat, Quantization, WorkerConfig, WorkerInfo
+from onward_protocol.control import LoadFormat, WorkerConfig, WorkerInfo
 from onward_protocol.errors import OnwardError
 from onward_protocol.model_files import ModelFiles
 from onward_worker.kernels import dispatch, ops, platforms
 from onward_worker.kernels.operands import CacheShape
+from onward_worker.layers import formats
 from onward_worker.layers.checkpoint import (
     Checkpoint,
     RandomCheckpoint,
     StoredCheckpoint,
-    WeightBits,
 )
 from onward_worker.models.families import identify
 from onward_worker.runner.text import TextRunner
@@ -27,12 +27,6 @@ from onward_worker.speculation.drafters import Drafter, ModelDrafter
 from onward_worker.speculation.speculator import Speculator
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
-QUANTIZATION = {
-    None: WeightBits(),
-    Quantization.INT8: WeightBits(gated=8, vocabulary=8, other=8),
-    Quantization.INT4: WeightBits(gated=4, vocabulary=8, other=5),
-}
-_COARSE = WeightBits(gated=4, vocabulary=4, other=4)
 
 Runner = TextRunner | Speculator
 
@@ -59,7 +53,11 @@ def load_runner(config: WorkerConfig) -> Runner:
 def _load(config: WorkerConfig, platform: platforms.Platform) -> Runner:
     target = _Source(config, platform)
     sizing = Sizing(config, target.config, platform)
-    bits = QUANTIZATION[config.quantization]
+    bits = formats.WeightBits()
+    if config.quantization:
+        bits = formats.QUANTIZED[config.quantization]
+    elif platform.recorded and config.dtype != "float32":
+        bits = formats.CPU_DEFAULT
     speculates = config.draft_length != 0 and not config.standalone
     sources = [target]
     if speculates and config.draft_model:
@@ -70,7 +68,7 @@ def _load(config: WorkerConfig, platform: platforms.Platform) -> Runner:
     # Reading weights bounds a CPU's decoding, so there a coarse copy is a cheap drafter.
     coarse = speculates and platform.recorded and len(models) == 1 and config.quantization is None
     if coarse and sizing.has_room_for(target.checkpoint.elements):
-        models.append(target.build(sizing, _COARSE, "Making the draft copy"))
+        models.append(target.build(sizing, formats.DRAFT, "Making the draft copy"))
 
     def start(limits: WorkerInfo) -> Runner:
         caches = [source.allocate_cache(limits.num_blocks) for source in sources]
@@ -105,9 +103,11 @@ class _Source:
             return RandomCheckpoint(self._device, self._dtype)
         return StoredCheckpoint(self._files, self._device, self._dtype)
 
-    def build(self, sizing: Sizing, bits: WeightBits, task: str = "Loading weights") -> nn.Module:
+    def build(
+        self, sizing: Sizing, bits: formats.WeightBits, task: str = "Loading weights"
+    ) -> nn.Module:
         checkpoint = self.checkpoint
-        element_bytes = 1 if bits.other else self._dtype.itemsize
+        element_bytes = bits.down / 8 if bits.down else self._dtype.itemsize
         sizing.check_weights(checkpoint.elements * element_bytes)
         with tqdm(total=checkpoint.elements, desc=task, unit="", unit_scale=True) as bar:
 

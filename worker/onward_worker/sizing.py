@@ -43,7 +43,7 @@ class Sizing:
         self.context = config.max_model_len or model.max_position_embeddings
         self._free_at_start = self._free()
 
-    def check_weights(self, size: int) -> None:
+    def check_weights(self, size: float) -> None:
         if size > self._free_at_start:
             raise OnwardError(
                 f"too little memory: loading {self._config.model} needs at least "
@@ -136,7 +136,7 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error).lower()
 
 
-def _megabytes(size: int) -> str:
+def _megabytes(size: float) -> str:
     return f"{max(size, 0) / 1e6:,.1f} MB"
 
 

@@ -5,7 +5,6 @@ import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -13,16 +12,9 @@ from torch import Tensor
 
 from onward_protocol.errors import OnwardError
 from onward_protocol.model_files import ModelFiles, read_json
+from onward_worker.layers.formats import WeightBits
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
-
-
-class WeightBits(NamedTuple):
-    """Integer widths by kind of linear layer. None leaves the format to the platform."""
-
-    gated: int | None = None
-    vocabulary: int | None = None
-    other: int | None = None
 
 
 class Checkpoint(ABC):

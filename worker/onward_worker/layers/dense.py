@@ -1,12 +1,11 @@
 """Layers that treat each token alone."""
 
-from typing import Literal
-
 import torch
 from torch import Tensor, nn
 
 from onward_worker.kernels import ops
 from onward_worker.layers.checkpoint import Checkpoint
+from onward_worker.layers.formats import Kind
 
 
 class Embedding(nn.Module):
@@ -31,9 +30,8 @@ class Linear(nn.Module):
         checkpoint: Checkpoint,
         inputs: int,
         outputs: dict[str, int],
-        *,
+        kind: Kind,
         bias: bool = False,
-        kind: Literal["gated", "vocabulary", "other"] = "other",
     ) -> None:
         super().__init__()
 

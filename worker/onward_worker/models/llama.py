@@ -26,13 +26,13 @@ class LlamaLayer(nn.Module):
         queries = config.num_attention_heads * config.head_size
         keys = config.kv_heads * config.head_size
         qkv = {f"{part}.q_proj": queries, f"{part}.k_proj": keys, f"{part}.v_proj": keys}
-        self.qkv = Linear(checkpoint, width, qkv, bias=bias)
-        self.out = Linear(checkpoint, queries, {f"{part}.o_proj": width}, bias=bias)
+        self.qkv = Linear(checkpoint, width, qkv, "attention", bias)
+        self.out = Linear(checkpoint, queries, {f"{part}.o_proj": width}, "attention", bias)
 
         part, bias, inner = f"{name}.mlp", config.mlp_bias, config.intermediate_size
         gate_up = {f"{part}.gate_proj": inner, f"{part}.up_proj": inner}
-        self.gate_up = Linear(checkpoint, width, gate_up, bias=bias, kind="gated")
-        self.down = Linear(checkpoint, inner, {f"{part}.down_proj": width}, bias=bias)
+        self.gate_up = Linear(checkpoint, width, gate_up, "gated", bias)
+        self.down = Linear(checkpoint, inner, {f"{part}.down_proj": width}, "down", bias)
 
 
 class Llama(nn.Module):
@@ -47,7 +47,7 @@ class Llama(nn.Module):
         self.norm = RMSNorm(checkpoint, "model.norm", width, config.rms_norm_eps)
         tied = config.tie_word_embeddings and "lm_head.weight" not in checkpoint
         head = "model.embed_tokens" if tied else "lm_head"
-        self.head = Linear(checkpoint, width, {head: vocab_size}, kind="vocabulary")
+        self.head = Linear(checkpoint, width, {head: vocab_size}, "vocabulary")
         table = rotation_table(config.rope_parameters, config.head_size, max_model_len)
         self.cos_sin, self.window = table.to(checkpoint.device), config.window
 

@@ -28,8 +28,8 @@ from onward_worker.kernels.cpu.vectors import (
 from onward_worker.kernels.operands import Weight
 
 DEFAULT_BITS = 10
-MAX_ACTIVATION = 2**15 - 2**DEFAULT_BITS
-"""Leaves room in an int16 for an activation plus a weight."""
+MAX_ACTIVATION = 2**15 - 2**12
+"""Leaves room in an int16 for an activation plus a weight of up to 12 bits."""
 _MAX_WEIGHT_NORM = 46_000.0
 """Its square fits an int32. Only rows of some 90,000 inputs are that long."""
 
