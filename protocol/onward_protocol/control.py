@@ -70,8 +70,8 @@ class WorkerInfo:
     block_size: int
     num_blocks: int
     """Including the padding block."""
-    max_idle_blocks: int
-    """Blocks that the prefix cache may keep unused while memory never touched remains."""
+    resident_blocks: int
+    """Once this many have been touched, cached prefixes give way before any more are."""
     max_num_seqs: int
     max_num_batched_tokens: int
     max_logit_rows: int

@@ -34,7 +34,7 @@ class BlockPool:
         all_touched = self._touched == self._limits.num_blocks - 1
         if self._free:
             block = self._free.pop()
-        elif all_touched or len(self._idle) > self._limits.max_idle_blocks:
+        elif all_touched or (self._idle and self._touched >= self._limits.resident_blocks):
             block, _ = self._idle.popitem(last=False)
             block.unlink()
         else:

@@ -20,7 +20,7 @@ def limits(**changes):
         "max_model_len": 256,
         "block_size": 4,
         "num_blocks": 200,
-        "max_idle_blocks": 200,
+        "resident_blocks": 200,
         "max_num_seqs": 8,
         "max_num_batched_tokens": 256,
         "max_logit_rows": 256,

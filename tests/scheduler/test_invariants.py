@@ -19,7 +19,7 @@ class Traffic(RuleBasedStateMachine):
     @initialize(
         block_size=st.sampled_from([3, 4, 1]),
         extra_blocks=st.integers(0, 6),
-        max_idle_blocks=st.sampled_from([99, 0, 2]),
+        resident_blocks=st.sampled_from([99, 0, 2]),
         max_num_seqs=st.sampled_from([4, 1, 2]),
         max_num_batched_tokens=st.sampled_from([32, 1, 3, 7]),
         max_logit_rows=st.sampled_from([32, 1, 3]),

@@ -84,7 +84,7 @@ def test_a_burst_computes_its_common_prefix_once():
 
 
 def test_the_best_of_many_siblings_is_found():
-    rig = Rig(limits(block_size=8, num_blocks=300, max_idle_blocks=300))
+    rig = Rig(limits(block_size=8, num_blocks=300, resident_blocks=300))
     prompts = [[a, b, c, 0, 0] for a in range(5) for b in range(5) for c in range(5)]
     serve(rig, *(generate(n, prompt, 1) for n, prompt in enumerate(prompts)))
     for n, prompt in enumerate(prompts):
@@ -111,13 +111,13 @@ def test_eviction_takes_the_least_recently_used_leaf():
     assert computed(serve(rig, generate(4, [1] * 4 + [3], 1))) == 1
 
 
-def test_memory_is_touched_in_order_and_only_up_to_the_idle_limit():
-    rig = Rig(limits(max_idle_blocks=4))
+def test_memory_is_touched_in_order_and_only_up_to_the_resident_limit():
+    rig = Rig(limits(resident_blocks=4))
     touched = []
     for n in range(25):
         (batch,) = serve(rig, generate(n, [n // 5, n % 5] * 4, 1, first_row=0))
         touched += batch.attention.block_tables[0].tolist()
-    assert list(dict.fromkeys(touched)) == [1, 2, 3, 4, 5, 6]
+    assert list(dict.fromkeys(touched)) == [1, 2, 3, 4]
 
 
 def test_a_full_cache_preempts_the_youngest_without_thrashing():

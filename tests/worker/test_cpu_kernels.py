@@ -122,9 +122,13 @@ def test_flat_attention_over_equal_values_does_not_overflow():
 @pytest.mark.parametrize("rows", [0, 1, 35])
 @pytest.mark.parametrize("width", [7, 64, 100])
 def test_embedding_and_norm(rows, width):
-    table, ids = torch.randn(50, width).bfloat16(), torch.randint(50, (rows,), dtype=torch.int32)
-    residual, weight = cpu.embed(table, ids), torch.randn(width)
-    assert torch.equal(residual, ops.embed.portable(table, ids))
+    table, ids = torch.randn(50, width), torch.randint(50, (rows,), dtype=torch.int32)
+    assert error(cpu.embed(cpu.pack_weight(table, None, False, PACKED), ids), table[ids]) < 3e-3
+    residual, weight = (
+        cpu.embed(cpu.pack_weight(table, None, False, EXACT), ids),
+        torch.randn(width),
+    )
+    assert torch.equal(residual, table[ids])
     for update in (None, torch.randn(rows, width)):
         reference = residual.clone()
         expected = ops.add_rms_norm.portable(update, reference, weight, 1e-5, EXACT)

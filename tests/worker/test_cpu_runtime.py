@@ -29,7 +29,7 @@ from onward_worker.kernels import dispatch, ops, platforms
 assert ops.embed.resolved_in is None and "numba" not in sys.modules
 dispatch.use_platform(platforms.detect("cpu"))
 table, ids = torch.randn(9, 40), torch.arange(900, dtype=torch.int32) % 9
-expected = table.numpy()[ids.numpy()]
+expected, table = table.numpy()[ids.numpy()], ops.pack_weight(table, None, False, torch.float32)
 assert (ops.embed(table, ids).numpy() == expected).all()
 
 resolved = []
@@ -98,24 +98,26 @@ def test_the_thread_count_does_not_change_a_result(product_digest):
     assert python("-c", PRODUCT, OMP_NUM_THREADS="7") == product_digest
 
 
-LOOKUP = """
+STORE = """
 import torch
 from onward_worker.kernels import cpu
-print(cpu.embed(torch.eye(3), torch.tensor([2], dtype=torch.int32)).tolist())
+table = torch.zeros(3, dtype=torch.int32)
+cpu.store_tokens(table, *torch.tensor([[2], [7]], dtype=torch.int32))
+print(table.tolist())
 """
 
 
 def test_a_damaged_or_unwritable_cache_costs_only_time(tmp_path):
-    expected = "[[0.0, 0.0, 1.0]]"
-    assert python("-c", LOOKUP, XDG_CACHE_HOME=str(tmp_path)) == expected
+    expected = "[0, 0, 7]"
+    assert python("-c", STORE, XDG_CACHE_HOME=str(tmp_path)) == expected
     files = list(tmp_path.rglob("*.nbc"))
     assert files
     for file in files:
         content = bytearray(file.read_bytes())
         content[200:900] = bytes(700)  # Machine code, which still unpickles.
         file.write_bytes(content)
-    assert python("-c", LOOKUP, XDG_CACHE_HOME=str(tmp_path)) == expected
-    assert python("-c", LOOKUP, XDG_CACHE_HOME=str(files[0] / "not a folder")) == expected
+    assert python("-c", STORE, XDG_CACHE_HOME=str(tmp_path)) == expected
+    assert python("-c", STORE, XDG_CACHE_HOME=str(files[0] / "not a folder")) == expected
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="masks x86 features")

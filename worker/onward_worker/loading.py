@@ -27,6 +27,7 @@ from onward_worker.speculation.drafters import Drafter, ModelDrafter
 from onward_worker.speculation.speculator import Speculator
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+_COPY_ROWS = 16
 
 Runner = TextRunner | Speculator
 
@@ -41,6 +42,10 @@ def load_runner(config: WorkerConfig) -> Runner:
         if is_out_of_memory(error):
             raise OnwardError(OUT_OF_MEMORY) from error
         raise
+    if platform.recorded:
+        from onward_worker.kernels.cpu import kernel_cache  # Only this platform needs Numba.
+
+        kernel_cache.dismiss_compiler()
     capacity = (runner.limits.num_blocks - 1) * runner.limits.block_size
     print(
         f"onward: loaded {config.model} on {platform.name} in {time.monotonic() - started:.1f} s; "
@@ -75,10 +80,13 @@ def _load(config: WorkerConfig, platform: platforms.Platform) -> Runner:
         runner = TextRunner(models[0], caches[0], limits, platform, config)
         if not speculates:
             return runner
+        # The copy never reads a prompt, so its buffers can be small.
+        rows = min(limits.max_num_batched_tokens, _COPY_ROWS)
+        own = (
+            replace(limits, max_num_batched_tokens=rows, max_logit_rows=rows) if coarse else limits
+        )
         drafters: list[Drafter] = [
-            ModelDrafter(
-                TextRunner(model, caches[-1], limits, platform, config), shares_cache=coarse
-            )
+            ModelDrafter(TextRunner(model, caches[-1], own, platform, config), shares_cache=coarse)
             for model in models[1:]
         ]
         return Speculator(runner, drafters, config.draft_length, target.config.end_tokens)

@@ -18,7 +18,8 @@ OUT_OF_MEMORY = (
     "--max-num-seqs or --max-model-len"
 )
 
-_CPU_TOKENS = 512
+_CPU_TOKENS = 528
+"""Four of the products' row blocks."""
 _ACCELERATOR_TOKENS = 8192
 _ACCELERATOR_LOGIT_ROWS = 4096
 """For a standalone worker, where every token may need a row of the whole vocabulary."""
@@ -113,7 +114,7 @@ class Sizing:
             max_model_len=context,
             block_size=BLOCK_SIZE,
             num_blocks=usable + 1,
-            max_idle_blocks=usable if committed else _blocks(context),
+            resident_blocks=usable if committed else _blocks(context),
             max_num_seqs=config.max_num_seqs,
             max_num_batched_tokens=tokens,
             max_logit_rows=max(config.max_num_seqs, tokens if config.standalone else _LOGIT_ROWS),

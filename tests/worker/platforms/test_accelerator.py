@@ -45,7 +45,7 @@ def test_the_cache_gets_what_the_peak_leaves(
     monkeypatch.setattr(toy, "used_by_others", others)
     limits = load(tiny_model, **OPTIONS | options).limits
     assert limits.num_blocks == (allowed - toy.STEP_BYTES - graphs * toy.GRAPH_BYTES) // BLOCK_BYTES
-    assert limits.max_idle_blocks == limits.num_blocks - 1
+    assert limits.resident_blocks == limits.num_blocks - 1
 
 
 def test_too_small_a_share_is_explained(toy, tiny_model):

@@ -67,7 +67,9 @@ def run_step(model, query_lens, cached, window=None):
     kernels.copy_blocks(empty(3, 2**21, dtype=dtype), slots, slots)
     kernels.store_tokens(input_ids, slots, slots)
     token_ids = kernels.remove_padding(input_ids, packing)
-    residual = kernels.embed(empty(vocab, update.shape[1], dtype=dtype), token_ids)
+    residual = kernels.embed(
+        Weight(empty(vocab, update.shape[1], dtype=dtype), None, False), token_ids
+    )
     for addend in (None, update):
         kernels.add_rms_norm(addend, residual, empty(update.shape[1]), 1e-5, dtype)
     for hidden in (update, residual):

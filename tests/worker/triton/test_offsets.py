@@ -5,7 +5,7 @@ import torch
 
 from onward_worker.kernels import ops
 from onward_worker.kernels import triton as kernels
-from onward_worker.kernels.operands import BLOCK_SIZE, CacheShape
+from onward_worker.kernels.operands import BLOCK_SIZE, CacheShape, Weight
 from tests.worker.batches import metadata_of, packing_of
 from tests.worker.triton.device import DEVICE, assert_close, indices, randn
 
@@ -34,6 +34,8 @@ def test_rows_far_into_a_matrix_are_gathered():
     rows = 2**31 // width + 2
     matrix = torch.empty(rows, width, dtype=torch.float16, device=DEVICE)
     matrix[-1] = randn(width)
-    assert torch.equal(kernels.embed(matrix, indices([rows - 1])), matrix[-1:].float())
+    assert torch.equal(
+        kernels.embed(Weight(matrix, None, False), indices([rows - 1])), matrix[-1:].float()
+    )
     packing = packing_of([rows], [1], device=DEVICE)
     assert torch.equal(kernels.rebuild_padding(matrix, packing), matrix[-1:])

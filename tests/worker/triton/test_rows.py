@@ -26,7 +26,7 @@ every_float = pytest.mark.parametrize("dtype", [torch.float32, torch.float16, to
 @every_float
 @each_shape
 def test_embed(rows, width, dtype):
-    table, token_ids = randn(7, width, dtype=dtype), indices([6, 0, 6][:rows])
+    table, token_ids = Weight(randn(7, width, dtype=dtype), None, False), indices([6, 0, 6][:rows])
     torch.testing.assert_close(
         kernels.embed(table, token_ids), ops.embed.portable(table, token_ids), atol=0, rtol=0
     )

@@ -55,8 +55,9 @@ def _rebuild_padding(given: Inputs) -> Outcome:
 
 
 def _embed(given: Inputs) -> Outcome:
-    table = given.floats(given.sizes.tokens, given.sizes.width, dtype=torch.bfloat16)
-    token_ids = given.ints(len(table), given.sizes.tokens)
+    matrix = given.floats(given.sizes.tokens, given.sizes.width)
+    table = ops.pack_weight(matrix, None, False, given.dtype)
+    token_ids = given.ints(len(matrix), given.sizes.tokens)
     return _once(lambda: ops.embed(table, token_ids), copies=1.5)
 
 
@@ -185,7 +186,7 @@ CHECKS = (
     Check("store_tokens", ("store_tokens",), _store_tokens, tolerance=0),
     Check("remove_padding", ("remove_padding",), _remove_padding, tolerance=0),
     Check("rebuild_padding", ("rebuild_padding",), _rebuild_padding, tolerance=1e-6),
-    Check("embed", ("embed",), _embed, tolerance=0),
+    Check("embed", ("embed",), _embed),
     Check("add_rms_norm", ("add_rms_norm",), _add_rms_norm),
     Check("swiglu", ("swiglu",), _swiglu),
     Check("linear, decode", _PRODUCT, functools.partial(_linear, decode=True)),

@@ -53,8 +53,8 @@ def rebuild_padding(hidden: Tensor, packing: Packing) -> Tensor:
 
 
 @Operation
-def embed(table: Tensor, token_ids: Tensor) -> Tensor:
-    return table[token_ids].float()
+def embed(table: Weight, token_ids: Tensor) -> Tensor:
+    return table.matrix[token_ids].float()
 
 
 @Operation

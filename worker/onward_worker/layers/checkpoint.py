@@ -12,6 +12,7 @@ from torch import Tensor
 
 from onward_protocol.errors import OnwardError
 from onward_protocol.model_files import ModelFiles, read_json
+from onward_worker.kernels.operands import Weight
 from onward_worker.layers.formats import WeightBits
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
@@ -23,8 +24,8 @@ class Checkpoint(ABC):
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device, self.dtype = device, dtype
         self.bits = WeightBits()
-        self.embeddings: dict[str, Tensor] = {}
-        """Shared by the models that are built from this checkpoint."""
+        self.packed: dict[tuple[object, ...], Weight] = {}
+        """By names and bits, so that tied layers and a draft copy share what they can."""
         self.elements = 0
         """As many as are known before any is read."""
         self.on_read: Callable[[int], None] = lambda elements: None

@@ -11,12 +11,7 @@ from onward_worker.layers.formats import Kind
 class Embedding(nn.Module):
     def __init__(self, checkpoint: Checkpoint, name: str, vocab_size: int, width: int) -> None:
         super().__init__()
-        if name not in checkpoint.embeddings:
-            table = checkpoint.read(f"{name}.weight", vocab_size, width)
-            # Lookups stay exact, in one of the two types that every platform reads.
-            dtype = torch.bfloat16 if table.dtype == torch.bfloat16 else torch.float32
-            checkpoint.embeddings[name] = table.to(dtype, copy=True)
-        self.table = checkpoint.embeddings[name]
+        self.table = Linear(checkpoint, width, {name: vocab_size}, "embedding").weight
 
     def forward(self, token_ids: Tensor) -> Tensor:
         return ops.embed(self.table, token_ids)
@@ -36,18 +31,17 @@ class Linear(nn.Module):
         super().__init__()
 
         def join(suffix: str, *columns: int) -> Tensor:
-            parts = [
-                checkpoint.read(f"{name}.{suffix}", n, *columns) for name, n in outputs.items()
-            ]
-            return torch.cat(parts)
+            names = outputs.items()
+            return torch.cat(
+                [checkpoint.read(f"{name}.{suffix}", n, *columns) for name, n in names]
+            )
 
-        self.weight = ops.pack_weight(
-            join("weight", inputs),
-            join("bias") if bias else None,
-            kind == "gated",
-            checkpoint.dtype,
-            getattr(checkpoint.bits, kind),
-        )
+        bits = getattr(checkpoint.bits, kind)
+        if (key := (*outputs, bits)) not in checkpoint.packed:
+            matrix, offsets = join("weight", inputs), join("bias") if bias else None
+            weight = ops.pack_weight(matrix, offsets, kind == "gated", checkpoint.dtype, bits)
+            checkpoint.packed[key] = weight
+        self.weight = checkpoint.packed[key]
 
     def forward(self, x: Tensor) -> Tensor:
         return ops.linear(x, self.weight)

@@ -52,11 +52,11 @@ class Recorded:
 
         self._step, self._buffer = step, buffer
         tensors = buffer.whole(ForwardInput.from_prompts([], block_size=1))
-        self._recording = Recording(lambda: step(tensors), buffer.counters())
+        self.recording = Recording(lambda: step(tensors), buffer.counters())
 
     def run(self, batch: ForwardInput) -> StepResult:
         self._buffer.load(self._step.arrays(batch))
-        return self._recording.replay()
+        return self.recording.replay()
 
 
 class Graphs(Eager):

@@ -36,7 +36,7 @@ class TextRunner:
         platform: Platform,
         config: WorkerConfig,
     ) -> None:
-        self.limits, self._runtime = limits, platform.runtime
+        self.limits, self.cache, self._runtime = limits, cache, platform.runtime
         self.overlaps = platform.is_accelerator
         """Whether `launch` returns while the step is still running."""
         if platform.is_accelerator:
@@ -44,10 +44,10 @@ class TextRunner:
         else:
             self._buffer = StepBuffer(limits, cache.device)
         step = TextStep(model, cache, limits)
-        self._executor = choose_executor(step, self._buffer, platform, config)
+        self.executor = choose_executor(step, self._buffer, platform, config)
         if platform.is_accelerator:
             for batch in trials.warm_up_batches(limits):
-                self._executor.run(batch).logits.float()  # A reply's copy is part of the peak.
+                self.executor.run(batch).logits.float()  # A reply's copy is part of the peak.
             platform.runtime.synchronize()
 
     def run(self, batch: ForwardInput) -> ForwardOutput:
@@ -56,7 +56,7 @@ class TextRunner:
 
     def launch(self, batch: ForwardInput) -> Launched:
         """Like `run`, but an accelerator only queues the step behind those before it."""
-        output = self._report(batch, self._executor.run(batch))
+        output = self._report(batch, self.executor.run(batch))
         finished = self._runtime.Event()
         finished.record()
         return Launched(output, finished)

@@ -2,10 +2,10 @@
 
 from onward_worker.kernels.cpu.attend import attention
 from onward_worker.kernels.cpu.cache import allocate_cache, copy_blocks, rotate_and_cache
+from onward_worker.kernels.cpu.embedding import embed
 from onward_worker.kernels.cpu.products import linear
 from onward_worker.kernels.cpu.rows import (
     add_rms_norm,
-    embed,
     rebuild_padding,
     remove_padding,
     store_tokens,

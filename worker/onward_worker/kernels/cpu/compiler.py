@@ -1,21 +1,13 @@
-"""Compiles kernels with Numba, and keeps them on disk."""
+"""How kernels and their helpers are compiled."""
 
-import functools
-import hashlib
-import os
-import shutil
-import sys
-import zlib
-from collections.abc import Callable, Iterable
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import numba
-from tqdm import tqdm
+from numba import types
 
-from onward_protocol import forward
-from onward_worker.kernels import noise, operands
-from onward_worker.kernels.cpu.isa import TARGET
+Signature = tuple[str | int | None, ...]
+"""Per argument: the element type of a pointer, the value of a constant, or None for an int64."""
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -33,42 +25,14 @@ def subroutine(function: Function) -> Function:
     return cast(Function, numba.njit(**_HELPER_OPTIONS)(function))
 
 
-@functools.cache
-def compile_native(function: Callable[..., None], arguments: tuple[Any, ...]) -> Any:
-    """A C-callable version of `function`, with `address` and `ctypes` attributes."""
-    signature, name = numba.types.void(*arguments), function.__name__.lstrip("_")
-    # A folder each: processes that compile side by side would mix up a shared index.
-    folder = _cache_home() / f"{name}-{zlib.crc32(repr(arguments).encode()):08x}"
-    seal = folder / "checksum"
-    try:
-        # Numba would load damaged machine code, and run it.
-        intact = seal.is_file() and seal.read_bytes() == _checksum(folder.glob("*/*"))
-        if not intact:
-            tqdm.write(
-                f"onward: compiling the {name} kernel, for this and later starts", sys.stderr
-            )
-            if folder.exists():
-                shutil.rmtree(folder)
-        folder.mkdir(parents=True, exist_ok=True)
-        seal.touch()  # Where it cannot write, Numba would choose a folder that can go stale.
-        numba.config.CACHE_DIR = str(folder)
-        compiled = numba.cfunc(signature, cache=True, **_OPTIONS)(function)
-        if not compiled.cache_hits:
-            seal.write_bytes(_checksum(folder.glob("*/*")))
-    except OSError:
-        return numba.cfunc(signature, **_OPTIONS)(function)
-    return compiled
+def compile_kernel(kernel: Callable[..., None], signature: Signature, cache: str | None) -> Any:
+    """A C-callable version, with `address` and `ctypes`. `cache` is the folder that keeps it."""
+    numba.config.CACHE_DIR = cache
+    declared = types.void(*map(_numba_type, signature))
+    return numba.cfunc(declared, cache=cache is not None, **_OPTIONS)(kernel)
 
 
-@functools.cache
-def _cache_home() -> Path:
-    """Named after all that shapes the code, since Numba notices edits to one file only."""
-    constants = (Path(module.__file__ or "") for module in (forward, noise, operands))
-    sources = _checksum([*Path(__file__).parent.glob("*.py"), *constants])
-    digest = hashlib.sha256(repr((sources, TARGET, numba.__version__, sys.version)).encode())
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return home / "onward" / f"kernels-{digest.hexdigest()[:16]}"
-
-
-def _checksum(files: Iterable[Path]) -> bytes:
-    return hashlib.sha256(b"".join(file.read_bytes() for file in sorted(files))).digest()
+def _numba_type(argument: str | int | None) -> Any:
+    if isinstance(argument, str):
+        return types.CPointer(getattr(types, argument))
+    return types.int64 if argument is None else types.literal(argument)

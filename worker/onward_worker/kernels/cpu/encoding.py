@@ -29,7 +29,7 @@ from onward_worker.kernels.cpu.vectors import (
 )
 
 GROUP = 2 * LANES
-_GAIN = math.sqrt(GROUP)
+GAIN = math.sqrt(GROUP)
 """The transform lengthens a row by this factor."""
 
 
@@ -76,7 +76,7 @@ def round_row(
             store(recast(out, np.int16) + i, to_int16(load(rotated + first + i), 1 / step))
         extra += surplus(out, count // 2)
         out += block_stride
-    return np.float32(step / _GAIN), np.int32(extra)
+    return np.float32(step / GAIN), np.int32(extra)
 
 
 @inline

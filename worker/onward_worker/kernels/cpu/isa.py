@@ -35,3 +35,5 @@ ISA = next(candidate for candidate in _SETS if _present.issuperset(candidate.fea
 
 SPARE_ADDERS = TARGET[1] == "znver5" and "avx512vnni" in ISA.features
 """Whether two vector additions can run beside two multiplications, in the same cycle."""
+BYPASS_CACHES = TARGET[1] == "znver5"
+"""Whether non-temporal prefetches are known to stream weights faster."""

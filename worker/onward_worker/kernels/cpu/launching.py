@@ -4,6 +4,7 @@ A kernel is a function `(task, rows, *arguments)` of integers and pointers. A re
 tensors of the largest size, and each replay reads how many of their rows are live.
 """
 
+import itertools
 import math
 import weakref
 from collections import defaultdict
@@ -12,20 +13,19 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 import torch
-from numba import types
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from onward_worker.kernels.cpu import memory, threads
-from onward_worker.kernels.cpu.compiler import compile_native, inline
+from onward_worker.kernels.cpu import kernel_cache, memory, threads
+from onward_worker.kernels.cpu.compiler import inline
 
 Result = TypeVar("Result")
 
 _ELEMENTS = {
-    torch.float32: types.float32,
-    torch.bfloat16: types.uint16,
-    torch.int32: types.int32,
-    torch.int64: types.int64,
+    torch.float32: "float32",
+    torch.bfloat16: "uint16",
+    torch.int32: "int32",
+    torch.int64: "int64",
 }
 _recording: "Recording[Any] | None" = None
 
@@ -43,6 +43,8 @@ class Recording(Generic[Result]):
         global _recording
         self.counters = {tensor.data_ptr(): counter for tensor, counter in live_rows}
         self.rows: list[list[int]] = []
+        self.labels: list[tuple[str, int]] = []
+        """Each launch's kernel, and the bytes that it streams."""
         self.keep_alive: list[object] = []
         self._spare: defaultdict[int, list[memoryview]] = defaultdict(list)
         _recording = self
@@ -51,12 +53,19 @@ class Recording(Generic[Result]):
                 self.result = step()
         finally:
             _recording = None
+        stream = slice(threads.STREAM, threads.STREAM_BYTES + 1)
+        for later, row in itertools.pairwise(reversed(self.rows)):
+            row[stream] = row[stream] if row[threads.STREAM] else later[stream]
         self._launches = np.array(self.rows, np.int64)
 
     def replay(self) -> Result:
         """The same tensors every time, overwritten."""
         threads.run(self._launches)
         return self.result
+
+    def seconds(self) -> list[float]:
+        """How long each launch took in the last replay."""
+        return [nanoseconds / 1e9 for nanoseconds in self._launches[:, threads.NANOSECONDS]]
 
     def borrow(self, size: int) -> memoryview:
         """Launches run in order, so memory may be lent again once its tensor has been dropped."""
@@ -96,23 +105,27 @@ def launch(
     *arguments: Tensor | float | None,
     rows_per_task: int = 1,
     splits: int = 1,
+    streams: Tensor | None = None,
 ) -> None:
     """Run `splits` tasks for every `rows_per_task` live rows of `over`.
 
-    Tensors arrive as pointers, and a float as a pointer to one float32.
+    Tensors arrive as pointers, and a float as a pointer to one float32. `streams` is memory that
+    the tasks read in order, which idle threads may fetch beforehand.
     """
     values = [np.array(a, np.float32) if isinstance(a, float) else a for a in arguments]
     kinds, words = zip(*map(_lower, values), strict=True)
-    address = compile_native(kernel, (types.int64, types.int64, *kinds)).address
+    address = kernel_cache.load(kernel, (None, None, *kinds)).address
     counter = (
         torch.tensor(len(over)) if _recording is None else _recording.counters[over.data_ptr()]
     )
-    row = [address, counter.data_ptr(), rows_per_task, splits, *words]
+    stream = (0, 0) if streams is None else (streams.data_ptr(), streams.nbytes)
+    row = [address, counter.data_ptr(), rows_per_task, splits, *stream, 0, *words]
     row += [0] * (threads.LAUNCH_WORDS - len(row))
     if _recording is None:
         threads.run(np.array([row], np.int64))
         return
     _recording.rows.append(row)
+    _recording.labels.append((kernel.__name__.lstrip("_"), stream[1]))
     for value in values:
         if not isinstance(value, Tensor) or value.data_ptr() not in _recording.counters:
             _recording.keep_alive.append(value)
@@ -123,9 +136,10 @@ def task_rows(task: int, rows: int, rows_per_task: int) -> range:
     return range(task * rows_per_task, min((task + 1) * rows_per_task, rows))
 
 
-def _lower(value: Any) -> tuple[Any, int]:
+def _lower(value: Any) -> tuple[str | int | None, int]:
+    """An argument's entry in the kernel's signature, and the word that is passed."""
     if isinstance(value, Tensor):
-        return types.CPointer(_ELEMENTS[value.dtype]), value.data_ptr()
+        return _ELEMENTS[value.dtype], value.data_ptr()
     if isinstance(value, np.ndarray):
-        return types.CPointer(types.float32), value.ctypes.data
-    return types.literal(int(value)) if isinstance(value, Constant) else types.int64, int(value)
+        return "float32", value.ctypes.data
+    return int(value) if isinstance(value, Constant) else None, int(value)

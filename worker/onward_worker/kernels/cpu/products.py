@@ -14,6 +14,7 @@ from onward_worker.kernels.cpu.primitive import LANES, Pointer
 from onward_worker.kernels.cpu.tile_primitives import ROW_WORDS, UNIT
 from onward_worker.kernels.cpu.tiles import (
     FEW_ROWS,
+    TILE_ROWS,
     crossed_words,
     multiply,
     multiply_packed,
@@ -33,7 +34,7 @@ from onward_worker.kernels.cpu.vectors import (
 )
 from onward_worker.kernels.cpu.weights import MAX_ACTIVATION, PackedWeight
 
-_BLOCK_ROWS = 256
+_BLOCK_ROWS = 132
 """Rows that share one unpacking of the weights, and stay in the core's own cache."""
 _ENCODE_ROWS = 8
 _PREFETCH_BYTES = 6144
@@ -51,7 +52,8 @@ def linear(x: Tensor, weight: PackedWeight) -> Tensor:
     out = output(x, weight.outputs)
     columns = (matrix, Constant(weight.bits), weight.scales, weight.surplus, weight.bias)
     arguments = (*rows, *columns, weight.gated, words, out, weight.outputs)
-    launch(_multiply, x, *arguments, rows_per_task=_BLOCK_ROWS, splits=-(-weight.outputs // LANES))
+    strips = -(-weight.outputs // LANES)
+    launch(_multiply, x, *arguments, rows_per_task=_BLOCK_ROWS, splits=strips, streams=matrix)
     return out
 
 
@@ -97,9 +99,11 @@ def _multiply(
     """One block of rows by 32 outputs. The rows are shared evenly among the blocks."""
     block, strip = divmod(task, -(-outputs // LANES))
     blocks, parts = -(-rows // _BLOCK_ROWS), 1 + gated
-    height = -(-rows // (4 * blocks)) * 4
+    height = -(-rows // (TILE_ROWS * blocks)) * TILE_ROWS
     first = block * height
     count = min(height, rows - first)
+    if count <= 0:
+        return
     x = encoded + first * ROW_WORDS
     sums, unpacked = scratch(matrix, _BLOCK_ROWS * LANES), scratch(matrix, ROW_WORDS * LANES)
     for panel in range(strip * parts, (strip + 1) * parts):
@@ -139,16 +143,17 @@ def _multiply_panel(
     pace = -(-block_bytes // (ROW_WORDS * tile_count(rows)))
     for first in range(0, words, ROW_WORDS):
         count, fresh = min(ROW_WORDS, words - first), first == 0
-        ahead = recast(stored, np.uint8) + _PREFETCH_BYTES
+        ahead = recast(stored, np.uint8) + block_bytes
         pairs, packed = recast(x, np.int32), recast(stored, np.int32)
         if holds_floats(stored):
-            multiply(sums, x, stored, rows, count, 0, fresh, ahead + block_bytes, pace)
+            multiply(sums, x, stored, rows, count, 0, fresh, ahead, pace)
         elif rows <= FEW_ROWS:
+            ahead = recast(stored, np.uint8) + _PREFETCH_BYTES
             multiply_packed(recast(sums, np.int32), pairs, packed, rows, count, bits, fresh, ahead)
         else:
             unpack(recast(unpacked, np.int32), packed, count, bits)
             crossed = crossed_words(x, count)
-            multiply(sums, x, unpacked, rows, count, crossed, fresh, ahead + block_bytes, pace)
+            multiply(sums, x, unpacked, rows, count, crossed, fresh, ahead, pace)
         stored += count // UNIT * bits * LANES
         x += block_stride
     return not holds_floats(stored) and rows > FEW_ROWS

@@ -1,4 +1,4 @@
-"""The kernels that treat one row at a time: gathers, scatters and the norm."""
+"""The kernels that treat one row at a time: padding, the slot table and the norm."""
 
 import math
 
@@ -87,18 +87,6 @@ def _rebuild_padding(
         else:
             for i in range(row_bytes):
                 into[i] = 0
-
-
-def embed(table: Tensor, token_ids: Tensor) -> Tensor:
-    out = output(token_ids, table.shape[1])
-    launch(_embed, out, table, table.shape[1], token_ids, out, rows_per_task=_ROWS)
-    return out
-
-
-def _embed(task: int, rows: int, table: Pointer, width: int, ids: Pointer, out: Pointer) -> None:
-    for row in task_rows(task, rows, _ROWS):
-        for i in range(0, width, LANES):
-            store(out + row * width + i, load(table + ids[row] * width + i, width - i), width - i)
 
 
 def add_rms_norm(

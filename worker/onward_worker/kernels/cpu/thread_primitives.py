@@ -1,7 +1,10 @@
 """Atomic access to int64 counters, and calls to native functions."""
 
+import time
+
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 
 from onward_worker.kernels.cpu.isa import TARGET
 from onward_worker.kernels.cpu.primitive import I32, I64, Builder, Value, primitive
@@ -39,6 +42,14 @@ def pause(b: Builder) -> None:
 @primitive(types.void)
 def yield_core(b: Builder) -> None:
     b.intrinsic("sched_yield", I32)
+
+
+@primitive(types.int64)
+def now(b: Builder) -> Value:
+    """The monotonic clock, in nanoseconds."""
+    clock = cgutils.alloca_once(b, I64, 2)
+    b.intrinsic("clock_gettime", I32, I32(time.CLOCK_MONOTONIC), clock)
+    return b.add(b.mul(b.load(clock), I64(10**9)), b.load(b.gep(clock, [I64(1)])))
 
 
 @primitive(types.void)

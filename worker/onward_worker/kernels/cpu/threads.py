@@ -12,36 +12,43 @@ import threading
 from typing import Any
 
 import numpy as np
-from numba import types
 from numpy.typing import NDArray
 
 from onward_worker import host
-from onward_worker.kernels.cpu.compiler import compile_native, inline
+from onward_worker.kernels.cpu import kernel_cache
+from onward_worker.kernels.cpu.compiler import inline
 from onward_worker.kernels.cpu.primitive import Pointer
 from onward_worker.kernels.cpu.thread_primitives import (
     MAX_ARGUMENTS,
     call,
     exchange,
     increase,
+    now,
     pause,
     publish,
     read,
     yield_core,
 )
-from onward_worker.kernels.cpu.vectors import recast
+from onward_worker.kernels.cpu.vectors import prefetch, recast
 
 # A launch is a row of int64: these fields, then the kernel's arguments.
-_KERNEL, _ROWS_ADDRESS, _ROWS_PER_TASK, _SPLITS, _ARGUMENTS = range(5)
-LAUNCH_WORDS = _ARGUMENTS + MAX_ARGUMENTS
+# STREAM and STREAM_BYTES are the weights that it, or else the next launch with any, will read.
+_KERNEL, _ROWS_ADDRESS, _ROWS_PER_TASK, _SPLITS, STREAM, STREAM_BYTES, NANOSECONDS, ARGUMENTS = (
+    range(8)
+)
+LAUNCH_WORDS = ARGUMENTS + MAX_ARGUMENTS
 
 # The board that threads share, with 128 bytes between words that different threads write.
 _LINE = 16
-_OPEN, _LAUNCH, _ROWS, _RUNNING, _FINISHED, _CLAIMED = 0, 1, 2, 3, _LINE, 2 * _LINE
+_OPEN, _LAUNCH, _ROWS, _RUNNING, _UPCOMING, _UPCOMING_BYTES = range(6)
+_FINISHED, _CLAIMED = _LINE, 2 * _LINE
 
 # _OPEN and each thread's _CLAIMED hold a launch's serial number above a count of tasks.
 _COUNT_BITS = 24
 _COUNT = (1 << _COUNT_BITS) - 1
 
+_WARM_BYTES = 384 << 10
+"""How much of its next weights a waiting helper fetches, well within a core's own cache."""
 _SPINS_BEFORE_YIELDING = 200
 _SPINS_BEFORE_SLEEPING = 5000
 
@@ -54,8 +61,8 @@ class _Pool:
     def __init__(self, threads: int) -> None:
         self._board = np.zeros(_CLAIMED + (threads + 1) * _LINE, np.int64)
         self._shared = (-(-self._board.ctypes.data // 128) * 128, threads)
-        self._lead = compile_native(_lead, (types.int64,) * 4).ctypes
-        self._assist = compile_native(_assist, (types.int64,) * 3).ctypes
+        self._lead = kernel_cache.load(_lead, (None,) * 4).ctypes
+        self._assist = kernel_cache.load(_assist, (None,) * 3).ctypes
         self._lock = threading.Lock()
         self._wakers = {thread: threading.Event() for thread in range(1, threads)}
         for thread in self._wakers:
@@ -79,37 +86,49 @@ def _pool(_process_id: int) -> _Pool:
 
 
 def _lead(board_address: int, threads: int, launches: int, count: int) -> None:
-    board = recast(board_address, np.int64)
+    board, clock = recast(board_address, np.int64), now()
     publish(board + _RUNNING, 1)
     for index in range(count):
         address = launches + index * LAUNCH_WORDS * 8
         launch = recast(address, np.int64)
         rows = recast(launch[_ROWS_ADDRESS], np.int64)[0]
         tasks = -(-rows // launch[_ROWS_PER_TASK]) * launch[_SPLITS]
-        if tasks <= 1:
-            for task in range(tasks):
-                call(launch[_KERNEL], task, rows, launch + _ARGUMENTS)
-            continue
-        board[_LAUNCH], board[_ROWS] = address, rows
-        opened, goal = (board[_OPEN] | _COUNT) + 1 + tasks, board[_FINISHED] + tasks
-        publish(board + _OPEN, opened)
-        _work(board, opened, threads, 0)
-        spins = 0
-        while read(board + _FINISHED) < goal:
-            spins = _relax(spins)
+        if tasks == 1:
+            call(launch[_KERNEL], 0, rows, launch + ARGUMENTS)
+        elif tasks:
+            upcoming = launch + LAUNCH_WORDS if index + 1 < count else launch
+            board[_UPCOMING], board[_UPCOMING_BYTES] = upcoming[STREAM], upcoming[STREAM_BYTES]
+            board[_LAUNCH], board[_ROWS] = address, rows
+            opened, goal = (board[_OPEN] | _COUNT) + 1 + tasks, board[_FINISHED] + tasks
+            publish(board + _OPEN, opened)
+            _work(board, opened, threads, 0)
+            spins = 0
+            while read(board + _FINISHED) < goal:
+                spins = _relax(spins)
+        earlier, clock = clock, now()
+        launch[NANOSECONDS] = clock - earlier
     publish(board + _RUNNING, 0)
 
 
 def _assist(board_address: int, threads: int, thread: int) -> None:
     """Returns once the board has been idle for a few milliseconds."""
     board, seen, spins = recast(board_address, np.int64), 0, 0
+    share = warmed = 0
     while spins < _SPINS_BEFORE_SLEEPING or read(board + _RUNNING):
         opened = read(board + _OPEN)
-        if opened == seen:
-            spins = _relax(spins)
-        else:
+        if opened != seen:
+            upcoming = board[_UPCOMING] + board[_UPCOMING_BYTES] * thread // threads
             _work(board, opened, threads, thread)
+            if upcoming != share:
+                share, warmed = upcoming, 0
             seen, spins = opened, 0
+        elif share and warmed < _WARM_BYTES:
+            # The memory bus would stand idle during the small kernels between two products.
+            for line in range(0, 1024, 64):
+                prefetch(recast(share + warmed + line, np.uint8))
+            warmed += 1024
+        else:
+            spins = _relax(spins)
 
 
 @inline
@@ -131,7 +150,7 @@ def _work(board: Pointer, opened: int, threads: int, thread: int) -> None:
             if exchange(counter, claimed, max(claimed, serial) + count):
                 launch = recast(board[_LAUNCH], np.int64)
                 for step in range(count):
-                    call(launch[_KERNEL], task + step, board[_ROWS], launch + _ARGUMENTS)
+                    call(launch[_KERNEL], task + step, board[_ROWS], launch + ARGUMENTS)
                 done += count
         if done:
             increase(board + _FINISHED, done)

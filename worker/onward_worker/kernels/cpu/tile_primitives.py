@@ -23,7 +23,7 @@ from onward_worker.kernels.cpu.primitive import (
     Value,
     primitive,
 )
-from onward_worker.kernels.cpu.vectors import prefetch
+from onward_worker.kernels.cpu.vectors import prefetch_once
 
 ROW_WORDS = 192
 UNIT = 16
@@ -131,7 +131,7 @@ def add_packed_product(
     lines = 2 * bits.constant
     for k, w in enumerate(_unpacked(b, unit, bits.constant)):
         for line in range(k * lines // UNIT, (k + 1) * lines // UNIT):
-            prefetch(b, b.gep(ahead, [I64(64 * line)]))
+            prefetch_once(b, b.gep(ahead, [I64(64 * line)]))
         tile = add_product(b, tile, b.gep(x, [I64(k)]), w)
     return tile
 

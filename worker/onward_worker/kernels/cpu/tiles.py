@@ -25,7 +25,15 @@ from onward_worker.kernels.cpu.tile_primitives import (
     unpack_unit,
     zero_tile,
 )
-from onward_worker.kernels.cpu.vectors import holds_floats, load, prefetch, recast, splat, total
+from onward_worker.kernels.cpu.vectors import (
+    holds_floats,
+    load,
+    prefetch,
+    prefetch_once,
+    recast,
+    splat,
+    total,
+)
 
 TILE_ROWS = ISA.tile_rows
 _EIGHT, _SIX, _FOUR, _TWO = (min(rows, TILE_ROWS) for rows in (8, 6, 4, 2))
@@ -96,8 +104,8 @@ def _sweep(zeros: Any, row: Any, ahead: Pointer, job: Any) -> tuple[int, Pointer
                     w0, w1 = load(w), load(w + LANES * LANES)
                     tile = add_crossed_product(tile, left + k, w0, left + k + LANES, w1)
                     tile = add_product(tile, left + k + 2 * LANES, load(w + 2 * LANES * LANES))
-                    prefetch(ahead)
-                    prefetch(ahead + 64)
+                    prefetch_once(ahead)
+                    prefetch_once(ahead + 64)
                     ahead += 3 * pace
         for k in range(crossed, words):
             tile = add_product(tile, left + k, load(panel + k * LANES))

@@ -11,6 +11,7 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 
+from onward_worker.kernels.cpu.isa import BYPASS_CACHES
 from onward_worker.kernels.cpu.primitive import (
     F32,
     FLOATS,
@@ -99,9 +100,15 @@ def scratch(b: Builder, like: Value, count: Value) -> Value:
 
 
 @primitive(types.void)
-def prefetch(b: Builder, pointer: Value) -> None:
+def prefetch(b: Builder, pointer: Value, locality: int = 2) -> None:
     address = b.bitcast(pointer, I8.as_pointer())
-    b.intrinsic("llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(2), I32(1))
+    b.intrinsic("llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(locality), I32(1))
+
+
+@primitive(types.void)
+def prefetch_once(b: Builder, pointer: Value) -> None:
+    """For memory that is about to be read once, and need not displace anything in the caches."""
+    prefetch(b, pointer, 0 if BYPASS_CACHES else 2)
 
 
 @primitive(types.void)

@@ -38,6 +38,7 @@ _MAX_WEIGHT_NORM = 46_000.0
 class PackedWeight(Weight):
     """`matrix` is [panels, vectors, 32]. A gated layer's panels alternate, gate first."""
 
+    inputs: int
     outputs: int
     bits: int
     """Vectors stored for each UNIT of words; for float32 that is UNIT."""
@@ -66,7 +67,7 @@ def pack_weight(
         biases[:] = filled.view(parts, -1, LANES).transpose(0, 1).flatten(0, 1)
     # Rounding lengthens an input row by half a step in each direction at most.
     norm = 0.999 * 2**31 / math.sqrt(max(int(squares.max()), 1)) - math.sqrt(2 * words) / 2
-    return PackedWeight(packed, biases, gated, outputs, bits, scales, surplus, norm)
+    return PackedWeight(packed, biases, gated, width, outputs, bits, scales, surplus, norm)
 
 
 def _pack(

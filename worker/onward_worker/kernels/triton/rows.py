@@ -5,15 +5,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from onward_worker.kernels.operands import Weight
 from onward_worker.kernels.triton.compiler import kernel, program
 
 _TILE = 1024
 
 
-def embed(table: Tensor, token_ids: Tensor) -> Tensor:
-    rows, width = len(token_ids), table.shape[1]
-    out = table.new_empty(rows, width, dtype=torch.float32)
-    _embed[rows, triton.cdiv(width, _TILE)](table, token_ids, out, width, _TILE)
+def embed(table: Weight, token_ids: Tensor) -> Tensor:
+    rows, width = len(token_ids), table.matrix.shape[1]
+    out = table.matrix.new_empty(rows, width, dtype=torch.float32)
+    _embed[rows, triton.cdiv(width, _TILE)](table.matrix, token_ids, out, width, _TILE)
     return out
 
 
