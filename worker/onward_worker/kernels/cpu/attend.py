@@ -12,39 +12,33 @@ from torch import Tensor
 
 from onward_worker.kernels.cpu.cache import (
     MAX_KEY,
-    MAX_VALUE,
     encode_head,
     key_words,
     page_parts,
     per_word,
 )
 from onward_worker.kernels.cpu.compiler import inline, subroutine
-from onward_worker.kernels.cpu.functions import LOG2_E, LOWEST, exp2, maximum, to_int16
+from onward_worker.kernels.cpu.functions import LOG2_E
 from onward_worker.kernels.cpu.launching import launch, output
 from onward_worker.kernels.cpu.primitive import LANES, Pointer
+from onward_worker.kernels.cpu.softmax import NO_PEAK, Rows, Span, weigh
 from onward_worker.kernels.cpu.tile_primitives import ROW_WORDS
 from onward_worker.kernels.cpu.tiles import multiply, tile_count
 from onward_worker.kernels.cpu.vectors import (
     holds_floats,
-    lane_ids,
-    largest,
     load,
     multiply_add,
+    prefetch,
     recast,
     scratch,
     splat,
     store,
     to_floats,
-    total,
-    where,
 )
 from onward_worker.kernels.operands import AttentionMetadata
 
 _ROWS = 48
 """Query heads, of neighbouring tokens, that share one pass over their keys."""
-_MAX_WEIGHT = 32767.0
-_MAX_WEIGHT_SUM = 0.999 * 2**31 / MAX_VALUE - ROW_WORDS
-"""With weights that add up to this, plus rounding, a span's values fit an int32."""
 
 
 def attention(
@@ -91,7 +85,7 @@ def _attend(
     next_head = (kv_head + 1) % (heads // group)
     following = sequence if next_head or token + count == tokens else sequences[token + count]
     upcoming = (cache + next_head * head_stride, indices + indptr[following], block_stride)
-    next_pages = (upcoming, indptr[following + 1] - indptr[following])
+    next_pages = (upcoming, np.int64(0), (indptr[following + 1] - indptr[following]) * LANES)
 
     first = (token * heads + kv_head * group) * head_dim
     shape = (count, heads, group, head_dim, window)
@@ -108,121 +102,87 @@ def _page(pages: Any, position: int) -> Pointer:
 def _attend_run(
     query: Pointer, out: Pointer, shape: Any, visible: int, pages: Any, next_pages: Any
 ) -> None:
-    """Consecutive tokens of one sequence, the first of which sees `visible` keys.
-
-    While a span's keys are used its values are prefetched, and then the next span's keys.
-    """
+    """Consecutive tokens of one sequence, the first of which sees `visible` keys."""
     (tokens, heads, group, head_dim, window), cache = shape, pages[0]
-    rows, words, span = tokens * group, key_words(cache, head_dim), ROW_WORDS * per_word(cache)
-    dims, page_words = words * per_word(cache), LANES // per_word(cache)
-    queries, weights = scratch(cache, rows * ROW_WORDS), scratch(cache, rows * ROW_WORDS)
-    scores, sums = scratch(cache, rows * span), scratch(cache, rows * dims)
-    results, scales = scratch(query, rows * dims), scratch(query, 3 * span)
-    query_scales, peaks, masses = scratch(query, rows), scratch(query, rows), scratch(query, rows)
-    decays, steps = scratch(query, rows), scratch(query, rows)
+    count, words, span = tokens * group, key_words(cache, head_dim), ROW_WORDS * per_word(cache)
+    dims = words * per_word(cache)
+    queries, weights = scratch(cache, count * ROW_WORDS), scratch(cache, count * ROW_WORDS)
+    scores, sums = scratch(cache, count * span), scratch(cache, count * dims)
+    results, scales = scratch(query, count * dims), scratch(query, 2 * span)
+    state = scratch(query, 5 * count)
+    rows = Rows(state, state + count, state + 2 * count, state + 3 * count, state + 4 * count)
 
-    for row in range(rows):
-        head = query + (row // group * heads + row % group) * head_dim
+    for row in range(count):
+        head = query + _offset(row, heads, group) * head_dim
         scale = encode_head(head, head_dim, queries + row * ROW_WORDS, MAX_KEY)
-        query_scales[row], peaks[row], masses[row] = (
-            scale * LOG2_E / math.sqrt(head_dim),
-            LOWEST / 2,
-            0,
-        )
+        rows.query_scale[row] = scale * np.float32(LOG2_E / math.sqrt(head_dim))
+        rows.peak[row], rows.mass[row] = NO_PEAK, 0
         for i in range(0, dims, LANES):
             store(results + row * dims + i, splat(0.0))
 
-    kv_len, pace = visible + tokens - 1, 4 * LANES // tile_count(rows)
+    kv_len = visible + tokens - 1
     for start in range(max(visible - window, 0) // span * span, kv_len, span):
-        keys = min(span, kv_len - start)
-        for first in range(0, keys, LANES):
-            page = _page(pages, start + first)
-            values, key_scales, value_scales = page_parts(page, words)
-            ahead = recast(values, np.uint8)
-            multiply(scores + first * rows, queries, page, rows, words, 0, True, ahead, pace)
-            store(scales + first, load(key_scales))
-            store(scales + span + first, load(value_scales))
-
-        for row in range(rows):
-            end = visible + row // group - start
-            seen = (end - window, end)
-            state = (query_scales[row], peaks[row], masses[row])
-            peaks[row], masses[row], decays[row], steps[row] = _weigh(
-                scores + row * LANES,
-                rows,
-                seen,
-                keys,
-                scales,
-                span,
-                state,
-                weights + row * ROW_WORDS,
-            )
-
-        for first in range(0, keys, LANES):
-            values = page_parts(_page(pages, start + first), words)[0]
-            if start + span < kv_len:
-                following = _page(pages, min(start + span + first, kv_len - 1))
-            else:
-                following = _page(next_pages[0], min(first, next_pages[1] * LANES - 1))
-            count = -(-min(LANES, keys - first) // per_word(cache))
-            x = weights + first // per_word(cache)
+        keys = Span(min(span, kv_len - start), scales, scales + span)
+        _score(scores, queries, count, words, pages, start, keys)
+        weigh(scores, count, rows, keys, (visible - start, group, window), weights)
+        following = (pages, start + span, kv_len) if start + span < kv_len else next_pages
+        _gather(sums, weights, count, words, pages, start, keys, following)
+        for row in range(count):
             for i in range(0, dims, LANES):
-                ahead = recast(following + i * page_words, np.uint8)
-                panel = values + i * page_words
-                multiply(sums + i * rows, x, panel, rows, count, 0, first == 0, ahead, pace)
-
-        for row in range(rows):
-            for i in range(0, dims, LANES):
-                added = to_floats(load(sums + i * rows + row * LANES)) * steps[row]
+                added = to_floats(load(sums + i * count + row * LANES)) * rows.step[row]
                 cell = results + row * dims + i
-                store(cell, multiply_add(load(cell), decays[row], added))
+                store(cell, multiply_add(load(cell), rows.decay[row], added))
 
-    for row in range(rows):
-        into = out + (row // group * heads + row % group) * head_dim
+    for row in range(count):
+        into, inverse = out + _offset(row, heads, group) * head_dim, np.float32(1) / rows.mass[row]
         for i in range(0, head_dim, LANES):
-            store(into + i, load(results + row * dims + i) * (1 / masses[row]), head_dim - i)
+            store(into + i, load(results + row * dims + i) * inverse, head_dim - i)
 
 
 @inline
-def _weigh(
-    scores: Pointer,
-    rows: int,
-    seen: tuple[int, int],
-    keys: int,
-    scales: Pointer,
-    span: int,
-    state: Any,
+def _offset(row: int, heads: int, group: int) -> int:
+    """From a run's first query head to this row's."""
+    token, head = divmod(np.uint32(row), np.uint32(group))
+    return int(token * heads + head)
+
+
+@inline
+def _score(
+    scores: Pointer, queries: Pointer, rows: int, words: int, pages: Any, start: int, span: Span
+) -> None:
+    """Queries times a span's keys, while its values are prefetched."""
+    pace = 4 * LANES // tile_count(rows)
+    for first in range(0, span.keys, LANES):
+        page = _page(pages, start + first)
+        values, key_scales, value_scales = page_parts(page, words)
+        ahead = recast(values, np.uint8)
+        multiply(scores + first * rows, queries, page, rows, words, 0, True, ahead, pace)
+        store(span.key_scales + first, load(key_scales))
+        store(span.value_scales + first, load(value_scales))
+
+
+@inline
+def _gather(
+    sums: Pointer,
     weights: Pointer,
-) -> tuple[Any, Any, Any, Any]:
-    """Turn one row's scores for a span into the weights of its values.
-
-    Returns the new peak and softmax mass, the factor on earlier spans, and the weights' scale.
-    """
-    query_scale, old_peak, old_mass = state
-    work, top = scales + 2 * span, splat(LOWEST)
-    for i in range(0, keys, LANES):
-        score = to_floats(load(scores + i * rows)) * (load(scales + i) * query_scale)
-        if i < seen[0] or i + LANES > seen[1]:
-            score = where((seen[0] - i <= lane_ids()) & (lane_ids() < seen[1] - i), score, LOWEST)
-        store(work + i, score)
-        top = maximum(top, score)
-    peak = max(old_peak, largest(top))
-
-    mass = heaviest = weight_sum = splat(0.0)
-    for i in range(0, keys, LANES):
-        share = exp2(load(work + i) - peak)
-        weight = where(share > 0.0, share * load(scales + span + i), 0.0)
-        store(work + i, weight)
-        mass, heaviest, weight_sum = mass + share, maximum(heaviest, weight), weight_sum + weight
-
-    step = np.float32(1)
-    if holds_floats(weights):
-        for i in range(0, keys, LANES):
-            store(weights + i, load(work + i))
-    else:
-        least = total(weight_sum) * np.float32(1 / _MAX_WEIGHT_SUM) + np.float32(1e-36)
-        step = max(least, largest(heaviest) * np.float32(1 / _MAX_WEIGHT))
-        for i in range(0, keys, LANES):
-            store(recast(weights, np.int16) + i, to_int16(load(work + i), np.float32(1) / step))
-    decay = largest(exp2(splat(old_peak - peak)))
-    return peak, old_mass * decay + total(mass), decay, step
+    rows: int,
+    words: int,
+    pages: Any,
+    start: int,
+    span: Span,
+    following: Any,
+) -> None:
+    """Weights times a span's values, while the keys of `following` are prefetched."""
+    next_pages, next_start, next_end = following
+    pace, per = 4 * LANES // tile_count(rows), per_word(sums)
+    for first in range(0, span.keys, LANES):
+        values = page_parts(_page(pages, start + first), words)[0]
+        upcoming = _page(next_pages, min(next_start + first, next_end - 1))
+        for line in range(0, 2 * LANES, LANES // 2):
+            prefetch(page_parts(upcoming, words)[1] + line)
+        # Integer words past the last key meet weights of zero. Floats there could be NaN.
+        count = min(LANES, span.keys - first) if holds_floats(sums) else LANES // per
+        for i in range(0, words * per, LANES):
+            x, offset = weights + first // per, i * LANES // per
+            ahead = recast(upcoming + offset, np.uint8)
+            multiply(sums + i * rows, x, values + offset, rows, count, 0, first == 0, ahead, pace)
