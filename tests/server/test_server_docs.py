@@ -11,7 +11,10 @@ from tests.launch import ONWARD
 
 PAGE = "docs/server.md"
 EXAMPLES = [
-    (code, language) for language in ("python", "bash") for code in examples(PAGE, language)
+    (code, language)
+    for page in (PAGE, "README.md")
+    for language in ("python", "bash")
+    for code in examples(page, language)
 ]
 
 
