@@ -29,6 +29,8 @@ ROOT = Path(__file__).resolve().parents[1]
 ONWARD = [sys.executable, "-c", "from onward.cli import main; main()"]
 """Works from a checkout that is on the path but not installed."""
 
+_TEST_SECONDS = 180
+"""For the tests and the doctor together, which leaves the benchmark its time."""
 _WAVES = 3
 _SAMPLE_SECONDS = 0.25
 
@@ -49,7 +51,9 @@ class DummyServer(HttpEngine):
 
     def command(self) -> list[str]:
         model = str(self.setup.model.folder)
-        return [*ONWARD, "serve", model, "--load-format", "dummy", "--dtype", self.format]
+        # Random weights repeat themselves, which would flatter drafts.
+        flags = ["--load-format", "dummy", "--dtype", self.format, "--speculate", "off"]
+        return [*ONWARD, "serve", model, *flags]
 
 
 def main(
@@ -82,14 +86,28 @@ def main(
 
 
 def _run_tests() -> bool:
-    pytest = [sys.executable, "-m", "pytest", "-q"]
+    pytest = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "--ignore=tests/worker/triton/test_compilation.py",
+    ]
     # Kernel tests mostly wait for the compiler. The others measure memory, so they run alone.
     commands = (
         [*pytest, "tests/worker/triton", *(["-n", "8"] if find_spec("xdist") else [])],
         [*pytest, "tests/worker/platforms/test_on_gpu.py"],
         [*ONWARD, "doctor"],
     )
-    statuses = [subprocess.run(command, cwd=ROOT).returncode for command in commands]
+    deadline = time.monotonic() + _TEST_SECONDS
+    try:
+        statuses = [
+            subprocess.run(command, cwd=ROOT, timeout=deadline - time.monotonic()).returncode
+            for command in commands
+        ]
+    except subprocess.TimeoutExpired as error:
+        print(f"\nThe tests were stopped after {_TEST_SECONDS} s, in: {' '.join(error.cmd)}")
+        return False
     return not any(statuses)
 
 

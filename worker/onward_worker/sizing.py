@@ -14,8 +14,8 @@ from onward_worker.kernels.platforms import Platform
 from onward_worker.models.config import DecoderConfig
 
 OUT_OF_MEMORY = (
-    "the device ran out of memory; lower --gpu-memory-utilization, --max-num-batched-tokens, "
-    "--max-num-seqs or --max-model-len"
+    "the worker ran out of memory; lower --max-num-batched-tokens, --max-num-seqs, "
+    "--max-model-len or, on a GPU, --gpu-memory-utilization"
 )
 
 _CPU_TOKENS = 528
@@ -25,6 +25,8 @@ _ACCELERATOR_LOGIT_ROWS = 4096
 """For a standalone worker, where every token may need a row of the whole vocabulary."""
 _LOGIT_ROWS = 256
 _LEAST_CONTEXT = 256
+_LEAST_PAIR_BYTES = 4
+"""One element of a key and one of a value, in 16 bits."""
 _CPU_CACHE_SHARE = 0.5
 """Of the memory left once the weights are loaded."""
 _HEADROOM = 0.97
@@ -41,8 +43,11 @@ class Sizing:
                 f"{model.max_position_embeddings} tokens"
             )
         self._config, self._model, self._platform = config, model, platform
-        self.context = config.max_model_len or model.max_position_embeddings
         self._free_at_start = self._free()
+        # The rotary table is built for this context before the cache is sized.
+        token_bytes = model.num_hidden_layers * model.kv_heads * model.head_size * _LEAST_PAIR_BYTES
+        affordable = max(self._free_at_start // token_bytes, _LEAST_CONTEXT)
+        self.context = config.max_model_len or min(model.max_position_embeddings, affordable)
 
     def check_weights(self, size: float) -> None:
         if size > self._free_at_start:
@@ -134,7 +139,9 @@ class Sizing:
 
 def is_out_of_memory(error: BaseException) -> bool:
     """Libraries and vendors report it as a plain RuntimeError."""
-    return isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error).lower()
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(
+        phrase in str(error).lower() for phrase in ("out of memory", "can't allocate memory")
+    )
 
 
 def _megabytes(size: float) -> str:

@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from onward_protocol import OnwardError
 from onward_protocol.control import WorkerConfig
 from onward_protocol.forward import PENDING
-from onward_worker import service
+from onward_worker import service, sizing
 from onward_worker.kernels import ops, platforms
 from onward_worker.runner.tensors import StagedBuffer
 from tests.worker.batches import block_tables, load, make_batch, sampled
@@ -59,8 +59,26 @@ def exhausted(*_):
 
 def test_running_out_of_memory_at_the_start_is_one_line(toy, tiny_model, monkeypatch):
     monkeypatch.setattr(ops.sample, "portable", exhausted)
-    with pytest.raises(OnwardError, match=r"^the device ran out of memory; lower --gpu.*len$"):
+    with pytest.raises(OnwardError, match=r"^the worker ran out of memory; lower .*utilization$"):
         load(tiny_model, **OPTIONS)
+
+
+@pytest.mark.parametrize("allocate", [torch.empty, np.empty, bytearray])
+def test_the_hosts_allocators_are_recognized_when_they_refuse(allocate):
+    with pytest.raises((RuntimeError, MemoryError)) as caught:
+        allocate(2**58)
+    assert sizing.is_out_of_memory(caught.value)
+    assert not sizing.is_out_of_memory(RuntimeError("shapes differ"))
+
+
+@pytest.mark.parametrize(("wanted", "expected"), [(None, 100_000), (5000, 5000)])
+def test_a_vast_context_is_capped_before_anything_is_built(toy, wanted, expected):
+    gc.collect()  # Other tests' graphs.
+    model = SimpleNamespace(
+        max_position_embeddings=10_000_000, num_hidden_layers=5, kv_heads=2, head_size=25
+    )
+    config = WorkerConfig("", "", max_model_len=wanted)
+    assert sizing.Sizing(config, model, platforms.detect("toy")).context == expected
 
 
 def test_a_step_is_one_copy_of_the_used_part(toy, tiny_model):
@@ -135,7 +153,7 @@ def test_running_out_of_memory_in_a_step_fails_that_batch_alone(toy, tiny_model,
 
     events = serve_script(tiny_model, monkeypatch, [too_large, decode([3])])
     failure, output = (event for event in events if event != "launch")
-    assert failure.reason.startswith("the device ran out of memory")
+    assert failure.reason.startswith("the worker ran out of memory")
     assert len(output.tokens) == 1
 
 

@@ -56,14 +56,14 @@ def runners(toy, tiny_model):
 def test_every_bucket_is_captured_at_the_start_largest_first_in_one_pool(toy, tiny_model):
     load_toy(tiny_model)
     sizes, pools = zip(*(entry[1:] for entry in toy.log if entry[0] == "capture"), strict=True)
-    assert sizes == (40, 32, 16, 8, 4, 2, 1)
+    assert sizes == (64, 48, 32, 16, 8, 4, 2, 1)
     assert len(set(pools)) == 1
 
 
 @pytest.mark.parametrize(
     ("options", "expected"),
     [
-        ({}, [1, 8, 16, 18]),
+        ({}, [1, 8, 16, 32]),
         ({"exact_graph_sizes": True}, [1, 5, 9, 17]),
         ({"enforce_eager": True}, []),
     ],
@@ -124,6 +124,16 @@ def test_short_chunks_replay_as_decode_rows_and_sample_as_single_steps_do(toy, r
     check()
 
 
+def test_graphs_take_more_rows_than_there_are_sequences(toy, tiny_model):
+    runners = [load_toy(tiny_model, max_num_seqs=4, enforce_eager=eager) for eager in (False, True)]
+    tables = block_tables([128] * 4)
+    fill(runners, [112] * 4, tables)
+    toy.log.clear()
+    batch = make_batch([range(start, start + 16) for start in range(4)], [112] * 4, tables)
+    assert_same(*(runner.run(batch) for runner in runners))
+    assert replays(toy) == [64]
+
+
 def test_logits_and_block_copies_go_through_graphs(toy, runners):
     fill(runners, [20], ints([[1]]))
     batch = make_batch([[3], [4], [3]], [20] * 3, [[1], [2], [3]])
@@ -167,10 +177,10 @@ def test_a_launch_waits_only_for_the_copy_of_two_steps_before(toy, runners):
 
 def test_a_capture_failure_is_reported(toy, tiny_model, monkeypatch):
     monkeypatch.setattr(ops.embed, "portable", _reads)
-    with pytest.raises(OnwardError, match=r"graph of 40 tokens .*--enforce-eager.* not permitted"):
+    with pytest.raises(OnwardError, match=r"graph of 64 tokens .*--enforce-eager.* not permitted"):
         load_toy(tiny_model)
 
 
 def _reads(table, token_ids):
     assert torch.all(token_ids >= 0)
-    return table[token_ids].float()
+    return table.matrix[token_ids].float()

@@ -7,6 +7,7 @@ import torch
 from onward_protocol import OnwardError
 from onward_protocol.forward import PENDING
 from tests.worker.batches import block_tables, load, make_batch, sampled
+from tests.worker.platforms.test_speculating import generate
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
 
@@ -38,6 +39,14 @@ def test_queued_graphs_equal_eager_steps(config_only, options, tolerance):
     for output, expected in zip(outputs, map(eager.run, steps()), strict=True):
         assert output.tokens.tolist() == expected.tokens.tolist()
         assert np.abs(output.logprobs.chosen - expected.logprobs.chosen).max() <= tolerance
+
+
+def test_speculation_changes_no_token_when_deterministic(tmp_path):
+    (plain, _), (auto, _), (fixed, stats) = (
+        generate(tmp_path, deterministic=True, draft_length=length) for length in (0, None, 5)
+    )
+    assert plain == auto == fixed
+    assert stats.accepted_tokens > 0
 
 
 def test_no_step_waits_for_the_stream(config_only):

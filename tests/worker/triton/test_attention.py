@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from onward_worker.kernels import ops
 from onward_worker.kernels import triton as kernels
-from onward_worker.kernels.triton import attend, deterministic
+from onward_worker.kernels.triton import attend, deterministic, paged
 from tests.worker.batches import metadata_of
 from tests.worker.triton.device import (
     DEVICE,
@@ -96,6 +96,24 @@ def test_decode_trusts_only_the_lengths_on_the_device():
     expected = ops.attention.portable(query, cache, metadata)
     assert_close(kernels.attention(query, cache, replayed), expected)
     assert_close(deterministic.attention(query, cache, replayed), expected)
+
+
+@pytest.mark.parametrize("window", [None, 150])
+@pytest.mark.parametrize(("new", "cached"), [([1, 1, 1], [3, 300, 70]), ([1, 1, 5], [3, 300, 0])])
+def test_only_a_long_context_is_split_in_a_crowd(monkeypatch, new, cached, window):
+    masses, merge = [], paged._merge
+
+    class Watch:
+        def __getitem__(self, grid):
+            return lambda *args: masses.append(args[1]) or merge[grid](*args)
+
+    monkeypatch.setattr(paged, "_merge", Watch())
+    for module in (attend, paged):
+        monkeypatch.setattr(module, "KEYS_PER_SPLIT", 100)
+    for kind in ("_DECODE", "_APPEND"):
+        monkeypatch.setattr(attend, kind, (paged.LEAST_TILE, 1))  # One program is a crowd.
+    check(*attention_operands(new, cached, (1, 1, 16)), window)
+    assert masses[0].isfinite().sum(1).tolist() == [1, 2 if window else 4, *[1] * new[2]]
 
 
 def test_a_nan_reaches_its_own_sequence_only():

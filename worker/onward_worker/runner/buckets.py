@@ -17,12 +17,20 @@ from onward_protocol.forward import (
 
 _LARGEST = 512
 """Beyond this the device is busy for longer than Python takes to launch the step."""
+_VALIDATION_ROWS = 64
+"""Graphs reach this far however few the sequences, because each draft is a row."""
 _LONGEST_CHUNK = 16
 """As decode rows, a chunk reads its context once for each of its tokens."""
 
 
+def most_sequences(limits: WorkerInfo) -> int:
+    """In any step, counting the one-token sequences that `as_decode` makes."""
+    rows = min(limits.max_logit_rows, limits.max_num_batched_tokens, _VALIDATION_ROWS)
+    return max(limits.max_num_seqs, rows)
+
+
 def sizes(limits: WorkerInfo, exact: bool) -> list[int]:
-    largest = min(limits.max_num_seqs, limits.max_num_batched_tokens, _LARGEST)
+    largest = min(most_sequences(limits), limits.max_num_batched_tokens, _LARGEST)
     smaller = range(1, largest) if exact else [1, 2, 4, 8, *range(16, largest, 16)]
     return [*(size for size in smaller if size < largest), largest]
 

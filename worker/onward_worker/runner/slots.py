@@ -9,7 +9,7 @@ import torch
 
 from onward_protocol.control import WorkerInfo
 from onward_protocol.forward import PENDING, SAMPLE, ForwardInput
-from onward_worker.runner import derive
+from onward_worker.runner import buckets, derive
 
 
 class SlotTable:
@@ -17,7 +17,7 @@ class SlotTable:
 
     def __init__(self, limits: WorkerInfo, device: torch.device) -> None:
         self.first_spare, self._width = limits.max_num_seqs, limits.max_num_batched_tokens
-        shape = (2 * limits.max_num_seqs + 1, self._width)
+        shape = (self.first_spare + buckets.most_sequences(limits) + 1, self._width)
         self.input_ids = torch.empty(shape, dtype=torch.int32, device=device)
         self.input_ids[:, 0] = 0
         self.nowhere = self.input_ids.numel() - 1

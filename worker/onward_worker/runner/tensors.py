@@ -15,6 +15,7 @@ from onward_protocol.arrays import aligned
 from onward_protocol.control import WorkerInfo
 from onward_protocol.forward import ForwardInput
 from onward_worker.kernels.operands import AttentionMetadata, Packing, SamplingRows
+from onward_worker.runner.buckets import most_sequences
 from onward_worker.runner.derive import Arrays
 
 _DTYPES = {
@@ -38,7 +39,7 @@ class StepTensors:
 
 
 def _capacities(limits: WorkerInfo) -> dict[str, int]:
-    sequences = limits.max_num_seqs
+    sequences = most_sequences(limits)
     per_row = [field.name for field in dataclasses.fields(SamplingRows)]
     per_token = ["token_ids", "token_cells", "positions", "cache_slots", "batch_id_per_token"]
     bounds = ["cu_seqlens_q", "cu_seqlens_q_output", "cu_seqlens_kv", "indptr"]

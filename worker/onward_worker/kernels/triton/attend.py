@@ -9,12 +9,19 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from onward_protocol.forward import ForwardType
 from onward_worker.kernels.operands import BLOCK_SIZE, AttentionMetadata
-from onward_worker.kernels.triton.paged import LEAST_TILE, choose_tiling, paged_attention
+from onward_worker.kernels.triton.paged import (
+    KEYS_PER_SPLIT,
+    LEAST_TILE,
+    choose_tiling,
+    paged_attention,
+)
 
 LONG_PROMPT = 2048
 """From here on, torch's flash attention repays a copy of the keys and a launch per prompt."""
 
 _MAX_SPLITS = 32
+_MAX_PARTIALS = 16384
+"""Tokens times splits. Keeps the splits' results below the memory that a full step needs anyway."""
 # Rows in a tile, and programs that fill a large GPU. Decode waits on memory and needs many more.
 _DECODE = (LEAST_TILE, 1024)
 _APPEND = (128, 256)
@@ -31,7 +38,11 @@ def attention(
     programs = max(tiling.row_tiles(query, metadata) * cache.shape[-2], 1)
     # A graph replays this choice at other lengths, where any number of splits is still right.
     splits = min(enough // programs, triton.cdiv(meta.max_kv_len, 2 * tiling.keys), _MAX_SPLITS)
-    return paged_attention(query, cache, metadata, window, tiling, max(splits, 1))
+    long_splits = 1
+    if meta.forward_type in (ForwardType.DECODE, ForwardType.MIXED):
+        wanted = triton.cdiv(min(meta.max_kv_len, window or meta.max_kv_len), KEYS_PER_SPLIT)
+        long_splits = min(wanted, _MAX_SPLITS, _MAX_PARTIALS // max(len(query), 1))
+    return paged_attention(query, cache, metadata, window, tiling, max(splits, 1), long_splits)
 
 
 def _suits_flash(

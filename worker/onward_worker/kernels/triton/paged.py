@@ -20,6 +20,9 @@ from onward_worker.kernels.triton.compiler import inline, kernel, pipeline_stage
 LEAST_TILE = 16
 """`tl.dot` takes no shorter side."""
 
+KEYS_PER_SPLIT = 16384
+"""Beyond this, one sequence would hold up a whole crowd."""
+
 _NO_WINDOW = 2**30
 _SEARCH_TILE = tl.constexpr(256)
 
@@ -52,8 +55,11 @@ def paged_attention(
     metadata: AttentionMetadata,
     window: int | None,
     tiling: Tiling,
-    splits: int,
+    least_splits: int,
+    long_splits: int = 1,
 ) -> Tensor:
+    """A sequence uses more than `least_splits`, up to `long_splits`, only if it is very long."""
+    splits = max(least_splits, long_splits)
     (tokens, heads, head_dim), kv_heads = query.shape, cache.shape[-2]
     out = query.new_empty(tokens, heads * head_dim)
     merged = tokens * heads if splits > 1 else 0
@@ -71,6 +77,8 @@ def paged_attention(
         log_masses,
         len(metadata.cu_seqlens_q) - 1,
         min(window or _NO_WINDOW, _NO_WINDOW),
+        least_splits,
+        SPLIT_KEYS=KEYS_PER_SPLIT,
         SCALE=math.log2(math.e) / math.sqrt(head_dim),
         BLOCK_STRIDE=cache.stride(0),
         KV_HEADS=kv_heads,
@@ -100,6 +108,8 @@ def _attend(
     log_masses: tl.tensor,
     sequences: int,
     window: int,
+    least_splits: int,
+    SPLIT_KEYS: tl.constexpr,
     SCALE: tl.constexpr,
     BLOCK_STRIDE: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -126,18 +136,23 @@ def _attend(
     token = first_token + row // GROUP
     live, position = token < end_token, (kv_len - stop + token)[:, None]
     head = (token.to(tl.int64) * KV_HEADS + kv_head) * GROUP + row % GROUP
-    in_tile = live[:, None] & (dim < HEAD_DIM)
-    queries = tl.load(query + head[:, None] * HEAD_DIM + dim, in_tile, other=0.0)
-
     first_key = tl.maximum(kv_len - stop + first_token - window + 1, 0)
     end_key = kv_len - stop + end_token
-    first_key_tile = tl.cdiv(first_key // KEYS - split, splits) * splits + split
+    used = tl.minimum(tl.maximum(tl.cdiv(end_key - first_key, SPLIT_KEYS), least_splits), splits)
+    part = head * splits + split
+    if split >= used:
+        tl.store(log_masses + part, float("-inf"), live)
+        return
+
+    in_tile = live[:, None] & (dim < HEAD_DIM)
+    queries = tl.load(query + head[:, None] * HEAD_DIM + dim, in_tile, other=0.0)
+    first_key_tile = tl.cdiv(first_key // KEYS - split, used) * used + split
     # A finite peak, so that a tile which hides all its keys from a row leaves that row as it was.
     peak = tl.full([ROWS], -1e30, tl.float32)
     mass, total = tl.zeros([ROWS], tl.float32), tl.zeros([ROWS, DIMS], tl.float32)
     # From 0: after a start that depends on the search, Triton loads keys one element at a time.
-    for turn in range(tl.cdiv(tl.cdiv(end_key, KEYS) - first_key_tile, splits)):
-        key = (first_key_tile + splits * turn) * KEYS + tl.arange(0, KEYS)
+    for turn in range(tl.cdiv(tl.cdiv(end_key, KEYS) - first_key_tile, used)):
+        key = (first_key_tile + used * turn) * KEYS + tl.arange(0, KEYS)
         # Memory outside these keys may hold NaN, which a weight of zero would not hide.
         held = (key >= first_key) & (key < end_key)
         block = tl.load(indices + first_page + key // PAGE, held, other=0).to(tl.int64)
@@ -160,7 +175,6 @@ def _attend(
     if splits == 1:
         tl.store(out + head[:, None] * HEAD_DIM + dim, total, in_tile)
     else:
-        part = head * splits + split
         tl.store(log_masses + part, peak + tl.log2(mass), live)
         tl.store(partials + part[:, None] * HEAD_DIM + dim, total, in_tile & (mass != 0)[:, None])
 
