@@ -4,7 +4,9 @@ import os
 import socket
 import uuid
 from collections import deque
-from typing import Self
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Self, TypeVar
 
 import zmq
 
@@ -22,20 +24,22 @@ from onward_protocol.errors import OnwardError, ProtocolError, WorkerError
 from onward_protocol.forward import ForwardInput, ForwardOutput
 
 Reply = WorkerInfo | ForwardOutput | BatchFailure
+Answer = TypeVar("Answer", WorkerInfo, ForwardOutput)
 
 
 class WorkerClient:
     """Sends batches to one worker, which answers them in order.
 
     `timeout` bounds each wait for a reply, in seconds; None waits for ever. The default transport
-    is shared memory on an ipc:// address and msgpack frames on any other.
+    is shared memory on an ipc:// address and msgpack frames on any other. A timeout or an interrupt
+    closes the client.
     """
 
     def __init__(
         self, address: str, transport: str | None = None, timeout: float | None = 300.0
     ) -> None:
         self._address, self._timeout = address, timeout
-        self._sent = self._answered = self._abandoned = 0
+        self._sent = self._answered = 0
         self._early: deque[Reply] = deque()
         self._slots: list[memoryview] = []
         self._handover = socket.socket(socket.AF_UNIX)
@@ -45,14 +49,11 @@ class WorkerClient:
         self.socket.setsockopt(zmq.LINGER, 0)
         self.socket.setsockopt(zmq.RCVTIMEO, -1 if timeout is None else int(timeout * 1000))
         default = Transport.SHM if address.startswith("ipc://") else Transport.MSGPACK
-        try:
+        with self._exchange():
             shared_memory = Transport(transport or default) is Transport.SHM
             self.info = self._greet()
             if shared_memory:
                 self._share_ring(identity)
-        except BaseException:
-            self.close()
-            raise
 
     def forward(self, batch: ForwardInput) -> ForwardOutput:
         self.send(batch)
@@ -64,33 +65,27 @@ class WorkerClient:
         if payload.size > MAX_FRAME_BYTES:
             # The worker would drop the connection without an answer.
             raise ProtocolError(f"the batch has {payload.size} bytes, over {MAX_FRAME_BYTES}")
-        while self._sent - self._answered >= ring.SLOTS:
-            self._collect()
-        if self._slots and payload.size <= ring.SLOT_BYTES:
-            slot = self._sent % ring.SLOTS
-            payload.write(self._slots[slot])
-            self.socket.send(bytes([slot]) + header)
-        else:
-            self.socket.send(header, zmq.SNDMORE)
-            self.socket.send(payload.to_bytes())
-        self._sent += 1
+        with self._exchange():
+            while self._sent - self._answered >= ring.SLOTS:
+                self._collect()
+            if self._slots and payload.size <= ring.SLOT_BYTES:
+                slot = self._sent % ring.SLOTS
+                payload.write(self._slots[slot])
+                self.socket.send(bytes([slot]) + header)
+            else:
+                self.socket.send(header, zmq.SNDMORE)
+                self.socket.send(payload.to_bytes())
+            self._sent += 1
 
     def receive(self) -> ForwardOutput:
         """The answer to the oldest batch in flight. Raises WorkerError if that batch failed."""
-        if not self._early and self._sent == self._answered + self._abandoned:
-            raise OnwardError("no batch is waiting for an answer")
-        try:
-            while not self._early:
+        with self._exchange():
+            if not self._early and self._answered < self._sent:
                 self._collect()
-        except TimeoutError:
-            # A late answer must not be taken for the answer to a later batch.
-            self._abandoned += 1
-            raise
-        reply = self._early.popleft()
-        if isinstance(reply, BatchFailure):
-            raise WorkerError(reply.reason)
-        assert isinstance(reply, ForwardOutput)
-        return reply
+            reply = self._early.popleft() if self._early else None
+        if reply is None:
+            raise OnwardError("no batch is waiting for an answer")
+        return _expect(ForwardOutput, reply)
 
     def close(self) -> None:
         self.socket.close()
@@ -103,13 +98,20 @@ class WorkerClient:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    @contextmanager
+    def _exchange(self) -> Iterator[None]:
+        """Closes the client if cut short, or a late answer would be taken for a later batch's."""
+        if self.socket.closed:
+            raise OnwardError(f"the connection to {self._address} is closed: connect again")
+        try:
+            yield
+        except BaseException:
+            self.close()
+            raise
+
     def _collect(self) -> None:
-        reply = self._read()
+        self._early.append(self._read())
         self._answered += 1
-        if self._abandoned:
-            self._abandoned -= 1
-        else:
-            self._early.append(reply)
 
     def _read(self) -> Reply:
         try:
@@ -125,11 +127,7 @@ class WorkerClient:
         except zmq.ZMQError as error:
             raise OnwardError(f"cannot connect to {self._address}: {error}") from error
         self.socket.send_multipart(TO_WORKER.to_frames(Hello()))
-        reply = self._read()
-        if isinstance(reply, BatchFailure):
-            raise WorkerError(reply.reason)
-        assert isinstance(reply, WorkerInfo)
-        return reply
+        return _expect(WorkerInfo, self._read())
 
     def _share_ring(self, identity: bytes) -> None:
         """The worker keeps the ring mapped for as long as the handover socket stays open."""
@@ -143,3 +141,10 @@ class WorkerClient:
             os.close(descriptor)
         if not self._handover.recv(1):
             raise WorkerError("the worker refused the shared-memory ring")
+
+
+def _expect(kind: type[Answer], reply: Reply) -> Answer:
+    if isinstance(reply, BatchFailure):
+        raise WorkerError(reply.reason)
+    assert isinstance(reply, kind)
+    return reply

@@ -98,7 +98,10 @@ class WorkerEndpoint:
         slots = self._rings.get(client, [])
         if len(frames) == 1 and frames[0] and frames[0][0] < len(slots):
             return frames[0][1:], slots[frames[0][0]]
-        raise ProtocolError("message has neither a payload frame nor a shared-memory slot")
+        raise ProtocolError(
+            "message has neither a payload frame nor a shared-memory slot; "
+            "the worker may have restarted, so connect again"
+        )
 
     def _listen_for_rings(self, address: str) -> None:
         files = [Path(address.removeprefix("ipc://")), Path(ring.handover_path(address))]

@@ -1,5 +1,6 @@
 """One model step: what a worker is asked to run, and what it answers."""
 
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
@@ -137,7 +138,7 @@ class ForwardInput:
         block_tables[occupied] = np.arange(1, blocks.sum() + 1)
         attention = AttentionInput(lens, np.zeros_like(lens), block_tables)
         return cls(
-            token_ids=np.array([token for prompt in prompts for token in prompt], np.int32),
+            token_ids=np.array([operator.index(t) for prompt in prompts for t in prompt], np.int32),
             positions=np.array([position for n in lens for position in range(n)], np.int32),
             logit_rows=lens if all_positions else np.ones_like(lens),
             meta=BatchMeta.describe(0, attention),

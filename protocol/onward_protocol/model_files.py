@@ -23,6 +23,8 @@ class ModelFiles:
     """The cache is tried first, so a model that has run once starts offline."""
 
     def __init__(self, model: str, revision: str | None = None) -> None:
+        if Path(model).suffix == ".safetensors" and Path(model).is_file():
+            raise OnwardError(f"model {model} is a file: give its folder, {Path(model).parent}")
         self.name = model
         self._revision = revision
         self._on_hub = not Path(model).is_dir()

@@ -170,8 +170,18 @@ def _listen(host: str, port: int) -> socket.socket:
         raise OnwardError(f"cannot listen on {host} port {port}: {reason}") from error
 
 
+def _require_utf8(arguments: list[str]) -> None:
+    for argument in arguments:
+        try:
+            argument.encode()
+        except UnicodeError:
+            shown = os.fsencode(argument).decode(errors="backslashreplace")
+            raise OnwardError(f"the argument {shown} is not valid UTF-8") from None
+
+
 def main() -> None:
     try:
+        _require_utf8(sys.argv[1:])
         app()
     except OnwardError as error:
         if not (isinstance(error, ProcessEnded) and error.explained):

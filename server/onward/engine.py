@@ -37,6 +37,7 @@ Inbox = asyncio.Queue[Rows | OnwardError]
 class Engine:
     def __init__(self, replica: Replica) -> None:
         self.stats = SchedulerStats()
+        self.caches_prefixes = replica.config.enable_prefix_caching
         self.failure: OnwardError | None = None
         self.started = asyncio.Event()
         """Set when loading is over, whether or not it succeeded."""

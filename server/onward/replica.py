@@ -53,6 +53,7 @@ class Replica:
     """The processes start loading at once, before any event loop exists to `listen` to them."""
 
     def __init__(self, config: ReplicaConfig) -> None:
+        self.config = config
         self._processes: dict[str, subprocess.Popen[bytes]] = {}
         with ExitStack() as self._cleanup:
             self._folder = tempfile.mkdtemp(prefix="onward-")

@@ -63,9 +63,12 @@ class ServedModel:
         """The row of each position from `first_row`.
 
         Rows are asked for a window at a time, so that a slow reader holds little memory. The
-        prefix cache spares each window the work of those before it.
+        prefix cache spares each window the work of those before it. With no such cache, one
+        window covers every row.
         """
         window = max(_WINDOW_LOGITS // self.engine.limits().vocab_size, 1)
+        if not self.engine.caches_prefixes:
+            window = len(token_ids)
         self.metrics.prompt_tokens.inc(len(token_ids))
         with Session(self.engine) as session:
             for start in range(first_row, len(token_ids), window):

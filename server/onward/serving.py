@@ -14,12 +14,14 @@ from onward.engine import Engine
 from onward.errors import UnavailableError
 from onward.replica import ProcessEnded, Replica
 from onward.served_model import ServedModel
+from onward.text.chat_template import ChatTemplateError
 from onward.text.tokenizer import Tokenizer
 from onward_protocol.control import WorkerConfig
 from onward_protocol.errors import OnwardError
 from onward_protocol.model_files import ModelFiles
 
 _VERDICT_SECONDS = 15
+_GRACE_SECONDS = 3
 
 
 async def serve(
@@ -33,6 +35,8 @@ async def serve(
     engine = Engine(replica)
     try:
         tokenizer = Tokenizer(ModelFiles(worker.model, worker.revision), chat_template)
+    except ChatTemplateError:
+        raise
     except OnwardError as error:
         # The worker may be about to explain the same fault, and one line is enough.
         with suppress(TimeoutError):
@@ -62,7 +66,6 @@ class _HttpServer(uvicorn.Server):
             access_log=False,
             proxy_headers=False,
             timeout_keep_alive=75,  # Clients' pools must give up on a connection before we do.
-            timeout_graceful_shutdown=3,
         )
         super().__init__(config)
         self._engine, self._loop = model.engine, asyncio.get_running_loop()
@@ -70,6 +73,15 @@ class _HttpServer(uvicorn.Server):
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         cause = UnavailableError("the server is shutting down")
         self._loop.call_soon_threadsafe(self._engine.stop, cause)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        # uvicorn's own deadline would cancel the handlers, and log a traceback for each.
+        self._loop.call_later(_GRACE_SECONDS, self._drop_stalled_clients)
+        await super().shutdown(sockets)
+
+    def _drop_stalled_clients(self) -> None:
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
 
 
 def _announce(name: str, listener: socket.socket, context: int) -> None:

@@ -1,10 +1,13 @@
 """A client and an endpoint over real sockets. The test's own thread plays the worker."""
 
 import dataclasses
+import gc
 import os
+import signal
 import socket
 import stat
 import tempfile
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -167,27 +170,63 @@ def test_a_full_ring_holds_the_sender_back_and_overwrites_nothing(worker, transp
     client = worker.connect(transport)
     for batch_id in range(ring.SLOTS):
         client.send(numbered(batch_id))
-    client.socket.setsockopt(zmq.RCVTIMEO, 20)
-    with pytest.raises(TimeoutError):
-        client.send(numbered(99))
-    client.socket.setsockopt(zmq.RCVTIMEO, 30_000)
     for batch_id in range(ring.SLOTS):
         assert worker.answer() == contents(numbered(batch_id))
         client.send(numbered(ring.SLOTS + batch_id))
     assert [client.receive().batch_id for _ in range(ring.SLOTS)] == list(range(ring.SLOTS))
 
 
+def assert_closed(client):
+    for call in (client.receive, lambda: client.send(numbered(2))):
+        with pytest.raises(OnwardError, match="connect again"):
+            call()
+
+
 @each_transport
-def test_a_late_answer_is_not_taken_for_the_next(worker, transport):
+@pytest.mark.parametrize("in_flight", [0, ring.SLOTS])
+def test_a_timeout_closes_the_client(worker, transport, in_flight):
     client = worker.connect(transport)
+    with pytest.raises(OnwardError, match="no batch"):
+        client.receive()
+    for batch_id in range(in_flight):
+        client.send(numbered(batch_id))
     client.socket.setsockopt(zmq.RCVTIMEO, 20)
     with pytest.raises(TimeoutError):
         client.forward(numbered(1))
-    with pytest.raises(OnwardError, match="no batch"):
+    assert_closed(client)
+
+
+@each_transport
+def test_ctrl_c_closes_the_client(worker, transport, request):
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, previous))
+    client = worker.connect(transport)
+    client.send(numbered(1))
+    ctrl_c = threading.Timer(0.2, signal.pthread_kill, [threading.get_ident(), signal.SIGINT])
+    ctrl_c.start()
+    with pytest.raises(KeyboardInterrupt):
         client.receive()
-    client.socket.setsockopt(zmq.RCVTIMEO, 30_000)
     worker.answer()
-    worker.assert_serves(client)
+    assert_closed(client)
+    worker.assert_serves(worker.connect(transport))
+
+
+def test_a_restart_is_named(worker):
+    client = worker.connect(Transport.SHM)
+    worker.endpoint.close()
+    with client.socket.get_monitor_socket(zmq.EVENT_HANDSHAKE_SUCCEEDED) as reconnections:
+        restarted = Worker(worker.address, worker.stack)
+        assert reconnections.poll(30_000)
+        client.socket.disable_monitor()
+    with pytest.raises(WorkerError, match="may have restarted"):
+        restarted.serve_during(client.forward, numbered(1))
+    restarted.assert_serves(restarted.connect(Transport.SHM))
+
+
+def test_prompts_must_hold_integers():
+    with pytest.raises(TypeError, match="integer"):
+        ForwardInput.from_prompts([[1.7]], 4)
+    assert ForwardInput.from_prompts([np.array([3, 4])], 4).token_ids.tolist() == [3, 4]
 
 
 def test_a_missing_worker_times_out(folder):
@@ -201,6 +240,7 @@ def test_a_malformed_address_is_named():
 
 
 def test_a_ring_goes_with_its_client(worker):
+    gc.collect()  # Tracebacks from earlier tests can hold rings.
     before = mapped_rings()
     client = worker.connect(Transport.SHM)
     worker.assert_serves(client)

@@ -4,6 +4,8 @@ import base64
 
 import numpy as np
 
+from tests.launch import wait_for
+
 
 def fetch(server, prompt, **options):
     request = {"prompt": prompt, "encoding_format": "base64"} | options
@@ -30,6 +32,13 @@ def test_all_positions_over_several_windows(server, tight_server):
     [scored] = server.complete(prompt, max_tokens=0, echo=True, logprobs=0).choices
     expected = scored.logprobs.token_logprobs[1:]
     np.testing.assert_allclose(logprobs[range(99), prompt[1:]], expected, atol=1e-4)
+
+
+def test_with_no_prefix_cache_the_prompt_is_read_once(tight_server):
+    before = tight_server.metric("onward:steps_total")
+    fetch(tight_server, list(range(1000, 1100)), all_positions=True)
+    wait_for(lambda: tight_server.metric("vllm:num_requests_running") == 0)
+    assert tight_server.metric("onward:steps_total") - before <= 5  # Of 24 tokens each.
 
 
 def test_too_many_rows(server):

@@ -17,6 +17,7 @@ import openai
 import psutil
 import pytest
 
+from onward.serving import _VERDICT_SECONDS
 from onward_protocol import ForwardInput, WorkerClient
 from tests.launch import ONWARD, Command, Server, wait_for
 
@@ -138,6 +139,37 @@ def test_open_requests_get_an_error_when_serving_ends(tiny_model, victim, number
         assert (cause if victim else "serving") in server.output().splitlines()[-1]
         assert all(map(is_gone, children.values()))
         assert not folder.exists()
+
+
+def test_stalled_clients_do_not_spoil_the_exit(tiny_model):
+    with Server(tiny_model) as server:
+        url, request = httpx.URL(server.url), {"prompt": [5] * 500, "all_positions": True}
+        with (
+            socket.create_connection((url.host, url.port)) as writer,
+            server.http.stream("POST", "/v1/logits", json=request),
+        ):
+            writer.sendall(b"POST /v1/logits HTTP/1.1\r\nHost: x\r\nContent-Length: 9\r\n")
+            writer.sendall(b"Content-Type: application/json\r\n\r\n{")
+            assert server.http.get("/health").is_success
+            server.process.terminate()
+            assert server.process.wait(60) == 0
+        assert "serving" in server.output().splitlines()[-1]
+
+
+def test_a_bad_template_does_not_wait_for_the_model(tiny_model):
+    with Command("serve", tiny_model, "--port", 0, "--chat-template", "{% for %}") as command:
+        titled_children(command)["onward-worker-0"].suspend()
+        assert command.process.wait(_VERDICT_SECONDS) == 1
+        assert "the chat template is invalid" in command.output()
+
+
+@pytest.mark.parametrize("flags", [[], ["any", "--served-model-name"]])
+def test_a_name_that_is_not_utf8(flags):
+    assert r"caf\xe9 is not valid UTF-8" in failure(*flags, os.fsdecode(b"caf\xe9"))
+
+
+def test_a_weights_file_in_place_of_its_folder(tiny_model):
+    assert failure(f"{tiny_model}/model.safetensors").endswith(f"its folder, {tiny_model}")
 
 
 def test_a_busy_port():

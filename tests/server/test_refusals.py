@@ -34,7 +34,7 @@ BAD_FIELDS = [
     ("completions", "top_p", 1.1),
     ("completions", "seed", 2**63),
     ("completions", "logprobs", 21),
-    ("completions", "stop", ""),
+    ("completions", "stop", [""]),
     ("completions", "stop", ["a"] * 65),
     ("completions", "stop", "a" * 1025),
     ("completions", "n", 2),
@@ -83,6 +83,15 @@ def test_a_bad_field_is_named(server, path, field, value):
 )
 def test_a_malformed_body(server, body):
     error_of(server.http.post("/v1/completions", content=body, headers=JSON))
+
+
+def test_an_empty_stop_counts_as_absent():
+    assert CompletionRequest.model_validate({"prompt": "Hi", "stop": ""}).stop == []
+
+
+def test_both_forms_of_content_are_named(server):
+    with pytest.raises(openai.BadRequestError, match="a string or a list of text parts"):
+        server.chat([USER | {"content": 5}])
 
 
 def test_other_refusals(server):

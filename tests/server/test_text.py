@@ -129,6 +129,26 @@ def test_every_eos_is_a_stop_token(folder):
     assert Tokenizer(ModelFiles(str(folder))).stop_token_ids == (2, 7, 8, 9)
 
 
+def test_files_with_a_bom_and_crlf(folder):
+    def behaviour():
+        tokenizer = Tokenizer(ModelFiles(str(folder)))
+        text = tokenizer.chat_template.render([{"role": "user", "content": "Hi"}])
+        return text, tokenizer.encode(text), tokenizer.stop_token_ids
+
+    (folder / "chat_template.jinja").write_text("Q:\n" + TEMPLATE)
+    clean = behaviour()
+    for path in folder.iterdir():
+        path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n"))
+    assert behaviour() == clean
+
+
+def test_tokenizer_config_is_optional(folder, reference_tokenizer):
+    (folder / "tokenizer_config.json").unlink()
+    tokenizer, text = Tokenizer(ModelFiles(str(folder))), "Hello there<|im_end|>"
+    assert tokenizer.encode(text) == reference_tokenizer.encode(text)
+    assert tokenizer.stop_token_ids == (2,)
+
+
 def test_template_files_and_their_faults(folder):
     files, path, chat = ModelFiles(str(folder)), folder / "mine.jinja", [{"content": "x"}]
     path.write_bytes(b"\xef\xbb\xbfQ:\r\n{{ messages[0].content }}")

@@ -92,6 +92,8 @@ class GenerationRequest(ModelRequest):
     @field_validator("stop", mode="before")
     @classmethod
     def _list_stops(cls, stop: Any) -> Any:
+        if stop == "":
+            return []
         return [stop] if isinstance(stop, str) else stop
 
 
@@ -145,6 +147,8 @@ class Message(Schema):
     @field_validator("content", mode="before")
     @classmethod
     def _list_parts(cls, content: Any) -> Any:
+        if not isinstance(content, str | list):
+            raise RequestError("content must be a string or a list of text parts", "messages")
         return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
     @model_validator(mode="after")

@@ -19,6 +19,10 @@ from onward_protocol.errors import OnwardError
 _MARK = f"{secrets.randbits(128):039d}"  # Digits survive a template's filters, such as `upper`.
 
 
+class ChatTemplateError(OnwardError):
+    """The template cannot be read or compiled."""
+
+
 class ChatTemplate:
     def __init__(self, pretrained: PreTrainedTokenizerFast, override: str | None) -> None:
         self._pretrained = pretrained
@@ -38,7 +42,8 @@ class ChatTemplate:
             self.render([{"role": "user", "content": "Compile now, not during a request."}])
         except RequestError as error:
             if isinstance(error.__cause__, jinja2.TemplateSyntaxError):
-                raise OnwardError(f"the chat template is invalid: {error.__cause__}") from error
+                message = f"the chat template is invalid: {error.__cause__}"
+                raise ChatTemplateError(message) from error
 
     def render(self, messages: list[dict[str, Any]]) -> str:
         """The prompt for the next assistant turn. It already holds any BOS token."""
@@ -81,4 +86,4 @@ def _read_template(template_or_path: str) -> str:
     try:
         return Path(template_or_path).read_text("utf-8-sig")
     except (OSError, UnicodeError) as error:
-        raise OnwardError(f"cannot read the chat template: {error}") from error
+        raise ChatTemplateError(f"cannot read the chat template: {error}") from error

@@ -1,9 +1,11 @@
 """A model's tokenizer: the tokens of transformers' AutoTokenizer, without importing torch."""
 
+import codecs
 import json
 import re
 from functools import cache
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import transformers
@@ -17,6 +19,14 @@ from onward_protocol.model_files import ModelFiles, read_json
 _CHARACTER_OF_BYTE = bytes_to_unicode()  # type: ignore[no-untyped-call]
 _BYTE_OF_CHARACTER = {character: byte for byte, character in _CHARACTER_OF_BYTE.items()}
 _BYTE_TOKEN = re.compile("<0x([0-9A-Fa-f]{2})>")
+_FILES = (
+    "added_tokens.json",
+    "chat_template.jinja",
+    "config.json",
+    "special_tokens_map.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+)
 
 
 class Tokenizer:
@@ -56,8 +66,9 @@ class Tokenizer:
 
 
 def _load(files: ModelFiles) -> PreTrainedTokenizerFast:
-    config = read_json(files.require("tokenizer_config.json"))
     definition = files.require("tokenizer.json")
+    config_path = files.find("tokenizer_config.json")
+    config = read_json(config_path) if config_path else {}
     # Asking only for the files that can matter keeps a cached model off the network.
     if "chat_template" not in config:
         files.find("chat_template.jinja")
@@ -65,7 +76,10 @@ def _load(files: ModelFiles) -> PreTrainedTokenizerFast:
         files.find("special_tokens_map.json")
     kind = _tokenizer_class(str(config.get("tokenizer_class")).removesuffix("Fast"), definition)
     try:
-        pretrained: PreTrainedTokenizerFast = kind.from_pretrained(files.folder)
+        with TemporaryDirectory() as copies:  # transformers cannot read past a BOM.
+            for path in filter(Path.is_file, map(files.folder.joinpath, _FILES)):
+                Path(copies, path.name).write_bytes(path.read_bytes().removeprefix(codecs.BOM_UTF8))
+            pretrained: PreTrainedTokenizerFast = kind.from_pretrained(copies)
     except Exception as error:  # The tokenizers library raises nothing narrower.
         raise OnwardError(f"cannot load the tokenizer of model {files.name}: {error}") from error
     return pretrained
