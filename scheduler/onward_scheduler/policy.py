@@ -18,6 +18,8 @@ from onward_scheduler.sequence import Sequence, check_request
 
 Report = Progress | RequestFailure
 
+_DRAFT_ROWS = 64
+
 
 class Scheduler:
     """Each batch from `schedule` is owed one call of `complete` or `fail`, in order."""
@@ -153,8 +155,8 @@ class Scheduler:
     def _advance_running(self, batch: Batch) -> None:
         """The budget reaches every one: a sequence was admitted only with what older ones left."""
         running, block_size = self._running[batch.logits_only], self._limits.block_size
-        # Drafts of the step in flight and of this one, if there are blocks to spare.
-        ahead = 2 * self._limits.max_drafts
+        # Room for the drafts of two steps, if there are blocks to spare. A crowd drafts less.
+        ahead = 2 * min(self._limits.max_drafts, max(_DRAFT_ROWS // max(len(running), 1), 2))
         for sequence in running:
             if sequence.computed == sequence.end:
                 continue

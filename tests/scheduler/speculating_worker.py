@@ -35,7 +35,7 @@ class SpeculatingWorker(FakeWorker):
         runner = SimpleNamespace(limits=info, launch=lambda b: Launched(self.compute(b), FINISHED))
         drafter = LuckyDrafter()
         self.speculator = Speculator(runner, [drafter], info.max_drafts, frozenset())
-        self.speculator._planner.may_draft = lambda: drafter.random.random() < 0.8
+        self.speculator._planner.may_draft = lambda _: drafter.random.random() < 0.8
 
     def run(self, batch):
         validate(batch, self.info)

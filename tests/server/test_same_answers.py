@@ -63,11 +63,18 @@ def test_after_preemption(tight_server, alone):
 @pytest.mark.parametrize("drafter", [[], ["--draft-model", SMOL_135M]], ids=["own copy", "model"])
 def test_with_drafts_in_every_step(drafter, tight_server):
     """Alone, and in a crowd with preemption, against a server that never drafts."""
-    flags = "--speculate 3 --max-model-len 128 --max-num-batched-tokens 24 --kv-cache-memory-bytes"
-    with Server(SMOL_135M, *flags.split(), 6_000_000 * (1 + bool(drafter)), *drafter) as server:
+    flags = "--speculate 3 --max-model-len 128 --max-num-batched-tokens 24"
+    flags += (
+        f" --no-enable-prefix-caching --kv-cache-memory-bytes {7_500_000 * (1 + bool(drafter))}"
+    )
+    with Server(SMOL_135M, *flags.split(), *drafter) as server:
         expected = [ask(tight_server, request) for request in REQUESTS]
         assert [ask(server, request) for request in REQUESTS[:2]] == expected[:2]
         assert ask_in_a_crowd(server) == expected
+        # Short prompts are all admitted, and then outgrow the cache.
+        growing = {"prompt": ["One", "Two", "Three", "Four"], "max_tokens": 110}
+        crowded, plain = (s.complete(**growing, **SAMPLED, seed=4) for s in (server, tight_server))
+        assert crowded.choices == plain.choices
         assert server.metric("vllm:num_preemptions_total") > 0
         for ending in ({"stop": ["."]}, {}):
             question = {"messages": "Name one planet.", "max_tokens": 60, **ending}

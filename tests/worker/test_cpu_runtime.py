@@ -98,6 +98,18 @@ def test_the_thread_count_does_not_change_a_result(product_digest):
     assert python("-c", PRODUCT, OMP_NUM_THREADS="7") == product_digest
 
 
+LARGE_SCRATCH = """
+import threading, torch
+from onward_worker.kernels import cpu
+threading.stack_size(1 << 20)
+print(len(cpu.pack_weight(torch.ones(512, 28_672), None, False, torch.float32).matrix))
+"""
+
+
+def test_helpers_have_room_for_scratch_memory_whatever_the_default_stack():
+    assert python("-c", LARGE_SCRATCH, OMP_NUM_THREADS="2") == "16"
+
+
 STORE = """
 import torch
 from onward_worker.kernels import cpu

@@ -1,6 +1,7 @@
 """Whole models against transformers."""
 
 import dataclasses
+import functools
 import json
 
 import numpy as np
@@ -12,6 +13,7 @@ from bench.accuracy import Reference
 from onward_protocol import BlockCopy, ForwardInput, OnwardError
 from onward_protocol.control import Quantization
 from onward_protocol.forward import PENDING
+from onward_worker.kernels.cpu import kernel_cache
 from tests.checkpoints import SMOL_135M, SMOL_360M, save_tiny_llama
 from tests.worker.batches import block_tables, ints, load, make_batch, sampled
 
@@ -148,3 +150,14 @@ def test_a_truncated_checkpoint_is_refused(tmp_path):
 def test_a_device_that_cannot_quantize_says_so(tiny):
     with pytest.raises(OnwardError, match="cannot run --quantization"):
         load(tiny, device="portable", quantization=Quantization.INT8)
+
+
+@pytest.mark.parametrize("eager", [False, True])
+def test_no_step_loads_a_kernel(tiny, eager, monkeypatch):
+    monkeypatch.setattr(kernel_cache, "load", functools.cache(kernel_cache.load))
+    runner = load(tiny, enforce_eager=eager)
+    loaded = kernel_cache.load.cache_info().misses
+    runner.run(
+        sampled(make_batch(PROMPTS, [0] * 3, block_tables([70] * 3)), temperature=1, num_logprobs=2)
+    )
+    assert kernel_cache.load.cache_info().misses == loaded

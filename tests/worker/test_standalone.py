@@ -16,7 +16,7 @@ from tests.launch import Command
 def address(tmp_path_factory):
     address = f"ipc://{tmp_path_factory.mktemp('worker')}/socket"
     with Command("worker", SMOL_135M, "--bind", address) as worker:
-        worker.wait_for_output("onward: loaded")
+        worker.wait_for_output("onward: listening")
         yield address
         assert "Traceback" not in worker.output()
 

@@ -27,6 +27,7 @@ from onward_worker.speculation.drafters import Drafter, ModelDrafter
 from onward_worker.speculation.speculator import Speculator
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+_DTYPES |= {"float": torch.float32, "half": torch.float16}
 _COPY_ROWS = 16
 
 Runner = TextRunner | Speculator
@@ -38,7 +39,7 @@ def load_runner(config: WorkerConfig) -> Runner:
     dispatch.use_platform(platform, config.deterministic)
     try:
         runner = _load(config, platform)
-    except (RuntimeError, OnwardError) as error:
+    except (RuntimeError, MemoryError, OSError, OnwardError) as error:
         if is_out_of_memory(error):
             raise OnwardError(OUT_OF_MEMORY) from error
         raise
@@ -58,18 +59,13 @@ def load_runner(config: WorkerConfig) -> Runner:
 def _load(config: WorkerConfig, platform: platforms.Platform) -> Runner:
     target = _Source(config, platform)
     sizing = Sizing(config, target.config, platform)
-    bits = formats.WeightBits()
-    if config.quantization:
-        bits = formats.QUANTIZED[config.quantization]
-    elif platform.recorded and config.dtype != "float32":
-        bits = formats.CPU_DEFAULT
     speculates = config.draft_length != 0 and not config.standalone
     sources = [target]
     if speculates and config.draft_model:
         sources.append(_Source(replace(config, model=config.draft_model, revision=None), platform))
         if sources[1].config.vocab_size != target.config.vocab_size:
-            raise OnwardError(f"{config.draft_model} and {config.model} differ in vocabulary")
-    models = [source.build(sizing, bits) for source in sources]
+            raise OnwardError(f"{config.draft_model} and {config.model} differ in vocabulary size")
+    models = [source.build(sizing, _choose_bits(config, platform)) for source in sources]
     # Reading weights bounds a CPU's decoding, so there a coarse copy is a cheap drafter.
     coarse = speculates and platform.recorded and len(models) == 1 and config.quantization is None
     if coarse and sizing.has_room_for(target.checkpoint.elements):
@@ -80,11 +76,10 @@ def _load(config: WorkerConfig, platform: platforms.Platform) -> Runner:
         runner = TextRunner(models[0], caches[0], limits, platform, config)
         if not speculates:
             return runner
-        # The copy never reads a prompt, so its buffers can be small.
-        rows = min(limits.max_num_batched_tokens, _COPY_ROWS)
-        own = (
-            replace(limits, max_num_batched_tokens=rows, max_logit_rows=rows) if coarse else limits
-        )
+        own = limits
+        if coarse:  # It never reads a prompt, so its buffers can be small.
+            rows = min(limits.max_num_batched_tokens, _COPY_ROWS)
+            own = replace(limits, max_num_batched_tokens=rows, max_logit_rows=rows)
         drafters: list[Drafter] = [
             ModelDrafter(TextRunner(model, caches[-1], own, platform, config), shares_cache=coarse)
             for model in models[1:]
@@ -131,6 +126,14 @@ class _Source:
         config = self.config
         shape = CacheShape(config.num_hidden_layers, config.kv_heads, config.head_size, self._dtype)
         return ops.allocate_cache(shape, blocks, self._device)
+
+
+def _choose_bits(config: WorkerConfig, platform: platforms.Platform) -> formats.WeightBits:
+    if config.quantization:
+        return formats.QUANTIZED[config.quantization]
+    if platform.recorded and choose_dtype(config.dtype) != torch.float32:
+        return formats.CPU_DEFAULT
+    return formats.WeightBits()
 
 
 def choose_dtype(wanted: str, stored: str | None = None) -> torch.dtype:

@@ -2,8 +2,10 @@
 
 import contextlib
 import gc
+import sys
 import traceback
 from collections import deque
+from typing import Any
 
 import torch
 
@@ -12,6 +14,7 @@ from onward_protocol.endpoint import WorkerEndpoint
 from onward_protocol.errors import ProtocolError
 from onward_protocol.forward import ForwardInput
 from onward_worker import host, sizing
+from onward_worker.kernels import platforms
 from onward_worker.loading import Runner, load_runner
 from onward_worker.runner.text import Launched
 
@@ -22,23 +25,33 @@ def serve(config: WorkerConfig) -> None:
     torch.set_num_threads(host.thread_count())
     with contextlib.closing(WorkerEndpoint(config.address)) as endpoint, torch.inference_mode():
         runner = load_runner(config)
+        runtime = platforms.detect(config.device).runtime
         host.return_freed_memory()
         gc.freeze()
+        if config.standalone:
+            print(f"onward: listening on {config.address}", file=sys.stderr)
         owed: deque[tuple[bytes, Answer]] = deque()
+
+        def answer_oldest() -> None:
+            client, answer = owed.popleft()
+            endpoint.answer(client, answer.wait() if isinstance(answer, Launched) else answer)
+
         while True:
             # While a step runs, watch both the device and the socket: the next batch usually
             # arrives meanwhile, and must be launched before this one ends.
             if delivery := endpoint.receive(runner.limits, wait=not owed):
                 client, message = delivery
-                answer = _launch(runner, message) if isinstance(message, ForwardInput) else message
-                owed.append((client, answer))
+                if isinstance(message, ForwardInput):
+                    while owed and runner.will_wait(message):
+                        answer_oldest()
+                    owed.append((client, _launch(runner, message, runtime)))
+                else:
+                    owed.append((client, message))
             while len(owed) > 1 or (owed and _is_ready(owed[0][1])):
-                client, answer = owed.popleft()
-                endpoint.answer(client, answer.wait() if isinstance(answer, Launched) else answer)
+                answer_oldest()
 
 
-def _launch(runner: Runner, batch: ForwardInput) -> Launched | BatchFailure:
-    """An error that a device raises later, from a running step, is fatal to its process."""
+def _launch(runner: Runner, batch: ForwardInput, runtime: Any) -> Launched | BatchFailure:
     try:
         return runner.launch(batch)
     except ProtocolError as error:
@@ -47,6 +60,7 @@ def _launch(runner: Runner, batch: ForwardInput) -> Launched | BatchFailure:
         if sizing.is_out_of_memory(error):
             return BatchFailure(batch.meta.batch_id, sizing.OUT_OF_MEMORY)
         traceback.print_exc()
+        runtime.synchronize()  # A device that has faulted raises again, and ends this process.
         return BatchFailure(batch.meta.batch_id, f"the step failed: {error}")
 
 

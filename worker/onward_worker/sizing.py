@@ -29,6 +29,8 @@ _LEAST_PAIR_BYTES = 4
 """One element of a key and one of a value, in 16 bits."""
 _CPU_CACHE_SHARE = 0.5
 """Of the memory left once the weights are loaded."""
+_RESIDENT_SHARE = 0.75
+"""Of one context: what cached prefixes may keep resident when no request needs it."""
 _HEADROOM = 0.97
 """Of what other programs have left of an accelerator."""
 
@@ -119,7 +121,7 @@ class Sizing:
             max_model_len=context,
             block_size=BLOCK_SIZE,
             num_blocks=usable + 1,
-            resident_blocks=usable if committed else _blocks(context),
+            resident_blocks=usable if committed else int(_RESIDENT_SHARE * _blocks(context)),
             max_num_seqs=config.max_num_seqs,
             max_num_batched_tokens=tokens,
             max_logit_rows=max(config.max_num_seqs, tokens if config.standalone else _LOGIT_ROWS),

@@ -59,7 +59,7 @@ def paged_layout(attention: AttentionInput, packed: Arrays, block_size: int) -> 
 
 def sampling_rows(batch: ForwardInput, packed: Arrays) -> Arrays:
     sequence = packed["batch_id_per_row"]
-    group = batch.sampling or _idle_sampling(batch.meta.num_sequences, len(sequence))
+    group = batch.sampling or idle_sampling(batch.meta.num_sequences, len(sequence))
     per_sequence = ("temperature", "top_k", "top_p", "min_p", "seed", "num_logprobs")
     rows = {name: getattr(group, name)[sequence] for name in per_sequence}
     # The position of the token that a row predicts.
@@ -69,12 +69,12 @@ def sampling_rows(batch: ForwardInput, packed: Arrays) -> Arrays:
     return {**rows, "targets": group.targets, "row_positions": positions}
 
 
-def _idle_sampling(sequences: int, rows: int) -> Sampling:
+def idle_sampling(sequences: int, rows: int) -> Sampling:
     """Scores token 0 and asks for nothing, so that a logits-only batch runs the same step."""
     ints, floats = np.zeros(sequences, np.int32), np.zeros(sequences, np.float32)
     return Sampling(
         targets=np.zeros(rows, np.int32),
-        slots=ints,
+        slots=np.arange(sequences, dtype=np.int32),
         temperature=floats,
         top_k=ints,
         top_p=floats,

@@ -49,6 +49,11 @@ class TextRunner:
             for batch in trials.warm_up_batches(limits):
                 self.executor.run(batch).logits.float()  # A reply's copy is part of the peak.
             platform.runtime.synchronize()
+        elif config.enforce_eager:  # A recording would have compiled the kernels.
+            self.executor.run(trials.batch([1], [0], [1], limits.block_size))
+
+    def will_wait(self, batch: ForwardInput) -> bool:
+        return False
 
     def run(self, batch: ForwardInput) -> ForwardOutput:
         """The batch must be valid. On a CPU, the next step overwrites the output's arrays."""

@@ -2,6 +2,7 @@
 
 import dataclasses
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -46,10 +47,17 @@ class Chain:
         return len(self.drafts)
 
 
-def chunks(
-    batch: ForwardInput, history: History, spans: list[tuple[Chain, int, int, int]]
-) -> ForwardInput:
-    """For each (chain, start, stop, rows): run those tokens, and sample after the last `rows`."""
+class Span(NamedTuple):
+    """Positions of a chain to compute, with a sample after each of the last `rows`."""
+
+    chain: Chain
+    start: int
+    stop: int
+    rows: int
+
+
+def chunks(batch: ForwardInput, history: History, spans: list[Span]) -> ForwardInput:
+    """A draft or validate input, with the blocks and sampling settings that `batch` gives."""
     chains, starts, stops, rows = zip(*spans, strict=True)
     indices = np.array([chain.index for chain in chains])
     cached, logit_rows = np.array(starts, np.int32), np.array(rows, np.int32)

@@ -1,32 +1,42 @@
 """How long a runner's steps take: timed at the start, then corrected by every step."""
 
 import bisect
+import dataclasses
 import time
 
-from onward_worker.runner import trials
+from onward_worker.runner import derive, trials
 from onward_worker.runner.text import TextRunner
 
 _LEARNING_RATE = 0.05
 _LARGEST_SURPRISE = 0.3
 """Of a prediction. More is usually another program taking the core."""
 _KEYS_UNIT = 2000
-_DRAFT_KEY_SHARE = 0.25
-"""A sequence's later rows find its keys already fetched."""
 
 
 class StepCosts:
     """Piecewise linear in a step's rows, plus a term for the keys that it reads."""
 
-    def __init__(self, runner: TextRunner) -> None:
-        sizes = (1, 16, 128, 512) if runner.overlaps else (1, 4, 8, 16, 48)
-        limits = runner.limits
-        most = min(limits.max_num_batched_tokens, limits.max_logit_rows, limits.max_model_len)
-        self._rows = [size for size in sizes if size < most] + [most] * (most <= sizes[-1])
-        timings = [min(_time(runner, rows) for _ in range(3)) for rows in self._rows]
-        self._seconds = [whole for whole, _ in timings]
-        self.stall = timings[0][1] if runner.overlaps else 0.0
-        """How long the device stands idle when a step is launched only after the last has ended."""
+    def __init__(self, seconds: dict[int, float], stall: float, draft_key_share: float) -> None:
+        self._rows, self._seconds = list(seconds), list(seconds.values())
         self._key_seconds = 0.0
+        self.stall = stall
+        """How long the device idles when a step is launched only after the last has ended."""
+        self.draft_key_share = draft_key_share
+        """How much of its sequence's keys a draft row has to fetch again."""
+
+    @classmethod
+    def measure(cls, runner: TextRunner) -> "StepCosts":
+        limits, on_device = runner.limits, runner.overlaps
+        sizes = (1, 16, 128, 512) if on_device else (1, 4, 8, 16, 48)
+        most = min(limits.max_num_batched_tokens, limits.max_logit_rows, limits.max_model_len)
+        timings = {min(size, most): (0.0, 0.0) for size in sizes}
+        for rows in timings:
+            timings[rows] = min(_time(runner, rows) for _ in range(3))
+        seconds = {rows: whole for rows, (whole, _) in timings.items()}
+        return cls(seconds, timings[1][1], 1.0) if on_device else cls(seconds, 0.0, 0.25)
+
+    def keys(self, position: int, drafts: int) -> float:
+        return position * (1 + self.draft_key_share * drafts)
 
     def predict(self, rows: int, keys: float = 0.0) -> float:
         low, high, share = self._between(rows)
@@ -51,12 +61,13 @@ class StepCosts:
         return low, high, (rows - self._rows[low]) / max(self._rows[high] - self._rows[low], 1)
 
 
-def keys_read(position: int, drafts: int) -> float:
-    return position * (1 + _DRAFT_KEY_SHARE * drafts)
-
-
 def _time(runner: TextRunner, rows: int) -> tuple[float, float]:
-    batch = trials.batch([rows], [0], [rows], runner.limits.block_size)
+    """Of a whole step, and of the host's part. An accelerator validates in decode rows."""
+    sequences = min(rows, runner.limits.max_num_seqs) if runner.overlaps else 1
+    lens = [(rows + index) // sequences for index in range(sequences)]
+    batch = trials.batch(lens, [0] * sequences, lens, runner.limits.block_size)
+    group = derive.idle_sampling(sequences, rows)  # Or whole rows of logits would come back.
+    batch = dataclasses.replace(batch, sampling=group)
     started = time.perf_counter()
     launched = runner.launch(batch)
     queued = time.perf_counter()

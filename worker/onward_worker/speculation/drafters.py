@@ -7,8 +7,8 @@ from typing import Protocol
 
 from onward_protocol.forward import ForwardInput
 from onward_worker.runner.text import TextRunner
-from onward_worker.speculation.chains import Chain, chunks
-from onward_worker.speculation.costs import StepCosts, keys_read
+from onward_worker.speculation.chains import Chain, Span, chunks
+from onward_worker.speculation.costs import StepCosts
 from onward_worker.speculation.history import History
 from onward_worker.speculation.odds import Odds
 
@@ -28,6 +28,9 @@ class Drafter(Protocol):
 
     def rewind(self, slot: int, position: int) -> None:
         """The slot's tokens from here on are not those that it saw."""
+
+    def doubt(self) -> None:
+        """Its chance has not been tested lately."""
 
 
 class TextDrafter:
@@ -55,6 +58,10 @@ class TextDrafter:
     def rewind(self, slot: int, position: int) -> None:
         """It keeps nothing of its own."""
 
+    def doubt(self) -> None:
+        for odds in self._odds.values():
+            odds.doubt()
+
     def _guess(self, chain: Chain) -> tuple[int, Odds] | None:
         best = None
         for length, odds in self._odds.items():
@@ -77,7 +84,7 @@ class ModelDrafter:
 
     def __init__(self, runner: TextRunner, *, shares_cache: bool) -> None:
         self._runner, self._shares_cache = runner, shares_cache
-        self._costs = StepCosts(runner)
+        self._costs = StepCosts.measure(runner)
         self._computed = [0] * runner.limits.max_num_seqs
         self._overall = Odds(0.8)
         self._by_confidence = [Odds(0.4 + 0.08 * i) for i in range(len(_CONFIDENCE_EDGES) + 1)]
@@ -93,20 +100,19 @@ class ModelDrafter:
         return self._costs.predict(missing) if missing else 0.0
 
     def extend(self, batch: ForwardInput, history: History, chains: list[Chain]) -> None:
-        """Chains are run in as many steps as the token budget needs."""
+        """In one step. A chain that is still being read gets no draft yet."""
         spans, left = [], self._runner.limits.max_num_batched_tokens
-        for chain in chains:
-            start, end = self._start(chain), chain.end
-            while start < end:
-                stop = min(end, start + left)
-                spans.append((chain, start, stop, int(stop == end)))
-                left, start = left - (stop - start), stop
-                if not left:
-                    self._run(batch, history, spans)
-                    spans, left = [], self._runner.limits.max_num_batched_tokens
-            self._computed[chain.slot] = end
+        for chain in sorted(chains, key=lambda chain: chain.end - self._start(chain)):
+            start = self._start(chain)
+            stop = self._computed[chain.slot] = min(chain.end, start + left)
+            spans.append(Span(chain, start, stop, rows=int(stop == chain.end)))
+            if not (left := left - (stop - start)):
+                break
         if spans:
             self._run(batch, history, spans)
+
+    def doubt(self) -> None:
+        self._overall.doubt()
 
     def rewind(self, slot: int, position: int) -> None:
         self._computed[slot] = min(self._computed[slot], position)
@@ -114,9 +120,7 @@ class ModelDrafter:
     def _start(self, chain: Chain) -> int:
         return max(self._computed[chain.slot], chain.position if self._shares_cache else 0)
 
-    def _run(
-        self, batch: ForwardInput, history: History, spans: list[tuple[Chain, int, int, int]]
-    ) -> None:
+    def _run(self, batch: ForwardInput, history: History, spans: list[Span]) -> None:
         started = time.perf_counter()
         step = chunks(batch, history, spans)
         assert step.sampling is not None
@@ -124,10 +128,10 @@ class ModelDrafter:
         output = self._runner.run(step)
         assert output.tokens is not None
         assert output.logprobs is not None
-        drafted = [chain for chain, _, _, rows in spans if rows]
+        drafted = [span.chain for span in spans if span.rows]
         draws = zip(output.tokens.tolist(), output.logprobs.chosen.tolist(), strict=True)
         for chain, (token, logprob) in zip(drafted, draws, strict=True):
             odds = self._by_confidence[bisect.bisect(_CONFIDENCE_EDGES, logprob)]
             chain.extend(history, max(token, 0), odds, self._overall)
-        keys = sum(keys_read(start, stop - start - 1) for _, start, stop, _ in spans)
+        keys = sum(self._costs.keys(start, stop - start - 1) for _, start, stop, _ in spans)
         self._costs.learn(len(step.token_ids), keys, time.perf_counter() - started)

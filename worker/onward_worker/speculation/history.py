@@ -44,6 +44,8 @@ class History:
         stop = base + end * _TOKEN_BYTES
         phrase = self._memory[stop - length * _TOKEN_BYTES : stop]
         found = self._memory.rfind(phrase, base, stop - _TOKEN_BYTES)
-        if found < 0 or found % _TOKEN_BYTES:
+        while found > 0 and found % _TOKEN_BYTES:  # The same bytes, astride other tokens.
+            found = self._memory.rfind(phrase, base, found + len(phrase) - 1)
+        if found < 0:
             return None
         return int(self.tokens[slot, (found - base) // _TOKEN_BYTES + length])

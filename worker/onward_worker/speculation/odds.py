@@ -14,3 +14,7 @@ class Odds:
     def observe(self, accepted: bool) -> None:
         self._seen = min(self._seen + 1, _MEMORY)
         self.chance += (accepted - self.chance) / self._seen
+
+    def doubt(self) -> None:
+        """It has had no news for a while, so the next counts for more."""
+        self._seen = min(self._seen, _PRIOR_WEIGHT)

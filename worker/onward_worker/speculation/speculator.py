@@ -9,12 +9,21 @@ import numpy as np
 
 from onward_protocol.arrays import I32
 from onward_protocol.errors import ProtocolError
-from onward_protocol.forward import MAX_DRAFTS, PENDING, SAMPLE, Acceptance, BatchMeta, ForwardInput
+from onward_protocol.forward import (
+    MAX_DRAFTS,
+    PENDING,
+    SAMPLE,
+    Acceptance,
+    BatchMeta,
+    ForwardInput,
+    ForwardOutput,
+)
 from onward_worker.runner.text import Launched, TextRunner
-from onward_worker.speculation.chains import Chain, chunks
+from onward_worker.speculation.chains import Chain, Span, chunks
+from onward_worker.speculation.costs import StepCosts
 from onward_worker.speculation.drafters import Drafter, TextDrafter
 from onward_worker.speculation.history import History
-from onward_worker.speculation.planner import AutoPlanner, FixedPlanner
+from onward_worker.speculation.planner import AutoPlanner, Planner
 
 
 class Speculator:
@@ -29,28 +38,31 @@ class Speculator:
         self.limits = dataclasses.replace(runner.limits, max_drafts=draft_length or MAX_DRAFTS)
         self._runner, self._history, self._end_tokens = runner, History(self.limits), end_tokens
         self._drafters = [TextDrafter(self._history), *models]
-        self._planner = (
-            FixedPlanner(self._drafters) if draft_length else AutoPlanner(self._drafters, runner)
-        )
+        self._planner = Planner(self._drafters)
+        if draft_length is None:
+            self._planner = AutoPlanner(self._drafters, StepCosts.measure(runner))
         self._positions = np.zeros(self.limits.max_num_seqs, np.int32)
         """Per slot, where its next token goes."""
         self._newest = np.full(self.limits.max_num_seqs, PENDING, np.int32)
         """That token, if drafts have left a different one in the device's slot table."""
         self._unrecorded: deque[tuple[ForwardInput, Launched]] = deque()
 
+    def will_wait(self, batch: ForwardInput) -> bool:
+        """Whether `launch` will wait for the steps before this one, to draft from their tokens."""
+        return _only_decodes(batch) and self._planner.may_draft(batch.meta.num_sequences)
+
     def launch(self, batch: ForwardInput) -> Launched:
         if batch.speculation is None or batch.sampling is None:
             return self._runner.launch(batch)
-        sampling, group = batch.sampling, batch.speculation
-        reach, sequences = group.reach, batch.meta.num_sequences
-        for slot in sampling.slots[group.admitted].tolist():
+        slots, group = batch.sampling.slots, batch.speculation
+        if self.will_wait(batch):
+            return self._speculate(batch, slots, group.reach)
+        for slot in slots[group.admitted].tolist():
             self._rewind(slot, 0)
-        batch = self._resolve(batch, sampling.slots, reach)
-        decoding = 0 < len(batch.token_ids) == sequences == np.sum(sampling.targets == SAMPLE)
-        if decoding and not len(group.admitted) and batch.block_copy is None:
-            if self._planner.may_draft():
-                return self._speculate(batch, sampling.slots, reach)
-            self._planner.earn(sequences)
+            self._planner.admit(slot)
+        if _only_decodes(batch):
+            self._planner.skip(len(slots))
+        batch = self._resolve(batch, slots, group.reach)
         launched = self._runner.launch(batch)
         # The batch's memory is the scheduler's again as soon as it is answered.
         self._unrecorded.append((batch if launched.is_done() else copy.deepcopy(batch), launched))
@@ -82,6 +94,7 @@ class Speculator:
     def _speculate(self, batch: ForwardInput, slots: I32, reach: I32) -> Launched:
         self._record(wait=True)
         started = time.perf_counter()
+        batch = self._resolve(batch, slots, reach)
         known = batch.token_ids != PENDING
         self._history.tokens[slots[known], batch.positions[known]] = batch.token_ids[known]
         # The token after the last draft needs a place too: its step is already on its way.
@@ -90,35 +103,41 @@ class Speculator:
         chains = [Chain(*values) for values in zip(*fields, strict=True)]
         self._draft(batch, chains)
 
-        spans = [(chain, chain.position, chain.end, chain.end - chain.position) for chain in chains]
+        spans = [Span(c, c.position, c.end, rows=c.end - c.position) for c in chains]
         validate = chunks(batch, self._history, spans)
         drafted_at = time.perf_counter()
         launched = self._runner.launch(validate)
         output = launched.wait()
         validating = time.perf_counter() - drafted_at
 
+        output, accepted = self._accept(chains, output)
+        self._planner.review(chains, accepted, time.perf_counter() - started, validating)
+        return launched._replace(output=output)
+
+    def _accept(
+        self, chains: list[Chain], output: ForwardOutput
+    ) -> tuple[ForwardOutput, list[int]]:
+        """Advance each slot past its accepted drafts, and drop the rows after them."""
         assert output.tokens is not None
-        samples, first = output.tokens.tolist(), 0
+        samples, first, accepted = output.tokens.tolist(), 0, []
         kept: list[int] = []
-        accepted = np.zeros(len(chains), np.int32)
         for chain in chains:
-            count = accepted[chain.index] = chain.settle(samples[first : first + len(chain.drafts)])
+            count = chain.settle(samples[first : first + len(chain.drafts)])
             position, token = chain.position + count + 1, max(samples[first + count], 0)
             self._history.tokens[chain.slot, position] = self._newest[chain.slot] = token
             self._positions[chain.slot] = position
             self._rewind(chain.slot, position)
+            accepted.append(count)
             kept += range(first, first + count + 1)
             first += len(chain.drafts) + 1
         if len(samples) > len(chains):
-            acceptance = Acceptance(validate.logit_rows - 1, accepted)
-            output = dataclasses.replace(output.take(kept), acceptance=acceptance)
-        self._planner.review(chains, len(kept), time.perf_counter() - started, validating)
-        return launched._replace(output=output)
+            counts = np.array([[len(chain.drafts) for chain in chains], accepted], np.int32)
+            output = dataclasses.replace(output.take(kept), acceptance=Acceptance(*counts))
+        return output, accepted
 
     def _draft(self, batch: ForwardInput, chains: list[Chain]) -> None:
-        spare_rows = min(self.limits.max_num_batched_tokens, self.limits.max_logit_rows) - len(
-            chains
-        )
+        most_rows = min(self.limits.max_num_batched_tokens, self.limits.max_logit_rows)
+        spare_rows = most_rows - len(chains)
         growing, tokens = chains, self._history.tokens
         for depth in range(self.limits.max_drafts):
             growing = [
@@ -141,3 +160,12 @@ class Speculator:
     def _rewind(self, slot: int, position: int) -> None:
         for drafter in self._drafters:
             drafter.rewind(slot, position)
+
+
+def _only_decodes(batch: ForwardInput) -> bool:
+    """Whether every sequence has run before, and now samples after one token."""
+    if batch.speculation is None or batch.sampling is None or batch.block_copy is not None:
+        return False
+    sampled = np.count_nonzero(batch.sampling.targets == SAMPLE)
+    one_each = 0 < len(batch.token_ids) == batch.meta.num_sequences == sampled
+    return bool(one_each) and not len(batch.speculation.admitted)

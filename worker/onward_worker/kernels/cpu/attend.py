@@ -5,7 +5,7 @@ untouched. So a row's result does not depend on how its sequence was chunked or 
 """
 
 import math
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -39,6 +39,26 @@ from onward_worker.kernels.operands import AttentionMetadata
 
 _ROWS = 48
 """Query heads, of neighbouring tokens, that share one pass over their keys."""
+
+
+class _Keys(NamedTuple):
+    """One KV head of one sequence, from position `start` up to `end`."""
+
+    cache: Pointer
+    table: Pointer
+    block_stride: int
+    start: int
+    end: int
+
+
+class _Run(NamedTuple):
+    """Consecutive tokens of one sequence."""
+
+    tokens: int
+    heads: int
+    group: int
+    head_dim: int
+    window: int
 
 
 def attention(
@@ -79,31 +99,39 @@ def _attend(
         return
     remaining = query_starts[sequence + 1] - token
     count = min(run, remaining)
-    visible = kv_starts[sequence + 1] - kv_starts[sequence] - remaining + 1
-    pages = (cache + kv_head * head_stride, indices + indptr[sequence], block_stride)
+    end = kv_starts[sequence + 1] - kv_starts[sequence] - remaining + count
+    start = max(end - count + 1 - window, 0)
+    keys = _Keys(
+        cache + kv_head * head_stride, indices + indptr[sequence], block_stride, start, end
+    )
 
-    next_head = (kv_head + 1) % (heads // group)
-    following = sequence if next_head or token + count == tokens else sequences[token + count]
-    upcoming = (cache + next_head * head_stride, indices + indptr[following], block_stride)
-    next_pages = (upcoming, np.int64(0), (indptr[following + 1] - indptr[following]) * LANES)
+    # What the next task will read, to prefetch it.
+    head = (kv_head + 1) % (heads // group)
+    other = sequence if head or token + count == tokens else sequences[token + count]
+    table, length = indices + indptr[other], kv_starts[other + 1] - kv_starts[other]
+    upcoming = _Keys(cache + head * head_stride, table, block_stride, 0, length)
 
     first = (token * heads + kv_head * group) * head_dim
-    shape = (count, heads, group, head_dim, window)
-    _attend_run(query + first, out + first, shape, visible, pages, next_pages)
+    _attend_run(
+        query + first, out + first, _Run(count, heads, group, head_dim, window), keys, upcoming
+    )
 
 
 @inline
-def _page(pages: Any, position: int) -> Pointer:
-    cache, table, block_stride = pages
-    return cache + table[position // LANES] * block_stride
+def _page(keys: _Keys, offset: int) -> Pointer:
+    """The page that lies `offset` positions from the start, or else the last one."""
+    position = min(keys.start + offset, keys.end - 1)
+    return keys.cache + keys.table[position // LANES] * keys.block_stride
+
+
+@inline
+def _from(keys: _Keys, start: int) -> _Keys:
+    return _Keys(keys.cache, keys.table, keys.block_stride, start, keys.end)
 
 
 @subroutine
-def _attend_run(
-    query: Pointer, out: Pointer, shape: Any, visible: int, pages: Any, next_pages: Any
-) -> None:
-    """Consecutive tokens of one sequence, the first of which sees `visible` keys."""
-    (tokens, heads, group, head_dim, window), cache = shape, pages[0]
+def _attend_run(query: Pointer, out: Pointer, run: _Run, keys: _Keys, upcoming: _Keys) -> None:
+    (tokens, heads, group, head_dim, window), cache = run, keys.cache
     count, words, span = tokens * group, key_words(cache, head_dim), ROW_WORDS * per_word(cache)
     dims = words * per_word(cache)
     queries, weights = scratch(cache, count * ROW_WORDS), scratch(cache, count * ROW_WORDS)
@@ -120,13 +148,12 @@ def _attend_run(
         for i in range(0, dims, LANES):
             store(results + row * dims + i, splat(0.0))
 
-    kv_len = visible + tokens - 1
-    for start in range(max(visible - window, 0) // span * span, kv_len, span):
-        keys = Span(min(span, kv_len - start), scales, scales + span)
-        _score(scores, queries, count, words, pages, start, keys)
-        weigh(scores, count, rows, keys, (visible - start, group, window), weights)
-        following = (pages, start + span, kv_len) if start + span < kv_len else next_pages
-        _gather(sums, weights, count, words, pages, start, keys, following)
+    for start in range(keys.start // span * span, keys.end, span):
+        here, tile = _from(keys, start), Span(min(span, keys.end - start), scales, scales + span)
+        _score(scores, queries, count, words, here, tile)
+        weigh(scores, count, rows, tile, (keys.end - tokens + 1 - start, group, window), weights)
+        following = _from(keys, start + span) if start + span < keys.end else upcoming
+        _gather(sums, weights, count, words, here, tile, following)
         for row in range(count):
             for i in range(0, dims, LANES):
                 added = to_floats(load(sums + i * count + row * LANES)) * rows.step[row]
@@ -148,12 +175,12 @@ def _offset(row: int, heads: int, group: int) -> int:
 
 @inline
 def _score(
-    scores: Pointer, queries: Pointer, rows: int, words: int, pages: Any, start: int, span: Span
+    scores: Pointer, queries: Pointer, rows: int, words: int, keys: _Keys, span: Span
 ) -> None:
     """Queries times a span's keys, while its values are prefetched."""
     pace = 4 * LANES // tile_count(rows)
     for first in range(0, span.keys, LANES):
-        page = _page(pages, start + first)
+        page = _page(keys, first)
         values, key_scales, value_scales = page_parts(page, words)
         ahead = recast(values, np.uint8)
         multiply(scores + first * rows, queries, page, rows, words, 0, True, ahead, pace)
@@ -167,17 +194,15 @@ def _gather(
     weights: Pointer,
     rows: int,
     words: int,
-    pages: Any,
-    start: int,
+    keys: _Keys,
     span: Span,
-    following: Any,
+    following: _Keys,
 ) -> None:
     """Weights times a span's values, while the keys of `following` are prefetched."""
-    next_pages, next_start, next_end = following
     pace, per = 4 * LANES // tile_count(rows), per_word(sums)
     for first in range(0, span.keys, LANES):
-        values = page_parts(_page(pages, start + first), words)[0]
-        upcoming = _page(next_pages, min(next_start + first, next_end - 1))
+        values = page_parts(_page(keys, first), words)[0]
+        upcoming = _page(following, first)
         for line in range(0, 2 * LANES, LANES // 2):
             prefetch(page_parts(upcoming, words)[1] + line)
         # Integer words past the last key meet weights of zero. Floats there could be NaN.

@@ -67,7 +67,7 @@ def _compile_elsewhere(kernel: Callable[..., None], signature: Signature, folder
     print(json.dumps(order), file=_compiler.stdin, flush=True)
     if not _compiler.stdout.readline():
         dismiss_compiler()
-        raise ChildProcessError
+        raise ChildProcessError  # `load` then compiles it here, which shows the fault.
 
 
 @functools.cache

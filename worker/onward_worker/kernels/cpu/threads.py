@@ -47,6 +47,8 @@ _FINISHED, _CLAIMED = _LINE, 2 * _LINE
 _COUNT_BITS = 24
 _COUNT = (1 << _COUNT_BITS) - 1
 
+_STACK_BYTES = 16 << 20
+"""Kernels keep their scratch memory there, and a thread may otherwise get only 2 MB."""
 _WARM_BYTES = 384 << 10
 """How much of its next weights a waiting helper fetches, well within a core's own cache."""
 _SPINS_BEFORE_YIELDING = 200
@@ -65,8 +67,10 @@ class _Pool:
         self._assist = kernel_cache.load(_assist, (None,) * 3).ctypes
         self._lock = threading.Lock()
         self._wakers = {thread: threading.Event() for thread in range(1, threads)}
+        usual = threading.stack_size(_STACK_BYTES)
         for thread in self._wakers:
             threading.Thread(target=self._serve, args=(thread,), daemon=True).start()
+        threading.stack_size(usual)
 
     def run(self, launches: NDArray[np.int64]) -> None:
         with self._lock:

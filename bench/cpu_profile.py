@@ -1,6 +1,6 @@
 """Where a CPU step's time goes, kernel by kernel, against the machine's measured limits.
 
-Usage: python bench/kernels.py [--model NAME] [--quantization int8] [SEQUENCES,NEW,CACHED ...]
+Usage: python bench/cpu_profile.py [--model NAME] [--quantization int8] [SEQUENCES,NEW,CACHED ...]
 """
 
 import argparse
