@@ -36,7 +36,7 @@ MAX_VALUE = 8191.0
 MAX_KEY = 32767.0
 _MAX_NORM = 46_000.0
 """A query and a key this long, plus rounding, have a product that fits an int32."""
-_TOKENS = 32
+_TOKENS = 4
 
 
 def allocate_cache(shape: CacheShape, blocks: int, device: torch.device) -> Tensor:
