@@ -1,5 +1,6 @@
 """The worker process."""
 
+import gc
 import os
 
 from onward_protocol import process
@@ -13,8 +14,11 @@ def sleep_when_idle() -> None:
 
 def main(config: WorkerConfig) -> None:
     sleep_when_idle()
+    gc.disable()  # Importing makes little garbage, and many objects to search.
     from onward_worker.service import serve
 
+    gc.freeze()
+    gc.enable()
     serve(config)
 
 

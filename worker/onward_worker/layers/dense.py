@@ -30,15 +30,14 @@ class Linear(nn.Module):
     ) -> None:
         super().__init__()
 
-        def join(suffix: str, *columns: int) -> Tensor:
-            names = outputs.items()
-            return torch.cat(
-                [checkpoint.read(f"{name}.{suffix}", n, *columns) for name, n in names]
-            )
+        def read(suffix: str, *columns: int) -> list[Tensor]:
+            return [checkpoint.read(f"{name}.{suffix}", n, *columns) for name, n in outputs.items()]
 
         bits = getattr(checkpoint.bits, kind)
         if (key := (*outputs, bits)) not in checkpoint.packed:
-            matrix, offsets = join("weight", inputs), join("bias") if bias else None
+            # Integer weights are a new copy, so what they are packed from need not last.
+            matrix = (checkpoint.join_briefly if bits else torch.cat)(read("weight", inputs))
+            offsets = torch.cat(read("bias")) if bias else None
             weight = ops.pack_weight(matrix, offsets, kind == "gated", checkpoint.dtype, bits)
             checkpoint.packed[key] = weight
         self.weight = checkpoint.packed[key]

@@ -27,7 +27,7 @@ class StepCosts:
     @classmethod
     def measure(cls, runner: TextRunner) -> "StepCosts":
         limits, on_device = runner.limits, runner.overlaps
-        sizes = (1, 16, 128, 512) if on_device else (1, 4, 8, 16, 48)
+        sizes = (1, 16, 128, 512) if on_device else (1, 4, 8, 16, 32)
         most = min(limits.max_num_batched_tokens, limits.max_logit_rows, limits.max_model_len)
         timings = {min(size, most): (0.0, 0.0) for size in sizes}
         for rows in timings:

@@ -31,7 +31,7 @@ def as_tensor(region: memoryview, shape: tuple[int, ...], dtype: torch.dtype) ->
 
 
 def permanent(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    """For weights: most are smaller than a huge page, so they are laid end to end."""
+    """Zeros, for weights: most are smaller than a huge page, so they are laid end to end."""
     global _rest
     size = aligned(math.prod(shape) * dtype.itemsize)
     if size > len(_rest):

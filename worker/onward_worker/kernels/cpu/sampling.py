@@ -107,8 +107,7 @@ def _draw(logits: Pointer, vocab: int, peak: float, filters: Any, key: Vector) -
     if 0 < top_k < vocab:
         widest = _narrowest(gaps, weights, vocab, widest, False, np.float32(top_k))
     if top_p < 1:
-        mass = top_p * _within(gaps, weights, vocab, widest, True)
-        widest = _narrowest(gaps, weights, vocab, widest, True, mass)
+        widest = _nucleus(gaps, weights, vocab, widest, top_p)
     best = splat(0.0)
     for i in range(0, vocab, LANES):
         weight, score = load(weights + i), splat(0.0)
@@ -120,6 +119,22 @@ def _draw(logits: Pointer, vocab: int, peak: float, filters: Any, key: Vector) -
         store(weights + i, score)
         best = maximum(best, score)
     return _find(weights, vocab, largest(best))
+
+
+@subroutine
+def _nucleus(gaps: Pointer, weights: Pointer, vocab: int, widest: Any, top_p: Any) -> Any:
+    """Top-p's gap. It is sought among few tokens: the others together weigh too little to count."""
+    mass = _within(gaps, weights, vocab, widest, True)
+    least, count = mass * (1 - top_p) / (2 * vocab), 0
+    near, heavy = scratch(gaps, vocab + LANES), scratch(weights, vocab + LANES)
+    for first in range(0, vocab, LANES):
+        if any_lane(load(weights + first) > least):
+            for token in range(first, first + LANES):
+                near[count], heavy[count] = gaps[token], weights[token]
+                count += weights[token] > least
+    store(near + count, splat(0))
+    store(heavy + count, splat(0.0))
+    return _narrowest(near, heavy, count, widest, True, top_p * mass)
 
 
 @inline

@@ -57,8 +57,12 @@ def pack_weight(
     panels, words = -(-outputs // LANES) * parts, words_for(width, exact)
     shape = (panels, words // UNIT * bits, LANES)
     packed = memory.permanent(shape, torch.float32 if exact else torch.int32)
-    scales, biases = torch.ones(panels, LANES), torch.zeros(panels, LANES)
-    surplus, squares = torch.zeros(2, panels, LANES, dtype=torch.int32)
+    # Small lasting tensors on the heap would keep the large passing ones from being reused.
+    scales, biases = memory.permanent((2, panels, LANES), torch.float32)
+    surplus, squares = (
+        memory.permanent((panels, LANES), torch.int32),
+        torch.zeros(panels, LANES, dtype=torch.int32),
+    )
     source = (matrix if matrix.dtype == torch.bfloat16 else matrix.float()).contiguous()
     columns = (scales, surplus, squares)
     launch(_pack, packed, source, width, outputs, parts, packed, words, bits, *columns)
@@ -91,6 +95,7 @@ def _pack(
         source, into, cell = matrix + output * width, rows + lane * words, panel * LANES + lane
         if holds_floats(packed):
             copy_row(source, width, into, ROW_WORDS)
+            scales[cell] = 1
             continue
         largest = 2.0 ** (bits - 1) - 1
         step = rotate_row(source, width, rotated, largest, _MAX_WEIGHT_NORM)
