@@ -30,6 +30,7 @@ LIMITS = WorkerInfo(
     max_num_seqs=256,
     max_num_batched_tokens=8192,
     max_logit_rows=256,
+    max_drafts=15,
 )
 RANDOM = np.random.default_rng(0)
 

@@ -5,7 +5,7 @@ import socket
 import uuid
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Self, TypeVar
 
 import zmq
@@ -39,10 +39,10 @@ class WorkerClient:
         self, address: str, transport: str | None = None, timeout: float | None = 300.0
     ) -> None:
         self._address, self._timeout = address, timeout
-        self._sent = self._answered = 0
+        self._sent = self._answered = self._last_relayed = 0
         self._early: deque[Reply] = deque()
         self._slots: list[memoryview] = []
-        self._handover = socket.socket(socket.AF_UNIX)
+        self._handover = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         identity = uuid.uuid4().hex.encode()
         self.socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
         self.socket.setsockopt(zmq.ROUTING_ID, identity)
@@ -71,10 +71,11 @@ class WorkerClient:
             if self._slots and payload.size <= ring.SLOT_BYTES:
                 slot = self._sent % ring.SLOTS
                 payload.write(self._slots[slot])
-                self.socket.send(bytes([slot]) + header)
+                self._announce(bytes([slot]) + header)
             else:
                 self.socket.send(header, zmq.SNDMORE)
                 self.socket.send(payload.to_bytes())
+                self._last_relayed = self._sent + 1
             self._sent += 1
 
     def receive(self) -> ForwardOutput:
@@ -108,6 +109,18 @@ class WorkerClient:
         except BaseException:
             self.close()
             raise
+
+    def _announce(self, notice: bytes) -> None:
+        """The handover socket wakes the worker directly, where ZeroMQ wakes two threads first.
+
+        It must not overtake a batch that went through ZeroMQ.
+        """
+        if self._answered >= self._last_relayed:
+            with suppress(ConnectionError):  # A restarted worker explains itself over ZeroMQ.
+                self._handover.send(notice)
+                return
+        self.socket.send(notice)
+        self._last_relayed = self._sent + 1
 
     def _collect(self) -> None:
         self._early.append(self._read())

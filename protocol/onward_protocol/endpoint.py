@@ -35,7 +35,7 @@ class WorkerEndpoint:
         self._socket.setsockopt(zmq.MAXMSGSIZE, MAX_FRAME_BYTES)
         self._poller = zmq.Poller()
         self._poller.register(self._socket, zmq.POLLIN)
-        self._listener = socket.socket(socket.AF_UNIX)
+        self._listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self._handovers: dict[int, tuple[socket.socket, bytes]] = {}
         self._rings: dict[bytes, list[memoryview]] = {}
         self._files: list[Path] = []
@@ -54,8 +54,14 @@ class WorkerEndpoint:
         """The next message. Without `wait`, None if there is none yet."""
         while ready := dict(self._poller.poll(None if wait else 0)):
             has_message = ready.pop(self._socket, None)
+            if has_message and self._rings:
+                # A slot that was announced before this message was sent must come before it.
+                ready = dict(self._poller.poll(0))
+                has_message = ready.pop(self._socket, None)
             for descriptor in ready:
-                self._handle_handover(descriptor)
+                if announced := self._read_handover(descriptor):
+                    client, notice = announced
+                    return Delivery(client, self._open(client, [notice], limits))
             if has_message:
                 client, *frames = self._socket.recv_multipart()
                 return Delivery(client, self._open(client, frames, limits))
@@ -106,8 +112,8 @@ class WorkerEndpoint:
     def _listen_for_rings(self, address: str) -> None:
         files = [Path(address.removeprefix("ipc://")), Path(ring.handover_path(address))]
         # ZeroMQ would silently replace whatever is at the path.
-        for file in files:
-            with socket.socket(socket.AF_UNIX) as probe:
+        for file, kind in zip(files, (socket.SOCK_STREAM, socket.SOCK_SEQPACKET), strict=True):
+            with socket.socket(socket.AF_UNIX, kind) as probe:
                 if file.exists() and (not file.is_socket() or probe.connect_ex(str(file)) == 0):
                     raise OSError(f"{file} is in use")
         self._files = files
@@ -116,18 +122,28 @@ class WorkerEndpoint:
         self._listener.listen()
         self._poller.register(self._listener.fileno(), zmq.POLLIN)
 
-    def _handle_handover(self, descriptor: int) -> None:
-        """A connection brings one ring, which is unmapped when the connection ends."""
+    def _read_handover(self, descriptor: int) -> tuple[bytes, bytes] | None:
+        """A connection brings one ring and then announces its slots. Its end unmaps the ring."""
         if descriptor == self._listener.fileno():
             connection, _ = self._listener.accept()
             self._handovers[connection.fileno()] = (connection, b"")
             self._poller.register(connection.fileno(), zmq.POLLIN)
-            return
+            return None
+        connection, client = self._handovers[descriptor]
+        with suppress(ConnectionError):
+            if client and (notice := connection.recv(MAX_HEADER_BYTES + 1)):
+                return client, notice
+        self._take_ring(descriptor)
+        return None
+
+    def _take_ring(self, descriptor: int) -> None:
+        """Or, if the connection has none to give, close it."""
         connection, client = self._handovers.pop(descriptor)
-        self._rings.pop(client, None)
+        had_ring = self._rings.pop(client, None)
         received: list[int] = []
         try:
-            client, received, *_ = socket.recv_fds(connection, 255, 1)
+            if not had_ring:
+                client, received, *_ = socket.recv_fds(connection, 255, 1)
             if not received:
                 raise ConnectionResetError
             slots = ring.map_ring(received[0])

@@ -35,7 +35,7 @@ def map_ring(descriptor: int) -> list[memoryview]:
 
 
 def handover_path(address: str) -> str:
-    """The Unix socket, beside a worker's own, over which it receives a ring's descriptor."""
+    """The Unix socket, beside a worker's own, that brings it a ring and announces its slots."""
     if not address.startswith("ipc://"):
         raise OnwardError(f"shared memory needs an ipc:// address, not {address}")
     return address.removeprefix("ipc://") + ".ring"

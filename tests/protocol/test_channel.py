@@ -2,6 +2,7 @@
 
 import dataclasses
 import gc
+import itertools
 import os
 import signal
 import socket
@@ -119,6 +120,17 @@ def test_shared_memory_sends_no_payload_frame_unless_a_slot_is_too_small(worker)
         message = worker.endpoint.receive(worker.limits).message
         assert contents(message) == contents(batch)
         assert isinstance(message.token_ids.base, bytearray) == framed
+
+
+def test_slots_and_frames_queued_together_arrive_in_order(worker, monkeypatch):
+    client = worker.connect(Transport.SHM)
+    for framed in itertools.product([False, True], repeat=ring.SLOTS):
+        for number, too_big in enumerate(framed):
+            monkeypatch.setattr(ring, "SLOT_BYTES", 0 if too_big else 1 << 20)
+            client.send(numbered(number))
+        for _ in framed:
+            worker.answer()
+        assert [client.receive().batch_id for _ in framed] == list(range(ring.SLOTS))
 
 
 def test_a_batch_that_no_worker_accepts_is_refused_by_the_client(worker):
@@ -251,7 +263,10 @@ def test_a_ring_goes_with_its_client(worker):
 
 
 def test_a_ring_that_could_shrink_is_refused(worker):
-    with socket.socket(socket.AF_UNIX) as handover, os.fdopen(os.memfd_create("r"), "wb") as file:
+    with (
+        socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as handover,
+        os.fdopen(os.memfd_create("r"), "wb") as file,
+    ):
         file.truncate(ring.SLOTS * ring.SLOT_BYTES)
         handover.connect(ring.handover_path(worker.address))
         socket.send_fds(handover, [b"client"], [file.fileno()])
@@ -276,7 +291,7 @@ def test_a_path_in_use_is_left_alone(worker, folder):
 
 def test_sockets_left_by_a_killed_worker_are_replaced(folder):
     for name in ("worker", "worker.ring"):
-        with socket.socket(socket.AF_UNIX) as stale:
+        with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as stale:
             stale.bind(str(folder / name))
     with ExitStack() as stack:
         worker = Worker(f"ipc://{folder}/worker", stack)
