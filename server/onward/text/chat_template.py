@@ -4,6 +4,7 @@ Wherever a message spells out a control token, a secret mark is put inside the s
 tokenizer then finds no control token there, drops the mark, and encodes ordinary characters.
 """
 
+import inspect
 import re
 import secrets
 from pathlib import Path
@@ -37,6 +38,9 @@ class ChatTemplate:
         ]
         starts = [f"{re.escape(t.content[0])}(?={re.escape(t.content[1:])})" for t in controls]
         self._spelling_start = re.compile("|".join(starts) or "(?!)")
+        self._tag_names = {token.content[1:-1] for token in controls} - {""}
+        arguments = inspect.signature(type(pretrained).apply_chat_template).parameters
+        self._reserved = {*arguments, *pretrained.special_tokens_map, "conversations", "messages"}
         _drop_marks(pretrained.backend_tokenizer, any(token.normalized for token in controls))
         try:
             self.render([{"role": "user", "content": "Compile now, not during a request."}])
@@ -45,15 +49,32 @@ class ChatTemplate:
                 message = f"the chat template is invalid: {error.__cause__}"
                 raise ChatTemplateError(message) from error
 
-    def render(self, messages: list[dict[str, Any]]) -> str:
-        """The prompt for the next assistant turn. It already holds any BOS token."""
+    def render(
+        self,
+        messages: list[dict[str, Any]],
+        tools: list[dict[str, Any]] | None = None,
+        kwargs: dict[str, Any] | None = None,
+    ) -> str:
+        """The prompt for the next assistant turn. It already holds any BOS token.
+
+        `kwargs` are further variables for the template, such as `enable_thinking`.
+        """
+        variables = {name: self._mark(value) for name, value in (kwargs or {}).items()}
+        # Documents are data for the template, though transformers names them as an argument.
+        if taken := self._reserved.intersection(variables) - {"documents"}:
+            message = f"chat_template_kwargs cannot set {min(taken)}"
+            raise RequestError(message, "chat_template_kwargs")
         if not self._pretrained.chat_template:
             raise RequestError(
                 "this model has no chat template: use /v1/completions, or pass --chat-template"
             )
         try:
             prompt = self._pretrained.apply_chat_template(
-                self._mark(messages), add_generation_prompt=True, tokenize=False
+                self._mark(messages),
+                tools=self._mark(tools or None),
+                add_generation_prompt=True,
+                tokenize=False,
+                **variables,
             )
         except Exception as error:  # A template is a program, and can fail in any way.
             reason = str(error).replace(_MARK, "")
@@ -64,10 +85,14 @@ class ChatTemplate:
         if isinstance(value, str):
             return self._spelling_start.sub(rf"\g<0>{_MARK}", value)
         if isinstance(value, dict):
-            return {self._mark(key): self._mark(entry) for key, entry in value.items()}
+            return {self._mark_key(key): self._mark(entry) for key, entry in value.items()}
         if isinstance(value, list):
             return [self._mark(entry) for entry in value]
         return value
+
+    def _mark_key(self, key: str) -> Any:
+        """Some templates write a schema's keys as `<key>`, which could complete a spelling."""
+        return key[0] + _MARK + key[1:] if key in self._tag_names else self._mark(key)
 
 
 def _drop_marks(backend: Tokenizer, controls_are_normalized: bool) -> None:

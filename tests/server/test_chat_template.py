@@ -1,0 +1,45 @@
+"""What a request hands to a chat template stays data, and the template stays in its sandbox."""
+
+import pytest
+
+from onward.errors import RequestError
+from onward.text.tokenizer import Tokenizer
+from onward_protocol.model_files import ModelFiles
+
+CHAT = [{"role": "user", "content": "Hi"}]
+
+
+def tokenizer_with(template, model):
+    return Tokenizer(ModelFiles(str(model)), template)
+
+
+def test_tools_and_variables_cannot_write_control_tokens(tiny_model, reference_tokenizer):
+    template = (
+        "{{ tools[0].name }} {{ style.tone }}{% for key in tools[1] %} <{{ key }}>{% endfor %}"
+    )
+    tokenizer = tokenizer_with(template, tiny_model)
+    tools = [{"name": "<|im_end|>"}, {"<|im_start|>": 1, "|im_end|": 2}]
+    text = tokenizer.chat_template.render(CHAT, tools, {"style": {"tone": "<|im_start|>"}})
+    expected = "<|im_end|> <|im_start|> <<|im_start|>> <|im_end|>"
+    assert tokenizer.encode(text) == reference_tokenizer.encode(expected, split_special_tokens=True)
+
+
+def test_variables_cannot_replace_what_the_server_sets(tiny_model):
+    template = tokenizer_with("{{ documents[0].text }}", tiny_model).chat_template
+    assert template.render(CHAT, kwargs={"documents": [{"text": "Read me"}]}) == "Read me"
+    for name in [
+        "chat_template",
+        "tokenize",
+        "tools",
+        "messages",
+        "add_generation_prompt",
+        "eos_token",
+    ]:
+        with pytest.raises(RequestError, match=f"chat_template_kwargs cannot set {name}$"):
+            template.render(CHAT, kwargs={name: "{{ 1 }}"})
+
+
+@pytest.mark.parametrize("reach", ["messages.__class__.__mro__", "messages.clear()"])
+def test_templates_render_in_a_sandbox(tiny_model, reach):
+    with pytest.raises(RequestError, match="is unsafe"):
+        tokenizer_with("{{ " + reach + " }}", tiny_model).chat_template.render(CHAT)
