@@ -77,6 +77,8 @@ class WorkerInfo:
     max_logit_rows: int
     max_drafts: int = 0
     """Per sequence and step. Unless 0, sampled batches should carry the speculation group."""
+    longest_step: float = 600.0
+    """A step that takes more seconds than this will never end."""
 
 
 @dataclass(frozen=True, slots=True)

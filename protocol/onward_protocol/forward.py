@@ -2,12 +2,13 @@
 
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum
 
 import numpy as np
 
 from onward_protocol.arrays import F32, I32, I64, F32Matrix, I32Matrix
+from onward_protocol.guidance import Guidance
 
 PADDING_BLOCK = 0
 """Fills out block tables, and never holds a sequence's tokens."""
@@ -17,8 +18,13 @@ SAMPLE = -1
 """As a row's target: draw a token instead of scoring a given one."""
 NOT_FINITE = -1
 """As a row's output token: its logits were NaN or infinite."""
+DEFERRED = -2
+"""As a row's output token: its grammar was not ready, so the row must be run again."""
+DEAD_END = -3
+"""As a row's output token: its grammar failed, or allows no token."""
 NO_LOGPROBS = -1
 MAX_LOGPROBS = 20
+MAX_SELECTED = 1024
 MAX_DRAFTS = 15
 
 
@@ -109,6 +115,17 @@ class Speculation:
 
 
 @dataclass(frozen=True, slots=True)
+class Selection:
+    """Asks for a few values from each row of a logits-only batch. One entry per logit row."""
+
+    top_k: I32
+    picks: I32Matrix
+    """The tokens whose logits are wanted."""
+    whole_rows: bool = False
+    """Whether the rows themselves are wanted too."""
+
+
+@dataclass(frozen=True, slots=True)
 class ForwardInput:
     token_ids: I32
     """Every sequence's tokens for this step, end to end."""
@@ -120,10 +137,12 @@ class ForwardInput:
     sampling: Sampling | None = None
     block_copy: BlockCopy | None = None
     speculation: Speculation | None = None
+    guidance: Guidance | None = None
+    selection: Selection | None = None
 
     @property
     def logits_only(self) -> bool:
-        """Whether the reply carries whole rows of logits instead of tokens."""
+        """Whether the reply carries logits instead of tokens."""
         return self.sampling is None
 
     @classmethod
@@ -168,15 +187,38 @@ class Acceptance:
 
 
 @dataclass(frozen=True, slots=True)
+class Selected:
+    """One entry per logit row. A row's entries beyond its own `top_k` are zeros."""
+
+    top_tokens: I32Matrix
+    """Largest logit first."""
+    top_logits: F32Matrix
+    picked_logits: F32Matrix
+    log_sum_exp: F32
+    """Of the whole row. A logit less this is a logprob."""
+
+
+@dataclass(frozen=True, slots=True)
+class StepTimes:
+    """The seconds that a step took in the worker."""
+
+    draft: float = 0.0
+    guide: float = 0.0
+    total: float = 0.0
+
+
+@dataclass(frozen=True, slots=True)
 class ForwardOutput:
-    """A logits-only batch gets `logits`. Others get `tokens`, and `logprobs` if any asked."""
+    """A logits-only batch gets `logits` or `selected`. Others get `tokens`, and any `logprobs`."""
 
     batch_id: int
     logits: F32Matrix | None = None
     tokens: I32 | None = None
-    """Per logit row: the sampled token, the scored target, or NOT_FINITE."""
+    """Per logit row: the sampled token, the scored target, or a negative code."""
     logprobs: Logprobs | None = None
     acceptance: Acceptance | None = None
+    selected: Selected | None = None
+    times: StepTimes = field(default=StepTimes(), compare=False)
 
     def take(self, rows: list[int]) -> "ForwardOutput":
         """Only these rows of a sampled batch."""

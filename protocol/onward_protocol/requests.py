@@ -2,11 +2,13 @@
 
 from dataclasses import dataclass
 from enum import IntEnum
+from typing import get_args
 
-from onward_protocol.arrays import I32, I64, U8
+from onward_protocol.arrays import I32, I64, U8, F32Matrix, I32Matrix
 from onward_protocol.codec import Codec
 from onward_protocol.control import Transport, WorkerInfo
 from onward_protocol.forward import NO_LOGPROBS, ForwardOutput
+from onward_protocol.guidance import Rules
 
 
 @dataclass(frozen=True, slots=True)
@@ -14,7 +16,6 @@ class SchedulerConfig:
     server_address: str
     worker_address: str
     transport: Transport
-    enable_prefix_caching: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +31,15 @@ class SamplingParams:
 
 
 @dataclass(frozen=True, slots=True)
+class LogitQuery:
+    """Asks for part of each row of logits, and its log-sum-exp, instead of the whole."""
+
+    top_k: int
+    picks: I32Matrix
+    """Tokens whose logits are wanted: at least a row for each, the last for the prompt's last."""
+
+
+@dataclass(frozen=True, slots=True)
 class Submit:
     """Start a request. Its rows come back in order, each exactly once.
 
@@ -42,6 +52,14 @@ class Submit:
     first_row: int
     """The first position whose logits matter: the prompt's last, unless the prompt is scored."""
     sampling: SamplingParams | None
+    rules: Rules | None = None
+    query: LogitQuery | None = None
+    tenant: str = ""
+    """Tenants take turns."""
+    priority: int = 0
+    """Within a tenant, the lowest goes first."""
+    cache_scope: str = ""
+    """Only requests with the same scope share cached prefixes."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,6 +72,14 @@ class Finish(IntEnum):
     STOP = 1
     """The request's last row is one of its stop tokens."""
     LENGTH = 2
+
+
+@dataclass(frozen=True, slots=True)
+class Admitted:
+    """These requests have left the queue, or come back from preemption. It precedes their step."""
+
+    request_ids: I64
+    cached_tokens: I32
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,6 +99,7 @@ class Progress:
 class RequestFailure:
     request_id: int
     reason: str
+    request_at_fault: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,7 +118,15 @@ class SchedulerStats:
     accepted_tokens: int = 0
 
 
+STAGES = ("schedule", "transport", "draft", "guide", "model", "complete")
+
+
+@dataclass(frozen=True, slots=True)
+class StageTimes:
+    seconds: F32Matrix
+    """A row for each step since the last such message, and a column for each of STAGES."""
+
+
 TO_SCHEDULER = Codec[Submit | Cancel](Submit, Cancel)
-FROM_SCHEDULER = Codec[WorkerInfo | Progress | RequestFailure | SchedulerStats](
-    WorkerInfo, Progress, RequestFailure, SchedulerStats
-)
+FromScheduler = WorkerInfo | Admitted | Progress | RequestFailure | SchedulerStats | StageTimes
+FROM_SCHEDULER = Codec[FromScheduler](*get_args(FromScheduler))

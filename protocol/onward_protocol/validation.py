@@ -10,6 +10,7 @@ from onward_protocol.control import WorkerInfo
 from onward_protocol.errors import ProtocolError
 from onward_protocol.forward import (
     MAX_LOGPROBS,
+    MAX_SELECTED,
     NO_LOGPROBS,
     PADDING_BLOCK,
     PENDING,
@@ -18,10 +19,14 @@ from onward_protocol.forward import (
     BlockCopy,
     ForwardInput,
     Sampling,
+    Selection,
     Speculation,
 )
+from onward_protocol.guidance import MAX_GRAMMAR_BYTES, Guidance, Rules
 
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
+_STRONGEST_RULE = 1000.0
+"""Stronger penalties or biases could outweigh the masks of a grammar."""
 
 
 def validate(batch: ForwardInput, limits: WorkerInfo) -> None:
@@ -39,6 +44,32 @@ def validate(batch: ForwardInput, limits: WorkerInfo) -> None:
         _check_sampling(batch, batch.sampling, rows, limits)
     if batch.block_copy is not None:
         _check_block_copy(batch.block_copy, limits)
+    if batch.guidance is not None:
+        _check_guidance(batch, batch.guidance, limits)
+    if batch.selection is not None:
+        if not batch.logits_only:
+            raise ProtocolError("selection needs a logits-only batch")
+        check_selection(batch.selection, rows, limits)
+
+
+def check_rules(rules: Rules, limits: WorkerInfo) -> None:
+    counts = np.array([rules.prompt_length, rules.min_tokens], float)
+    _check("prompt_length or min_tokens", counts, 2, 0, limits.max_model_len)
+    penalties = np.array([rules.presence_penalty, rules.frequency_penalty])
+    _check("a penalty", penalties, 2, -_STRONGEST_RULE, _STRONGEST_RULE)
+    repetition = np.array([rules.repetition_penalty])
+    _check("repetition_penalty", repetition, 1, 1 / _STRONGEST_RULE, _STRONGEST_RULE)
+    _check("biases", rules.biases, len(rules.bias_tokens), -_STRONGEST_RULE, _STRONGEST_RULE)
+    for name, tokens in (("bias_tokens", rules.bias_tokens), ("stop_tokens", rules.stop_tokens)):
+        _check(name, tokens, min(len(tokens), limits.vocab_size), 0, limits.vocab_size - 1)
+    if rules.grammar is not None:
+        _check_limit("bytes in a grammar", len(rules.grammar), MAX_GRAMMAR_BYTES)
+
+
+def check_selection(group: Selection, rows: int, limits: WorkerInfo) -> None:
+    _check("top_k", group.top_k, rows, 0, min(MAX_SELECTED, limits.vocab_size))
+    _check("picks", group.picks, rows, 0, limits.vocab_size - 1)
+    _check_limit("picks in a row", group.picks.shape[1], MAX_SELECTED)
 
 
 def _check_lengths(batch: ForwardInput, limits: WorkerInfo) -> None:
@@ -125,6 +156,21 @@ def _check_block_copy(group: BlockCopy, limits: WorkerInfo) -> None:
     _check("destinations", group.destinations, copies, 1, limits.num_blocks - 1)
     if len(set(group.destinations.tolist()) - set(group.sources.tolist())) < copies:
         raise ProtocolError("destinations repeats a block, or overlaps sources")
+
+
+def _check_guidance(batch: ForwardInput, group: Guidance, limits: WorkerInfo) -> None:
+    sequences, guided = batch.meta.num_sequences, group.sequences
+    if batch.logits_only:
+        raise ProtocolError("guidance needs a sampled batch")
+    _check("guidance.sequences", guided, min(len(guided), sequences), 0, sequences - 1)
+    if np.count_nonzero(guided[1:] <= guided[:-1]) or not batch.attention.query_lens[guided].all():
+        raise ProtocolError("guidance.sequences must rise, and name no stopped sequence")
+    for start in group.starts:
+        if not 0 <= start.sequence < sequences:
+            raise ProtocolError(f"guidance starts sequence {start.sequence}, of {sequences}")
+        cached = batch.attention.cached_lens.item(start.sequence)
+        _check("prefix_ids", start.prefix_ids, cached, 0, limits.vocab_size - 1)
+        check_rules(start.rules, limits)
 
 
 def _check_limit(what: str, count: int, limit: int) -> None:

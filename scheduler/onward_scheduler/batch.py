@@ -13,11 +13,19 @@ from onward_protocol.forward import (
     BatchMeta,
     BlockCopy,
     ForwardInput,
+    Selection,
     Speculation,
 )
+from onward_protocol.guidance import Guidance, GuideStart
+from onward_protocol.requests import Admitted
 from onward_scheduler.prefix_cache import Block, Tokens
 from onward_scheduler.sequence import Sequence
 from onward_scheduler.slots import SlotTable
+
+_ADMISSION_BYTES = 16 << 20
+"""For the prefixes and rules that newcomers bring, so that a batch fits in a frame."""
+_LEAST_RULE_BYTES = _ADMISSION_BYTES // 128
+"""Charged for any rules, since each set also takes room in the message's header."""
 
 
 class Batch:
@@ -25,13 +33,19 @@ class Batch:
         self.logits_only = logits_only
         self.tokens_left = limits.max_num_batched_tokens
         self.rows_left = limits.max_logit_rows
+        self.admission_bytes_left = _ADMISSION_BYTES
         self.sequences: list[Sequence] = []
         self.row_counts: list[int] = []
         self.copies: list[tuple[Block, Block]] = []
+        self.chunks: list[range] = []
+        """The positions of each piece of a prompt that it reads."""
+        self.void: set[Sequence] = set()
+        """Their rows follow one that must be run again."""
         self._block_size = limits.block_size
         self._speculative = bool(limits.max_drafts) and not logits_only
         self._admitted: list[int] = []
         self._prefix_ids: Tokens = array("i")
+        self._guide_starts: list[GuideStart] = []
         self._slots: list[int] = []
         self._cached_lens: list[int] = []
         self._query_lens: list[int] = []
@@ -39,15 +53,24 @@ class Batch:
         self._token_ids: Tokens = array("i")
         self._targets: Tokens = array("i")
 
-    def admit(self, sequence: Sequence) -> None:
-        """Like `add`, for a sequence that is new to its slot."""
+    def introduce(self, sequence: Sequence) -> None:
+        """The next sequence to be added is new to its slot."""
+        index, prefix = len(self.sequences), sequence.tokens[: sequence.computed]
+        self._admitted.append(index)
+        self.admission_bytes_left -= 2 * len(prefix) * prefix.itemsize
         if self._speculative:
-            self._admitted.append(len(self.sequences))
-            self._prefix_ids += sequence.tokens[: sequence.computed]
-        self.add(sequence)
+            self._prefix_ids += prefix
+        if sequence.rules is not None:
+            self._guide_starts.append(GuideStart(index, sequence.rules, _int32(prefix)))
+            self.admission_bytes_left -= max(sequence.rules.nbytes, _LEAST_RULE_BYTES)
 
-    def add(self, sequence: Sequence) -> None:
-        """Compute as many of the sequence's remaining tokens as both budgets allow."""
+    def add_chunk(self, sequence: Sequence, most_tokens: int) -> None:
+        start = sequence.computed
+        self.add(sequence, min(most_tokens, self.tokens_left))
+        self.chunks.append(range(start, sequence.computed))
+
+    def add(self, sequence: Sequence, most_tokens: int = 1) -> None:
+        """Compute as many of the sequence's remaining tokens as the budget of rows allows."""
         start, tokens = sequence.computed, sequence.tokens
         if start >= len(tokens):
             # A batch in flight samples this token, and leaves it in the sequence's slot.
@@ -56,7 +79,7 @@ class Batch:
             self._positions.append(start)
             self._targets.append(SAMPLE)
         else:
-            affordable = min(start + self.tokens_left, sequence.next_row + self.rows_left)
+            affordable = min(start + most_tokens, sequence.next_row + self.rows_left)
             stop = min(len(tokens), sequence.end, affordable)
             count, rows = stop - start, max(stop - sequence.next_row, 0)
             self._token_ids += tokens[start:stop]
@@ -84,6 +107,7 @@ class Batch:
             last = int(reach.max()) - 1
         width = last // self._block_size + 1
         attention = AttentionInput(query_lens, cached_lens, table.block_tables[slots, :width])
+        guided = table.has_rules.take(slots).nonzero()[0].astype(np.int32)
         block_copy = None
         if self.copies:
             block_copy = BlockCopy(
@@ -99,7 +123,29 @@ class Batch:
             sampling=None if self.logits_only else table.sampling(slots, _int32(self._targets)),
             block_copy=block_copy,
             speculation=speculation,
+            guidance=Guidance(guided, tuple(self._guide_starts)) if len(guided) else None,
+            selection=self._selection() if self.logits_only else None,
         )
+
+    def admissions(self) -> Admitted | None:
+        if not self._admitted:
+            return None
+        ids = np.array([self.sequences[index].id for index in self._admitted], np.int64)
+        return Admitted(ids, _int32([self._cached_lens[index] for index in self._admitted]))
+
+    def _selection(self) -> Selection | None:
+        queries = [sequence.query for sequence in self.sequences if sequence.query is not None]
+        if not queries:
+            return None
+        top_k, row = np.zeros(sum(self.row_counts), np.int32), 0
+        picks = np.zeros((len(top_k), max(query.picks.shape[1] for query in queries)), np.int32)
+        for sequence, rows in zip(self.sequences, self.row_counts, strict=True):
+            if (query := sequence.query) is not None:
+                stop = len(query.picks) - (sequence.end - sequence.next_row)
+                top_k[row : row + rows] = query.top_k
+                picks[row : row + rows, : query.picks.shape[1]] = query.picks[stop - rows : stop]
+            row += rows
+        return Selection(top_k, picks, whole_rows=len(queries) < len(self.sequences))
 
 
 def _int32(values: "list[int] | Tokens") -> I32:

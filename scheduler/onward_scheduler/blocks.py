@@ -7,7 +7,6 @@ even while a batch in flight still uses it.
 from collections import OrderedDict
 
 from onward_protocol.control import WorkerInfo
-from onward_protocol.forward import PADDING_BLOCK
 from onward_scheduler.prefix_cache import Block
 from onward_scheduler.sequence import Sequence
 
@@ -16,7 +15,6 @@ class BlockPool:
     """A block is in use, idle (unused but in the prefix cache), free, or not yet touched."""
 
     def __init__(self, limits: WorkerInfo) -> None:
-        self.root = Block(PADDING_BLOCK)
         self.used = 0
         self._limits = limits
         self._touched = 0
@@ -65,8 +63,10 @@ class BlockPool:
         """
         size, blocks = self._limits.block_size, sequence.blocks
         written = min(sequence.computed, len(sequence.tokens))
+        if written <= sequence.published:
+            return
         for index in range(sequence.published // size, -(-written // size)):
-            block, parent = blocks[index], blocks[index - 1] if index else self.root
+            block, parent = blocks[index], blocks[index - 1] if index else sequence.root
             tokens = sequence.tokens[index * size : min((index + 1) * size, written)]
             block.unlink()  # It may be there with fewer tokens.
             twin, shared = parent.closest_child(tokens)

@@ -3,7 +3,7 @@
 from onward_protocol.control import WorkerInfo
 from onward_scheduler.batch import Batch
 from onward_scheduler.blocks import BlockPool
-from onward_scheduler.prefix_cache import Block, longest_match
+from onward_scheduler.prefix_cache import Block, Roots, longest_match
 from onward_scheduler.sequence import Sequence
 from onward_scheduler.slots import SlotTable
 
@@ -11,13 +11,12 @@ from onward_scheduler.slots import SlotTable
 class Memory:
     """The scheduler's picture of the worker's KV cache and slot table."""
 
-    def __init__(self, limits: WorkerInfo, *, prefix_caching: bool) -> None:
-        self.pool = BlockPool(limits)
+    def __init__(self, limits: WorkerInfo) -> None:
+        self.pool, self.roots = BlockPool(limits), Roots()
         self.slots = SlotTable(limits)
         self._block_size = limits.block_size
-        self._prefix_caching = prefix_caching
         self._prefilling: list[Sequence] = []
-        self._upcoming: set[tuple[Block | None, bytes]] = set()
+        self._upcoming: set[tuple[Block, bytes]] = set()
 
     def admit(self, sequence: Sequence, batch: Batch, spare_blocks: int) -> bool:
         """Find room for every known token, if that leaves `spare_blocks` for others to grow."""
@@ -26,7 +25,7 @@ class Memory:
         pool, size = self.pool, self._block_size
         # A cached position yields no logits, so the match ends before the first wanted row.
         reusable = sequence.tokens[: sequence.next_row]
-        shared, source, copied = longest_match(pool.root, reusable, size)
+        shared, source, copied = longest_match(sequence.root, reusable, size)
         if len(reusable) // size > len(shared) and self._next(sequence, shared) in self._upcoming:
             return False  # One step from now, that block is a hit too.
         fresh = -(-min(len(sequence.tokens), sequence.end) // size) - len(shared)
@@ -47,10 +46,9 @@ class Memory:
 
     def note_prefill(self, sequence: Sequence) -> None:
         """The batch being built is about to compute some of this sequence's prompt."""
-        if self._prefix_caching:
-            self._prefilling.append(sequence)
-            full = sequence.blocks[: sequence.computed // self._block_size]
-            self._upcoming.add(self._next(sequence, full))
+        self._prefilling.append(sequence)
+        full = sequence.blocks[: sequence.computed // self._block_size]
+        self._upcoming.add(self._next(sequence, full))
 
     def close(self, batch: Batch) -> None:
         """The batch is built, so later ones may share and copy what it writes."""
@@ -73,13 +71,12 @@ class Memory:
             self.pool.release(sequence.blocks.pop())
 
     def _publish(self, sequence: Sequence) -> None:
-        if self._prefix_caching:
-            first = sequence.published // self._block_size
-            self.pool.publish(sequence)
-            self.slots.write_blocks(sequence, first)
+        first = sequence.published // self._block_size
+        self.pool.publish(sequence)
+        self.slots.write_blocks(sequence, first)
 
-    def _next(self, sequence: Sequence, blocks: list[Block]) -> tuple[Block | None, bytes]:
+    def _next(self, sequence: Sequence, blocks: list[Block]) -> tuple[Block, bytes]:
         """Names the contents of the block that follows `blocks` in this sequence."""
         start = len(blocks) * self._block_size
         tokens = sequence.tokens[start : start + self._block_size]
-        return blocks[-1] if blocks else None, tokens.tobytes()
+        return blocks[-1] if blocks else sequence.root, tokens.tobytes()

@@ -7,6 +7,9 @@ from array import array
 from bisect import bisect_left, insort
 from operator import attrgetter
 from typing import NamedTuple, TypeAlias
+from weakref import WeakValueDictionary
+
+from onward_protocol.forward import PADDING_BLOCK
 
 Tokens: TypeAlias = "array[int]"
 
@@ -16,7 +19,7 @@ _tokens_of = attrgetter("tokens")
 class Block:
     """One page of the worker's KV cache. It is in the prefix cache while it has a parent."""
 
-    __slots__ = ("children", "id", "parent", "tokens", "users")
+    __slots__ = ("__weakref__", "children", "id", "parent", "tokens", "users")
 
     def __init__(self, block_id: int) -> None:
         self.id = block_id
@@ -45,6 +48,16 @@ class Block:
             if (shared := _shared_length(child.tokens, tokens)) > most:
                 closest, most = child, shared
         return closest, most
+
+
+class Roots:
+    """A tree for each cache scope, which lasts while a sequence or a cached block needs it."""
+
+    def __init__(self) -> None:
+        self.by_scope = WeakValueDictionary[str, Block]()
+
+    def of(self, scope: str) -> Block:
+        return self.by_scope.setdefault(scope, Block(PADDING_BLOCK))
 
 
 class Match(NamedTuple):

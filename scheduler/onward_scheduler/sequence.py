@@ -6,16 +6,21 @@ import numpy as np
 
 from onward_protocol.control import WorkerInfo
 from onward_protocol.errors import ProtocolError
-from onward_protocol.forward import MAX_LOGPROBS, NO_LOGPROBS
+from onward_protocol.forward import MAX_LOGPROBS, NO_LOGPROBS, Selection
 from onward_protocol.requests import Submit
+from onward_protocol.validation import check_rules, check_selection
 from onward_scheduler.prefix_cache import Block, Tokens
 
 
 class Sequence:
     """The row at position p holds the logits for token p + 1. Every counter is a position."""
 
-    def __init__(self, request: Submit) -> None:
-        self.id = request.request_id
+    def __init__(self, request: Submit, arrival: int, root: Block) -> None:
+        self.id, self.tenant, self.scope = request.request_id, request.tenant, request.cache_scope
+        self.rank = (request.priority, arrival)
+        self.root = root
+        """Of the prefix cache that it may use."""
+        self.rules, self.query = request.rules, request.query
         self.sampling = sampling = request.sampling
         self.logits_only = sampling is None
         self.stop_tokens = frozenset(() if sampling is None else sampling.stop_token_ids)
@@ -35,6 +40,11 @@ class Sequence:
         """Its own only while it holds blocks."""
         self.resumed = False
         self.ended = False
+
+    @property
+    def is_streaming(self) -> bool:
+        """Whether it has been read, and has tokens still to come."""
+        return len(self.tokens) - 1 <= self.computed and self.delivered < self.end - 1
 
 
 def check_request(request: Submit, limits: WorkerInfo) -> None:
@@ -61,3 +71,10 @@ def check_request(request: Submit, limits: WorkerInfo) -> None:
     for name, value, low, high in ranges:
         if not low <= value <= high:
             raise ProtocolError(f"{name} is {value}, outside {low} to {high}")
+    if (request.rules if sampling is None else request.query) is not None:
+        raise ProtocolError("rules need sampling, and a logit query excludes it")
+    if request.rules is not None:
+        check_rules(request.rules, limits)
+    if (query := request.query) is not None:
+        rows = len(prompt) - request.first_row
+        check_selection(Selection(np.full(rows, query.top_k), query.picks[-rows:]), rows, limits)

@@ -1,17 +1,20 @@
 """The scheduler process: the policy between its two sockets."""
 
 import time
+from collections import deque
 
+import numpy as np
 import zmq
 
 from onward_protocol.client import WorkerClient
-from onward_protocol.control import WorkerInfo
 from onward_protocol.errors import WorkerError
 from onward_protocol.requests import (
     FROM_SCHEDULER,
     TO_SCHEDULER,
+    FromScheduler,
     SchedulerConfig,
     SchedulerStats,
+    StageTimes,
     Submit,
 )
 from onward_scheduler.policy import Report, Scheduler
@@ -24,13 +27,13 @@ STATS_INTERVAL = 0.2
 def serve(config: SchedulerConfig) -> None:
     server = ServerLink(config.server_address)
     worker = WorkerClient(config.worker_address, config.transport, timeout=None)
-    scheduler = Scheduler(worker.info, prefix_caching=config.enable_prefix_caching)
+    scheduler = Scheduler(worker.info)
+    steps = Steps(scheduler, worker, server)
     server.send(worker.info)
     sockets = [(server.socket, zmq.POLLIN), (worker.socket, zmq.POLLIN)]
     reports: list[Report] = []
     while True:
-        while len(scheduler.in_flight) < BATCHES_IN_FLIGHT and (batch := scheduler.schedule()):
-            worker.send(batch)
+        steps.launch()
         busy = bool(scheduler.in_flight)
         stats_wait = server.update(scheduler.stats(), busy=busy)
         for report in reports:
@@ -39,10 +42,7 @@ def serve(config: SchedulerConfig) -> None:
 
         ready = dict(zmq.zmq_poll(sockets, int(stats_wait * 1000) + 1 if busy else -1))
         if worker.socket in ready:
-            try:
-                reports += scheduler.complete(worker.receive())
-            except WorkerError as error:
-                reports += scheduler.fail(str(error))
+            reports += steps.collect()
         while server.socket in ready and server.socket.poll(0):
             message = TO_SCHEDULER.decode(server.socket.recv(), server.socket.recv())
             if isinstance(message, Submit):
@@ -57,10 +57,11 @@ class ServerLink:
         self.socket.set_hwm(0)
         self.socket.setsockopt(zmq.LINGER, 0)
         self.socket.connect(address)
+        self.stage_times: list[tuple[float, ...]] = []
         self._load = (0, 0, False)
         self._stats_due = float("inf")
 
-    def send(self, message: WorkerInfo | Report | SchedulerStats) -> None:
+    def send(self, message: FromScheduler) -> None:
         header, payload = FROM_SCHEDULER.to_frames(message)
         self.socket.send(header, zmq.SNDMORE)
         self.socket.send(payload, copy=False)
@@ -71,4 +72,42 @@ class ServerLink:
         if load != self._load or now >= self._stats_due:
             self.send(stats)
             self._load, self._stats_due = load, now + STATS_INTERVAL
+            if self.stage_times:
+                self.send(StageTimes(np.array(self.stage_times, np.float32)))
+                self.stage_times.clear()
         return self._stats_due - now
+
+
+class Steps:
+    """Carries batches to the worker and results back, and times each stage."""
+
+    def __init__(self, scheduler: Scheduler, worker: WorkerClient, server: ServerLink) -> None:
+        self._scheduler, self._worker, self._server = scheduler, worker, server
+        self._launches: deque[tuple[float, float]] = deque()
+        self._last_reply = 0.0
+
+    def launch(self) -> None:
+        while len(self._launches) < BATCHES_IN_FLIGHT:
+            started = time.perf_counter()
+            if not (batch := self._scheduler.schedule()):
+                return
+            self._launches.append((started, time.perf_counter()))
+            # First, so that the server knows whom to suspect if this batch is the worker's last.
+            if admitted := self._scheduler.in_flight[-1].admissions():
+                self._server.send(admitted)
+            self._worker.send(batch)
+
+    def collect(self) -> list[Report]:
+        started, built = self._launches.popleft()
+        try:
+            output = self._worker.receive()
+        except WorkerError as error:
+            return self._scheduler.fail(str(error))
+        replied, times = time.perf_counter(), output.times
+        reports = self._scheduler.complete(output)
+        transport = max(replied - max(built, self._last_reply) - times.total, 0)
+        in_worker = (times.draft, times.guide, max(times.total - times.draft - times.guide, 0))
+        stages = (built - started, transport, *in_worker, time.perf_counter() - replied)
+        self._server.stage_times.append(stages)
+        self._last_reply = replied
+        return reports

@@ -25,12 +25,14 @@ class SlotTable:
         self.free = list(reversed(range(rows)))
         self.block_tables = np.full((rows, width), PADDING_BLOCK, np.int32)
         self.reach = np.zeros(rows, np.int32)
+        self.has_rules = np.zeros(rows, bool)
         self._block_size = limits.block_size
         self._settings = {name: np.zeros(rows, dtype) for name, dtype in _SETTINGS.items()}
 
     def assign(self, sequence: Sequence) -> None:
         sequence.slot = self.free.pop()
         self.write_blocks(sequence)
+        self.has_rules[sequence.slot] = sequence.rules is not None
         if sequence.sampling is not None:
             for name, column in self._settings.items():
                 column[sequence.slot] = getattr(sequence.sampling, name)

@@ -1,6 +1,7 @@
 """A scheduler and a fake worker, joined without sockets."""
 
 from collections import deque
+from dataclasses import replace
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from tests.scheduler.speculating_worker import SpeculatingWorker
 
 class Rig:
     def __init__(self, info, prefix_caching=True):
-        self.scheduler = Scheduler(info, prefix_caching=prefix_caching)
+        self.scheduler, self.prefix_caching = Scheduler(info), prefix_caching
         self.worker, self.inbox = (
             (SpeculatingWorker if info.max_drafts else FakeWorker)(info),
             Inbox(),
@@ -23,6 +24,8 @@ class Rig:
 
     def submit(self, *requests):
         for request in requests:
+            if not self.prefix_caching:
+                request = replace(request, cache_scope=str(request.request_id))
             self.inbox.take(self.scheduler.submit(request))
 
     def launch(self):

@@ -93,7 +93,8 @@ class Traffic(RuleBasedStateMachine):
         assert all(block.users == users[block] for block in known)
         for sequence in sequences:
             assert all(users[block] == 1 for block in sequence.blocks[sequence.computed // size :])
-        cached = list(descendants(pool.root))
+        roots = list(self.rig.scheduler.memory.roots.by_scope.values())
+        cached = [block for root in roots for block in descendants(root)]
         assert set(cached) == {block for block in known if block.parent is not None}
         assert set(pool._idle) <= set(cached) - set(pool._free)
         order = {block: index for index, block in enumerate(pool._idle)}

@@ -15,9 +15,11 @@ from onward_protocol.forward import PENDING, ForwardInput
 from onward_protocol.requests import (
     FROM_SCHEDULER,
     TO_SCHEDULER,
+    Admitted,
     Cancel,
     SchedulerConfig,
     SchedulerStats,
+    StageTimes,
 )
 from tests.scheduler.fake_worker import FakeWorker, Inbox, generate, limits, logits, undisturbed
 
@@ -26,7 +28,7 @@ class Surroundings:
     def __init__(self, server, endpoint, child):
         self.server, self.endpoint, self.child = server, endpoint, child
         self.worker, self.inbox = FakeWorker(limits(max_num_batched_tokens=16)), Inbox()
-        self.ready, self.stats = False, []
+        self.ready, self.stats, self.notices = False, [], []
 
     def send(self, *messages):
         for message in messages:
@@ -54,6 +56,8 @@ class Surroundings:
             self.ready = True
         elif isinstance(message, SchedulerStats):
             self.stats.append(message)
+        elif isinstance(message, Admitted | StageTimes):
+            self.notices.append(message)
         else:
             self.inbox.take([message])
 
@@ -62,7 +66,7 @@ class Surroundings:
 def world(request):
     with ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory())
-        config = SchedulerConfig(f"ipc://{folder}/s", f"ipc://{folder}/w", request.param, True)
+        config = SchedulerConfig(f"ipc://{folder}/s", f"ipc://{folder}/w", request.param)
         server = stack.enter_context(zmq.Context.instance().socket(zmq.PAIR))
         server.setsockopt(zmq.LINGER, 0)
         server.bind(config.server_address)
@@ -89,6 +93,16 @@ def test_serves_every_kind_of_request_beside_bad_ones(world):
         assert world.inbox.outcome(request) == undisturbed(request)
     assert "empty" in world.inbox.endings[5]
     assert "top_p" in world.inbox.endings[6]
+
+
+def test_reports_admissions_and_the_stages_of_each_step(world):
+    for request_id in range(2):
+        world.send(generate(request_id, [1] * 10, 2))
+        world.run_until(lambda: len(world.inbox.endings) > request_id)  # noqa: B023
+    admissions = [n for n in world.notices if isinstance(n, Admitted)]
+    assert [(n.request_ids.item(), n.cached_tokens.item()) for n in admissions] == [(0, 0), (1, 9)]
+    timed = [n.seconds for n in world.notices if isinstance(n, StageTimes)]
+    assert sum(map(len, timed)) == world.stats[-1].steps == 4
 
 
 def test_next_batch_is_queued_before_this_one_is_answered(world):
