@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from onward.engine import Rows
 from onward.metrics import Metrics
 from onward.text.detokenizer import Detokenizer
 from onward.text.tokenizer import Tokenizer
+from onward.ticket import Rows
 from onward_protocol.forward import NO_LOGPROBS
 from onward_protocol.requests import Finish, SamplingParams
 

@@ -2,9 +2,9 @@
 
 import functools
 import inspect
+import logging
 import os
 import signal
-import socket
 import sys
 from collections.abc import Callable
 from contextlib import suppress
@@ -16,7 +16,9 @@ import uvloop
 from typer import Argument, Option
 
 from onward.bench.command import bench
-from onward.replica import ProcessEnded, Replica, ReplicaConfig
+from onward.listener import listen
+from onward.replica import ReplicaConfig, ReplicaLost
+from onward.supervisor import Supervisor
 from onward_protocol import process
 from onward_protocol.control import DoctorConfig, LoadFormat, Quantization, Transport, WorkerConfig
 from onward_protocol.errors import OnwardError
@@ -112,22 +114,47 @@ def serve(
         str, Option(help="auto, off, or a fixed number of draft tokens.", metavar="MODE")
     ] = "auto",
     draft_model: Annotated[str | None, Option(help="A small model that drafts tokens.")] = None,
+    api_key: Annotated[
+        list[str] | None,
+        Option(help="A key that clients must send. Repeat for more.", envvar="ONWARD_API_KEY"),
+    ] = None,
+    no_auth: Annotated[
+        bool, Option("--no-auth", help="Listen beyond loopback even without a key.")
+    ] = False,
+    tenant_header: Annotated[
+        str | None, Option(help="A gateway's header that divides each key into tenants.")
+    ] = None,
+    max_queued_requests: Annotated[
+        int, Option(help="Sequences that may wait; more get a 429.", min=0, metavar="N")
+    ] = 1024,
+    drain_seconds: Annotated[
+        float, Option(help="How long open requests may go on after a signal.", min=0)
+    ] = 30,
 ) -> None:
     """Serve a model over an OpenAI-compatible HTTP API."""
     config = replace(config, draft_length=_draft_length(speculate), draft_model=draft_model)
     if draft_model and config.draft_length == 0:
         raise OnwardError("--draft-model has no use with --speculate off")
+    keys = tuple(key.strip() for key in api_key or ())
+    if not all(keys):
+        raise OnwardError("an --api-key is empty")
+    if keys and no_auth:
+        raise OnwardError("--no-auth contradicts --api-key or ONWARD_API_KEY")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with (
         suppress(KeyboardInterrupt),
-        _listen(host, port) as listener,
-        Replica(ReplicaConfig(config, transport, enable_prefix_caching)) as replica,
+        listen(host, port, may_be_public=bool(keys) or no_auth) as listener,
+        Supervisor(ReplicaConfig(config, transport)) as supervisor,
     ):
         os.environ["TOKENIZERS_PARALLELISM"] = "false"  # The cores are the worker's.
-        from onward import serving  # Takes a second, in which the worker is already loading.
+        # These take a second, in which the worker is already loading.
+        from onward import serving
+        from onward.api.gate import Access
+        from onward.startup import ModelOptions
 
-        name = served_model_name or config.model
-        uvloop.run(serving.serve(listener, replica, config, name, chat_template))
+        name, access = served_model_name or config.model, Access(keys, tenant_header)
+        options = ModelOptions(name, chat_template, enable_prefix_caching, max_queued_requests)
+        uvloop.run(serving.serve(listener, supervisor, options, access, drain_seconds))
 
 
 @_model_command
@@ -161,15 +188,6 @@ def _draft_length(speculate: str) -> int | None:
     return modes[speculate]
 
 
-def _listen(host: str, port: int) -> socket.socket:
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    try:
-        return socket.create_server((host, port), family=family)
-    except OSError as error:
-        reason = str(error.strerror).partition(" (while")[0]
-        raise OnwardError(f"cannot listen on {host} port {port}: {reason}") from error
-
-
 def _require_utf8(arguments: list[str]) -> None:
     for argument in arguments:
         try:
@@ -179,11 +197,19 @@ def _require_utf8(arguments: list[str]) -> None:
             raise OnwardError(f"the argument {shown} is not valid UTF-8") from None
 
 
+def _log_to_stderr() -> None:
+    handler, log = logging.StreamHandler(), logging.getLogger("onward")
+    handler.setFormatter(logging.Formatter("onward: %(message)s"))
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+
+
 def main() -> None:
     try:
         _require_utf8(sys.argv[1:])
+        _log_to_stderr()
         app()
     except OnwardError as error:
-        if not (isinstance(error, ProcessEnded) and error.explained):
+        if not (isinstance(error, ReplicaLost) and error.explained):
             process.report(error)
         sys.exit(1)

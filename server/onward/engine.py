@@ -1,128 +1,120 @@
-"""Tokens in, rows out: submits requests to a replica and routes its answers back."""
+"""Tokens in, rows out: opens sessions, and keeps a replica alive to serve them."""
 
 import asyncio
-import itertools
-from typing import NamedTuple, Self
+import json
+import logging
+import math
+import time
+import uuid
+from typing import NoReturn
 
-import numpy as np
-
-from onward.errors import UnavailableError
-from onward.replica import Message, Replica
+from onward.dispatcher import Dispatcher
+from onward.errors import OverloadedError, UnavailableError
+from onward.metrics import Metrics
+from onward.replica import Replica, ReplicaLost
+from onward.session import Session
+from onward.supervisor import Supervisor
+from onward.ticket import Caller
 from onward_protocol.control import WorkerInfo
-from onward_protocol.errors import OnwardError, WorkerError
-from onward_protocol.forward import ForwardOutput
-from onward_protocol.requests import (
-    Cancel,
-    Finish,
-    Progress,
-    RequestFailure,
-    SamplingParams,
-    SchedulerStats,
-    Submit,
-)
+from onward_protocol.errors import OnwardError
+from onward_protocol.requests import FromScheduler, SchedulerStats, StageTimes
 
-
-class Rows(NamedTuple):
-    """One request's share of a step."""
-
-    request_id: int
-    output: ForwardOutput
-    span: range
-    finish: int
-
-
-Inbox = asyncio.Queue[Rows | OnwardError]
+_log = logging.getLogger("onward")
 
 
 class Engine:
-    def __init__(self, replica: Replica) -> None:
-        self.stats = SchedulerStats()
-        self.caches_prefixes = replica.config.enable_prefix_caching
-        self.failure: OnwardError | None = None
-        self.started = asyncio.Event()
-        """Set when loading is over, whether or not it succeeded."""
-        self.stopped = asyncio.Event()
-        self._replica = replica
+    """It serves while a task awaits `run`."""
+
+    def __init__(
+        self, supervisor: Supervisor, name: str, prefix_caching: bool, max_queued: float
+    ) -> None:
+        self.metrics = Metrics(name)
+        self.ready = asyncio.Event()
+        """Set when the model has first loaded."""
+        self._supervisor, self._dispatcher = supervisor, Dispatcher(self.metrics)
+        self._prefix_caching, self._max_queued = prefix_caching, max_queued
         self._limits: WorkerInfo | None = None
-        self._request_ids = itertools.count()
-        self._inboxes: dict[int, Inbox] = {}
-        replica.listen(self._receive, self.stop)
+        self._trouble: str | None = "the model is loading"
+        self._refusal: str | None = None
+        self._stats = SchedulerStats()
+        self.metrics.waiting.set_function(self._count_waiting)
+
+    async def run(self) -> NoReturn:
+        """Raises ReplicaLost if no replica can start. However it ends, open sessions fail."""
+        cause = "the server is shutting down"
+        try:
+            await self._supervisor.run(self)
+        except OnwardError as error:
+            cause = str(error)
+            raise
+        finally:
+            self._refusal = cause
+            self._dispatcher.fail_all(UnavailableError(cause))
 
     def limits(self) -> WorkerInfo:
-        """Raises UnavailableError unless requests can be served."""
-        if self.failure or not self._limits:
-            raise UnavailableError(str(self.failure or "the model is loading"))
+        """Raises UnavailableError until the model has first loaded."""
+        if self._limits is None:
+            raise UnavailableError(self._refusal or self._trouble)
         return self._limits
 
-    def submit(
-        self, prompt: list[int], first_row: int, sampling: SamplingParams | None, inbox: Inbox
-    ) -> int:
-        self.limits()
-        request_id = next(self._request_ids)
-        self._replica.send(Submit(request_id, np.array(prompt, np.int32), first_row, sampling))
-        self._inboxes[request_id] = inbox
-        return request_id
+    def check_health(self) -> None:
+        """Raises UnavailableError while loading, recovering or draining."""
+        if reason := self._refusal or self._trouble:
+            raise UnavailableError(reason)
 
-    def cancel(self, request_id: int) -> None:
-        """Does nothing to a request that has ended."""
-        if self._inboxes.pop(request_id, None):
-            self._replica.send(Cancel(request_id))
+    def check_room(self, tenant: str) -> None:
+        """Raises unless a session could open now. During a recovery it can, and waits."""
+        if self._refusal:
+            raise UnavailableError(self._refusal)
+        loads, total = self._dispatcher.tenant_loads, len(self._dispatcher.sessions)
+        room = self.limits().max_num_seqs + self._max_queued
+        # Whoever filled the queue must not lock out a tenant that has less than its share.
+        has_share = loads[tenant] >= room / (len(loads) + (tenant not in loads))
+        if total >= (room if has_share else 2 * room):
+            oldest = next(iter(self._dispatcher.sessions))
+            wait = min(math.ceil((time.monotonic() - oldest.created) / 10), 30)
+            raise OverloadedError(f"the queue is full, with {total} sequences open", wait)
 
-    def stop(self, cause: OnwardError) -> None:
-        """Fail every open request, and refuse new ones."""
-        self.failure = self.failure or cause
-        for inbox in self._inboxes.values():
-            inbox.put_nowait(UnavailableError(str(cause)))
-        self._inboxes.clear()
-        self.started.set()
-        self.stopped.set()
+    def session(self, caller: Caller) -> Session:
+        """Once open, a session is never refused for lack of room."""
+        self.check_room(caller.tenant)
+        scope = json.dumps([caller.tenant, caller.cache_salt])
+        return Session(
+            self._dispatcher, caller, scope if self._prefix_caching else uuid.uuid4().hex
+        )
 
-    def _receive(self, message: Message) -> None:
-        match message:
-            case Progress():
-                self._distribute(message)
-            case SchedulerStats():
-                self.stats = message
-            case RequestFailure(request_id, reason):
-                if inbox := self._inboxes.pop(request_id, None):
-                    inbox.put_nowait(WorkerError(reason))
-            case WorkerInfo():
-                self._limits = message
-                self.started.set()
+    def drain(self) -> None:
+        """Refuse new sessions, and let the open ones finish."""
+        self._refusal = self._refusal or "the server is draining"
 
-    def _distribute(self, step: Progress) -> None:
-        end = 0
-        for request_id, count, finish in zip(
-            step.request_ids.tolist(), step.row_counts.tolist(), step.finish.tolist(), strict=True
-        ):
-            start, end = end, end + count
-            if inbox := self._inboxes.get(request_id):
-                inbox.put_nowait(Rows(request_id, step.output, range(start, end), finish))
-                if finish != Finish.RUNNING:
-                    del self._inboxes[request_id]
+    def is_busy(self) -> bool:
+        return bool(self._dispatcher.sent)
 
+    def on_ready(self, replica: Replica, limits: WorkerInfo) -> None:
+        if self._limits:
+            _log.info("recovered; resuming %d sequences", len(self._dispatcher.sessions))
+        self._limits, self._trouble = limits, None
+        self._dispatcher.attach(replica)
+        self.ready.set()
 
-class Session:
-    """Requests that one caller reads together. Leaving the block cancels those still running."""
+    def on_message(self, message: FromScheduler) -> None:
+        if isinstance(message, SchedulerStats):
+            self.metrics.record_stats(message, self._stats)
+            self._stats = message
+        elif isinstance(message, StageTimes):
+            self.metrics.record_stages(message)
+        elif not isinstance(message, WorkerInfo):
+            self._dispatcher.receive(message)
 
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
-        self._inbox = Inbox()
-        self._request_ids: list[int] = []
+    def on_loss(self, cause: ReplicaLost) -> None:
+        if self._limits:
+            self._trouble = f"recovering, because {cause}"
+        self.metrics.restarts.inc()
+        self._stats = SchedulerStats()
+        self.metrics.record_stats(self._stats, self._stats)
+        self._dispatcher.detach(cause)
 
-    def submit(self, prompt: list[int], first_row: int, sampling: SamplingParams | None) -> int:
-        self._request_ids.append(self._engine.submit(prompt, first_row, sampling, self._inbox))
-        return self._request_ids[-1]
-
-    async def receive(self) -> Rows:
-        rows = await self._inbox.get()
-        if isinstance(rows, OnwardError):
-            raise rows
-        return rows
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        for request_id in self._request_ids:
-            self._engine.cancel(request_id)
+    def _count_waiting(self) -> float:
+        """Those that wait for a recovery count; those that wait for their reader do not."""
+        unpaused = sum(not session.paused for session in self._dispatcher.sessions.values())
+        return max(unpaused - self._stats.running, 0)

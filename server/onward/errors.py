@@ -23,3 +23,13 @@ class UnknownModelError(RequestError):
 
 class UnavailableError(OnwardError):
     """The model is not being served: not yet, or no longer."""
+
+
+class OverloadedError(OnwardError):
+    def __init__(self, message: str, retry_seconds: int) -> None:
+        super().__init__(message)
+        self.retry_seconds = retry_seconds
+
+
+class DeadlineError(OnwardError):
+    """The request has taken longer than it asked to."""

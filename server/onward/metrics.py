@@ -1,16 +1,15 @@
 """Prometheus metrics, under vLLM's names wherever it has one."""
 
-from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, disable_created_metrics
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, disable_created_metrics
 
-from onward_protocol.requests import SchedulerStats
+from onward_protocol.requests import STAGES, SchedulerStats, StageTimes
 
 _SECONDS = [float(f"{digits}e{power}") for power in range(-3, 3) for digits in (1, 2, 3, 5, 7.5)]
+_STAGE_SECONDS = [float(f"{digits}e{power}") for power in range(-5, 1) for digits in (1, 2, 5)]
 _GAUGES = {
     "running": ("vllm:num_requests_running", "Requests being computed."),
-    "waiting": ("vllm:num_requests_waiting", "Requests waiting for their turn."),
     "cache_usage": ("vllm:kv_cache_usage_perc", "Share of the KV cache in use, from 0 to 1."),
 }
 _COUNTERS = {
@@ -22,44 +21,56 @@ _COUNTERS = {
     "drafted_tokens": ("vllm:spec_decode_num_draft_tokens", "Draft tokens validated."),
     "accepted_tokens": ("vllm:spec_decode_num_accepted_tokens", "Draft tokens accepted."),
 }
+_STATUSES = (200, 400, 401, 408, 429, 500, 503)
+"""Counted from zero, or a rate would miss the first of each."""
+
+Kind = TypeVar("Kind", Counter, Gauge, Histogram)
 
 
 class Metrics:
-    def __init__(self, model_name: str, read_stats: Callable[[], SchedulerStats]) -> None:
-        self._model_name, self._read_stats = model_name, read_stats
+    def __init__(self, model_name: str) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
-        self.registry = CollectorRegistry()
-        self.registry.register(self)
-        self.prompt_tokens = self._counter("vllm:prompt_tokens", "Prompt tokens accepted.")
-        self.generated_tokens = self._counter("vllm:generation_tokens", "Tokens generated.")
-        self.first_token = self._histogram("vllm:time_to_first_token_seconds", "first token")
-        self.next_token = self._histogram("vllm:inter_token_latency_seconds", "later token")
-        self.latency = self._histogram("vllm:e2e_request_latency_seconds", "whole answer")
-        finished = Counter(
-            "vllm:request_success",
-            "Requests that ended, by reason.",
-            ["model_name", "finished_reason"],
-            registry=self.registry,
-        )
-        self.finished = {
-            why: finished.labels(model_name, why) for why in ("stop", "length", "abort")
-        }
+        self._model_name, self.registry = model_name, CollectorRegistry()
+        self._gauges = {field: self._one(Gauge, *about) for field, about in _GAUGES.items()}
+        self._counters = {field: self._one(Counter, *about) for field, about in _COUNTERS.items()}
+        self.waiting = self._one(Gauge, "vllm:num_requests_waiting", "Requests in the queue.")
+        self.restarts = self._one(Counter, "onward:replica_restarts", "Replicas lost.")
+        self.prompt_tokens = self._one(Counter, "vllm:prompt_tokens", "Prompt tokens accepted.")
+        self.generated_tokens = self._one(Counter, "vllm:generation_tokens", "Tokens generated.")
+        self.queue_time = self._wait("vllm:request_queue_time_seconds", "first step")
+        self.first_token = self._wait("vllm:time_to_first_token_seconds", "first token")
+        self.next_token = self._wait("vllm:inter_token_latency_seconds", "later token")
+        self.latency = self._wait("vllm:e2e_request_latency_seconds", "whole answer")
 
-    def collect(self) -> Iterator[Metric]:
-        stats = self._read_stats()
-        for kind, table in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS)):
-            for field, (name, description) in table.items():
-                family = kind(name, description, labels=["model_name"])
-                family.add_metric([self._model_name], getattr(stats, field))
-                yield family
+        ends = self._family(Counter, "vllm:request_success", "Requests ended.", "finished_reason")
+        self.finished = {why: ends.labels(model_name, why) for why in ("stop", "length", "abort")}
+        about = ("onward:step_stage_seconds", "Seconds in each stage of a step.", "stage")
+        stages = self._family(Histogram, *about, buckets=_STAGE_SECONDS)
+        self._stages = [stages.labels(model_name, stage) for stage in STAGES]
+        self._responses = self._family(Counter, "onward:http_responses", "API replies.", "status")
+        for status in _STATUSES:
+            self._responses.labels(model_name, status)
 
-    def _counter(self, name: str, description: str) -> Counter:
-        counter = Counter(name, description, ["model_name"], registry=self.registry)
-        return counter.labels(self._model_name)
+    def record_stats(self, stats: SchedulerStats, previous: SchedulerStats) -> None:
+        for field, gauge in self._gauges.items():
+            gauge.set(getattr(stats, field))
+        for field, counter in self._counters.items():
+            counter.inc(getattr(stats, field) - getattr(previous, field))
 
-    def _histogram(self, name: str, awaited: str) -> Histogram:
-        description = f"Seconds spent waiting for each {awaited}."
-        histogram = Histogram(
-            name, description, ["model_name"], registry=self.registry, buckets=_SECONDS
-        )
-        return histogram.labels(self._model_name)
+    def record_stages(self, times: StageTimes) -> None:
+        for histogram, column in zip(self._stages, times.seconds.T.tolist(), strict=True):
+            for seconds in column:
+                histogram.observe(seconds)
+
+    def record_response(self, status: int) -> None:
+        self._responses.labels(self._model_name, status).inc()
+
+    def _family(self, kind: type[Kind], name: str, about: str, *labels: str, **more: Any) -> Kind:
+        return kind(name, about, ["model_name", *labels], registry=self.registry, **more)
+
+    def _one(self, kind: type[Kind], name: str, about: str, **more: Any) -> Kind:
+        return self._family(kind, name, about, **more).labels(self._model_name)
+
+    def _wait(self, name: str, awaited: str) -> Histogram:
+        about = f"Seconds spent waiting for each {awaited}."
+        return self._one(Histogram, name, about, buckets=_SECONDS)

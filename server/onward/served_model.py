@@ -4,11 +4,11 @@ from collections.abc import AsyncGenerator, Sequence
 from typing import Any
 
 from onward.choice import Choice, Delta, Generation, Prompt
-from onward.engine import Engine, Session
+from onward.engine import Engine
 from onward.errors import ContextError, RequestError
-from onward.metrics import Metrics
 from onward.offload import offload
 from onward.text.tokenizer import Tokenizer
+from onward.ticket import Caller, Job, Ticket
 from onward_protocol.arrays import F32
 from onward_protocol.requests import Finish
 
@@ -18,7 +18,7 @@ _WINDOW_LOGITS = 1 << 22
 class ServedModel:
     def __init__(self, name: str, engine: Engine, tokenizer: Tokenizer) -> None:
         self.name, self.engine, self.tokenizer = name, engine, tokenizer
-        self.metrics = Metrics(name, lambda: engine.stats)
+        self.metrics = engine.metrics
 
     async def encode(self, prompts: Sequence[str | list[int]]) -> list[Prompt]:
         """Raises RequestError unless the model can read every prompt."""
@@ -36,26 +36,26 @@ class ServedModel:
 
     async def generate(self, generations: Sequence[Generation]) -> AsyncGenerator[Delta]:
         """Closing the generator cancels whatever is still running."""
-        running: dict[int, Choice] = {}
+        running: dict[Ticket, Choice] = {}
         try:
-            with Session(self.engine) as session:
+            with self.engine.session(Caller()) as session:
                 for index, generation in enumerate(generations):
                     choice = Choice(index, generation, self.tokenizer, self.metrics)
                     if choice.needs_model:
                         prompt, sampling = generation.prompt.token_ids, generation.sampling
-                        running[session.submit(prompt, choice.first_row, sampling)] = choice
+                        running[session.submit(Job(prompt, choice.first_row, sampling))] = choice
                     else:
                         yield choice.finish("length")
                 while running:
-                    rows = await session.receive()
-                    if rows.request_id not in running:
-                        continue  # It ended at a stop string while these rows waited.
-                    delta = running[rows.request_id].advance(rows)
-                    if delta.finish_reason:
-                        del running[rows.request_id]
-                        self.engine.cancel(rows.request_id)
-                    if delta.text or delta.scores or delta.finish_reason:
-                        yield delta
+                    for rows in await session.receive():
+                        if rows.ticket not in running:
+                            continue  # It ended at a stop string while these rows waited.
+                        delta = running[rows.ticket].advance(rows)
+                        if delta.finish_reason:
+                            del running[rows.ticket]
+                            session.cancel(rows.ticket)
+                        if delta.text or delta.scores or delta.finish_reason:
+                            yield delta
         finally:
             self.metrics.finished["abort"].inc(len(running))
 
@@ -63,22 +63,19 @@ class ServedModel:
         """The row of each position from `first_row`.
 
         Rows are asked for a window at a time, so that a slow reader holds little memory. The
-        prefix cache spares each window the work of those before it. With no such cache, one
-        window covers every row.
+        prefix cache spares each window the work of those before it.
         """
         window = max(_WINDOW_LOGITS // self.engine.limits().vocab_size, 1)
-        if not self.engine.caches_prefixes:
-            window = len(token_ids)
         self.metrics.prompt_tokens.inc(len(token_ids))
-        with Session(self.engine) as session:
+        with self.engine.session(Caller()) as session:
             for start in range(first_row, len(token_ids), window):
-                session.submit(token_ids[: start + window], start, None)
+                session.submit(Job(token_ids[: start + window], start, None))
                 finish: int = Finish.RUNNING
                 while finish == Finish.RUNNING:
-                    _, output, span, finish = await session.receive()
-                    assert output.logits is not None
-                    for row in span:
-                        yield output.logits[row]
+                    for _, output, span, finish in await session.receive():  # noqa: B007
+                        assert output.logits is not None
+                        for row in span:
+                            yield output.logits[row]
 
     def _encode(self, prompt: str | list[int]) -> Prompt:
         if isinstance(prompt, str):

@@ -1,64 +1,46 @@
-"""Runs the HTTP server over a replica, until a signal comes or one of its processes ends."""
+"""Runs the HTTP server over a model, until a signal comes or no replica can start."""
 
 import asyncio
 import gc
+import logging
 import socket
-import sys
-from contextlib import suppress
 from types import FrameType
 
 import uvicorn
 
 from onward.api.app import create_app
-from onward.engine import Engine
-from onward.errors import UnavailableError
-from onward.replica import ProcessEnded, Replica
-from onward.served_model import ServedModel
-from onward.text.chat_template import ChatTemplateError
-from onward.text.tokenizer import Tokenizer
-from onward_protocol.control import WorkerConfig
-from onward_protocol.errors import OnwardError
-from onward_protocol.model_files import ModelFiles
+from onward.api.gate import Access, Gate
+from onward.startup import ModelOptions, Running, start_model
+from onward.supervisor import Supervisor
 
-_VERDICT_SECONDS = 15
 _GRACE_SECONDS = 3
+_DRAIN_POLL_SECONDS = 0.05
+
+_log = logging.getLogger("onward")
 
 
 async def serve(
     listener: socket.socket,
-    replica: Replica,
-    worker: WorkerConfig,
-    name: str,
-    chat_template: str | None,
+    supervisor: Supervisor,
+    options: ModelOptions,
+    access: Access,
+    drain_seconds: float,
 ) -> None:
-    """Returns after a signal. Raises ProcessEnded if the replica fails."""
-    engine = Engine(replica)
-    try:
-        tokenizer = Tokenizer(ModelFiles(worker.model, worker.revision), chat_template)
-    except ChatTemplateError:
-        raise
-    except OnwardError as error:
-        # The worker may be about to explain the same fault, and one line is enough.
-        with suppress(TimeoutError):
-            await asyncio.wait_for(engine.started.wait(), _VERDICT_SECONDS)
-        raise engine.failure or error from None
-    server = _HttpServer(ServedModel(name, engine, tokenizer))
-    gc.freeze()  # Or else each full collection would walk every imported module.
-    async with asyncio.TaskGroup() as tasks:
-        tasks.create_task(server.serve([listener]))
-        await engine.started.wait()
-        if not engine.failure:
-            _announce(name, listener, engine.limits().max_model_len)
-        await engine.stopped.wait()
-        server.should_exit = True
-    if isinstance(engine.failure, ProcessEnded):
-        raise engine.failure
+    """Returns after a signal. Raises OnwardError if the model cannot be served."""
+    async with start_model(supervisor, options) as running:
+        server = _HttpServer(running, access, drain_seconds)
+        gc.freeze()  # Or else each full collection would walk every imported module.
+        announcement = asyncio.create_task(_announce(running, listener))
+        await server.serve([listener])
+        announcement.cancel()
+        if not running.task.cancelled():
+            running.task.result()
 
 
 class _HttpServer(uvicorn.Server):
-    def __init__(self, model: ServedModel) -> None:
+    def __init__(self, running: Running, access: Access, drain_seconds: float) -> None:
         config = uvicorn.Config(
-            create_app(model),
+            Gate(create_app(running.model), access, running.model.metrics),
             http="httptools",
             ws="none",
             lifespan="off",
@@ -68,25 +50,46 @@ class _HttpServer(uvicorn.Server):
             timeout_keep_alive=75,  # Clients' pools must give up on a connection before we do.
         )
         super().__init__(config)
-        self._engine, self._loop = model.engine, asyncio.get_running_loop()
+        self._running, self._drain_seconds = running, drain_seconds
+        self._loop, self._grace = asyncio.get_running_loop(), float(_GRACE_SECONDS)
+        self._draining: asyncio.Task[None] | None = None
+        running.task.add_done_callback(lambda _: setattr(self, "should_exit", True))
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        cause = UnavailableError("the server is shutting down")
-        self._loop.call_soon_threadsafe(self._engine.stop, cause)
+        self._loop.call_soon_threadsafe(self._on_signal)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         # uvicorn's own deadline would cancel the handlers, and log a traceback for each.
-        self._loop.call_later(_GRACE_SECONDS, self._drop_stalled_clients)
+        self._loop.call_later(self._grace, self._drop_stalled_clients)
         await super().shutdown(sockets)
+
+    def _on_signal(self) -> None:
+        if self._draining is None:
+            self._running.model.engine.drain()
+            self._draining = asyncio.create_task(self._drain())
+        else:
+            self._grace = 0.1  # Enough to tell clients that are reading.
+            self._loop.call_later(2 * self._grace, self._drop_stalled_clients)
+            self._running.task.cancel()
+
+    async def _drain(self) -> None:
+        """The port stays open meanwhile, so that probes and late clients hear why."""
+        deadline, requests = self._loop.time() + self._drain_seconds, self.server_state.tasks
+        if requests:
+            _log.info("draining %d requests; a second signal stops at once", len(requests))
+        while requests and self._loop.time() < deadline:
+            await asyncio.sleep(_DRAIN_POLL_SECONDS)
+        self._running.task.cancel()
 
     def _drop_stalled_clients(self) -> None:
         for connection in list(self.server_state.connections):
             connection.transport.abort()
 
 
-def _announce(name: str, listener: socket.socket, context: int) -> None:
+async def _announce(running: Running, listener: socket.socket) -> None:
+    model = running.model
+    await model.engine.ready.wait()
     host, port, *_ = listener.getsockname()
-    url = (
-        f"http://[{host}]:{port}" if listener.family == socket.AF_INET6 else f"http://{host}:{port}"
-    )
-    print(f"onward: serving {name} at {url}/v1 with a context of {context} tokens", file=sys.stderr)
+    url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    context = model.engine.limits().max_model_len
+    _log.info("serving %s at %s/v1 with a context of %d tokens", model.name, url, context)

@@ -17,7 +17,7 @@ import openai
 import psutil
 import pytest
 
-from onward.serving import _VERDICT_SECONDS
+from onward.startup import VERDICT_SECONDS
 from onward_protocol import ForwardInput, WorkerClient
 from tests.launch import ONWARD, Command, Server, wait_for
 
@@ -159,7 +159,7 @@ def test_stalled_clients_do_not_spoil_the_exit(tiny_model):
 def test_a_bad_template_does_not_wait_for_the_model(tiny_model):
     with Command("serve", tiny_model, "--port", 0, "--chat-template", "{% for %}") as command:
         titled_children(command)["onward-worker-0"].suspend()
-        assert command.process.wait(_VERDICT_SECONDS) == 1
+        assert command.process.wait(VERDICT_SECONDS) == 1
         assert "the chat template is invalid" in command.output()
 
 
@@ -202,7 +202,7 @@ def test_a_cached_model_starts_with_no_network(server):
     isolated = ["unshare", "--map-root-user", "--net"]
     if subprocess.run([*isolated, "true"], capture_output=True).returncode:
         pytest.skip("this system does not allow network namespaces")
-    flags = ["--host", "0.0.0.0", "--port", 0]  # The namespace has no loopback address.
+    flags = ["--host", "0.0.0.0", "--port", 0, "--no-auth"]  # The namespace has no loopback.
     with Command("serve", server.model, *flags, prefix=isolated) as offline:
         offline.wait_for_output("serving")
         assert "retry" not in offline.output().lower()

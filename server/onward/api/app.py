@@ -3,13 +3,13 @@
 import time
 
 from fastapi import FastAPI, Request, Response
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from onward.api.completions import complete_chat, complete_text
 from onward.api.formats import Json
 from onward.api.logits import compute_logits
+from onward.api.probes import PROBES
 from onward.api.reading import served_model
 from onward.api.responses import error_response, json_response
 from onward.served_model import ServedModel
@@ -27,8 +27,8 @@ def create_app(model: ServedModel) -> FastAPI:
     app.add_route("/v1/logits", compute_logits, ["POST"])
     app.add_route("/v1/models", _list_models)
     app.add_route("/v1/models/{name:path}", _show_model)
-    app.add_route("/health", _health)
-    app.add_route("/metrics", _metrics)
+    for path, probe in PROBES.items():
+        app.add_route(path, probe)
     for kind in (OnwardError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _handle_error)
     return app
@@ -40,16 +40,6 @@ async def _list_models(request: Request) -> Response:
 
 async def _show_model(request: Request) -> Response:
     return json_response(_describe(served_model(request, request.path_params["name"])))
-
-
-async def _health(request: Request) -> Response:
-    served_model(request).engine.limits()
-    return json_response({"status": "ok"})
-
-
-async def _metrics(request: Request) -> Response:
-    text = generate_latest(served_model(request).metrics.registry)
-    return Response(text, media_type=CONTENT_TYPE_LATEST)
 
 
 async def _handle_error(_: Request, error: Exception) -> Response:

@@ -28,9 +28,6 @@ def served_model(request: Request, name: str | None = None) -> ServedModel:
 
 
 async def read_request(request: Request, schema: type[Body]) -> tuple[ServedModel, Body]:
-    # We serve no pages, so any page is foreign, even one whose host name now points here.
-    if "origin" in request.headers:
-        raise HTTPException(403, "requests from web pages (with an Origin header) are refused")
     if request.headers.get("content-type", "").partition(";")[0].strip().lower() != _JSON:
         raise RequestError(f"the Content-Type header must be {_JSON}")
     content = await _read_bytes(request)

@@ -12,7 +12,13 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from onward.errors import RequestError, UnavailableError, UnknownModelError
+from onward.errors import (
+    DeadlineError,
+    OverloadedError,
+    RequestError,
+    UnavailableError,
+    UnknownModelError,
+)
 from onward_protocol.errors import OnwardError
 
 Result = TypeVar("Result")
@@ -33,6 +39,11 @@ def error_response(error: Exception) -> Response:
             status, code = 404, "model_not_found"
         case RequestError() | ClientDisconnect():
             status = 400
+        case DeadlineError():
+            status, code = 408, "deadline_exceeded"
+        case OverloadedError():
+            status, code = 429, "queue_full"
+            headers = {"retry-after": str(error.retry_seconds)}
         case UnavailableError():
             status = 503
         case _ if not isinstance(error, OnwardError):

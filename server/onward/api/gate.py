@@ -1,0 +1,76 @@
+"""Who may use the API, and as which tenant."""
+
+import hashlib
+import secrets
+from dataclasses import dataclass
+
+from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from onward.api.probes import PROBES
+from onward.api.responses import error_response
+from onward.metrics import Metrics
+
+MAX_TENANT_CHARACTERS = 256
+
+
+@dataclass(frozen=True)
+class Access:
+    api_keys: tuple[str, ...] = ()
+    tenant_header: str | None = None
+
+
+class Gate:
+    """Sets `request.state.tenant`. Plain ASGI, since Starlette's middleware hides disconnects."""
+
+    def __init__(self, app: ASGIApp, access: Access, metrics: Metrics) -> None:
+        self._app, self._tenant_header, self._metrics = app, access.tenant_header, metrics
+        self._digests = [_digest(key.encode()) for key in access.api_keys]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["path"] in PROBES:
+            return await self._app(scope, receive, send)
+
+        async def count_and_send(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                self._metrics.record_response(message["status"])
+            await send(message)
+
+        app = self._app
+        try:
+            scope["state"] = {
+                **scope.get("state", {}),
+                "tenant": self._tenant(Headers(scope=scope)),
+            }
+        except HTTPException as refusal:
+            app = error_response(refusal)
+        return await app(scope, receive, count_and_send)
+
+    def _tenant(self, headers: Headers) -> str:
+        # We serve no pages, so any page is foreign, even one whose host name now points here.
+        if "origin" in headers:
+            raise HTTPException(403, "requests from web pages (with an Origin header) are refused")
+        key = self._key_number(headers)
+        # Joined, so that a value which a client slips in beside a gateway's is never its alone.
+        division = "\n".join(headers.getlist(self._tenant_header)) if self._tenant_header else ""
+        if len(division) > MAX_TENANT_CHARACTERS:
+            limit = f"{MAX_TENANT_CHARACTERS} characters"
+            raise HTTPException(400, f"the {self._tenant_header} header is longer than {limit}")
+        return f"{key}:{division}"
+
+    def _key_number(self, headers: Headers) -> int:
+        if not self._digests:
+            return 0
+        scheme, _, key = headers.get("authorization", "").partition(" ")
+        given = _digest(key.strip().encode("latin-1"))
+        matches = [secrets.compare_digest(given, digest) for digest in self._digests]
+        if scheme.lower() != "bearer" or not any(matches):
+            message = "a valid API key is needed, as the header Authorization: Bearer KEY"
+            raise HTTPException(401, message, {"www-authenticate": "Bearer"})
+        return matches.index(True)
+
+
+def _digest(key: bytes) -> bytes:
+    """Digests are equally long, so comparing them does not even show a key's length."""
+    return hashlib.sha256(key).digest()

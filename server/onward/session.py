@@ -1,0 +1,97 @@
+"""The sequences of one request, and the rows that wait for its reader."""
+
+import asyncio
+from typing import Protocol, Self
+
+from onward.errors import DeadlineError
+from onward.ticket import Caller, Job, Rows, Ticket
+from onward_protocol.errors import OnwardError
+
+_MOST_UNREAD_STEPS = 256
+
+
+class Dispatcher(Protocol):
+    def open(self, ticket: Ticket, session: "Session") -> None: ...
+
+    def close(self, ticket: Ticket) -> None: ...
+
+    def send(self, ticket: Ticket) -> None: ...
+
+    def withdraw(self, ticket: Ticket) -> None: ...
+
+
+class Session:
+    """Leaving the block cancels whatever is still running.
+
+    If the reader falls behind, its sequences leave the scheduler until it has caught up.
+    """
+
+    def __init__(self, dispatcher: Dispatcher, caller: Caller, cache_scope: str) -> None:
+        self.caller, self.cache_scope = caller, cache_scope
+        self.tickets: dict[Ticket, None] = {}
+        """Those still open, oldest first."""
+        self.paused = False
+        self._dispatcher, self._loop = dispatcher, asyncio.get_running_loop()
+        self._unread: list[Rows] = []
+        self._unread_steps = 0
+        self._failure: OnwardError | None = None
+        self._arrival: asyncio.Future[None] | None = None
+        self._deadline = None
+        if caller.timeout is not None:
+            missed = DeadlineError(f"the request's timeout of {caller.timeout:g} s has passed")
+            self._deadline = self._loop.call_later(caller.timeout, self.fail, missed)
+
+    def submit(self, job: Job) -> Ticket:
+        ticket = Ticket(job)
+        if not self._failure:
+            self._dispatcher.open(ticket, self)
+        return ticket
+
+    def cancel(self, ticket: Ticket) -> None:
+        """Does nothing to one that has ended. Rows that had arrived are still received."""
+        self._dispatcher.close(ticket)
+
+    async def receive(self) -> list[Rows]:
+        """All that has arrived, in order. Any failure is raised once those have been read."""
+        while not self._unread:
+            if self._failure:
+                raise self._failure
+            if self.paused:
+                self.paused = False
+                for ticket in self.tickets:
+                    self._dispatcher.send(ticket)
+            self._arrival = self._loop.create_future()
+            await self._arrival
+        unread, self._unread, self._unread_steps = self._unread, [], 0
+        return unread
+
+    def put(self, rows: Rows) -> None:
+        if self._unread and self._unread[-1].output is not rows.output:
+            self._unread_steps += 1
+        self._unread.append(rows)
+        self._wake()
+        if self._unread_steps >= _MOST_UNREAD_STEPS:
+            self.paused = True
+            for ticket in self.tickets:
+                self._dispatcher.withdraw(ticket)
+
+    def fail(self, cause: OnwardError) -> None:
+        self._failure = self._failure or cause
+        self._close_tickets()
+        self._wake()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._close_tickets()
+        if self._deadline:
+            self._deadline.cancel()
+
+    def _close_tickets(self) -> None:
+        for ticket in list(self.tickets):
+            self._dispatcher.close(ticket)
+
+    def _wake(self) -> None:
+        if self._arrival and not self._arrival.done():
+            self._arrival.set_result(None)

@@ -1,0 +1,75 @@
+"""One sequence as the server knows it: enough to resume it on any replica."""
+
+import time
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from onward_protocol.forward import ForwardOutput
+from onward_protocol.guidance import Rules
+from onward_protocol.requests import LogitQuery, SamplingParams, Submit
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    """The fields mean what they do in `Submit`."""
+
+    prompt: list[int]
+    first_row: int
+    sampling: SamplingParams | None
+    rules: Rules | None = None
+    query: LogitQuery | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Caller:
+    tenant: str = ""
+    priority: int = 0
+    """Within a tenant, the lowest goes first."""
+    timeout: float | None = None
+    """Seconds for the whole session, queueing included."""
+    cache_salt: str = ""
+    """Divides a tenant's prefix cache further."""
+
+
+class Ticket:
+    def __init__(self, job: Job) -> None:
+        self.job, self.created = job, time.monotonic()
+        self.cached_tokens: int | None = None
+        """Of the prompt. Known before the first row arrives."""
+        self.rows = 0
+        self.tokens: list[int] = []
+        """Of each row so far, if it samples."""
+        self.request_id: int | None = None
+        """While a replica has it."""
+        self.admitted = False
+        """By that replica."""
+
+    def remainder(self, request_id: int, caller: Caller, cache_scope: str) -> Submit:
+        """What is left to do. Noise depends on seed and position, so the answer stays the same."""
+        job = self.job
+        generated = self.tokens[len(job.prompt) - 1 - job.first_row :]
+        sampling = job.sampling
+        if sampling is not None and generated:
+            sampling = replace(sampling, max_tokens=sampling.max_tokens - len(generated))
+        return Submit(
+            request_id,
+            np.array(job.prompt + generated, np.int32),
+            job.first_row + self.rows,
+            sampling,
+            job.rules,
+            job.query,
+            caller.tenant,
+            caller.priority,
+            cache_scope,
+        )
+
+
+class Rows(NamedTuple):
+    """One ticket's share of a step."""
+
+    ticket: Ticket
+    output: ForwardOutput
+    span: range
+    finish: int
