@@ -231,6 +231,12 @@ def test_a_server_that_is_down_or_locked_is_explained(mock, run):
     assert "secret" not in json.dumps(run("--api-key secret").figures)
 
 
+def test_the_first_of_the_servers_keys_is_sent(mock, run, monkeypatch):
+    monkeypatch.setenv("ONWARD_API_KEY", " first\nsecond")
+    assert run("--num-prompts 1").exit_code == 0
+    assert [key for _, key, _ in mock.requests] == ["Bearer first"]
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

@@ -15,6 +15,7 @@ from yarl import URL
 from onward.bench.stream import Failure, Piece, Reply, error_message, parse_stream, printable
 from onward_protocol.errors import OnwardError
 
+STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
 _MAX_RESPONSE_BYTES = 256 << 20
 
 
@@ -25,7 +26,7 @@ class Server:
     timeout: float = 600
     """Seconds allowed for one whole request."""
 
-    def url(self, path: str) -> URL:
+    def url(self, path: str, under: str = "/v1") -> URL:
         try:
             base = URL(self.base_url)
         except ValueError as error:
@@ -33,7 +34,7 @@ class Server:
         if base.scheme not in ("http", "https") or not base.host:
             raise OnwardError(f"{self.base_url} is not a URL like http://127.0.0.1:8000")
         prefix = base.path.rstrip("/").removesuffix("/v1")
-        return base.with_path(f"{prefix}/v1/{path}").with_query(base.query)
+        return base.with_path(f"{prefix}{under}/{path}").with_query(base.query)
 
     def session(self) -> aiohttp.ClientSession:
         return aiohttp.ClientSession(
@@ -53,7 +54,7 @@ class Run:
 async def first_model(server: Server) -> str:
     url = server.url("models")
     async with server.session() as session:
-        response = await _exchange(session, url, None)
+        response = await exchange(session, url, None)
     if isinstance(response, Failure):
         raise OnwardError(f"cannot list the models at {url.with_user(None)}: {response.cause}")
     try:
@@ -78,12 +79,11 @@ async def run_load(
     Responses are parsed only after the clock stops: the server may be on the same cores.
     """
     url = server.url("chat/completions" if chat else "completions")
-    streamed = {**fields, "stream": True, "stream_options": {"include_usage": True}}
     places = asyncio.Semaphore(concurrency or len(prompts))
 
     async def send(prompt: str) -> list[Piece] | Failure:
         text = {"messages": [{"role": "user", "content": prompt}]} if chat else {"prompt": prompt}
-        response = await _exchange(session, url, streamed | text)
+        response = await exchange(session, url, {**fields, **STREAMED, **text})
         places.release()
         on_done()
         return response
@@ -109,9 +109,10 @@ def arrival_times(rate: float, seed: int) -> Iterator[float]:
         time += generator.expovariate(rate)
 
 
-async def _exchange(
+async def exchange(
     session: aiohttp.ClientSession, url: URL, body: dict[str, Any] | None
 ) -> list[Piece] | Failure:
+    """POSTs the body, or GETs without one, and records each piece of a 200 response."""
     pieces = []
     method = "GET" if body is None else "POST"
     start = perf_counter()

@@ -30,15 +30,25 @@ def _finite(value: float) -> float:
     return value
 
 
+def _first_key(keys: str | None) -> str | None:
+    """The server reads several keys from the same variable."""
+    return next(iter((keys or "").split()), None)
+
+
+DEFAULT_URL = "http://127.0.0.1:8000"
+BaseUrl = Annotated[str, Option(help="The server, with or without /v1.")]
+ApiKey = Annotated[
+    str | None, Option(envvar="ONWARD_API_KEY", callback=_first_key, help="A bearer token.")
+]
+
+
 def bench(
-    base_url: Annotated[
-        str, Option(help="The server, with or without /v1.")
-    ] = "http://127.0.0.1:8000",
+    base_url: BaseUrl = DEFAULT_URL,
     backend: Annotated[
         Backend, Option(help="Chat completions, or plain completions.")
     ] = Backend.CHAT,
     model: Annotated[str | None, Option(show_default="the first that the server lists")] = None,
-    api_key: Annotated[str | None, Option(envvar="ONWARD_API_KEY", help="A bearer token.")] = None,
+    api_key: ApiKey = None,
     num_prompts: Annotated[int, Option(min=1, max=1_000_000, help="Requests to measure.")] = 32,
     num_warmups: Annotated[
         int, Option(min=0, max=1_000_000, help="Generated requests to send first, unmeasured.")

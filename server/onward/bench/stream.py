@@ -30,7 +30,7 @@ def parse_stream(pieces: list[Piece]) -> Reply | Failure:
     chunk_times: list[float] = []
     finished_at = None
     counts = None
-    for time, data in _events(pieces):
+    for time, data in events(pieces):
         try:
             event = json.loads(data)
             if event.get("error"):
@@ -71,7 +71,7 @@ def _has_output(choice: dict[str, Any]) -> bool:
     return bool(choice.get("text")) or any(delta.get(field) for field in _OUTPUT_FIELDS)
 
 
-def _events(pieces: Iterable[Piece]) -> Iterator[Piece]:
+def events(pieces: Iterable[Piece]) -> Iterator[Piece]:
     """Each `data:` line's payload, with the time at which the line was complete."""
     line = bytearray()
     for time, piece in pieces:
