@@ -29,12 +29,13 @@ class ChatTemplate:
         self._pretrained = pretrained
         if override is not None:
             pretrained.chat_template = _read_template(override)
+        self.source = str(pretrained.chat_template)
+        self.added_tokens: dict[str, int] = pretrained.get_added_vocab()
         # Some templates write control tokens that the tokenizer does not call special.
-        source = str(pretrained.chat_template)
         controls = [
             token
             for token in pretrained.added_tokens_decoder.values()
-            if token.special or (token.content in source and not token.content.isspace())
+            if token.special or (token.content in self.source and not token.content.isspace())
         ]
         starts = [f"{re.escape(t.content[0])}(?={re.escape(t.content[1:])})" for t in controls]
         self._spelling_start = re.compile("|".join(starts) or "(?!)")

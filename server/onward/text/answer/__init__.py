@@ -1,0 +1,1 @@
+"""The parts of a model's answer: reasoning, content and calls to tools."""

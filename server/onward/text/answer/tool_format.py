@@ -1,0 +1,48 @@
+"""How a family of models writes a call to a tool."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any
+
+from onward.text.answer.parts import Calls
+from onward.text.answer.scanner import Scanner, Waits
+from onward.text.grammar.lark import Lark
+
+
+@dataclass(frozen=True)
+class Function:
+    name: str
+    parameters: dict[str, Any]
+    """The JSON schema of its arguments."""
+    strict: bool
+
+
+class ToolFormat(ABC):
+    """A call is an opener, a body and a closer. A format writes, reads and constrains the body."""
+
+    opener = "<tool_call>"
+    closer = "</tool_call>"
+    padding = "\n"
+    """Around the body."""
+    separator = "\n"
+    """Between calls."""
+    bare = False
+    """Whether the opener may be left out, at the start of the answer or after another call."""
+    one_call_per_message = False
+    """Whether that is all that the models' templates take in a history."""
+
+    def write(self, name: str, arguments: dict[str, Any]) -> str:
+        body = self.write_body(name, arguments)
+        return self.padding.join(["" if self.bare else self.opener, body, self.closer])
+
+    @abstractmethod
+    def write_body(self, name: str, arguments: dict[str, Any]) -> str: ...
+
+    @abstractmethod
+    def read_body(
+        self, scanner: Scanner, functions: dict[str, Function], calls: Calls, seen: list[str]
+    ) -> Waits[bool]:
+        """Whether the text is a call. If not, all that was consumed has been added to `seen`."""
+
+    @abstractmethod
+    def body_rule(self, lark: Lark, function: Function) -> str: ...

@@ -1,0 +1,132 @@
+"""How a model is told of tools, calls them and thinks, as its chat template shows.
+
+What the template cannot render is written into the messages as plain text.
+"""
+
+import json
+from itertools import groupby
+from typing import Any
+
+from onward.errors import RequestError
+from onward.text.answer.form import END_THINK, THINK, AnswerForm, Constraint, Thinking, ToolUse
+from onward.text.answer.formats import TOOL_FORMATS
+from onward.text.chat_template import ChatTemplate
+
+Message = dict[str, Any]
+
+_INSTRUCTIONS = """You can call these functions:
+
+{functions}
+
+To call one, write:
+{example}"""
+
+_QUESTION = {"role": "user", "content": "Hi"}
+_TOOL = {
+    "name": "probe_tool",
+    "description": "",
+    "parameters": {"type": "object", "properties": {}},
+}
+_CALL: dict[str, Any] = {"name": "probe_call", "arguments": {"key": "value"}}
+
+
+class Dialect:
+    def __init__(self, template: ChatTemplate, tool_format: str | None) -> None:
+        self._template = template
+        call = {"id": "123456789", "type": "function", "function": _CALL}
+        called = self._probe(_QUESTION, {"role": "assistant", "content": "", "tool_calls": [call]})
+        written = (n for n, f in TOOL_FORMATS.items() if _squeeze(f.write(**_CALL)) in called)
+        known = tool_format or next(written, None)
+        self.tool_format = known or "hermes"
+        self._format = TOOL_FORMATS[self.tool_format]
+        self._renders_tools = bool(known) and "probe_tool" in self._probe(_QUESTION)
+        self._renders_calls = bool(known) and "probe_call" in called
+        system = {"role": "system", "content": "probe_system"}
+        self._renders_system = "probe_system" in self._probe(system, _QUESTION)
+        self._thinks = THINK in template.source or END_THINK in template.source
+
+    def render(
+        self, messages: list[Message], tools: list[Message] | None, kwargs: Message | None
+    ) -> str:
+        """The prompt for messages and tools that are laid out as in OpenAI's API."""
+        messages = list(map(_for_templates, messages))
+        if not self._renders_calls:
+            messages = self._spell_out_calls(messages)
+        elif self._format.one_call_per_message:
+            messages = [part for message in messages for part in _split_calls(message)]
+        if tools and not self._renders_tools:
+            messages, tools = self._spell_out_tools(messages, tools), None
+        return self._template.render(messages, tools, kwargs)
+
+    def answer_form(
+        self, prompt: str, constraint: Constraint | None, tool_use: ToolUse | None
+    ) -> AnswerForm:
+        thinking: Thinking = "may"
+        if not self._thinks or prompt.rstrip().endswith(END_THINK):
+            thinking = "never"
+        elif prompt.rstrip().endswith(THINK):
+            thinking = "begun"
+        markers = [] if thinking == "never" else [THINK, END_THINK]
+        markers += [self._format.opener, self._format.closer] if tool_use else []
+        added = self._template.added_tokens
+        marker_ids = {marker: added[marker] for marker in markers if marker in added}
+        return AnswerForm(constraint, tool_use, self.tool_format, thinking, marker_ids)
+
+    def _probe(self, *messages: Message) -> str:
+        tools = [{"type": "function", "function": _TOOL}]
+        try:
+            return _squeeze(self._template.render(list(messages), tools))
+        except RequestError:
+            return ""
+
+    def _spell_out_tools(self, messages: list[Message], tools: list[Message]) -> list[Message]:
+        functions = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
+        example = self._format.write("FUNCTION", {"PARAMETER": "VALUE"})
+        text, first = _INSTRUCTIONS.format(functions=functions, example=example), messages[0]
+        if self._renders_system and first["role"] != "system":
+            return [{"role": "system", "content": text}, *messages]
+        return [first | {"content": f"{text}\n\n{first['content']}"}, *messages[1:]]
+
+    def _spell_out_calls(self, messages: list[Message]) -> list[Message]:
+        spelled = []
+        for role, group in groupby(messages, lambda message: message["role"]):
+            if role == "tool":  # One turn for them all, since some templates insist on alternation.
+                results = (f"<tool_response>\n{m['content']}\n</tool_response>" for m in group)
+                spelled.append({"role": "user", "content": "\n".join(results)})
+                continue
+            for message in group:
+                functions = [call["function"] for call in message.pop("tool_calls", ())]
+                calls = [self._format.write(f["name"], f["arguments"]) for f in functions]
+                text = "\n".join(filter(None, [message["content"], *calls]))
+                spelled.append(message | {"content": text})
+        return spelled
+
+
+def _for_templates(message: Message) -> Message:
+    """Templates expect text as content, objects as arguments, and either name for reasoning."""
+    message = message | {"content": message.get("content") or ""}
+    if reasoning := message.get("reasoning") or message.get("reasoning_content"):
+        message |= {"reasoning": reasoning, "reasoning_content": reasoning}
+    if calls := message.pop("tool_calls", None):
+        message["tool_calls"] = [call | {"function": _decoded(call["function"])} for call in calls]
+    return message
+
+
+def _decoded(function: Message) -> Message:
+    """Arguments that are no JSON object are kept, since a model may have written them."""
+    text = function.get("arguments") or "{}"
+    try:
+        arguments = json.loads(text) if isinstance(text, str) else text
+        json.dumps(arguments, ensure_ascii=False).encode()  # A lone surrogate is not text.
+    except (ValueError, RecursionError):
+        arguments = None
+    arguments = arguments if isinstance(arguments, dict) else {"arguments": text}
+    return {"name": function["name"], "arguments": arguments}
+
+
+def _split_calls(message: Message) -> list[Message]:
+    return [message | {"tool_calls": [call]} for call in message.get("tool_calls", ())] or [message]
+
+
+def _squeeze(text: str) -> str:
+    return "".join(text.split())

@@ -1,0 +1,95 @@
+"""Every model is told of its tools and of earlier calls, whatever its template can render."""
+
+import pytest
+
+from onward.text.dialect import Dialect
+from onward.text.tokenizer import Tokenizer
+from onward_protocol.model_files import ModelFiles
+
+TOOLS = [{"type": "function", "function": {"name": "add", "parameters": {"type": "object"}}}]
+CALL = {"id": "1", "type": "function", "function": {"name": "add", "arguments": '{"a": 1}'}}
+HISTORY = [
+    {"role": "user", "content": "Q"},
+    {"role": "assistant", "content": None, "reasoning": "Hm", "tool_calls": [CALL, CALL]},
+    {"role": "tool", "content": "2", "tool_call_id": "1"},
+    {"role": "tool", "content": "3", "tool_call_id": "1"},
+]
+JSON = '{"name": "{{ f.name }}", "KEY": {{ f.arguments | tojson }}}'
+HERMES = f"<tool_call>{JSON.replace('KEY', 'arguments')}</tool_call>"
+LLAMA = JSON.replace("KEY", "parameters")
+XML = "<tool_call><function={{ f.name }}>{% for k, v in f.arguments | items %}"
+XML += "<parameter={{ k }}>{{ v }}</parameter>{% endfor %}</function></tool_call>"
+UNKNOWN = "<tool_call>{{ f.name }}({{ f.arguments.a }})</tool_call>"
+
+
+def template_with(call, ending=""):
+    return (
+        "{% for t in tools or [] %}[{{ t.function.name }}]{% endfor %}"
+        "{% for m in messages %}|{{ m.role }}:{{ m.reasoning_content }}{{ m.content }}"
+        "{% for f in m.tool_calls | map(attribute='function') %}" + call + "{% endfor %}"
+        "{% endfor %}" + ending
+    )
+
+
+@pytest.fixture
+def dialect_of(tiny_model):
+    def dialect(template, flag=None):
+        return Dialect(Tokenizer(ModelFiles(tiny_model), template).chat_template, flag)
+
+    return dialect
+
+
+@pytest.mark.parametrize(
+    ("call", "flag", "name", "turn"),
+    [
+        (
+            HERMES,
+            None,
+            "hermes",
+            '<tool_call>{"name": "add", "arguments": {"a": 1}}</tool_call>' * 2,
+        ),
+        (XML, None, "qwen3_xml", "<parameter=a>1</parameter></function></tool_call><tool_call>"),
+        (LLAMA, None, "llama3_json", '|assistant:Hm{"name": "add", "parameters": {"a": 1}}' * 2),
+        (UNKNOWN, "qwen3_coder", "qwen3_coder", "Hm<tool_call>add(1)</tool_call>"),
+    ],
+)
+def test_a_template_renders_the_format_that_it_shows(dialect_of, call, flag, name, turn):
+    dialect = dialect_of(template_with(call), flag)
+    prompt = dialect.render(HISTORY, TOOLS, None)
+    assert dialect.tool_format == name
+    assert prompt.startswith("[add]|user:Q|assistant:Hm")
+    assert turn in prompt
+    assert prompt.endswith("|tool:2|tool:3")
+
+
+NO_SYSTEM = "{% if messages[0].role == 'system' %}{{ raise_exception('No') }}{% endif %}"
+
+
+@pytest.mark.parametrize("template", [None, template_with(UNKNOWN), NO_SYSTEM + template_with("")])
+def test_other_templates_get_tools_and_calls_as_text(dialect_of, template):
+    prompt = dialect_of(template).render(HISTORY, TOOLS, None)
+    assert '{"name": "add", "parameters": {"type": "object"}}' in prompt
+    assert "[add]" not in prompt
+    assert prompt.count('{"name": "add", "arguments": {"a": 1}}') == 2
+    assert "<tool_response>\n2\n</tool_response>\n<tool_response>\n3\n" in prompt
+
+
+def test_arguments_that_a_model_got_wrong_are_accepted_back(dialect_of):
+    dialect = dialect_of(template_with(HERMES))
+    for arguments in ('{"a": 1', "[1]", '{"a": "\\ud800"}'):
+        call = {"function": {"name": "add", "arguments": arguments}}
+        prompt = dialect.render([{"role": "assistant", "tool_calls": [call]}], None, None)
+        assert arguments[:2] in prompt.encode().decode()
+
+
+def test_the_end_of_the_prompt_says_whether_the_model_thinks(dialect_of):
+    def thinking(dialect, **kwargs):
+        prompt = dialect.render([{"role": "user", "content": "<think>"}], None, kwargs)
+        return dialect.answer_form(prompt, None, None).thinking
+
+    ending = "|{% if on %}<think>\n{% elif on is false %}<think></think>\n\n{% endif %}"
+    thinker = dialect_of(template_with(HERMES, ending))
+    assert thinking(thinker) == "may"
+    assert thinking(thinker, on=True) == "begun"
+    assert thinking(thinker, on=False) == "never"
+    assert thinking(dialect_of(template_with(HERMES))) == "never"

@@ -1,0 +1,192 @@
+"""Grammars, run by llguidance over a real vocabulary, and the refusal of bad ones."""
+
+import asyncio
+import json
+import random
+import re
+from dataclasses import replace
+
+import jsonschema
+import numpy as np
+import pytest
+from llguidance import LLMatcher, LLTokenizer
+from tokenizers import AddedToken, Tokenizer
+
+from onward.errors import RequestError
+from onward.text.answer.form import AnswerForm, Constraint, ToolUse, check_size
+from onward.text.answer.formats import TOOL_FORMATS
+from onward.text.answer.tool_format import Function
+from onward.text.grammar.checker import checked_grammar
+from onward.text.grammar.compiler import GrammarCompiler
+from onward_protocol.model_files import ModelFiles
+from tests.checkpoints import SMOL_135M
+from tests.server.answers import FUNCTIONS, WEATHER, parse
+
+FORMATS = ["hermes", "qwen3_xml", "llama3_json"]
+MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<|python_tag|>"]
+EOS = 2
+
+
+class Vocabulary:
+    """SmolLM2's, with a token for each marker as in Qwen's."""
+
+    def __init__(self):
+        path = str(ModelFiles(SMOL_135M).require("tokenizer.json"))
+        self.plain, self.marked = Tokenizer.from_file(path), Tokenizer.from_file(path)
+        self.marked.add_tokens([AddedToken(marker, normalized=False) for marker in MARKERS])
+        self.marker_ids = {marker: self.marked.token_to_id(marker) for marker in MARKERS}
+        self.guidance = LLTokenizer(self.marked.to_str(), eos_token=EOS)
+
+    def matcher(self, form):
+        grammar = checked_grammar(replace(form, marker_ids=self.marker_ids))
+        return LLMatcher(self.guidance, grammar, log_level=0)
+
+    def accepts(self, form, text):
+        """A marker must mean the same as one token and spelled out."""
+        matcher = self.matcher(form)
+        [verdict] = {
+            (copy := matcher.deep_copy()).consume_tokens(tokenizer.encode(text).ids)
+            and copy.is_accepting()
+            for tokenizer in (self.plain, self.marked)
+        }
+        return verdict
+
+    def wander(self, matcher, seed):
+        """Any text that the grammar allows, with a liking for tokens that move it along."""
+        rng, tokens = random.Random(seed), []
+        hints = [[EOS], *([token] for token in self.marker_ids.values())]
+        hints += [self.plain.encode(t).ids for t in ('"', "}", ",", "</parameter>", "<tool_call>")]
+        while not matcher.is_stopped():
+            step = rng.choice(hints)
+            if matcher.validate_tokens(step) < len(step) or rng.random() < 0.2:
+                allowed = np.flatnonzero(np.frombuffer(matcher.compute_logit_bias(), np.uint8))
+                step = [int(rng.choice(allowed))]
+            assert matcher.consume_tokens(step), matcher.get_error()
+            tokens += step
+        return self.marked.decode(tokens)
+
+
+@pytest.fixture(scope="module")
+def vocabulary():
+    return Vocabulary()
+
+
+def constrained(kind, value, **rest):
+    return AnswerForm(Constraint(kind, value, "field"), **rest)
+
+
+def calling(name, functions=FUNCTIONS, *, required=True, parallel=True, **rest):
+    return AnswerForm(tool_use=ToolUse(functions, required, parallel), tool_format=name, **rest)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize(("required", "parallel"), [(True, True), (True, False), (False, False)])
+def test_whatever_a_grammar_allows_is_read_as_valid_calls(vocabulary, name, required, parallel):
+    form = calling(name, required=required, parallel=parallel, thinking="may")
+    matcher, schemas = vocabulary.matcher(form), {f.name: f.parameters for f in FUNCTIONS}
+    called = set()
+    for seed in range(25):
+        text = vocabulary.wander(matcher.deep_copy(), seed)
+        _, content, calls = parse(form, text)
+        assert not required or (calls and not content), text
+        assert parallel or len(calls) <= 1, text
+        for function, arguments in calls:
+            jsonschema.validate(json.loads(arguments), schemas[function])
+            called.add(function)
+    assert len(called) > 1
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_grammar_allows_what_the_model_was_trained_to_write(vocabulary, name):
+    tool_format, accepts = TOOL_FORMATS[name], vocabulary.accepts
+    good = tool_format.write("get_weather", {"city": "Sète", "unit": "celsius", "days": 3})
+    bad = tool_format.write("get_weather", {"city": "Sète", "days": 30})
+    two, auto = good + tool_format.separator + good, calling(name, required=False)
+    assert accepts(calling(name), two)
+    assert not accepts(calling(name, parallel=False), two)
+    assert not accepts(calling(name), "Hello")
+    assert accepts(calling(name, thinking="may"), f"<think>\nHm\n</think>\n\n{good}")
+    before = "Well. <|python_tag|>" if tool_format.bare else "Well.\n\n"
+    assert [accepts(auto, text) for text in ("Hello", two, before + good)] == [True] * 3
+    assert [accepts(auto, text) for text in (bad, before + bad)] == [False] * 2
+    assert accepts(calling(name, [replace(WEATHER, strict=False)], required=False), bad)
+    either = replace(auto, constraint=Constraint("json", {"type": "object"}, "field"))
+    assert [accepts(either, text) for text in (good, '{"no": 1}', "Hi")] == [True, True, False]
+
+
+@pytest.mark.parametrize(
+    ("kind", "value", "good", "bad"),
+    [
+        ("json", {"type": "object"}, '{\n  "a": [\n    1\n  ]\n}', '{"a":' + " " * 22 + "1}"),
+        ("json", {"type": "array"}, "[1, 2]", "[\n\n1]"),
+        ("regex", r"\d+/\d", "12/3", "12/\u0663"),
+        ("regex", "a\nb", "a\nb", "ab"),
+        ("regex", "", "", "a"),
+        ("choice", ["a.b", '"é😀\x7f"\n', ""], '"é😀\x7f"\n', "axb"),
+        ("grammar", 'start: "a"+ "b"', "aab", "b"),
+        ("grammar", 'root ::= "a"+ [0-9]', "aa1", "aa"),
+    ],
+)
+def test_content_follows_its_constraint_after_any_thinking(vocabulary, kind, value, good, bad):
+    for thinking, start in [("never", ""), ("may", ""), ("begun", "Hm.\n</think>\n\n")]:
+        form = constrained(kind, value, thinking=thinking)
+        assert vocabulary.accepts(form, start + good)
+        assert not vocabulary.accepts(form, start + bad)
+        assert parse(form, start + good)[1] == good
+
+
+def test_only_a_strict_function_must_be_enforceable():
+    schema = {"properties": {"tags": {"type": "array", "uniqueItems": True}}}
+    assert checked_grammar(calling("hermes", [Function("tag", schema, strict=False)]))
+    with pytest.raises(RequestError, match=r"function tag: .*uniqueItems"):
+        checked_grammar(calling("hermes", [WEATHER, Function("tag", schema, strict=True)]))
+
+
+ENDLESS = {"type": "object", "properties": {"a": {"$ref": "#"}}, "required": ["a"]}
+CHAIN = "start: A20000\nA0: /a/\n" + "".join(f"A{i + 1}: A{i} /b/\n" for i in range(20_000))
+DOUBLING = {"$ref": "#/$defs/40", "$defs": {"0": {}}}
+DOUBLING["$defs"] |= {str(i + 1): {"allOf": [{"$ref": f"#/$defs/{i}"}] * 2} for i in range(40)}
+REFUSALS = [
+    ("json", DOUBLING, "takes more than 2 seconds"),
+    ("grammar", CHAIN, "nested too deeply"),  # It overflows llguidance's stack.
+    ("json", {"type": "nothing"}, "Invalid type: nothing"),
+    ("json", {"type": "array", "uniqueItems": True}, "uniqueItems"),
+    ("json", {"type": "string", "minLength": 3, "maxLength": 1}, "Unsatisfiable"),
+    ("json", {"$ref": "other.json"}, "other.json"),
+    ("json", {"type": "object", "properties": 3}, "malformed"),
+    ("json", {"x-guidance": {"whitespace_flexible": True}}, "x-guidance"),
+    ("json", ENDLESS, "without end"),
+    ("json", {"$ref": "#"}, "without end"),
+    ("regex", "(a", "unclosed group"),
+    ("regex", "(?=a)", "look-around"),
+    ("regex", r"[^\s\S]", "no text can match"),
+    ("grammar", 'start: start "a"', "no text can match"),
+    ("grammar", "start[max_tokens=3]: /a+/", "max_tokens"),
+    ("grammar", "root ::= (", "neither Lark nor GBNF"),
+]
+
+
+def test_refusals_name_their_cause_and_harm_no_other_grammar():
+    async def compile_all(forms):
+        return await asyncio.gather(*map(compiler.compile, forms), return_exceptions=True)
+
+    compiler, good = GrammarCompiler(), constrained("regex", "a+")
+    forms = [constrained(kind, value) for kind, value, _ in REFUSALS]
+    *errors, grammar = asyncio.run(compile_all([*forms, good]))
+    compiler.close()
+    assert grammar.decode() == checked_grammar(good)
+    for error, (_, _, cause) in zip(errors, REFUSALS, strict=True):
+        assert isinstance(error, RequestError), (cause, error)
+        assert re.search(cause, str(error))
+        assert error.param == "field"
+
+
+def test_limits_of_size_and_nesting():
+    nested = json.loads("[" * 64 + "]" * 64)
+    check_size(nested, "field")
+    check_size(["a" * 100] * 10_000, "field")
+    with pytest.raises(RequestError, match="field is nested more than 64 levels"):
+        check_size([nested], "field")
+    for value in (["a" * (1 << 20)], [[0] * 10_000] * 10_000):
+        with pytest.raises(RequestError, match="field is longer than 1048576 characters"):
+            check_size(value, "field")
