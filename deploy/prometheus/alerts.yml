@@ -22,10 +22,8 @@ groups:
 
       - alert: OnwardServerErrors
         expr: >-
-          sum without (status) (
-            rate(onward:http_responses_total{status=~"5.."}[5m])
-            or 0 * rate(onward:http_responses_total[5m])
-          ) / sum without (status) (rate(onward:http_responses_total[5m]))
+          sum without (status) (rate(onward:http_responses_total{status=~"5.."}[5m]))
+          / sum without (status) (rate(onward:http_responses_total[5m]))
           > 0.01
         for: 5m
         labels: { severity: critical }
@@ -34,10 +32,8 @@ groups:
 
       - alert: OnwardRefusingRequests
         expr: >-
-          sum without (status) (
-            rate(onward:http_responses_total{status="429"}[5m])
-            or 0 * rate(onward:http_responses_total[5m])
-          ) / sum without (status) (rate(onward:http_responses_total[5m]))
+          sum without (status) (rate(onward:http_responses_total{status="429"}[5m]))
+          / sum without (status) (rate(onward:http_responses_total[5m]))
           > 0.05
         for: 5m
         labels: { severity: warning }
