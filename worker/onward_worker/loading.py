@@ -12,6 +12,8 @@ from tqdm import tqdm
 from onward_protocol.control import LoadFormat, WorkerConfig, WorkerInfo
 from onward_protocol.errors import OnwardError
 from onward_protocol.model_files import ModelFiles
+from onward_worker.guidance.grammar import Vocabulary
+from onward_worker.guidance.runner import GuidedRunner
 from onward_worker.kernels import dispatch, ops, platforms
 from onward_worker.kernels.operands import CacheShape
 from onward_worker.layers import formats
@@ -59,6 +61,7 @@ def load_runner(config: WorkerConfig) -> Runner:
 def _load(config: WorkerConfig, platform: platforms.Platform) -> Runner:
     target = _Source(config, platform)
     sizing = Sizing(config, target.config, platform)
+    vocabulary = Vocabulary(target.files, target.config.vocab_size, target.config.end_tokens)
     speculates = config.draft_length != 0 and not config.standalone
     sources = [target]
     if speculates and config.draft_model:
@@ -73,7 +76,7 @@ def _load(config: WorkerConfig, platform: platforms.Platform) -> Runner:
 
     def start(limits: WorkerInfo) -> Runner:
         caches = [source.allocate_cache(limits.num_blocks) for source in sources]
-        runner = TextRunner(models[0], caches[0], limits, platform, config)
+        runner = GuidedRunner(vocabulary, models[0], caches[0], limits, platform, config)
         if not speculates:
             return runner
         own = limits
@@ -87,7 +90,9 @@ def _load(config: WorkerConfig, platform: platforms.Platform) -> Runner:
         return Speculator(runner, drafters, config.draft_length, target.config.end_tokens)
 
     block_bytes = sum(source.allocate_cache(1).nbytes for source in sources)
-    return start(sizing.choose_limits(block_bytes, start))
+    runner = start(sizing.choose_limits(block_bytes, start))
+    vocabulary.tokenizer.result()
+    return runner
 
 
 class _Source:
@@ -95,8 +100,8 @@ class _Source:
 
     def __init__(self, config: WorkerConfig, platform: platforms.Platform) -> None:
         self._worker, self._device = config, torch.device(platform.device_type)
-        self._files = ModelFiles(config.model, config.revision)
-        self._family, self.config = identify(self._files)
+        self.files = ModelFiles(config.model, config.revision)
+        self._family, self.config = identify(self.files)
         self._dtype = choose_dtype(config.dtype, self.config.dtype)
 
     @functools.cached_property
@@ -104,7 +109,7 @@ class _Source:
         """Downloads the weights, so it waits until the settings have been checked."""
         if self._worker.load_format == LoadFormat.DUMMY:
             return RandomCheckpoint(self._device, self._dtype)
-        return StoredCheckpoint(self._files, self._device, self._dtype)
+        return StoredCheckpoint(self.files, self._device, self._dtype)
 
     def build(
         self, sizing: Sizing, bits: formats.WeightBits, task: str = "Loading weights"

@@ -1,8 +1,10 @@
 """The worker's loop: receive a batch, run it, answer."""
 
 import contextlib
+import dataclasses
 import gc
 import sys
+import time
 import traceback
 from collections import deque
 from typing import Any
@@ -12,7 +14,7 @@ import torch
 from onward_protocol.control import BatchFailure, WorkerConfig, WorkerInfo
 from onward_protocol.endpoint import WorkerEndpoint
 from onward_protocol.errors import ProtocolError
-from onward_protocol.forward import ForwardInput
+from onward_protocol.forward import ForwardInput, ForwardOutput, StepTimes
 from onward_worker import host, sizing
 from onward_worker.kernels import platforms
 from onward_worker.loading import Runner, load_runner
@@ -30,11 +32,17 @@ def serve(config: WorkerConfig) -> None:
         gc.freeze()
         if config.standalone:
             print(f"onward: listening on {config.address}", file=sys.stderr)
-        owed: deque[tuple[bytes, Answer]] = deque()
+        owed: deque[tuple[bytes, Answer, float]] = deque()
+        last_answered = 0.0
 
         def answer_oldest() -> None:
-            client, answer = owed.popleft()
-            endpoint.answer(client, answer.wait() if isinstance(answer, Launched) else answer)
+            nonlocal last_answered
+            client, answer, started = owed.popleft()
+            started = max(started, last_answered)
+            endpoint.answer(
+                client, _timed(answer, started) if isinstance(answer, Launched) else answer
+            )
+            last_answered = time.perf_counter()
 
         while True:
             # While a step runs, watch both the device and the socket: the next batch usually
@@ -44,9 +52,10 @@ def serve(config: WorkerConfig) -> None:
                 if isinstance(message, ForwardInput):
                     while owed and runner.will_wait(message):
                         answer_oldest()
-                    owed.append((client, _launch(runner, message, runtime)))
+                    started = time.perf_counter()
+                    owed.append((client, _launch(runner, message, runtime), started))
                 else:
-                    owed.append((client, message))
+                    owed.append((client, message, 0))
             while len(owed) > 1 or (owed and _is_ready(owed[0][1])):
                 answer_oldest()
 
@@ -62,6 +71,12 @@ def _launch(runner: Runner, batch: ForwardInput, runtime: Any) -> Launched | Bat
         traceback.print_exc()
         runtime.synchronize()  # A device that has faulted raises again, and ends this process.
         return BatchFailure(batch.meta.batch_id, f"the step failed: {error}")
+
+
+def _timed(launched: Launched, started: float) -> ForwardOutput:
+    output = launched.wait()
+    times = StepTimes(launched.draft_seconds, launched.guide_seconds, time.perf_counter() - started)
+    return dataclasses.replace(output, times=times)
 
 
 def _is_ready(answer: Answer) -> bool:

@@ -24,6 +24,8 @@ _ACCELERATOR_TOKENS = 8192
 _ACCELERATOR_LOGIT_ROWS = 4096
 """For a standalone worker, where every token may need a row of the whole vocabulary."""
 _LOGIT_ROWS = 256
+_CPU_STEP_SECONDS = 600
+_ACCELERATOR_STEP_SECONDS = 30
 _LEAST_CONTEXT = 256
 _LEAST_PAIR_BYTES = 4
 """One element of a key and one of a value, in 16 bits."""
@@ -125,6 +127,7 @@ class Sizing:
             max_num_seqs=config.max_num_seqs,
             max_num_batched_tokens=tokens,
             max_logit_rows=max(config.max_num_seqs, tokens if config.standalone else _LOGIT_ROWS),
+            longest_step=_ACCELERATOR_STEP_SECONDS if accelerator else _CPU_STEP_SECONDS,
         )
 
     def _free(self) -> int:

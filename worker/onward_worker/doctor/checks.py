@@ -141,6 +141,15 @@ def _copy_blocks(given: Inputs) -> Outcome:
     return cached.attend([1], copies)[0], work
 
 
+def _mask_logits(given: Inputs) -> Outcome:
+    count, vocab = given.sizes.sequences, given.sizes.vocab - 5
+    logits, rows = given.floats(count, vocab), given.tensor(np.arange(1, count, 2))
+    masks = given.ints(1 << 30, len(rows), -(-vocab // 32)) * 5
+    work = Work(lambda: ops.mask_logits(logits, rows, masks), logits.nbytes)
+    work.run()
+    return logits.clamp(min=-100), work
+
+
 def _sample(given: Inputs) -> Outcome:
     count = given.sizes.sequences
     logits = given.activations(count, given.sizes.vocab) * 4
@@ -199,6 +208,7 @@ CHECKS = (
         for kind in ("prefill", "mixed", "decode")
     ),
     Check("copy_blocks", (*_WRITE, "copy_blocks", "attention"), _copy_blocks),
+    Check("mask_logits", ("mask_logits",), _mask_logits, tolerance=0),
     # Rounding may tip a near tie in one row.
     Check("sample", ("sample",), _sample, tolerance=1 / 32),
     Check("logprobs", ("logprobs",), _logprobs, tolerance=1e-4),

@@ -9,6 +9,8 @@ from torch import Tensor
 from onward_protocol.forward import AttentionInput, BatchMeta
 
 BLOCK_SIZE = 32
+RULED_OUT = -1e30
+"""Added to a logit. It is finite, because an infinite logit means that the model has failed."""
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from onward_worker.kernels import noise
 from onward_worker.kernels.dispatch import Operation
 from onward_worker.kernels.operands import (
     BLOCK_SIZE,
+    RULED_OUT,
     AttentionMetadata,
     CacheShape,
     Packing,
@@ -173,6 +174,14 @@ def _attend(query: Tensor, keys: Tensor, values: Tensor, visible: Tensor) -> Ten
     query, keys, values = (tensor.transpose(1, 2) for tensor in (query, keys, values))
     output = functional.scaled_dot_product_attention(query, keys, values, visible, enable_gqa=True)
     return output.transpose(1, 2)
+
+
+@Operation
+def mask_logits(logits: Tensor, rows: Tensor, masks: Tensor) -> None:
+    """In each of these float32 rows, rule out the tokens whose bit in the row's mask is 0."""
+    bits = torch.arange(8, dtype=torch.uint8, device=masks.device)
+    allowed = (masks.view(torch.uint8)[:, :, None] >> bits & 1).flatten(1)[:, : logits.shape[1]]
+    logits.index_add_(0, rows, torch.where(allowed.bool(), 0.0, RULED_OUT))
 
 
 @Operation

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from onward_protocol.control import WorkerInfo
 from onward_protocol.forward import BlockCopy, ForwardInput
 from onward_worker.kernels import ops
-from onward_worker.kernels.operands import RowLogprobs
+from onward_worker.kernels.operands import RowLogprobs, SamplingRows
 from onward_worker.runner import derive
 from onward_worker.runner.slots import SlotTable
 from onward_worker.runner.tensors import StepTensors
@@ -52,10 +52,14 @@ class TextStep:
         ops.copy_blocks(self._cache, tensors.sources, tensors.destinations)
 
     def forward(self, tensors: StepTensors) -> StepResult:
-        input_ids, packing, rows = self.slots.input_ids, tensors.packing, tensors.sampling
+        input_ids, packing = self.slots.input_ids, tensors.packing
         ops.store_tokens(input_ids, tensors.token_cells, tensors.token_ids)
         token_ids = ops.remove_padding(input_ids, packing)
         logits = self._model(token_ids, self._layer_caches, tensors.attention, packing)
-        tokens = ops.sample(logits, rows)
-        ops.store_tokens(input_ids, tensors.sample_cells, tokens)
-        return StepResult(logits, tokens, ops.logprobs(logits, tokens, rows.num_logprobs))
+        return self.choose(logits, logits, tensors.sampling, tensors.sample_cells)
+
+    def choose(self, raw: Tensor, steered: Tensor, rows: SamplingRows, cells: Tensor) -> StepResult:
+        """Sample from `steered`, keep the tokens for the next step, and score them by `raw`."""
+        tokens = ops.sample(steered, rows)
+        ops.store_tokens(self.slots.input_ids, cells, tokens)
+        return StepResult(raw, tokens, ops.logprobs(raw, tokens, rows.num_logprobs))

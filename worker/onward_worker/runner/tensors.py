@@ -88,6 +88,10 @@ class StepBuffer:
         """A result's leading rows on the host, complete once the device has finished the step."""
         return result.numpy()[:rows]
 
+    def upload(self, array: NDArray[Any]) -> Tensor:
+        """For what few steps need, and so has no fixed place."""
+        return torch.from_numpy(array)
+
     @functools.cached_property
     def _arrays(self) -> Arrays:
         return self._as_arrays(self._memory)
@@ -115,9 +119,9 @@ class StagedBuffer(StepBuffer):
 
     def __init__(self, limits: WorkerInfo, device: torch.device, runtime: Any) -> None:
         super().__init__(limits, device)
-        size, pinned = len(self._memory), torch.accelerator.is_available()
+        size, self._pinned = len(self._memory), torch.accelerator.is_available()
         # Two, so that a step is written while the copy of the one before still waits its turn.
-        stages = [torch.zeros(size, dtype=torch.uint8, pin_memory=pinned) for _ in range(2)]
+        stages = [torch.zeros(size, dtype=torch.uint8, pin_memory=self._pinned) for _ in range(2)]
         self._stages = itertools.cycle([(s, self._as_arrays(s), runtime.Event()) for s in stages])
 
     def load(self, arrays: Arrays) -> None:
@@ -130,6 +134,11 @@ class StagedBuffer(StepBuffer):
 
     def fetch(self, result: Tensor, rows: int) -> NDArray[Any]:
         return result[:rows].to("cpu", non_blocking=True, copy=True).numpy()
+
+    def upload(self, array: NDArray[Any]) -> Tensor:
+        host = torch.from_numpy(array)
+        staged = host.pin_memory() if self._pinned else host
+        return staged.to(self._memory.device, non_blocking=True)
 
 
 def _assemble(batch: ForwardInput, tensors: dict[str, Tensor]) -> StepTensors:

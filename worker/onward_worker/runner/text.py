@@ -9,6 +9,7 @@ from onward_protocol.forward import NO_LOGPROBS, ForwardInput, ForwardOutput, Lo
 from onward_worker.kernels.platforms import Platform
 from onward_worker.runner import trials
 from onward_worker.runner.executors import choose_executor
+from onward_worker.runner.selection import select
 from onward_worker.runner.step import StepResult, TextStep
 from onward_worker.runner.tensors import StagedBuffer, StepBuffer
 
@@ -18,6 +19,8 @@ class Launched(NamedTuple):
     """Its arrays are filled once `finished` has passed."""
     finished: Any
     """An event of the platform's runtime."""
+    draft_seconds: float = 0.0
+    guide_seconds: float = 0.0
 
     def is_done(self) -> bool:
         return bool(self.finished.query())
@@ -40,11 +43,11 @@ class TextRunner:
         self.overlaps = platform.is_accelerator
         """Whether `launch` returns while the step is still running."""
         if platform.is_accelerator:
-            self._buffer: StepBuffer = StagedBuffer(limits, cache.device, platform.runtime)
+            self.buffer: StepBuffer = StagedBuffer(limits, cache.device, platform.runtime)
         else:
-            self._buffer = StepBuffer(limits, cache.device)
-        step = TextStep(model, cache, limits)
-        self.executor = choose_executor(step, self._buffer, platform, config)
+            self.buffer = StepBuffer(limits, cache.device)
+        self.step = TextStep(model, cache, limits)
+        self.executor = choose_executor(self.step, self.buffer, platform, config)
         if platform.is_accelerator:
             for batch in trials.warm_up_batches(limits):
                 self.executor.run(batch).logits.float()  # A reply's copy is part of the peak.
@@ -61,16 +64,22 @@ class TextRunner:
 
     def launch(self, batch: ForwardInput) -> Launched:
         """Like `run`, but an accelerator only queues the step behind those before it."""
-        output = self._report(batch, self.executor.run(batch))
+        return self.report(batch, self.executor.run(batch))
+
+    def report(self, batch: ForwardInput, result: StepResult) -> Launched:
+        output = self._fetch(batch, result)
         finished = self._runtime.Event()
         finished.record()
         return Launched(output, finished)
 
-    def _report(self, batch: ForwardInput, result: StepResult) -> ForwardOutput:
-        batch_id, fetch = batch.meta.batch_id, self._buffer.fetch
+    def _fetch(self, batch: ForwardInput, result: StepResult) -> ForwardOutput:
+        batch_id, fetch = batch.meta.batch_id, self.buffer.fetch
         if batch.sampling is None:
             rows = int(batch.logit_rows.sum())
-            return ForwardOutput(batch_id, logits=fetch(result.logits[:rows].float(), rows))
+            logits, group = result.logits[:rows].float(), batch.selection
+            whole = fetch(logits, rows) if group is None or group.whole_rows else None
+            selected = None if group is None else select(logits, group, self.buffer)
+            return ForwardOutput(batch_id, whole, selected=selected)
         rows, logprobs = len(batch.sampling.targets), None
         if (width := batch.sampling.num_logprobs.max(initial=NO_LOGPROBS)) != NO_LOGPROBS:
             chosen, top_tokens, top_logprobs = (fetch(tensor, rows) for tensor in result.logprobs)

@@ -97,6 +97,8 @@ class Speculator:
         batch = self._resolve(batch, slots, reach)
         known = batch.token_ids != PENDING
         self._history.tokens[slots[known], batch.positions[known]] = batch.token_ids[known]
+        for slot, position in zip(slots[known], batch.positions[known].tolist(), strict=True):
+            self._rewind(slot, position)  # A deferred row comes again, behind what drafters saw.
         # The token after the last draft needs a place too: its step is already on its way.
         rooms = np.minimum(reach - batch.positions - 2, self.limits.max_drafts)
         fields = (range(len(slots)), slots.tolist(), batch.positions.tolist(), rooms.tolist())
@@ -104,7 +106,7 @@ class Speculator:
         self._draft(batch, chains)
 
         spans = [Span(c, c.position, c.end, rows=c.end - c.position) for c in chains]
-        validate = chunks(batch, self._history, spans)
+        validate = dataclasses.replace(chunks(batch, self._history, spans), guidance=batch.guidance)
         drafted_at = time.perf_counter()
         launched = self._runner.launch(validate)
         output = launched.wait()
@@ -112,7 +114,7 @@ class Speculator:
 
         output, accepted = self._accept(chains, output)
         self._planner.review(chains, accepted, time.perf_counter() - started, validating)
-        return launched._replace(output=output)
+        return launched._replace(output=output, draft_seconds=drafted_at - started)
 
     def _accept(
         self, chains: list[Chain], output: ForwardOutput
@@ -168,4 +170,5 @@ def _only_decodes(batch: ForwardInput) -> bool:
         return False
     sampled = np.count_nonzero(batch.sampling.targets == SAMPLE)
     one_each = 0 < len(batch.token_ids) == batch.meta.num_sequences == sampled
-    return bool(one_each) and not len(batch.speculation.admitted)
+    started = batch.guidance is not None and batch.guidance.starts
+    return bool(one_each) and not (len(batch.speculation.admitted) or started)

@@ -10,7 +10,7 @@ from onward_worker.kernels.cpu.rows import (
     remove_padding,
     store_tokens,
 )
-from onward_worker.kernels.cpu.sampling import logprobs, sample
+from onward_worker.kernels.cpu.sampling import logprobs, mask_logits, sample
 from onward_worker.kernels.cpu.weights import pack_weight
 
 __all__ = [
@@ -21,6 +21,7 @@ __all__ = [
     "embed",
     "linear",
     "logprobs",
+    "mask_logits",
     "pack_weight",
     "rebuild_padding",
     "remove_padding",

@@ -27,9 +27,23 @@ from onward_worker.kernels.cpu.vectors import (
     total,
     where,
 )
-from onward_worker.kernels.operands import RowLogprobs, SamplingRows
+from onward_worker.kernels.operands import RULED_OUT, RowLogprobs, SamplingRows
 
 _INFINITY_BITS = 0x7F800000
+
+
+def mask_logits(logits: Tensor, rows: Tensor, masks: Tensor) -> None:
+    launch(_mask_logits, rows, logits, logits.shape[1], rows, masks, masks.shape[1])
+
+
+def _mask_logits(
+    task: int, _: int, logits: Pointer, vocab: int, rows: Pointer, masks: Pointer, words: int
+) -> None:
+    logits += rows[task] * vocab
+    for i in range(0, vocab, LANES):
+        allowed = (splat(masks[task * words + i // LANES]) >> lane_ids()) & 1
+        x = load(logits + i, vocab - i)
+        store(logits + i, where(allowed == 1, x, x + RULED_OUT), vocab - i)
 
 
 def sample(logits: Tensor, rows: SamplingRows) -> Tensor:
@@ -193,7 +207,7 @@ def _logprobs(
     chosen[row] = 0
     for rank in range(MAX_LOGPROBS):
         ids[rank], values[rank] = 0, 0
-    if num_logprobs[row] < 0 or tokens[row] == NOT_FINITE:
+    if num_logprobs[row] < 0 or tokens[row] < 0:
         return
     peak, mass = _peak(logits, vocab), splat(0.0)
     for i in range(0, vocab, LANES):

@@ -5,14 +5,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from onward_protocol.forward import MAX_LOGPROBS, NOT_FINITE
+from onward_protocol.forward import MAX_LOGPROBS
 from onward_worker.kernels.operands import RowLogprobs
 from onward_worker.kernels.triton.chunks import CHUNK, WARPS, Chunks, load_chunk, load_results
 from onward_worker.kernels.triton.compiler import inline, kernel, program
 
 _MAX_LOGPROBS = tl.constexpr(MAX_LOGPROBS)
 _RANKS = tl.constexpr(triton.next_power_of_2(MAX_LOGPROBS))
-_NOT_FINITE = tl.constexpr(NOT_FINITE)
 
 
 def logprobs(logits: Tensor, tokens: Tensor, num_logprobs: Tensor) -> RowLogprobs:
@@ -96,7 +95,7 @@ def _score_row(
 def _wanted(tokens: tl.tensor, num_logprobs: tl.tensor, VOCAB: tl.constexpr) -> tl.tensor:
     """How many alternatives this row gets. Negative if it gets no logprobs at all."""
     wanted = tl.minimum(tl.load(num_logprobs + program(0)), VOCAB)
-    return tl.where(tl.load(tokens + program(0)) == _NOT_FINITE, -1, wanted)
+    return tl.where(tl.load(tokens + program(0)) < 0, -1, wanted)
 
 
 @inline

@@ -1,0 +1,1 @@
+"""Penalties, biases and grammars, which steer a sample by the tokens before it."""
