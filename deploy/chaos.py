@@ -64,6 +64,7 @@ async def chaos(
         async with target.kept_busy(cycle(requests), streams) as answers:
             while faults:
                 count = 2 if faults > 1 and generator.random() < _SHARE_DURING_RECOVERY else 1
+                await target.wait_for_tokens(8 * streams)  # Or two outages would be one pause.
                 outages.append(await _cause_outage(server, target, count, generator))
                 faults -= count
         problems = await server.leftovers()
@@ -97,7 +98,6 @@ async def _cause_outage(
     async def replaced() -> bool:
         return all(map(server.child, CHILDREN)) and await target.probe("health") is None
 
-    await target.wait_for_tokens(1)
     faults = [await _strike(server, generator) for _ in range(count)]
     await until(replaced, _PATIENCE_SECONDS, f"recovery from {faults[-1].name}")
     return Outage(faults, perf_counter())

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Annotated
 
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogFormatter
 from typer import Option
 
 from harness.script import print_table, run
@@ -67,7 +68,7 @@ async def sweep(
         return summary
 
     if not rate:
-        if not (capacity := (await measure(128, math.inf)).request_throughput):
+        if not (capacity := (await measure(256, math.inf)).request_throughput):
             return ["no request succeeded"]
         rate = [float(f"{share * capacity:.3g}") for share in _SHARES_OF_CAPACITY]
     points, rank = [], f"p{percentile:g}"
@@ -87,6 +88,8 @@ async def sweep(
     if not best:
         return ["even the lowest rate misses the targets"]
     print(f"The highest rate that meets the targets is {best.rate:g} requests a second.")
+    if best is points[-1]:
+        print("No higher rate was tried; --rate names others.")
     return []
 
 
@@ -112,7 +115,9 @@ def _chart(
             axes.axvline(best.tokens_per_second, color="tab:green", linestyle=":", label=label)
         axes.set(title=name, xlabel="Output tokens a second", ylabel=f"{rank}, ms", yscale="log")
         axes.margins(0.1)
-        axes.legend()
+        axes.yaxis.set_major_formatter("{x:g}")
+        axes.yaxis.set_minor_formatter(LogFormatter())
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=2)
     return figure
 
 
