@@ -1,111 +1,95 @@
-"""One prompt's answer as it grows: from the engine's rows to text, logprobs and a finish reason."""
+"""One choice as it grows: from the engine's rows to text, logprobs and a finish reason."""
 
-import time
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+import hashlib
+from dataclasses import replace
 
-from onward.metrics import Metrics
+from onward.generation import Delta, Generation, Prompt, Score, ScoredToken
 from onward.text.detokenizer import Detokenizer
 from onward.text.tokenizer import Tokenizer
-from onward.ticket import Rows
-from onward_protocol.forward import NO_LOGPROBS
-from onward_protocol.requests import Finish, SamplingParams
+from onward.ticket import Job, Rows
+from onward_protocol.forward import NO_LOGPROBS, ForwardOutput
+from onward_protocol.requests import Finish
 
 LOWEST_LOGPROB = -9999.0
 """Stands for minus infinity, which JSON lacks."""
 
 
-class Prompt(NamedTuple):
-    token_ids: list[int]
-    text: str | None = None
-
-
-@dataclass(frozen=True, slots=True)
-class Generation:
-    prompt: Prompt
-    sampling: SamplingParams
-    stops: Sequence[str] = ()
-    echo: bool = False
-
-
-class ScoredToken(NamedTuple):
-    token: bytes
-    offset: int
-    """Where it starts in the choice's text, in characters."""
-    logprob: float | None
-    """None for a prompt's first token, which nothing predicts."""
-    top: list[tuple[bytes, float]]
-
-
-class Delta(NamedTuple):
-    """The next part of a choice. Its last part, and no other, has a finish reason."""
-
-    choice: int
-    text: str
-    scores: list[ScoredToken]
-    finish_reason: str | None
-    generated_tokens: int
-    """In the whole choice so far."""
-
-
 class Choice:
-    def __init__(
-        self, index: int, generation: Generation, tokenizer: Tokenizer, metrics: Metrics
-    ) -> None:
-        self._index, self._tokenizer, self._metrics = index, tokenizer, metrics
+    def __init__(self, index: int, generation: Generation, tokenizer: Tokenizer) -> None:
+        self.index, self.generation = index, generation
+        self.generated = 0
+        self.finish_reason: str | None = None
+        self._tokenizer, self._options = tokenizer, generation.text
         self._num_logprobs = generation.sampling.num_logprobs
-        self._detokenizer = Detokenizer(generation.stops)
-        self._generated = 0
-        self._started = self._last_token = time.monotonic()
-        self._text = ""
+        self._hidden = tokenizer.special_ids if self._options.skip_special_tokens else frozenset()
+        self._detokenizer = Detokenizer(include_stop=self._options.include_stop)
+        self._texts: list[str] = []
+        self._token_ids: list[int] = []
         self._scores: list[ScoredToken] = []
         self._unscored_offsets: list[int] = []
         """Of the prompt tokens whose rows are still to come, last first."""
         self._prompt_length = 0
-        if generation.echo:
+        if self._options.echo:
             self._echo(generation.prompt)
-        prompt_tokens = len(generation.prompt.token_ids)
-        self.first_row = prompt_tokens - 1 - len(self._unscored_offsets)
-        self.needs_model = bool(generation.sampling.max_tokens or self._unscored_offsets)
-        metrics.prompt_tokens.inc(prompt_tokens)
 
-    def advance(self, rows: Rows) -> Delta:
-        assert rows.output.tokens is not None
-        for row in rows.span:
-            token = rows.output.tokens.item(row)
-            if self._unscored_offsets:
-                self._score(rows, row, token, self._unscored_offsets.pop())
-                continue
+    def job(self, draw: int) -> Job | None:
+        """None if the model is not needed. Each `draw` from one prompt has its own noise."""
+        prompt, sampling = self.generation.prompt.token_ids, self.generation.sampling
+        if not (sampling.max_tokens or self._unscored_offsets):
+            return None
+        if draw:  # Not seed + draw, or requests with neighbouring seeds would share choices.
+            digest = hashlib.sha256(b"%d %d" % (sampling.seed, draw)).digest()
+            sampling = replace(sampling, seed=int.from_bytes(digest[:8], signed=True))
+        first_row = len(prompt) - 1 - len(self._unscored_offsets)
+        return Job(prompt, first_row, sampling, self.generation.rules)
+
+    def advance(self, rows: Rows) -> None:
+        _, output, span, finish = rows
+        assert output.tokens is not None
+        for row in span:
+            token, score = output.tokens.item(row), None
             if self._num_logprobs != NO_LOGPROBS:
-                self._score(rows, row, token, self._prompt_length + self._detokenizer.length)
-            self._count_token()
-            is_stop_token = rows.finish == Finish.STOP and row == rows.span[-1]
-            if not is_stop_token and token not in self._tokenizer.special_ids:
-                self._text += self._detokenizer.add(self._tokenizer.token_bytes(token))
-            if self._detokenizer.stopped:
-                return self.finish("stop")
-        if rows.finish != Finish.RUNNING:
-            return self.finish("stop" if rows.finish == Finish.STOP else "length")
-        return self._take(None)
+                score = read_score(output, row, self._num_logprobs)
+            if score and self._unscored_offsets:
+                self._record(token, score, self._unscored_offsets.pop())
+                continue
+            self.add(token, score)
+            if self.finish_reason:
+                return
+        if finish != Finish.RUNNING:
+            self.finish("length")
 
-    def finish(self, reason: str) -> Delta:
+    def add(self, token: int, score: Score | None) -> None:
+        """A generated token, which finishes the choice if it is a stop token or ends a stop."""
+        detokenizer = self._detokenizer
+        if score and self._num_logprobs != NO_LOGPROBS:
+            self._record(token, score, self._prompt_length + detokenizer.length)
+        if self.generated == self._options.min_tokens:
+            detokenizer.stops = self._options.stops
+        self.generated += 1
+        self._token_ids.append(token)
+        is_stop = token in self.generation.sampling.stop_token_ids
+        if token not in self._hidden and (self._options.include_stop or not is_stop):
+            self._texts.append(detokenizer.add(self._tokenizer.token_bytes(token)))
+        if is_stop or detokenizer.stopped:
+            self.finish("stop")
+
+    def finish(self, reason: str) -> None:
         if not self._detokenizer.stopped:
-            self._text += self._detokenizer.add(b"", last=True)
-        self._metrics.finished[reason].inc()
-        self._metrics.latency.observe(time.monotonic() - self._started)
-        return self._take(reason)
+            self._texts.append(self._detokenizer.add(b"", last=True))
+        self.finish_reason = reason
 
-    def _take(self, finish_reason: str | None) -> Delta:
-        delta = Delta(self._index, self._text, self._scores, finish_reason, self._generated)
-        self._text, self._scores = "", []
-        return delta
+    def take(self) -> Delta:
+        """Whatever has been added since the last call."""
+        text, token_ids, scores = "".join(self._texts), self._token_ids, self._scores
+        self._texts, self._token_ids, self._scores = [], [], []
+        return Delta(self.index, text, token_ids, scores, self.finish_reason, self.generated)
 
     def _echo(self, prompt: Prompt) -> None:
         pieces = [self._tokenizer.token_bytes(token) for token in prompt.token_ids]
-        decoded = b"".join(pieces).decode(errors="replace")
-        self._text = decoded if prompt.text is None else prompt.text
-        self._prompt_length = len(self._text)
+        text = b"".join(pieces).decode(errors="replace") if prompt.text is None else prompt.text
+        self._texts.append(text)
+        self._prompt_length = len(text)
         if self._num_logprobs == NO_LOGPROBS:
             return
         detokenizer, ends = Detokenizer(), []
@@ -117,20 +101,16 @@ class Choice:
         self._unscored_offsets = [max(end - added, 0) for end in reversed(ends[:-1])]
         self._scores.append(ScoredToken(pieces[0], 0, None, []))
 
-    def _score(self, rows: Rows, row: int, token: int, offset: int) -> None:
-        logprobs, token_bytes = rows.output.logprobs, self._tokenizer.token_bytes
-        assert logprobs is not None
-        others = logprobs.top_tokens[row, : self._num_logprobs].tolist()
-        values = logprobs.top_logprobs[row, : self._num_logprobs].tolist()
-        top = [
-            (token_bytes(t), max(v, LOWEST_LOGPROB)) for t, v in zip(others, values, strict=True)
-        ]
-        logprob = max(logprobs.chosen.item(row), LOWEST_LOGPROB)
-        self._scores.append(ScoredToken(token_bytes(token), offset, logprob, top))
+    def _record(self, token: int, score: Score, offset: int) -> None:
+        token_bytes = self._tokenizer.token_bytes
+        top = [(token_bytes(other), value) for other, value in score.top[: self._num_logprobs]]
+        self._scores.append(ScoredToken(token_bytes(token), offset, score.logprob, top))
 
-    def _count_token(self) -> None:
-        now, metrics = time.monotonic(), self._metrics
-        wait = metrics.next_token if self._generated else metrics.first_token
-        wait.observe(now - self._last_token)
-        metrics.generated_tokens.inc()
-        self._generated, self._last_token = self._generated + 1, now
+
+def read_score(output: ForwardOutput, row: int, alternatives: int) -> Score:
+    logprobs = output.logprobs
+    assert logprobs is not None
+    tokens = logprobs.top_tokens[row, :alternatives].tolist()
+    values = [max(v, LOWEST_LOGPROB) for v in logprobs.top_logprobs[row, :alternatives].tolist()]
+    chosen = max(logprobs.chosen.item(row), LOWEST_LOGPROB)
+    return Score(chosen, list(zip(tokens, values, strict=True)))

@@ -1,18 +1,29 @@
-"""A model as callers see it, with no HTTP: prompts in, text or logits out."""
+"""A model as callers see it, with no HTTP: its name, its engine, and checked prompts."""
 
-from collections.abc import AsyncGenerator, Sequence
-from typing import Any
+from collections.abc import AsyncGenerator, Collection, Sequence
+from typing import Any, NamedTuple
 
-from onward.choice import Choice, Delta, Generation, Prompt
 from onward.engine import Engine
-from onward.errors import ContextError, RequestError
+from onward.errors import ContextError, RequestError, UnknownModelError
+from onward.generation import Prompt
 from onward.offload import offload
 from onward.text.tokenizer import Tokenizer
-from onward.ticket import Caller, Job, Ticket
+from onward.ticket import Caller, Job
 from onward_protocol.arrays import F32
 from onward_protocol.requests import Finish
 
 _WINDOW_LOGITS = 1 << 22
+
+
+class Chat(NamedTuple):
+    """What the chat template is given."""
+
+    messages: list[dict[str, Any]]
+    tools: list[dict[str, Any]] | None = None
+    kwargs: dict[str, Any] | None = None
+    new_turn: bool = True
+    continue_turn: bool = False
+    add_special_tokens: bool = False
 
 
 class ServedModel:
@@ -20,44 +31,47 @@ class ServedModel:
         self.name, self.engine, self.tokenizer = name, engine, tokenizer
         self.metrics = engine.metrics
 
-    async def encode(self, prompts: Sequence[str | list[int]]) -> list[Prompt]:
+    def check_name(self, name: str | None) -> None:
+        if name is not None and name != self.name:
+            message = f"the model {name!r:.100} does not exist; this server has {self.name!r}"
+            raise UnknownModelError(message, "model")
+
+    async def encode(
+        self, prompts: Sequence[str | list[int]], *, add_special_tokens: bool = True
+    ) -> list[Prompt]:
         """Raises RequestError unless the model can read every prompt."""
-        return await offload(sum(map(len, prompts)), lambda: [self._encode(p) for p in prompts])
 
-    async def encode_chat(self, messages: list[dict[str, Any]]) -> Prompt:
-        def encode() -> list[int]:
-            text = self.tokenizer.chat_template.render(messages)
-            self._check_characters(len(text), "messages")
-            return self.tokenizer.encode(text, add_special_tokens=False)
+        def encode(prompt: str | list[int]) -> Prompt:
+            if not isinstance(prompt, str):
+                return Prompt(self._check_prompt(prompt, "prompt"))
+            self._check_characters(len(prompt), "prompt")
+            token_ids = self.tokenizer.encode(prompt, add_special_tokens=add_special_tokens)
+            return Prompt(self._check_prompt(token_ids, "prompt"), prompt)
 
-        characters = len(str(messages))
-        self._check_characters(characters, "messages")
-        return Prompt(self._check_tokens(await offload(characters, encode), "messages"))
+        return await offload(sum(map(len, prompts)), lambda: list(map(encode, prompts)))
 
-    async def generate(self, generations: Sequence[Generation]) -> AsyncGenerator[Delta]:
-        """Closing the generator cancels whatever is still running."""
-        running: dict[Ticket, Choice] = {}
-        try:
-            with self.engine.session(Caller()) as session:
-                for index, generation in enumerate(generations):
-                    choice = Choice(index, generation, self.tokenizer, self.metrics)
-                    if choice.needs_model:
-                        prompt, sampling = generation.prompt.token_ids, generation.sampling
-                        running[session.submit(Job(prompt, choice.first_row, sampling))] = choice
-                    else:
-                        yield choice.finish("length")
-                while running:
-                    for rows in await session.receive():
-                        if rows.ticket not in running:
-                            continue  # It ended at a stop string while these rows waited.
-                        delta = running[rows.ticket].advance(rows)
-                        if delta.finish_reason:
-                            del running[rows.ticket]
-                            session.cancel(rows.ticket)
-                        if delta.text or delta.scores or delta.finish_reason:
-                            yield delta
-        finally:
-            self.metrics.finished["abort"].inc(len(running))
+    async def encode_chat(self, chat: Chat, *, must_fit: bool = True) -> Prompt:
+        def encode() -> Prompt:
+            text = self.tokenizer.chat_template.render(
+                chat.messages,
+                chat.tools,
+                chat.kwargs,
+                new_turn=chat.new_turn,
+                continue_turn=chat.continue_turn,
+            )
+            if must_fit:
+                self._check_characters(len(text), "messages")
+            token_ids = self.tokenizer.encode(text, add_special_tokens=chat.add_special_tokens)
+            return Prompt(self._check_prompt(token_ids, "messages") if must_fit else token_ids)
+
+        if must_fit:
+            self._check_characters(sum(len(m["content"]) for m in chat.messages), "messages")
+        return await offload(len(str(chat)), encode)
+
+    def check_token_ids(self, token_ids: Collection[int], param: str) -> None:
+        vocab_size = self.engine.limits().vocab_size
+        if token_ids and (min(token_ids) < 0 or max(token_ids) >= vocab_size):
+            raise RequestError(f"token ids must be from 0 to {vocab_size - 1}", param)
 
     async def logits(self, token_ids: list[int], first_row: int) -> AsyncGenerator[F32]:
         """The row of each position from `first_row`.
@@ -77,24 +91,17 @@ class ServedModel:
                         for row in span:
                             yield output.logits[row]
 
-    def _encode(self, prompt: str | list[int]) -> Prompt:
-        if isinstance(prompt, str):
-            self._check_characters(len(prompt), "prompt")
-            return Prompt(self._check_tokens(self.tokenizer.encode(prompt), "prompt"), prompt)
-        return Prompt(self._check_tokens(prompt, "prompt"))
-
     def _check_characters(self, characters: int, param: str) -> None:
         """Refuses a text that cannot fit, without the time and memory of tokenizing it."""
         context = self.engine.limits().max_model_len
         if characters > context * self.tokenizer.longest_token:
             raise ContextError(context, f"the prompt has {characters} characters", param)
 
-    def _check_tokens(self, token_ids: list[int], param: str) -> list[int]:
-        limits = self.engine.limits()
+    def _check_prompt(self, token_ids: list[int], param: str) -> list[int]:
+        context = self.engine.limits().max_model_len
         if not token_ids:
             raise RequestError("the prompt is empty", param)
-        if len(token_ids) > limits.max_model_len:
-            raise ContextError(limits.max_model_len, f"the prompt has {len(token_ids)}", param)
-        if min(token_ids) < 0 or max(token_ids) >= limits.vocab_size:
-            raise RequestError(f"token ids must be from 0 to {limits.vocab_size - 1}", param)
+        if len(token_ids) > context:
+            raise ContextError(context, f"the prompt has {len(token_ids)}", param)
+        self.check_token_ids(token_ids, param)
         return token_ids

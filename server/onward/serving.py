@@ -10,6 +10,7 @@ import uvicorn
 
 from onward.api.app import create_app
 from onward.api.gate import Access, Gate
+from onward.api.request_log import RequestLog
 from onward.startup import ModelOptions, Running, start_model
 from onward.supervisor import Supervisor
 
@@ -40,7 +41,7 @@ async def serve(
 class _HttpServer(uvicorn.Server):
     def __init__(self, running: Running, access: Access, drain_seconds: float) -> None:
         config = uvicorn.Config(
-            Gate(create_app(running.model), access, running.model.metrics),
+            RequestLog(Gate(create_app(running.model), access, running.model.metrics)),
             http="httptools",
             ws="none",
             lifespan="off",

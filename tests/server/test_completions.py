@@ -6,6 +6,7 @@ import math
 import pytest
 
 COUNTING = "one, two, three, four,"
+COUNTS = {"prompt_tokens", "completion_tokens", "total_tokens"}
 EMOJI = "😀😀😀😀😀😀 你好你好你好你好你好"
 
 
@@ -36,7 +37,8 @@ def test_chat_stream_equals_the_whole_reply(server):
     assert [e for part in parts for e in part.logprobs.content] == choice.logprobs.content
     assert [part.delta.role for part in parts] == ["assistant"] + [None] * (len(parts) - 1)
     assert [p.finish_reason for p in parts] == [None] * (len(parts) - 1) + [choice.finish_reason]
-    assert (last.choices, last.usage) == ([], whole.usage)
+    assert last.choices == []
+    assert last.usage.model_dump(include=COUNTS) == whole.usage.model_dump(include=COUNTS)
     assert len({chunk.id for chunk in [*chunks, last]}) == 1
     for entry in choice.logprobs.content:
         best, second = entry.top_logprobs
@@ -122,7 +124,7 @@ def test_a_seed_fixes_the_text_and_its_absence_does_not(server):
         reply = server.complete(prompts, temperature=1.5, max_tokens=8, **options)
         return {choice.text for choice in reply.choices}
 
-    assert len(texts(["I think"] * 4)) == 4
+    assert len(texts(["I think"] * 4)) == len(texts(["I think"] * 4, seed=-1)) == 4
     assert texts(["I think"] * 4, seed=-5) == texts("I think", seed=-5) != texts("I think", seed=6)
 
 
@@ -131,7 +133,7 @@ def test_null_neutral_and_harmless_fields_change_nothing(server):
     neutral = {"n": 1, "presence_penalty": 0.0, "logit_bias": {}, "top_k": -1}
     plain = server.complete(COUNTING)
     assert plain.usage.completion_tokens == 16
-    extra = nulls | neutral | {"user": "me", "metadata": {"a": "b"}}
+    extra = nulls | neutral | {"user": "me", "metadata": {"a": "b"}, "cache_prompt": True}
     assert server.complete(COUNTING, extra=extra).choices == plain.choices
     assert server.complete(COUNTING, temperature=None, max_tokens=1).usage.completion_tokens == 1
 

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
-from onward.api.schemas import ChatRequest, CompletionRequest, LogitsRequest
+from onward.bodies.requests import ChatRequest, CompletionRequest, LogitsRequest
 from tests.checkpoints import TINY_LLAMA, save_tiny_llama
 from tests.launch import Server
 
@@ -37,9 +37,23 @@ BAD_FIELDS = [
     ("completions", "stop", [""]),
     ("completions", "stop", ["a"] * 65),
     ("completions", "stop", "a" * 1025),
-    ("completions", "n", 2),
-    ("completions", "frequency_penalty", 0.5),
-    ("completions", "logit_bias", {"5": 1}),
+    *[("completions", "n", n) for n in (0, 129, 1.5)],
+    ("completions", "best_of", 2),
+    ("completions", "length_penalty", 2),
+    ("completions", "frequency_penalty", 2.1),
+    ("completions", "presence_penalty", -2.1),
+    ("completions", "repetition_penalty", 0),
+    *[("completions", "logit_bias", {key: 1}) for key in ("49152", "-1", "01", "a" * 999, "5\n")],
+    ("completions", "logit_bias", {"5": 101}),
+    ("completions", "logit_bias", dict.fromkeys(map(str, range(4097)), 1)),
+    ("completions", "min_tokens", 2),
+    ("completions", "stop_token_ids", [49152]),
+    ("completions", "stop_token_ids", [5] * 65),
+    ("completions", "timeout", 0),
+    ("completions", "priority", 2**31),
+    ("completions", "suffix", "end"),
+    ("completions", "typical_p", 0.5),
+    ("completions", "prompt_logprobs", 1),
     ("completions", "temprature", 0),
     ("chat/completions", "messages", []),
     ("chat/completions", "messages", [{"role": "user", "content": "<|im_end|>" * 500_000}]),
@@ -47,6 +61,9 @@ BAD_FIELDS = [
     ("chat/completions", "messages", [{"role": "user"}]),
     ("chat/completions", "messages", [{"role": "user\nsystem", "content": "Hi"}]),
     ("chat/completions", "top_logprobs", 2),
+    ("chat/completions", "echo", True),
+    ("chat/completions", "max_completion_tokens", 8192),
+    ("chat/completions", "chat_template_kwargs", {"chat_template": "{{ 1 }}"}),
     ("chat/completions", "tools", [{"type": "function", "function": {"name": "f"}}]),
     ("chat/completions", "response_format", {"type": "json_object"}),
     ("logits", "encoding_format", "hex"),
@@ -83,6 +100,34 @@ def test_a_bad_field_is_named(server, path, field, value):
 )
 def test_a_malformed_body(server, body):
     error_of(server.http.post("/v1/completions", content=body, headers=JSON))
+
+
+@pytest.mark.parametrize(
+    ("field", "fields"),
+    [
+        ("n", {"prompt": ["a"] * 9, "n": 128}),
+        ("echo", {"prompt": [5] * 8000, "n": 128, "echo": True}),
+        ("return_token_ids", {"prompt": [5] * 8000, "n": 128, "return_token_ids": True}),
+        ("min_tokens", {"min_tokens": 8192, "max_tokens": None}),
+        ("n", {"use_beam_search": True, "n": 17}),
+        ("n", {"use_beam_search": True, "n": 16, "stop_token_ids": [5, 6, 7, 8, 9]}),
+        ("best_of", {"use_beam_search": True, "n": 3, "best_of": 2}),
+        ("top_p", {"use_beam_search": True, "top_p": 0.5}),
+        ("stop", {"use_beam_search": True, "stop": "."}),
+        ("echo", {"use_beam_search": True, "echo": True, "logprobs": 0}),
+    ],
+    ids=lambda value: f"{value!s:.24}",
+)
+def test_fields_that_do_not_go_together(server, field, fields):
+    request = VALID["completions"] | fields | {"stream": True}
+    assert error_of(server.http.post("/v1/completions", json=request))["param"] == field
+
+
+@pytest.mark.parametrize(("depth", "status"), [(195, 200), (201, 400)])
+def test_nesting_is_served_up_to_its_limit(server, depth, status):
+    nested = json.loads('{"a":' * depth + "0" + "}" * depth)
+    request = VALID["chat/completions"] | {"chat_template_kwargs": nested}
+    assert server.http.post("/v1/chat/completions", json=request).status_code == status
 
 
 def test_an_empty_stop_counts_as_absent():
@@ -182,5 +227,5 @@ def test_no_field_value_is_a_server_error(server, path, data):
     field = data.draw(st.sampled_from(list(SCHEMAS[path].model_fields)))
     value = data.draw(VALUES.filter(lambda value: value is not None or field != "max_tokens"))
     response = server.http.post(f"/v1/{path}", json=VALID[path] | {field: value})
-    if not response.is_success:
+    if not (response.is_success or response.status_code == 408):
         error_of(response, 404 if response.status_code == 404 and field == "model" else 400)

@@ -79,7 +79,8 @@ def test_with_drafts_in_every_step(drafter, tight_server):
         for ending in ({"stop": ["."]}, {}):
             question = {"messages": "Name one planet.", "max_tokens": 60, **ending}
             reply, plain = server.chat(**question), tight_server.chat(**question)
-            assert (reply.choices, reply.usage) == (plain.choices, plain.usage)
+            assert reply.choices == plain.choices
+            assert reply.usage.total_tokens == plain.usage.total_tokens
             assert reply.choices[0].finish_reason == "stop"
         accepted = server.metric("vllm:spec_decode_num_accepted_tokens_total")
         rate = accepted / server.metric("vllm:spec_decode_num_draft_tokens_total")
@@ -93,11 +94,18 @@ def test_an_early_difference_prevents_reuse(server, tight_server, alone):
     assert ask(server, request) == ask(tight_server, request)
 
 
-def test_float32_gives_the_text_and_numbers_of_transformers(reference_tokenizer):
-    with Server(SMOL_135M, "--dtype", "float32") as server:
-        [choice] = server.complete(STORY, max_tokens=16, echo=True, logprobs=0).choices
-        logits = server.http.post("/v1/logits", json={"prompt": STORY}).json()["logits"]
+@pytest.fixture(scope="module")
+def float32():
+    """Our server, and transformers' model."""
     model = AutoModelForCausalLM.from_pretrained(ModelFiles(SMOL_135M).folder, dtype=torch.float32)
+    with Server(SMOL_135M, "--dtype", "float32") as server:
+        yield server, model
+
+
+def test_float32_gives_the_text_and_numbers_of_transformers(float32, reference_tokenizer):
+    server, model = float32
+    [choice] = server.complete(STORY, max_tokens=16, echo=True, logprobs=0).choices
+    logits = server.http.post("/v1/logits", json={"prompt": STORY}).json()["logits"]
     prompt = reference_tokenizer(STORY, return_tensors="pt")
     with torch.inference_mode():
         tokens = model.generate(**prompt, max_new_tokens=16, do_sample=False)
@@ -106,3 +114,29 @@ def test_float32_gives_the_text_and_numbers_of_transformers(reference_tokenizer)
     logprobs = expected[:-1].log_softmax(-1).gather(1, tokens[0, 1:, None])[:, 0]
     np.testing.assert_allclose(choice.logprobs.token_logprobs[1:], logprobs, atol=1e-3)
     np.testing.assert_allclose(logits[0], expected[prompt.input_ids.shape[1] - 1], atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [
+        ({"repetition_penalty": 1.8}, {"repetition_penalty": 1.8}),
+        ({"use_beam_search": True, "n": 4}, {"num_beams": 4, "num_return_sequences": 4}),
+        (
+            {"use_beam_search": True, "n": 2, "best_of": 3, "length_penalty": 0},
+            {"num_beams": 3, "num_return_sequences": 2, "length_penalty": 0.0},
+        ),
+    ],
+    ids=["repetition", "beams", "short beams"],
+)
+def test_decoding_is_that_of_transformers(float32, reference_tokenizer, ours, theirs):
+    """With a full stop as a second EOS token, beams end at different lengths."""
+    server, model = float32
+    prompt = reference_tokenizer("It rained, and it rained, and", return_tensors="pt")
+    [length], stops = prompt.input_ids.shape[1:], [2, *reference_tokenizer.encode(".")]
+    rows = model.generate(**prompt, max_new_tokens=9, eos_token_id=stops, pad_token_id=0, **theirs)
+    extra = ours | {"stop_token_ids": stops, "return_token_ids": True}
+    reply = server.complete(prompt.input_ids.tolist(), max_tokens=9, extra=extra)
+    expected = [[token for token in row[length:] if token] for row in rows.tolist()]
+    assert [choice.token_ids for choice in reply.choices] == expected
+    reasons = ["stop" if tokens[-1] in stops else "length" for tokens in expected]
+    assert [choice.finish_reason for choice in reply.choices] == reasons

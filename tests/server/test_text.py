@@ -12,6 +12,7 @@ from transformers import AutoTokenizer
 
 from onward.errors import RequestError
 from onward.text.detokenizer import Detokenizer
+from onward.text.generation_config import read_defaults
 from onward.text.tokenizer import Tokenizer
 from onward_protocol.errors import OnwardError
 from onward_protocol.model_files import ModelFiles
@@ -127,6 +128,18 @@ def test_every_eos_is_a_stop_token(folder):
     edit(folder / "config.json", eos_token_id=7)
     edit(folder / "generation_config.json", eos_token_id=[8, 9])
     assert Tokenizer(ModelFiles(str(folder))).stop_token_ids == (2, 7, 8, 9)
+
+
+def test_sampling_defaults(folder):
+    def defaults(**fields):
+        (folder / "generation_config.json").write_text(json.dumps(fields))
+        return read_defaults(ModelFiles(str(folder)))
+
+    assert (defaults(top_k=None).top_k, defaults().temperature) == (0, 1)
+    assert defaults(temperature=0.6, do_sample=True).temperature == 0.6
+    assert defaults(temperature=0.6, do_sample=False).temperature == 0
+    with pytest.raises(OnwardError, match=r"generation_config\.json has a bad top_p"):
+        defaults(top_p=2)
 
 
 def test_files_with_a_bom_and_crlf(folder):

@@ -7,11 +7,12 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from onward.api.completions import complete_chat, complete_text
-from onward.api.formats import Json
 from onward.api.logits import compute_logits
 from onward.api.probes import PROBES
 from onward.api.reading import served_model
 from onward.api.responses import error_response, json_response
+from onward.api.tokens import detokenize, tokenize
+from onward.bodies.schema import Json
 from onward.served_model import ServedModel
 from onward_protocol.errors import OnwardError
 
@@ -25,6 +26,8 @@ def create_app(model: ServedModel) -> FastAPI:
     app.add_route("/v1/completions", complete_text, ["POST"])
     app.add_route("/v1/chat/completions", complete_chat, ["POST"])
     app.add_route("/v1/logits", compute_logits, ["POST"])
+    app.add_route("/tokenize", tokenize, ["POST"])
+    app.add_route("/detokenize", detokenize, ["POST"])
     app.add_route("/v1/models", _list_models)
     app.add_route("/v1/models/{name:path}", _show_model)
     for path, probe in PROBES.items():

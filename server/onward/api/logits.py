@@ -9,8 +9,8 @@ from fastapi import Request, Response
 from pydantic_core import to_json
 
 from onward.api.reading import read_request
-from onward.api.responses import Stream, while_connected
-from onward.api.schemas import LogitsRequest
+from onward.api.responses import start_stream
+from onward.bodies.requests import LogitsRequest
 from onward.errors import RequestError
 from onward_protocol.arrays import F32
 
@@ -25,19 +25,17 @@ async def compute_logits(request: Request) -> Response:
         raise RequestError(message, "all_positions")
     encode = _as_base64 if body.encoding_format == "base64" else _as_floats
     rows = model.logits(token_ids, 0 if body.all_positions else len(token_ids) - 1)
-    # Until the first row is here, a failure can still get its own status.
-    first = await while_connected(request.receive, rows.asend(None))
     fields = {"object": "logits", "model": model.name, "token_ids": token_ids, "logits": []}
 
     async def write() -> AsyncGenerator[bytes]:
         async with aclosing(rows):
-            yield to_json(fields).removesuffix(b"]}") + encode(first)
+            yield to_json(fields).removesuffix(b"]}") + encode(await anext(rows))
             async for row in rows:
                 await asyncio.sleep(0)  # Other streams get a turn between rows.
                 yield b"," + encode(row)
         yield b"]}"
 
-    return Stream(write(), "application/json")
+    return await start_stream(request, write(), "application/json")
 
 
 def _as_floats(row: F32) -> bytes:

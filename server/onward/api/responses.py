@@ -1,25 +1,23 @@
 """Responses in OpenAI's shapes, and work that ends when its client goes away."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Coroutine, Mapping
-from contextlib import aclosing, suppress
+from collections.abc import AsyncGenerator, Callable, Coroutine, Mapping
+from contextlib import aclosing
 from typing import Any, TypeVar
 
-from fastapi import Response
+from fastapi import Request, Response
 from fastapi.responses import StreamingResponse
 from pydantic_core import to_json
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from onward.errors import (
-    DeadlineError,
-    OverloadedError,
-    RequestError,
-    UnavailableError,
-    UnknownModelError,
-)
+from onward.bodies.failure import Failure
+from onward.errors import OverloadedError
 from onward_protocol.errors import OnwardError
+
+_CLIENT_LEFT = Failure(499, "the client closed the connection")
+"""Only logs and metrics see it. The number is nginx's."""
 
 Result = TypeVar("Result")
 
@@ -31,27 +29,15 @@ def json_response(
 
 
 def error_response(error: Exception) -> Response:
-    status, message, code, headers = 500, str(error), None, None
+    failure, headers = Failure.of(error), None
     match error:
         case HTTPException():
-            status, message, headers = error.status_code, error.detail, error.headers
-        case UnknownModelError():
-            status, code = 404, "model_not_found"
-        case RequestError() | ClientDisconnect():
-            status = 400
-        case DeadlineError():
-            status, code = 408, "deadline_exceeded"
+            failure, headers = Failure(error.status_code, error.detail), error.headers
+        case ClientDisconnect():
+            failure = _CLIENT_LEFT
         case OverloadedError():
-            status, code = 429, "queue_full"
             headers = {"retry-after": str(error.retry_seconds)}
-        case UnavailableError():
-            status = 503
-        case _ if not isinstance(error, OnwardError):
-            message = "internal error; the server's log has the cause"
-    kind = "invalid_request_error" if status < 500 else "server_error"
-    param = error.param if isinstance(error, RequestError) else None
-    details = {"message": message, "type": kind, "param": param, "code": code}
-    return json_response({"error": details}, status, headers)
+    return json_response(failure.body(), failure.status, headers)
 
 
 async def while_connected(receive: Receive, work: Coroutine[Any, Any, Result]) -> Result:
@@ -73,15 +59,58 @@ async def while_connected(receive: Receive, work: Coroutine[Any, Any, Result]) -
         watcher.cancel()
 
 
-class Stream(StreamingResponse):
+async def start_stream(
+    request: Request,
+    chunks: AsyncGenerator[bytes],
+    media_type: str,
+    *,
+    skip_empty: bool = False,
+    last_words: Callable[[Failure], bytes] | None = None,
+) -> Response:
+    """Waits for the first chunk, since until then a failure can have its own status.
+
+    A later failure is told in `last_words`, or else by cutting the connection.
+    """
+
+    async def first_chunk() -> bytes:
+        while not (chunk := await anext(chunks)) and skip_empty:
+            pass
+        return chunk
+
+    first = await while_connected(request.receive, first_chunk())
+    return _Stream(first, chunks, media_type, last_words)
+
+
+class _Stream(StreamingResponse):
     """Closes its generator the moment that the client leaves."""
 
-    def __init__(self, chunks: AsyncGenerator[bytes], media_type: str) -> None:
-        super().__init__(chunks, headers={"cache-control": "no-cache"}, media_type=media_type)
-        self._chunks = chunks
+    def __init__(
+        self,
+        first: bytes,
+        rest: AsyncGenerator[bytes],
+        media_type: str,
+        last_words: Callable[[Failure], bytes] | None,
+    ) -> None:
+        headers = {"cache-control": "no-cache", "x-accel-buffering": "no"}
+        super().__init__(rest, headers=headers, media_type=media_type)
+        self._first, self._rest, self._last_words = first, rest, last_words
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        # Once the status is sent, an error can only cut the connection, which uvicorn does.
-        with suppress(ClientDisconnect, OnwardError):
-            async with aclosing(self._chunks):
-                await while_connected(receive, self.stream_response(send))
+        record = scope["state"]["record"]
+        try:
+            async with aclosing(self._rest):
+                await while_connected(receive, self._write(send))
+        except ClientDisconnect:
+            record.status = _CLIENT_LEFT.status
+        except OnwardError as error:
+            failure = Failure.of(error)
+            record.status = failure.status
+            if self._last_words:  # Otherwise uvicorn cuts the unfinished response.
+                await send({"type": "http.response.body", "body": self._last_words(failure)})
+
+    async def _write(self, send: Send) -> None:
+        await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+        await send({"type": "http.response.body", "body": self._first, "more_body": True})
+        async for chunk in self._rest:
+            await send({"type": "http.response.body", "body": chunk, "more_body": True})
+        await send({"type": "http.response.body"})

@@ -55,6 +55,9 @@ class ChatTemplate:
         messages: list[dict[str, Any]],
         tools: list[dict[str, Any]] | None = None,
         kwargs: dict[str, Any] | None = None,
+        *,
+        new_turn: bool = True,
+        continue_turn: bool = False,
     ) -> str:
         """The prompt for the next assistant turn. It already holds any BOS token.
 
@@ -73,13 +76,14 @@ class ChatTemplate:
             prompt = self._pretrained.apply_chat_template(
                 self._mark(messages),
                 tools=self._mark(tools or None),
-                add_generation_prompt=True,
+                add_generation_prompt=new_turn,
+                continue_final_message=continue_turn,
                 tokenize=False,
                 **variables,
             )
         except Exception as error:  # A template is a program, and can fail in any way.
             reason = str(error).replace(_MARK, "")
-            raise RequestError(f"the chat template failed: {reason}", "messages") from error
+            raise RequestError(f"the chat template failed: {reason:.300}", "messages") from error
         return str(prompt)
 
     def _mark(self, value: Any) -> Any:

@@ -9,11 +9,12 @@ _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 class Detokenizer:
     """Holds back an incomplete character, and whatever may turn out to begin a stop string."""
 
-    def __init__(self, stops: Sequence[str] = ()) -> None:
+    def __init__(self, stops: Sequence[str] = (), *, include_stop: bool = False) -> None:
+        self.stops = stops
         self.stopped = False
         self.length = 0
         """Characters decoded so far, whether released or held."""
-        self._stops = stops
+        self._include_stop = include_stop
         self._decoder = _Utf8Decoder("replace")
         self._held = ""
 
@@ -21,13 +22,14 @@ class Detokenizer:
         """The text that is now safe to send. Add nothing more once `stopped`."""
         text = self._decoder.decode(token_bytes, last)
         self.length += len(text)
-        if not self._stops:
+        if not self.stops:
             return text
         text = self._held + text
-        if matches := [start for stop in self._stops if (start := text.find(stop)) >= 0]:
+        if matches := [(at, len(stop)) for stop in self.stops if (at := text.find(stop)) >= 0]:
             self.stopped = True
-            return text[: min(matches)]
-        end = len(text) if last else min(_unfinished_match(text, stop) for stop in self._stops)
+            start, length = min(matches)
+            return text[: start + length * self._include_stop]
+        end = len(text) if last else min(_unfinished_match(text, stop) for stop in self.stops)
         self._held = text[end:]
         return text[:end]
 

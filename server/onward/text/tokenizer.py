@@ -13,6 +13,7 @@ from transformers import PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from onward.text.chat_template import ChatTemplate
+from onward.text.generation_config import read_defaults, read_stop_token_ids
 from onward_protocol.errors import OnwardError
 from onward_protocol.model_files import ModelFiles, read_json
 
@@ -40,7 +41,8 @@ class Tokenizer:
         self._byte_level = _is_byte_level(self._backend.decoder)
         added = self._backend.get_added_tokens_decoder()
         self.special_ids = frozenset(token for token in added if added[token].special)
-        self.stop_token_ids = _stop_token_ids(files, pretrained.eos_token_id)
+        self.stop_token_ids = read_stop_token_ids(files, pretrained.eos_token_id)
+        self.defaults = read_defaults(files)
         self.longest_token = max(map(len, self._backend.get_vocab()))
         """In characters, so that a text too long for the context is refused unread."""
         self.chat_template = ChatTemplate(pretrained, chat_template)
@@ -51,9 +53,18 @@ class Tokenizer:
         token_ids: list[int] = encoding.ids
         return token_ids
 
+    def decode(self, token_ids: list[int]) -> str:
+        """A whole text, control tokens included."""
+        [text] = self._backend.decode_batch([token_ids], skip_special_tokens=False)
+        return str(text)
+
+    def piece(self, token: int) -> str:
+        """As the vocabulary spells it. A model may have more rows than tokens."""
+        return self._backend.id_to_token(token) or ""
+
     def _token_bytes(self, token: int) -> bytes:
         """What a token adds in the middle of a text. It may be part of a character."""
-        piece = self._backend.id_to_token(token) or ""  # A model may have more rows than tokens.
+        piece = self.piece(token)
         if self._byte_level and all(character in _BYTE_OF_CHARACTER for character in piece):
             return bytes(_BYTE_OF_CHARACTER[character] for character in piece)
         if byte := _BYTE_TOKEN.fullmatch(piece):
@@ -95,10 +106,3 @@ def _tokenizer_class(name: str, definition: Path) -> type[PreTrainedTokenizerFas
 
 def _is_byte_level(decoder: Any) -> bool:
     return "ByteLevel" in repr(decoder)  # It may stand alone or within a sequence.
-
-
-def _stop_token_ids(files: ModelFiles, eos_token_id: int | None) -> tuple[int, ...]:
-    paths = [files.require("config.json"), files.find("generation_config.json")]
-    entries = [eos_token_id, *(read_json(path).get("eos_token_id") for path in paths if path)]
-    tokens = [t for entry in entries for t in (entry if isinstance(entry, list) else [entry])]
-    return tuple(sorted({token for token in tokens if isinstance(token, int)}))

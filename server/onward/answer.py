@@ -1,0 +1,124 @@
+"""Carries out a plan: runs its choices in one session, and counts what they use."""
+
+import time
+from collections import deque
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+
+from onward.beams import Search
+from onward.choice import Choice
+from onward.generation import BeamSearch, Delta, Plan, Usage
+from onward.offload import offload
+from onward.served_model import ServedModel
+from onward.session import Session
+from onward.ticket import Ticket
+
+_MOST_OPEN_PROMPT_TOKENS = 1 << 22
+"""The scheduler copies each job's prompt, so past this the other choices wait here."""
+
+
+class Answer:
+    """Read it once, with `whole` or `stream`."""
+
+    def __init__(self, model: ServedModel, plan: Plan) -> None:
+        self.model, self.plan = model, plan
+        self.usage = Usage(sum(len(g.prompt.token_ids) for g in plan.generations))
+        self._metrics, self._started = model.metrics, time.monotonic()
+        self._last_token_times: dict[Choice, float] = {}
+
+    async def whole(self) -> list[Delta]:
+        """Each choice as one delta, in order."""
+        async with aclosing(self.stream(only_finished=True)) as batches:
+            return sorted([delta async for deltas in batches for delta in deltas])
+
+    async def stream(self, *, only_finished: bool = False) -> AsyncGenerator[list[Delta]]:
+        """Everything new since the last batch. Closing the generator cancels the rest.
+
+        The first batch, usually empty, comes as soon as the request has been accepted.
+        """
+        plan, echoed = self.plan, self.plan.generations[0].text.echo * self.usage.prompt_tokens
+        choices = await offload(echoed * plan.n, self._create_choices)
+        with self.model.engine.session(plan.caller) as session:
+            self._metrics.prompt_tokens.inc(self.usage.prompt_tokens)
+            if plan.beams:
+                steps = self._search(session, choices, plan.beams)
+            else:
+                steps = self._sample(session, choices)
+            try:
+                async for changed in steps:
+                    yield [c.take() for c in changed if c.finish_reason or not only_finished]
+            finally:
+                await steps.aclose()
+                self._metrics.finished["abort"].inc(sum(not c.finish_reason for c in choices))
+
+    def _create_choices(self) -> list[Choice]:
+        generations = [g for g in self.plan.generations for _ in range(self.plan.n)]
+        return [Choice(index, g, self.model.tokenizer) for index, g in enumerate(generations)]
+
+    async def _sample(
+        self, session: Session, choices: list[Choice]
+    ) -> AsyncGenerator[list[Choice]]:
+        waiting, room = deque(choices), _MOST_OPEN_PROMPT_TOKENS
+        running: dict[Ticket, Choice] = {}
+        changed: dict[Choice, None] = {}
+        while True:
+            while waiting and room > 0:
+                choice = waiting.popleft()
+                if job := choice.job(choice.index % self.plan.n):
+                    running[session.submit(job)] = choice
+                    room -= len(job.prompt)
+                else:
+                    choice.finish("length")
+                    self._count(choice, 0)
+                    changed[choice] = None
+            yield list(changed)
+            if not running:
+                return
+            changed.clear()
+            for rows in await session.receive():
+                if (ticket := rows.ticket) not in running:
+                    continue  # It ended at a stop string while these rows waited.
+                choice = running[ticket]
+                before = choice.generated
+                choice.advance(rows)
+                self._count(choice, choice.generated - before)
+                changed[choice] = None
+                if choice.finish_reason:
+                    del running[ticket]
+                    session.cancel(ticket)
+                    room += len(ticket.job.prompt)
+                    if choice.index % self.plan.n == 0:
+                        self.usage.cached_tokens += ticket.cached_tokens or 0
+
+    async def _search(
+        self, session: Session, choices: list[Choice], options: BeamSearch
+    ) -> AsyncGenerator[list[Choice]]:
+        """One prompt at a time."""
+        for first in range(0, len(choices), self.plan.n):
+            group = choices[first : first + self.plan.n]
+            search = Search(session, group[0].generation, options)
+            if not first:
+                yield []
+            for choice, beam in zip(group, await search.best(), strict=False):
+                for token, score in zip(beam.tokens, beam.scores, strict=True):
+                    choice.add(token, score)
+                if not choice.finish_reason:
+                    choice.finish("length")
+                self._count(choice, choice.generated)
+            self.usage.cached_tokens += search.first_ticket.cached_tokens or 0
+            yield group
+
+    def _count(self, choice: Choice, new_tokens: int) -> None:
+        now, metrics = time.monotonic(), self._metrics
+        if new_tokens:
+            self.usage.completion_tokens += new_tokens
+            metrics.generated_tokens.inc(new_tokens)
+            if last := self._last_token_times.get(choice):
+                for _ in range(new_tokens):
+                    metrics.next_token.observe((now - last) / new_tokens)
+            else:
+                metrics.first_token.observe(now - self._started)
+            self._last_token_times[choice] = now
+        if choice.finish_reason:
+            metrics.finished[choice.finish_reason].inc()
+            metrics.latency.observe(now - self._started)

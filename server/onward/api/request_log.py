@@ -1,0 +1,57 @@
+"""Gives each request an id, and logs one line when it ends. No line holds a prompt."""
+
+import logging
+import re
+import time
+import uuid
+from dataclasses import dataclass, field
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from onward.api.probes import PROBES
+from onward.generation import Usage
+
+_SAFE_ID = re.compile(r"[\w.:/+=-]{1,128}", re.ASCII)
+_LINE = (
+    "request id=%s path=%s outcome=%s"
+    " prompt_tokens=%d cached_tokens=%d completion_tokens=%d seconds=%.3f"
+)
+
+_log = logging.getLogger("onward")
+
+
+@dataclass
+class Record:
+    """Handlers find it as `request.state.record`."""
+
+    status: int = 500
+    """That of the response, or of a failure after the response began."""
+    usage: Usage = field(default_factory=Usage)
+
+
+class RequestLog:
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        given = Headers(scope=scope).get("x-request-id", "")
+        request_id = given if _SAFE_ID.fullmatch(given) else uuid.uuid4().hex
+        record, started = Record(), time.monotonic()
+        scope["state"] = {**scope.get("state", {}), "record": record}
+
+        async def label_and_send(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                record.status = message["status"]
+                message["headers"] = [*message["headers"], (b"x-request-id", request_id.encode())]
+            await send(message)
+
+        try:
+            await self._app(scope, receive, label_and_send)
+        finally:
+            if scope["path"] not in PROBES:
+                # The route's own path, since an unknown one is the client's text.
+                path = getattr(scope.get("route"), "path", "unknown")
+                usage, seconds = record.usage, time.monotonic() - started
+                counts = (usage.prompt_tokens, usage.cached_tokens, usage.completion_tokens)
+                _log.info(_LINE, request_id, path, record.status, *counts, seconds)

@@ -1,0 +1,80 @@
+"""Beam search, as transformers does it, in rounds of one-token jobs.
+
+Each beam's tokens are in the prefix cache from the round before, so a round computes one token
+for each beam.
+"""
+
+from typing import NamedTuple
+
+from onward.choice import read_score
+from onward.generation import BeamSearch, Generation, Score
+from onward.session import Session
+from onward.ticket import Job, Ticket
+from onward_protocol.requests import SamplingParams
+
+
+class Beam(NamedTuple):
+    tokens: list[int]
+    scores: list[Score]
+    logprob: float
+
+
+class Search:
+    """Its first round is submitted at once."""
+
+    def __init__(self, session: Session, generation: Generation, options: BeamSearch) -> None:
+        self._session, self._generation, self._options = session, generation, options
+        sampling = generation.sampling
+        # However many of a beam's best tokens are stop tokens, enough others are left.
+        wanted = max(options.width + len(sampling.stop_token_ids), sampling.num_logprobs)
+        self._sampling = SamplingParams(max_tokens=1, seed=0, num_logprobs=wanted)
+        self._submit([Beam([], [], 0.0)])
+        [self.first_ticket] = self._open
+
+    async def best(self) -> list[Beam]:
+        """As many finished beams as the search is wide, best first."""
+        width, sampling = self._options.width, self._generation.sampling
+        finished: list[Beam] = []
+        for length in range(1, sampling.max_tokens + 1):
+            running: list[Beam] = []
+            for rank, (logprob, beam, token, score) in enumerate(await self._candidates(length)):
+                longer = Beam([*beam.tokens, token], [*beam.scores, score], logprob)
+                if token not in sampling.stop_token_ids and length < sampling.max_tokens:
+                    running.append(longer)
+                elif rank < width:
+                    finished.append(longer)
+                if len(running) == width:
+                    break
+            finished = sorted(finished, key=self._merit, reverse=True)[:width]
+            if not running or (
+                len(finished) == width and self._merit(running[0]) <= self._merit(finished[-1])
+            ):
+                break
+            self._submit(running)
+        return finished
+
+    def _submit(self, beams: list[Beam]) -> None:
+        prompt = self._generation.prompt.token_ids
+        jobs = [
+            Job(prompt + b.tokens, len(prompt) + len(b.tokens) - 1, self._sampling) for b in beams
+        ]
+        self._open = dict(zip(map(self._session.submit, jobs), beams, strict=True))
+
+    async def _candidates(self, length: int) -> list[tuple[float, Beam, int, Score]]:
+        """Each open beam with each of its likeliest tokens, best first."""
+        tops: dict[Ticket, list[tuple[int, float]]] = {}
+        while len(tops) < len(self._open):
+            for ticket, output, [row], _ in await self._session.receive():
+                tops[ticket] = read_score(output, row, self._sampling.num_logprobs).top
+        too_short = length <= self._generation.text.min_tokens
+        barred = self._generation.sampling.stop_token_ids if too_short else ()
+        candidates = [
+            (beam.logprob + logprob, beam, token, Score(logprob, tops[ticket]))
+            for ticket, beam in self._open.items()
+            for token, logprob in tops[ticket]
+            if token not in barred
+        ]
+        return sorted(candidates, key=lambda candidate: candidate[0], reverse=True)
+
+    def _merit(self, beam: Beam) -> float:
+        return beam.logprob / float(len(beam.tokens) ** self._options.length_penalty)

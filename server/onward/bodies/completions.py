@@ -1,0 +1,60 @@
+"""From a completion or chat request to a reply that has yet to be generated."""
+
+from onward.answer import Answer
+from onward.bodies.formats import ChatFormat, TextFormat
+from onward.bodies.planning import make_plan
+from onward.bodies.reply import Reply
+from onward.bodies.requests import ChatRequest, CompletionRequest
+from onward.errors import RequestError
+from onward.served_model import ServedModel
+from onward_protocol.forward import NO_LOGPROBS
+
+DEFAULT_COMPLETION_TOKENS = 16
+MAX_ECHOED = 1_000_000
+
+
+async def text_reply(model: ServedModel, body: CompletionRequest, tenant: str = "") -> Reply:
+    model.check_name(body.model)
+    model.engine.check_room(tenant)  # Before the cost of tokenizing.
+    prompts = await model.encode(body.prompt, add_special_tokens=body.add_special_tokens)
+    num_logprobs = NO_LOGPROBS if body.logprobs is None else body.logprobs
+    if body.echo or body.return_token_ids:
+        per_token = 1 + (body.logprobs or 0) * body.echo
+        echoed = sum(len(prompt.token_ids) for prompt in prompts) * body.n * per_token
+        if echoed > MAX_ECHOED:
+            param = "echo" if body.echo else "return_token_ids"
+            message = (
+                f"{param} would return {echoed} entries for prompts; the limit is {MAX_ECHOED}"
+            )
+            raise RequestError(message, param)
+    if body.use_beam_search and body.echo and body.logprobs is not None:
+        raise RequestError("echo with logprobs is not supported in a beam search", "echo")
+    plan = make_plan(
+        model,
+        body,
+        prompts,
+        tenant,
+        default_tokens=DEFAULT_COMPLETION_TOKENS,
+        num_logprobs=num_logprobs,
+        echo=body.echo,
+    )
+    return Reply(Answer(model, plan), lambda g: TextFormat(g, body.return_token_ids))
+
+
+async def chat_reply(model: ServedModel, body: ChatRequest, tenant: str = "") -> Reply:
+    model.check_name(body.model)
+    model.engine.check_room(tenant)
+    if body.top_logprobs and not body.logprobs:
+        raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
+    prompt = await model.encode_chat(body.chat())
+    default_tokens = model.tokenizer.defaults.max_new_tokens or model.engine.limits().max_model_len
+    plan = make_plan(
+        model,
+        body,
+        [prompt],
+        tenant,
+        default_tokens=default_tokens,
+        num_logprobs=body.top_logprobs if body.logprobs else NO_LOGPROBS,
+    )
+    extras = {"prompt_token_ids": prompt.token_ids} if body.return_token_ids else {}
+    return Reply(Answer(model, plan), lambda g: ChatFormat(g, body.return_token_ids), extras)

@@ -1,0 +1,110 @@
+"""How a choice is written, as a text completion or as a chat message."""
+
+from abc import ABC, abstractmethod
+
+from onward.bodies.schema import Json
+from onward.generation import Delta, Generation, ScoredToken
+from onward_protocol.forward import NO_LOGPROBS
+
+
+class Format(ABC):
+    """Each choice has its own, which is given either the whole choice or each part in turn."""
+
+    id_prefix: str
+    whole_object: str
+    chunk_object: str
+
+    def __init__(self, generation: Generation, with_token_ids: bool) -> None:
+        self._prompt, self._with_token_ids = generation.prompt, with_token_ids
+        self._with_logprobs = generation.sampling.num_logprobs != NO_LOGPROBS
+        self._is_first = True
+
+    @abstractmethod
+    def whole(self, delta: Delta) -> Json: ...
+
+    @abstractmethod
+    def part(self, delta: Delta) -> Json | None:
+        """None if there is nothing to tell yet."""
+
+    @abstractmethod
+    def _logprobs(self, scores: list[ScoredToken]) -> Json: ...
+
+    def _has_news(self, delta: Delta) -> bool:
+        """Besides text."""
+        return bool(delta.scores or delta.finish_reason or self._with_token_ids)
+
+    def _describe(self, delta: Delta, content: Json) -> Json:
+        self._is_first = False
+        choice = {
+            "index": delta.choice,
+            **content,
+            "logprobs": self._logprobs(delta.scores) if self._with_logprobs else None,
+            "finish_reason": delta.finish_reason,
+        }
+        if self._with_token_ids:
+            choice["token_ids"] = delta.token_ids
+        return choice
+
+
+class TextFormat(Format):
+    id_prefix = "cmpl"
+    whole_object = chunk_object = "text_completion"
+
+    def whole(self, delta: Delta) -> Json:
+        content: Json = {"text": delta.text}
+        if self._with_token_ids and self._is_first:
+            content["prompt_token_ids"] = self._prompt.token_ids
+        return self._describe(delta, content)
+
+    def part(self, delta: Delta) -> Json | None:
+        return self.whole(delta) if delta.text or self._has_news(delta) else None
+
+    def _logprobs(self, scores: list[ScoredToken]) -> Json:
+        return {
+            "tokens": [_label(score.token) for score in scores],
+            "token_logprobs": [score.logprob for score in scores],
+            "top_logprobs": [_alternatives(score) for score in scores],
+            "text_offset": [score.offset for score in scores],
+        }
+
+
+class ChatFormat(Format):
+    id_prefix = "chatcmpl"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
+
+    def whole(self, delta: Delta) -> Json:
+        message = {"role": "assistant", "content": delta.text, "refusal": None}
+        return self._describe(delta, {"message": message})
+
+    def part(self, delta: Delta) -> Json | None:
+        if not (delta.text or self._has_news(delta)):
+            return None
+        role = {"role": "assistant"} if self._is_first else {}
+        return self._describe(delta, {"delta": {**role, "content": delta.text}})
+
+    def _logprobs(self, scores: list[ScoredToken]) -> Json:
+        content = [
+            _entry(score.token, score.logprob) | {"top_logprobs": [_entry(*t) for t in score.top]}
+            for score in scores
+        ]
+        return {"content": content, "refusal": None}
+
+
+def _alternatives(score: ScoredToken) -> dict[str, float] | None:
+    """The likeliest tokens, and always the chosen one."""
+    if score.logprob is None:
+        return None
+    return {_label(token): value for token, value in [*score.top, (score.token, score.logprob)]}
+
+
+def _entry(token: bytes, logprob: float | None) -> Json:
+    return {"token": _label(token), "logprob": logprob, "bytes": list(token)}
+
+
+def _label(token: bytes) -> str:
+    """Parts of characters are spelled as bytes, so that different tokens keep different labels."""
+    try:
+        return token.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in token)

@@ -1,0 +1,92 @@
+"""A conversation, and how the chat template is to render it."""
+
+from contextlib import suppress
+from typing import Any, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+from pydantic_core import from_json
+
+from onward.bodies.schema import Items, Json, ModelRequest, Schema
+from onward.errors import RequestError
+from onward.served_model import Chat
+
+MAX_MESSAGES = 10_000
+
+
+class TextPart(Schema):
+    harmless = frozenset({"cache_control", "prompt_cache_breakpoint"})
+
+    type: Literal["text"]
+    text: str
+
+
+class Function(Schema):
+    name: str
+    arguments: Any
+
+    @field_validator("arguments")
+    @classmethod
+    def _parse_arguments(cls, arguments: Any) -> Any:
+        """Clients send JSON text where templates expect an object."""
+        with suppress(TypeError, ValueError):
+            return from_json(arguments)
+        return arguments
+
+
+class ToolCall(Schema):
+    harmless = frozenset({"index"})
+
+    id: str = ""
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class Message(Schema):
+    harmless = frozenset({"annotations", "cache_control", "parsed"})
+
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Items[TextPart] | None = None
+    name: str | None = None
+    tool_calls: Items[ToolCall] = Field([])
+    tool_call_id: str | None = None
+
+    @field_validator("content", mode="before")
+    @classmethod
+    def _list_parts(cls, content: Any) -> Any:
+        if not isinstance(content, str | list):
+            raise RequestError("content must be a string or a list of text parts", "messages")
+        return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+    @model_validator(mode="after")
+    def _require_content(self) -> Self:
+        if self.content is None and self.role != "assistant":
+            raise RequestError(f"a {self.role} message needs content", "messages")
+        return self
+
+    def for_template(self) -> Json:
+        extras = self.model_dump(exclude={"role", "content"}, exclude_none=True)
+        return {
+            "role": "system" if self.role == "developer" else self.role,
+            "content": "\n".join(part.text for part in self.content or []),
+            **{name: value for name, value in extras.items() if value},
+        }
+
+
+class Conversation(ModelRequest):
+    messages: Items[Message] = Field(min_length=1, max_length=MAX_MESSAGES)
+    chat_template_kwargs: Json = Field({})
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    add_special_tokens: bool = False
+
+    def chat(self) -> Chat:
+        if self.continue_final_message and self.add_generation_prompt:
+            message = "continue_final_message excludes add_generation_prompt"
+            raise RequestError(message, "continue_final_message")
+        return Chat(
+            [message.for_template() for message in self.messages],
+            kwargs=self.chat_template_kwargs,
+            new_turn=self.add_generation_prompt is not False and not self.continue_final_message,
+            continue_turn=self.continue_final_message,
+            add_special_tokens=self.add_special_tokens,
+        )

@@ -1,0 +1,139 @@
+"""From a request's fields to a plan, with every check that needs the model."""
+
+import secrets
+from dataclasses import replace
+from typing import TypeVar
+
+import numpy as np
+
+from onward.bodies.requests import GenerationRequest
+from onward.errors import ContextError, RequestError
+from onward.generation import BeamSearch, Generation, Plan, Prompt, TextOptions
+from onward.served_model import ServedModel
+from onward_protocol.forward import MAX_LOGPROBS
+from onward_protocol.guidance import Rules
+from onward_protocol.requests import SamplingParams
+
+MAX_CHOICES = 1024
+MAX_BEAMS = 16
+_NEUTRAL_IN_BEAM_SEARCH: dict[str, list[object]] = {
+    "temperature": [None, 0, 1],
+    "top_k": [None, 0, -1],
+    "top_p": [None, 1],
+    "min_p": [None, 0],
+    "presence_penalty": [0],
+    "frequency_penalty": [0],
+    "repetition_penalty": [None, 1],
+    "repeat_penalty": [None, 1],
+    "logit_bias": [{}],
+    "stop": [[]],
+}
+
+Value = TypeVar("Value")
+
+
+def make_plan(
+    model: ServedModel,
+    body: GenerationRequest,
+    prompts: list[Prompt],
+    tenant: str,
+    *,
+    default_tokens: int,
+    num_logprobs: int,
+    echo: bool = False,
+    grammar: str | None = None,
+) -> Plan:
+    """`grammar`, in llguidance's format, binds every choice."""
+    if (choices := len(prompts) * body.n) > MAX_CHOICES:
+        raise RequestError(f"the request has {choices} choices; the limit is {MAX_CHOICES}", "n")
+    defaults, stop_tokens = model.tokenizer.defaults, _stop_tokens(model, body)
+    beams = _beams(body, stop_tokens)
+    if beams and grammar:
+        raise RequestError("beam search cannot follow a grammar", "use_beam_search")
+    biased = [int(token) for token in body.logit_bias]
+    model.check_token_ids(biased, "logit_bias")
+    repetition = _first(body.repetition_penalty, body.repeat_penalty, defaults.repetition_penalty)
+    is_penalized = body.presence_penalty or body.frequency_penalty or repetition != 1
+    rules = None
+    if is_penalized or biased or grammar or (body.min_tokens and stop_tokens):
+        rules = Rules(
+            prompt_length=0,
+            presence_penalty=body.presence_penalty,
+            frequency_penalty=body.frequency_penalty,
+            repetition_penalty=repetition,
+            bias_tokens=np.array(biased, np.int32),
+            biases=np.array(list(body.logit_bias.values()), np.float32),
+            min_tokens=body.min_tokens,
+            stop_tokens=np.array(stop_tokens, np.int32),
+            grammar=np.frombuffer(grammar.encode(), np.uint8) if grammar else None,
+        )
+    text = TextOptions(
+        body.stop, body.min_tokens, body.include_stop_str_in_output, body.skip_special_tokens, echo
+    )
+
+    def generation(prompt: Prompt) -> Generation:
+        sampling = SamplingParams(
+            max_tokens=_fit(model, body, prompt, default_tokens),
+            seed=_first(body.seed, secrets.randbits(63)),
+            temperature=_first(body.temperature, defaults.temperature),
+            top_k=max(_first(body.top_k, defaults.top_k), 0),
+            top_p=_first(body.top_p, defaults.top_p),
+            min_p=_first(body.min_p, defaults.min_p),
+            num_logprobs=num_logprobs,
+            stop_token_ids=stop_tokens,
+        )
+        own_rules = rules and replace(rules, prompt_length=len(prompt.token_ids))
+        return Generation(prompt, sampling, own_rules, text)
+
+    generations = list(map(generation, prompts))
+    has_tokens = generations[0].sampling.max_tokens
+    return Plan(generations, body.n, body.caller(tenant), beams if has_tokens else None)
+
+
+def _first(*values: Value | None) -> Value:
+    return next(value for value in values if value is not None)
+
+
+def _stop_tokens(model: ServedModel, body: GenerationRequest) -> tuple[int, ...]:
+    model.check_token_ids(body.stop_token_ids, "stop_token_ids")
+    own = () if body.ignore_eos else model.tokenizer.stop_token_ids
+    vocabulary = range(model.engine.limits().vocab_size)
+    return tuple(sorted({token for token in (*own, *body.stop_token_ids) if token in vocabulary}))
+
+
+def _fit(model: ServedModel, body: GenerationRequest, prompt: Prompt, default: int) -> int:
+    """How many tokens to generate. A default shrinks to fit the context; a request does not."""
+    context, used = model.engine.limits().max_model_len, len(prompt.token_ids)
+    param, max_tokens = "max_tokens", max(min(default, context - used), 1)
+    if body.min_tokens > max_tokens:
+        param, max_tokens = "min_tokens", body.min_tokens
+    for name in ("n_predict", "max_tokens", "max_completion_tokens"):
+        if (asked := getattr(body, name)) is not None:
+            param, max_tokens = name, asked
+    if used + max_tokens > context:
+        excess = (
+            f"the request needs {used} for the prompt and {max_tokens!s:.20} for the completion"
+        )
+        raise ContextError(context, excess, param)
+    if body.min_tokens > max_tokens:
+        raise RequestError(f"min_tokens is more than {param}", "min_tokens")
+    return max_tokens
+
+
+def _beams(body: GenerationRequest, stop_tokens: tuple[int, ...]) -> BeamSearch | None:
+    if not body.use_beam_search:
+        if body.length_penalty != 1:
+            raise RequestError("length_penalty needs use_beam_search", "length_penalty")
+        if body.best_of not in (None, 1, body.n):
+            raise RequestError("best_of must equal n, except in a beam search", "best_of")
+        return None
+    for name, neutral in _NEUTRAL_IN_BEAM_SEARCH.items():
+        if getattr(body, name) not in neutral:
+            raise RequestError(f"{name} is not supported in a beam search", name)
+    width, param = (body.best_of, "best_of") if body.best_of else (body.n, "n")
+    if width < body.n:
+        raise RequestError("best_of is less than n", "best_of")
+    if width > (widest := min(MAX_BEAMS, MAX_LOGPROBS - len(stop_tokens))):
+        limit = f"with {len(stop_tokens)} stop tokens the limit is {max(widest, 0)}"
+        raise RequestError(f"the search has {width} beams; {limit}", param)
+    return BeamSearch(width, body.length_penalty)

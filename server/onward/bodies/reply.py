@@ -1,0 +1,93 @@
+"""The reply to a completion or chat request, whole or as server-sent events."""
+
+import time
+import uuid
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing
+
+from pydantic_core import to_json
+
+from onward.answer import Answer
+from onward.bodies.formats import Format
+from onward.bodies.requests import StreamOptions
+from onward.bodies.schema import Json
+from onward.generation import Delta, Generation, Usage
+from onward.offload import offload
+
+DONE = b"data: [DONE]\n\n"
+
+
+class Reply:
+    """Read it once: with `whole`, with `events`, or as the deltas of `answer`."""
+
+    def __init__(
+        self, answer: Answer, new_format: Callable[[Generation], Format], extras: Json | None = None
+    ) -> None:
+        """`extras` are further fields of the reply, or of its first chunk."""
+        self.answer, self._extras = answer, extras or {}
+        self.formats = [
+            new_format(g) for g in answer.plan.generations for _ in range(answer.plan.n)
+        ]
+        self._id, self._created = uuid.uuid4().hex, int(time.time())
+
+    async def whole(self) -> bytes:
+        """As JSON."""
+        deltas = await self.answer.whole()
+
+        def write() -> bytes:
+            return b",".join(to_json(self.formats[delta.choice].whole(delta)) for delta in deltas)
+
+        size = sum(len(d.text) + sum(1 + len(score.top) for score in d.scores) for d in deltas)
+        head = self._head(self.formats[0].whole_object, self._extras)
+        return head + await offload(size, write) + _usage_tail(describe_usage(self.answer.usage))
+
+    async def events(self, options: StreamOptions) -> AsyncGenerator[bytes]:
+        """All the events that are ready, joined. As in `Answer.stream`, the first may be empty."""
+        kind, formats = self.formats[0].chunk_object, self.formats
+        head, later_head = (b"data: " + self._head(kind, extras) for extras in (self._extras, {}))
+        tail = b'],"usage":null}' if options.include_usage else b"]}"
+        accepted = False
+        async with aclosing(self.answer.stream()) as batches:
+            async for deltas in batches:
+                events = []
+                for delta in deltas:
+                    if (part := formats[delta.choice].part(delta)) is not None:
+                        if options.continuous_usage_stats:
+                            tail = _usage_tail(self._usage_of_choice(delta))
+                        events.append(b"%b%b%b\n\n" % (head, to_json(part), tail))
+                        head = later_head
+                if events or not accepted:
+                    accepted = True
+                    yield b"".join(events)
+        usage = b"%b%b\n\n" % (head, _usage_tail(describe_usage(self.answer.usage)))
+        yield usage + DONE if options.include_usage else DONE
+
+    def _head(self, kind: str, extras: Json) -> bytes:
+        """The reply's JSON up to its first choice, written once however many chunks follow."""
+        fields = {
+            "id": f"{self.formats[0].id_prefix}-{self._id}",
+            "object": kind,
+            "created": self._created,
+            "model": self.answer.model.name,
+            **extras,
+            "choices": [],
+        }
+        return to_json(fields).removesuffix(b"]}")
+
+    def _usage_of_choice(self, delta: Delta) -> Json:
+        plan = self.answer.plan
+        prompt = plan.generations[delta.choice // plan.n].prompt
+        return _counts(len(prompt.token_ids), delta.generated_tokens)
+
+
+def describe_usage(usage: Usage) -> Json:
+    details = {"prompt_tokens_details": {"cached_tokens": usage.cached_tokens}}
+    return _counts(usage.prompt_tokens, usage.completion_tokens) | details
+
+
+def _counts(read: int, generated: int) -> Json:
+    return {"prompt_tokens": read, "completion_tokens": generated, "total_tokens": read + generated}
+
+
+def _usage_tail(usage: Json) -> bytes:
+    return b'],"usage":%b}' % to_json(usage)

@@ -1,0 +1,164 @@
+"""The request bodies: OpenAI's fields, and the extensions of vLLM and llama.cpp."""
+
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import Field, field_validator
+
+from onward.bodies.messages import Conversation
+from onward.bodies.schema import Items, ModelRequest, Schema
+from onward.errors import RequestError
+from onward.ticket import Caller
+from onward_protocol.forward import MAX_LOGPROBS
+
+MAX_PROMPTS = 1024
+MAX_N = 128
+MAX_STOPS = 64
+MAX_STOP_CHARACTERS = 1024
+MAX_BIASES = 4096
+
+NumLogprobs = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
+Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_CHARACTERS)]
+TokenKey = Annotated[str, Field(pattern=r"^(0|[1-9][0-9]{0,9})$")]
+Bias = Annotated[float, Field(ge=-100, le=100)]
+
+
+class QueuedRequest(ModelRequest):
+    """One that waits its turn for the model."""
+
+    priority: int = Field(0, ge=-(2**31), lt=2**31)
+    timeout: float | None = Field(None, gt=0, le=1e6)
+    cache_salt: str = Field("", max_length=1024)
+
+    def caller(self, tenant: str) -> Caller:
+        return Caller(tenant, self.priority, self.timeout, self.cache_salt)
+
+
+class StreamOptions(Schema):
+    neutral: ClassVar = {"include_obfuscation": [False]}
+
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class GenerationRequest(QueuedRequest):
+    """A sampling field that is None takes the model's default."""
+
+    harmless = ModelRequest.harmless | {
+        *("prediction", "prompt_cache_options", "prompt_cache_retention", "service_tier"),
+        *("cache_prompt", "id_slot"),
+    }
+    neutral: ClassVar = {
+        "echo": [False],
+        "suffix": [""],
+        "response_format": [{"type": "text"}],
+        "tools": [[]],
+        "tool_choice": ["none", "auto"],
+        "parallel_tool_calls": [True, False],
+        "functions": [[]],
+        "function_call": ["none", "auto"],
+        "modalities": [["text"]],
+        "verbosity": ["medium"],
+        "store": [False],
+        "bad_words": [[]],
+        "spaces_between_special_tokens": [False],
+        "early_stopping": [False],
+        "typical_p": [1],
+        "mirostat": [0],
+        "dry_multiplier": [0],
+        "xtc_probability": [0],
+        "dynatemp_range": [0],
+        "repeat_last_n": [-1],
+        "n_probs": [0],
+        "timings_per_token": [False],
+    }
+
+    max_tokens: int | None = Field(None, ge=0)
+    max_completion_tokens: int | None = Field(None, ge=0)
+    n_predict: int | None = Field(None, ge=-1)
+    min_tokens: int = Field(0, ge=0)
+    n: int = Field(1, ge=1, le=MAX_N)
+    best_of: int | None = Field(None, ge=1, le=MAX_N)
+    use_beam_search: bool = False
+    length_penalty: float = Field(1.0, ge=-10, le=10)
+
+    temperature: float | None = Field(None, ge=0, le=2)
+    top_k: int | None = Field(None, ge=-1, lt=2**31)
+    top_p: float | None = Field(None, ge=0, le=1)
+    min_p: float | None = Field(None, ge=0, le=1)
+    seed: int | None = Field(None, ge=-(2**63), lt=2**63)
+    presence_penalty: float = Field(0.0, ge=-2, le=2)
+    frequency_penalty: float = Field(0.0, ge=-2, le=2)
+    repetition_penalty: float | None = Field(None, ge=0.01, le=100)
+    repeat_penalty: float | None = Field(None, ge=0.01, le=100)
+    logit_bias: dict[TokenKey, Bias] = Field({})
+
+    stop: Items[Stop] = Field([], max_length=MAX_STOPS)
+    stop_token_ids: Items[int] = Field([], max_length=MAX_STOPS)
+    ignore_eos: bool = False
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+
+    return_token_ids: bool = False
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+
+    @field_validator("stop", mode="before", json_schema_input_type=str | list[Stop])
+    @classmethod
+    def _list_stops(cls, stop: Any) -> Any:
+        if stop == "":
+            return []
+        return [stop] if isinstance(stop, str) else stop
+
+    @field_validator("logit_bias", mode="before")
+    @classmethod
+    def _count_biases(cls, biases: Any) -> Any:
+        """Before pydantic would report on each of a million entries."""
+        if isinstance(biases, dict) and len(biases) > MAX_BIASES:
+            message = f"logit_bias has {len(biases)} entries; the limit is {MAX_BIASES}"
+            raise RequestError(message, "logit_bias")
+        return biases
+
+    @field_validator("seed", "n_predict")
+    @classmethod
+    def _minus_one_is_absent(cls, value: int | None) -> int | None:
+        return None if value == -1 else value
+
+
+class CompletionRequest(GenerationRequest):
+    prompt: Items[str | Items[int]] = Field(min_length=1, max_length=MAX_PROMPTS)
+    add_special_tokens: bool = True
+    echo: bool = False
+    logprobs: NumLogprobs | None = None
+
+    @field_validator(
+        "prompt", mode="before", json_schema_input_type=str | list[int] | list[str | list[int]]
+    )
+    @classmethod
+    def _list_prompts(cls, prompt: Any) -> Any:
+        is_token_ids = isinstance(prompt, list) and prompt and isinstance(prompt[0], int)
+        return [prompt] if isinstance(prompt, str) or is_token_ids else prompt
+
+
+class ChatRequest(GenerationRequest, Conversation):
+    logprobs: bool = False
+    top_logprobs: NumLogprobs = 0
+
+
+class LogitsRequest(QueuedRequest):
+    prompt: str | Items[int]
+    all_positions: bool = False
+    encoding_format: Literal["float", "base64"] = "float"
+
+
+class TokenizeTextRequest(ModelRequest):
+    prompt: str
+    add_special_tokens: bool = True
+    return_token_strs: bool = False
+
+
+class TokenizeChatRequest(Conversation):
+    return_token_strs: bool = False
+
+
+class DetokenizeRequest(ModelRequest):
+    tokens: Items[int]

@@ -1,0 +1,70 @@
+"""How every request body is read. A field that is not declared is refused by name."""
+
+import codecs
+import json
+from typing import Annotated, Any, ClassVar, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic_core import from_json
+
+from onward.errors import RequestError
+
+Json = dict[str, Any]
+Item = TypeVar("Item")
+Items = Annotated[list[Item], Field(fail_fast=True)]
+"""A list of a million wrong items gets one error."""
+
+
+class Schema(BaseModel):
+    model_config = ConfigDict(strict=True, allow_inf_nan=False)
+
+    harmless: ClassVar[frozenset[str]] = frozenset()
+    """Fields that cannot affect the answer."""
+    neutral: ClassVar[dict[str, list[Any]]] = {}
+    """Fields that we cannot honour, with the values that ask for nothing."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _screen(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict):
+            return fields
+        known = cls.model_fields
+        given = {name: value for name, value in fields.items() if value is not None}
+        for name, value in given.items():
+            allowed = cls.neutral.get(name, [])
+            if name not in known and name not in cls.harmless and value not in allowed:
+                unless = f", except as {json.dumps(allowed[0])}" if allowed else ""
+                raise RequestError(f"{name:.100} is not supported{unless}", name[:100])
+        return given
+
+
+class ModelRequest(Schema):
+    harmless = frozenset({"user", "metadata", "safety_identifier", "prompt_cache_key"})
+
+    model: str | None = None
+
+
+Body = TypeVar("Body", bound=Schema)
+
+
+def parse_json(content: bytes | bytearray) -> Json:
+    """The parser refuses more than 200 levels of nesting."""
+    try:
+        fields = from_json(content.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
+    except ValueError as error:
+        raise RequestError(f"the body is not valid JSON: {error}") from error
+    if not isinstance(fields, dict):
+        raise RequestError("the body must be a JSON object")
+    return fields
+
+
+def validate(schema: type[Body], fields: Json) -> Body:
+    """Raises RequestError, naming the field at fault."""
+    try:
+        return schema.model_validate(fields)
+    except ValidationError as error:
+        # Among a union's alternatives, the one that got furthest is the one that was meant.
+        fault = max(error.errors(include_input=False), key=lambda fault: len(fault["loc"]))
+        steps = [str(step) for step in fault["loc"]]
+        path = ".".join(step for step in steps if step != "str" and "[" not in step)
+        raise RequestError(f"{path:.100}: {fault['msg']}", steps[0] if steps else None) from error

@@ -1,0 +1,87 @@
+"""What a request asks the model to generate, and the parts in which its answer comes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from onward.ticket import Caller
+from onward_protocol.guidance import Rules
+from onward_protocol.requests import SamplingParams
+
+
+class Prompt(NamedTuple):
+    token_ids: list[int]
+    text: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class TextOptions:
+    """How a choice's tokens become its text."""
+
+    stops: Sequence[str] = ()
+    min_tokens: int = 0
+    """Stop strings are sought only in the text that follows this many tokens."""
+    include_stop: bool = False
+    skip_special_tokens: bool = True
+    echo: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Generation:
+    prompt: Prompt
+    sampling: SamplingParams
+    rules: Rules | None
+    text: TextOptions
+
+
+@dataclass(frozen=True, slots=True)
+class BeamSearch:
+    width: int
+    length_penalty: float
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    """Choice `i` answers generation `i // n`."""
+
+    generations: list[Generation]
+    n: int
+    caller: Caller
+    beams: BeamSearch | None = None
+
+
+class Score(NamedTuple):
+    logprob: float
+    top: list[tuple[int, float]]
+    """The likeliest tokens at this position, with their logprobs."""
+
+
+class ScoredToken(NamedTuple):
+    token: bytes
+    offset: int
+    """Where it starts in the choice's text, in characters."""
+    logprob: float | None
+    """None for a prompt's first token, which nothing predicts."""
+    top: list[tuple[bytes, float]]
+
+
+class Delta(NamedTuple):
+    """The next part of a choice. Its last part, and no other, has a finish reason."""
+
+    choice: int
+    text: str
+    token_ids: list[int]
+    """Those generated since the last part. Their text may come later."""
+    scores: list[ScoredToken]
+    finish_reason: str | None
+    generated_tokens: int
+    """In the whole choice so far."""
+
+
+@dataclass(slots=True)
+class Usage:
+    """A prompt counts once, however many choices answer it."""
+
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    cached_tokens: int = 0
