@@ -6,6 +6,7 @@ import signal
 import sys
 import threading
 from collections.abc import Callable
+from pathlib import Path
 from typing import TypeVar
 
 from setproctitle import setproctitle
@@ -14,7 +15,7 @@ from onward_protocol.codec import Codec
 from onward_protocol.errors import OnwardError
 
 EXPLAINED_EXIT = 2
-"""The status of a process that has already printed why it cannot go on."""
+"""The status of a process that has said why it cannot go on."""
 
 Config = TypeVar("Config")
 
@@ -44,8 +45,16 @@ def run(title: str, kind: type[Config], main: Callable[[Config], None]) -> None:
     except KeyboardInterrupt:
         pass
     except OnwardError as error:
-        report(error)
+        if folder:
+            reason_file(folder[0], os.getpid()).write_text(str(error), "utf-8", "backslashreplace")
+        else:
+            report(error)
         sys.exit(EXPLAINED_EXIT)
+
+
+def reason_file(socket_folder: str, pid: int) -> Path:
+    """Where a supervised process tells its parent why it cannot go on."""
+    return Path(socket_folder, f"reason-{pid}")
 
 
 def report(error: OnwardError) -> None:

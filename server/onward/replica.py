@@ -39,7 +39,7 @@ class ReplicaLost(OnwardError):
     def __init__(self, message: str, *, explained: bool = False) -> None:
         super().__init__(message)
         self.explained = explained
-        """Whether a process has already printed why it cannot go on."""
+        """Whether a process gave up of its own accord. The message is then its reason."""
 
 
 class Replica:
@@ -108,8 +108,10 @@ class Replica:
     def _check_exits(self) -> None:
         for name, child in self._children.items():
             if (status := child.poll()) is not None:
-                explained = status == process.EXPLAINED_EXIT
-                raise ReplicaLost(f"the {name} {_describe_exit(status)}", explained=explained)
+                reason = process.reason_file(self._folder, child.pid)
+                if status == process.EXPLAINED_EXIT and reason.exists():
+                    raise ReplicaLost(reason.read_text("utf-8"), explained=True)
+                raise ReplicaLost(f"the {name} {_describe_exit(status)}")
 
 
 def _describe_exit(status: int) -> str:

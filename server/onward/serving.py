@@ -4,6 +4,7 @@ import asyncio
 import gc
 import logging
 import socket
+from contextlib import AbstractAsyncContextManager
 from types import FrameType
 
 import uvicorn
@@ -11,8 +12,7 @@ import uvicorn
 from onward.api.app import create_app
 from onward.api.gate import Access, Gate
 from onward.api.request_log import RequestLog
-from onward.startup import ModelOptions, Running, start_model
-from onward.supervisor import Supervisor
+from onward.startup import Running
 
 _GRACE_SECONDS = 3
 _DRAIN_POLL_SECONDS = 0.05
@@ -22,13 +22,12 @@ _log = logging.getLogger("onward")
 
 async def serve(
     listener: socket.socket,
-    supervisor: Supervisor,
-    options: ModelOptions,
+    starting: AbstractAsyncContextManager[Running],
     access: Access,
     drain_seconds: float,
 ) -> None:
     """Returns after a signal. Raises OnwardError if the model cannot be served."""
-    async with start_model(supervisor, options) as running:
+    async with starting as running:
         server = _HttpServer(running, access, drain_seconds)
         gc.freeze()  # Or else each full collection would walk every imported module.
         announcement = asyncio.create_task(_announce(running, listener))

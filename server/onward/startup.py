@@ -7,6 +7,7 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
 from onward.engine import Engine
+from onward.options import ModelOptions
 from onward.served_model import ServedModel
 from onward.supervisor import Supervisor
 from onward.text.chat_template import ChatTemplateError
@@ -15,14 +16,6 @@ from onward_protocol.errors import OnwardError
 from onward_protocol.model_files import ModelFiles
 
 VERDICT_SECONDS = 15
-
-
-@dataclass(frozen=True)
-class ModelOptions:
-    name: str
-    chat_template: str | None = None
-    prefix_caching: bool = True
-    max_queued: float = math.inf
 
 
 @dataclass(frozen=True)
@@ -37,9 +30,11 @@ class Running:
 
 
 @asynccontextmanager
-async def start_model(supervisor: Supervisor, options: ModelOptions) -> AsyncIterator[Running]:
+async def start_model(
+    supervisor: Supervisor, options: ModelOptions, max_queued: float = math.inf
+) -> AsyncIterator[Running]:
     """The block begins once the tokenizer has loaded, which may be before the weights have."""
-    engine = Engine(supervisor, options.name, options.prefix_caching, options.max_queued)
+    engine = Engine(supervisor, options.name, options.enable_prefix_caching, max_queued)
     task = asyncio.create_task(engine.run())
     try:
         worker = supervisor.config.worker
@@ -48,7 +43,7 @@ async def start_model(supervisor: Supervisor, options: ModelOptions) -> AsyncIte
         except ChatTemplateError:
             raise
         except OnwardError:
-            # The worker may be about to explain the same fault, and one line is enough.
+            # The worker's account of the same fault says more, such as that the model is unknown.
             await _loaded(engine, task, VERDICT_SECONDS)
             raise
         yield Running(ServedModel(options.name, engine, tokenizer), task)

@@ -1,0 +1,1 @@
+"""The subcommands of `onward`. Heavy imports wait until one of them runs."""

@@ -1,0 +1,56 @@
+"""`onward serve`."""
+
+import signal
+from contextlib import suppress
+from typing import Annotated
+
+import uvloop
+from typer import Option
+
+from onward.listener import listen
+from onward.options import ModelOptions
+from onward.supervisor import Supervisor
+from onward_protocol.errors import OnwardError
+
+
+def serve(
+    host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, Option(help="0 picks a free port.", min=0, max=65535)] = 8000,
+    api_key: Annotated[
+        list[str] | None,
+        Option(help="A key that clients must send. Repeat for more.", envvar="ONWARD_API_KEY"),
+    ] = None,
+    no_auth: Annotated[
+        bool, Option("--no-auth", help="Listen beyond loopback even without a key.")
+    ] = False,
+    tenant_header: Annotated[
+        str | None, Option(help="A gateway's header that divides each key into tenants.")
+    ] = None,
+    max_queued_requests: Annotated[
+        int, Option(help="Sequences that may wait; more get a 429.", min=0, metavar="N")
+    ] = 1024,
+    drain_seconds: Annotated[
+        float, Option(help="How long open requests may go on after a signal.", min=0)
+    ] = 30,
+    *,
+    options: ModelOptions,
+) -> None:
+    """Serve a model over an OpenAI-compatible HTTP API."""
+    keys = tuple(key.strip() for key in api_key or ())
+    if not all(keys):
+        raise OnwardError("an --api-key is empty")
+    if keys and no_auth:
+        raise OnwardError("--no-auth contradicts --api-key or ONWARD_API_KEY")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with (
+        suppress(KeyboardInterrupt),
+        listen(host, port, may_be_public=bool(keys) or no_auth) as listener,
+        Supervisor(options.replica_config()) as supervisor,
+    ):
+        # These take a second, in which the worker is already loading.
+        from onward import serving
+        from onward.api.gate import Access
+        from onward.startup import start_model
+
+        starting = start_model(supervisor, options, max_queued_requests)
+        uvloop.run(serving.serve(listener, starting, Access(keys, tenant_header), drain_seconds))

@@ -1,0 +1,94 @@
+"""How a model is loaded: the commands' flags, which are also the keywords of `LLM`."""
+
+from dataclasses import dataclass, fields, replace
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from onward.replica import ReplicaConfig
+from onward_protocol.control import LoadFormat, Quantization, Transport, WorkerConfig
+from onward_protocol.errors import OnwardError
+from onward_protocol.forward import MAX_DRAFTS
+
+_DEFAULT = WorkerConfig(model="", address="")
+_COUNTS = ("max_model_len", "max_num_seqs", "max_num_batched_tokens", "kv_cache_memory_bytes")
+_DRAFT_LENGTHS = {"auto": None, "off": 0} | {str(n): n for n in range(1, MAX_DRAFTS + 1)}
+
+Device = Annotated[str, Option(help="auto, or a platform: cpu, cuda, rocm and others.")]
+Dtype = Annotated[str, Option(help="auto, float32, bfloat16 or float16.")]
+Deterministic = Annotated[
+    bool, Option("--deterministic", help="On a GPU too, answers do not change with load.")
+]
+
+
+def _count(description: str) -> Any:
+    return Option(help=description, metavar="N")
+
+
+@dataclass(frozen=True)
+class WorkerOptions:
+    """Named after `WorkerConfig`'s fields."""
+
+    model: Annotated[str, Argument(help="A Hugging Face Hub name, or a folder.")]
+    revision: Annotated[str | None, Option(help="A branch, tag or commit on the hub.")] = None
+    device: Device = _DEFAULT.device
+    dtype: Dtype = _DEFAULT.dtype
+    quantization: Annotated[
+        Quantization | None, Option(help="Smaller, less accurate weights, made at load.")
+    ] = None
+    max_model_len: Annotated[int | None, _count("Tokens in a prompt and its answer.")] = None
+    max_num_seqs: Annotated[int, _count("Sequences in one step.")] = _DEFAULT.max_num_seqs
+    max_num_batched_tokens: Annotated[int | None, _count("Tokens in one step.")] = None
+    kv_cache_memory_bytes: Annotated[int | None, _count("Size of the KV cache.")] = None
+    gpu_memory_utilization: Annotated[float, Option(help="The share of a GPU's memory to use.")] = (
+        _DEFAULT.gpu_memory_utilization
+    )
+    load_format: Annotated[LoadFormat, Option(help="dummy draws random weights, for timing.")] = (
+        _DEFAULT.load_format
+    )
+    deterministic: Deterministic = False
+    enforce_eager: Annotated[
+        bool, Option("--enforce-eager", help="Launch each kernel from Python, with no graphs.")
+    ] = False
+    exact_graph_sizes: Annotated[
+        bool, Option("--exact-graph-sizes", help="A graph for every decode size: no padding.")
+    ] = False
+
+    def __post_init__(self) -> None:
+        for name in _COUNTS:
+            if (count := getattr(self, name)) is not None and not 0 < count < 2**62:
+                fault = "not positive" if count < 1 else "too large"
+                raise OnwardError(f"--{name.replace('_', '-')}: {count} is {fault}")
+        if not 0 < (share := self.gpu_memory_utilization) <= 1:
+            raise OnwardError(f"--gpu-memory-utilization: {share} is not above 0 and at most 1")
+
+    def worker_config(self) -> WorkerConfig:
+        return replace(_DEFAULT, **{f.name: getattr(self, f.name) for f in fields(WorkerOptions)})
+
+
+@dataclass(frozen=True)
+class ModelOptions(WorkerOptions):
+    served_model_name: Annotated[str | None, Option(help="The model's name in requests.")] = None
+    chat_template: Annotated[str | None, Option(help="A Jinja template, or its file.")] = None
+    transport: Annotated[Transport, Option(help="How batches reach the worker.")] = Transport.SHM
+    enable_prefix_caching: Annotated[bool, Option(help="Reuse work on shared prefixes.")] = True
+    speculate: Annotated[
+        str, Option(help="auto, off, or a fixed number of draft tokens.", metavar="MODE")
+    ] = "auto"
+    draft_model: Annotated[str | None, Option(help="A small model that drafts tokens.")] = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if (mode := self.speculate) not in _DRAFT_LENGTHS:
+            raise OnwardError(f"--speculate takes auto, off or 1 to {MAX_DRAFTS}, not {mode}")
+        if self.draft_model and mode == "off":
+            raise OnwardError("--draft-model has no use with --speculate off")
+
+    @property
+    def name(self) -> str:
+        return self.served_model_name or self.model
+
+    def replica_config(self) -> ReplicaConfig:
+        length = _DRAFT_LENGTHS[self.speculate]
+        worker = replace(self.worker_config(), draft_length=length, draft_model=self.draft_model)
+        return ReplicaConfig(worker, self.transport)
