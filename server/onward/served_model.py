@@ -1,6 +1,6 @@
 """A model as callers see it, with no HTTP: its name, its engine, and checked prompts."""
 
-from collections.abc import AsyncGenerator, Collection, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 from onward.engine import Engine
@@ -8,11 +8,6 @@ from onward.errors import ContextError, RequestError, UnknownModelError
 from onward.generation import Prompt
 from onward.offload import offload
 from onward.text.tokenizer import Tokenizer
-from onward.ticket import Caller, Job
-from onward_protocol.arrays import F32
-from onward_protocol.requests import Finish
-
-_WINDOW_LOGITS = 1 << 22
 
 
 class Chat(NamedTuple):
@@ -72,24 +67,6 @@ class ServedModel:
         vocab_size = self.engine.limits().vocab_size
         if token_ids and (min(token_ids) < 0 or max(token_ids) >= vocab_size):
             raise RequestError(f"token ids must be from 0 to {vocab_size - 1}", param)
-
-    async def logits(self, token_ids: list[int], first_row: int) -> AsyncGenerator[F32]:
-        """The row of each position from `first_row`.
-
-        Rows are asked for a window at a time, so that a slow reader holds little memory. The
-        prefix cache spares each window the work of those before it.
-        """
-        window = max(_WINDOW_LOGITS // self.engine.limits().vocab_size, 1)
-        self.metrics.prompt_tokens.inc(len(token_ids))
-        with self.engine.session(Caller()) as session:
-            for start in range(first_row, len(token_ids), window):
-                session.submit(Job(token_ids[: start + window], start, None))
-                finish: int = Finish.RUNNING
-                while finish == Finish.RUNNING:
-                    for _, output, span, finish in await session.receive():  # noqa: B007
-                        assert output.logits is not None
-                        for row in span:
-                            yield output.logits[row]
 
     def _check_characters(self, characters: int, param: str) -> None:
         """Refuses a text that cannot fit, without the time and memory of tokenizing it."""

@@ -63,7 +63,7 @@ def test_cached_tokens_are_reported_and_a_salt_divides_the_cache(server):
 
 @pytest.mark.parametrize(
     ("presence", "frequency", "repetition", "bias"),
-    [(2, 0, 1, {}), (0, 1.5, 1, {}), (-2, -2, 1, {}), (0.5, 0.5, 1.3, {28: -100, 30: 3})],
+    [(2, 0, 1, {}), (0, 1.5, 1, {}), (-0.5, 2, 1, {}), (0.5, 0.5, 1.3, {28: -100, 30: 3})],
 )
 def test_penalties_follow_their_definitions(server, presence, frequency, repetition, bias):
     options = {"presence_penalty": presence, "frequency_penalty": frequency, "logit_bias": bias}

@@ -8,7 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
-from onward.bodies.requests import ChatRequest, CompletionRequest, LogitsRequest
+from onward.bodies.logits import LogitsRequest
+from onward.bodies.requests import ChatRequest, CompletionRequest
 from tests.checkpoints import TINY_LLAMA, save_tiny_llama
 from tests.launch import Server
 
@@ -67,6 +68,11 @@ BAD_FIELDS = [
     ("chat/completions", "tools", [{"type": "function", "function": {"name": "f"}}]),
     ("chat/completions", "response_format", {"type": "json_object"}),
     ("logits", "encoding_format", "hex"),
+    *[("logits", "start", start) for start in (1, 2, -2, 10**30)],
+    ("logits", "end", 2),
+    ("logits", "top_k", 1025),
+    *[("logits", "picks", picks) for picks in ([], [[]], [5], [[5], [6]], [[-1]], [[2**70]])],
+    ("logits", "picks", [[5] * 1025]),
 ]
 
 
@@ -197,6 +203,8 @@ def test_a_request_that_fails_in_the_model_fails_alone(odd_server):
     stream = odd_server.complete("Hi", max_tokens=100, stream=True)
     with pytest.raises(openai.InternalServerError):
         odd_server.complete([5, POISON])
+    for selection in ({}, {"top_k": 1}):
+        error_of(odd_server.http.post("/v1/logits", json={"prompt": [POISON]} | selection), 500)
     with pytest.raises(openai.APIError):
         list(odd_server.complete([5, POISON], stream=True))
     assert "".join(chunk.choices[0].text for chunk in stream) == expected

@@ -133,10 +133,10 @@ def test_decoding_is_that_of_transformers(float32, reference_tokenizer, ours, th
     server, model = float32
     prompt = reference_tokenizer("It rained, and it rained, and", return_tensors="pt")
     [length], stops = prompt.input_ids.shape[1:], [2, *reference_tokenizer.encode(".")]
-    rows = model.generate(**prompt, max_new_tokens=9, eos_token_id=stops, pad_token_id=0, **theirs)
+    rows = model.generate(**prompt, max_new_tokens=9, eos_token_id=stops, pad_token_id=1, **theirs)
     extra = ours | {"stop_token_ids": stops, "return_token_ids": True}
     reply = server.complete(prompt.input_ids.tolist(), max_tokens=9, extra=extra)
-    expected = [[token for token in row[length:] if token] for row in rows.tolist()]
+    expected = [[token for token in row[length:] if token != 1] for row in rows.tolist()]
     assert [choice.token_ids for choice in reply.choices] == expected
     reasons = ["stop" if tokens[-1] in stops else "length" for tokens in expected]
     assert [choice.finish_reason for choice in reply.choices] == reasons

@@ -1,6 +1,6 @@
 """The request bodies: OpenAI's fields, and the extensions of vLLM and llama.cpp."""
 
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar
 
 from pydantic import Field, field_validator
 
@@ -142,12 +142,6 @@ class CompletionRequest(GenerationRequest):
 class ChatRequest(GenerationRequest, Conversation):
     logprobs: bool = False
     top_logprobs: NumLogprobs = 0
-
-
-class LogitsRequest(QueuedRequest):
-    prompt: str | Items[int]
-    all_positions: bool = False
-    encoding_format: Literal["float", "base64"] = "float"
 
 
 class TokenizeTextRequest(ModelRequest):

@@ -1,0 +1,107 @@
+"""The logits at a range of a prompt's positions: whole rows, or a few values from each."""
+
+import math
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from onward.generation import Usage
+from onward.served_model import ServedModel
+from onward.session import Session
+from onward.ticket import Caller, Job, Rows
+from onward_protocol.errors import WorkerError
+from onward_protocol.requests import LogitQuery
+
+_WINDOW_VALUES = 1 << 22
+
+Tensors = dict[str, NDArray[Any]]
+"""By name. Each has one entry for each position."""
+
+
+class Layout(NamedTuple):
+    dtype: type[np.int32 | np.float32]
+    shape: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class LogitRows:
+    model: ServedModel
+    token_ids: list[int]
+    positions: range
+    query: LogitQuery | None
+    """None asks for whole rows. Its `picks` have a row for each of `positions`."""
+    caller: Caller
+    usage: Usage = field(default_factory=Usage)
+
+    def layouts(self) -> dict[str, Layout]:
+        """Of the tensors that the blocks add up to."""
+        rows, query = len(self.positions), self.query
+        if query is None:
+            return {"logits": Layout(np.float32, (rows, self.model.engine.limits().vocab_size))}
+        layouts = {
+            "top_logits": Layout(np.float32, (rows, query.top_k)),
+            "top_token_ids": Layout(np.int32, (rows, query.top_k)),
+            "picked_logits": Layout(np.float32, (rows, query.picks.shape[1])),
+            "log_sum_exp": Layout(np.float32, (rows,)),
+        }
+        return {name: layout for name, layout in layouts.items() if all(layout.shape)}
+
+    async def whole(self) -> Tensors:
+        tensors = {name: np.empty(shape, dtype) for name, (dtype, shape) in self.layouts().items()}
+        filled = 0
+        async with aclosing(self.blocks()) as blocks:
+            async for block in blocks:
+                for name, values in block.items():
+                    tensors[name][filled : filled + len(values)] = values
+                filled += len(values)
+        return tensors
+
+    async def blocks(self) -> AsyncGenerator[Tensors]:
+        """Consecutive rows, as they are computed.
+
+        They are asked for a window at a time, so that a slow reader holds little memory. The
+        prefix cache spares each window the work of those before it.
+        """
+        layouts, positions = self.layouts(), self.positions
+        row_values = sum(math.prod(shape[1:]) for _, shape in layouts.values())
+        window = max(_WINDOW_VALUES // row_values, 1)
+        with self.model.engine.session(self.caller) as session:
+            self.usage.prompt_tokens = positions.stop
+            self.model.metrics.prompt_tokens.inc(positions.stop)
+            self._submit(session, positions[:window])
+            received = 0
+            while received < len(positions):
+                for rows in await session.receive():
+                    if not received:
+                        self.usage.cached_tokens = rows.ticket.cached_tokens or 0
+                    received += len(rows.span)
+                    if rows.finish and received < len(positions):
+                        self._submit(session, positions[received : received + window])
+                    yield _extract(rows, layouts)
+
+    def _submit(self, session: Session, window: range) -> None:
+        query, offset = self.query, window.start - self.positions.start
+        if query is not None:
+            query = LogitQuery(query.top_k, query.picks[offset : offset + len(window)])
+        session.submit(Job(self.token_ids[: window.stop], window.start, None, query=query))
+
+
+def _extract(rows: Rows, layouts: dict[str, Layout]) -> Tensors:
+    """Copies, since a view would keep the whole step's output, which other requests share."""
+    output, span = rows.output, slice(rows.span.start, rows.span.stop)
+    sources: dict[str, Any] = {"logits": output.logits}
+    if selected := output.selected:
+        sources["top_logits"], sources["top_token_ids"] = selected.top_logits, selected.top_tokens
+        sources["picked_logits"] = selected.picked_logits
+        sources["log_sum_exp"] = selected.log_sum_exp
+    block = {
+        name: sources[name][(span, *map(slice, shape[1:]))].copy()
+        for name, (_, shape) in layouts.items()
+    }
+    if not all(np.isfinite(values).all() for values in block.values()):
+        raise WorkerError("the model produced logits that are NaN or infinite")
+    return block
