@@ -21,7 +21,8 @@ class Choice:
         self.finish_reason: str | None = None
         self._tokenizer, self._options = tokenizer, generation.text
         self._num_logprobs = generation.sampling.num_logprobs
-        self._hidden = tokenizer.special_ids if self._options.skip_special_tokens else frozenset()
+        special = tokenizer.special_ids if self._options.skip_special_tokens else frozenset()
+        self._hidden = special - self._options.markers if self._options.markers else special
         self._detokenizer = Detokenizer(include_stop=self._options.include_stop)
         self._texts: list[str] = []
         self._token_ids: list[int] = []

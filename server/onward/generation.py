@@ -24,6 +24,8 @@ class TextOptions:
     include_stop: bool = False
     skip_special_tokens: bool = True
     echo: bool = False
+    markers: frozenset[int] = frozenset()
+    """Tokens that a parser of the text needs, and that are kept even if special."""
 
 
 @dataclass(frozen=True, slots=True)

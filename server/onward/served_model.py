@@ -7,6 +7,8 @@ from onward.engine import Engine
 from onward.errors import ContextError, RequestError, UnknownModelError
 from onward.generation import Prompt
 from onward.offload import offload
+from onward.text.dialect import Dialect
+from onward.text.grammar.compiler import GrammarCompiler
 from onward.text.tokenizer import Tokenizer
 
 
@@ -22,9 +24,13 @@ class Chat(NamedTuple):
 
 
 class ServedModel:
-    def __init__(self, name: str, engine: Engine, tokenizer: Tokenizer) -> None:
+    def __init__(
+        self, name: str, engine: Engine, tokenizer: Tokenizer, tool_format: str | None = None
+    ) -> None:
         self.name, self.engine, self.tokenizer = name, engine, tokenizer
         self.metrics = engine.metrics
+        self.dialect = Dialect(tokenizer.chat_template, tool_format)
+        self.grammars = GrammarCompiler()
 
     def check_name(self, name: str | None) -> None:
         if name is not None and name != self.name:
@@ -48,8 +54,7 @@ class ServedModel:
     async def encode_chat(self, chat: Chat, *, must_fit: bool = True) -> Prompt:
         def encode() -> Prompt:
             text = self.tokenizer.chat_template.render(
-                chat.messages,
-                chat.tools,
+                *self.dialect.adapt(chat.messages, chat.tools),
                 chat.kwargs,
                 new_turn=chat.new_turn,
                 continue_turn=chat.continue_turn,
@@ -57,7 +62,9 @@ class ServedModel:
             if must_fit:
                 self._check_characters(len(text), "messages")
             token_ids = self.tokenizer.encode(text, add_special_tokens=chat.add_special_tokens)
-            return Prompt(self._check_prompt(token_ids, "messages") if must_fit else token_ids)
+            if must_fit:
+                self._check_prompt(token_ids, "messages")
+            return Prompt(token_ids, text)
 
         if must_fit:
             self._check_characters(sum(len(m["content"]) for m in chat.messages), "messages")

@@ -2,6 +2,8 @@
 
 import pytest
 
+from onward.bodies.messages import Conversation
+from onward.bodies.schema import validate
 from onward.text.dialect import Dialect
 from onward.text.tokenizer import Tokenizer
 from onward_protocol.model_files import ModelFiles
@@ -33,10 +35,19 @@ def template_with(call, ending=""):
 
 @pytest.fixture
 def dialect_of(tiny_model):
-    def dialect(template, flag=None):
-        return Dialect(Tokenizer(ModelFiles(tiny_model), template).chat_template, flag)
+    """A dialect, and a function that renders a request's messages with it."""
 
-    return dialect
+    def load(source, flag=None):
+        template = Tokenizer(ModelFiles(tiny_model), source).chat_template
+        dialect = Dialect(template, flag)
+
+        def render(messages, **kwargs):
+            chat = validate(Conversation, {"messages": messages, "tools": TOOLS}).chat()
+            return template.render(*dialect.adapt(chat.messages, chat.tools), kwargs)
+
+        return dialect, render
+
+    return load
 
 
 @pytest.mark.parametrize(
@@ -54,8 +65,8 @@ def dialect_of(tiny_model):
     ],
 )
 def test_a_template_renders_the_format_that_it_shows(dialect_of, call, flag, name, turn):
-    dialect = dialect_of(template_with(call), flag)
-    prompt = dialect.render(HISTORY, TOOLS, None)
+    dialect, render = dialect_of(template_with(call), flag)
+    prompt = render(HISTORY)
     assert dialect.tool_format == name
     assert prompt.startswith("[add]|user:Q|assistant:Hm")
     assert turn in prompt
@@ -67,7 +78,7 @@ NO_SYSTEM = "{% if messages[0].role == 'system' %}{{ raise_exception('No') }}{% 
 
 @pytest.mark.parametrize("template", [None, template_with(UNKNOWN), NO_SYSTEM + template_with("")])
 def test_other_templates_get_tools_and_calls_as_text(dialect_of, template):
-    prompt = dialect_of(template).render(HISTORY, TOOLS, None)
+    prompt = dialect_of(template)[1](HISTORY)
     assert '{"name": "add", "parameters": {"type": "object"}}' in prompt
     assert "[add]" not in prompt
     assert prompt.count('{"name": "add", "arguments": {"a": 1}}') == 2
@@ -75,21 +86,21 @@ def test_other_templates_get_tools_and_calls_as_text(dialect_of, template):
 
 
 def test_arguments_that_a_model_got_wrong_are_accepted_back(dialect_of):
-    dialect = dialect_of(template_with(HERMES))
+    _, render = dialect_of(template_with(HERMES))
     for arguments in ('{"a": 1', "[1]", '{"a": "\\ud800"}'):
         call = {"function": {"name": "add", "arguments": arguments}}
-        prompt = dialect.render([{"role": "assistant", "tool_calls": [call]}], None, None)
+        prompt = render([{"role": "assistant", "tool_calls": [call]}])
         assert arguments[:2] in prompt.encode().decode()
 
 
 def test_the_end_of_the_prompt_says_whether_the_model_thinks(dialect_of):
-    def thinking(dialect, **kwargs):
-        prompt = dialect.render([{"role": "user", "content": "<think>"}], None, kwargs)
+    def thinking(dialect, render, **kwargs):
+        prompt = render([{"role": "user", "content": "<think>"}], **kwargs)
         return dialect.answer_form(prompt, None, None).thinking
 
     ending = "|{% if on %}<think>\n{% elif on is false %}<think></think>\n\n{% endif %}"
     thinker = dialect_of(template_with(HERMES, ending))
-    assert thinking(thinker) == "may"
-    assert thinking(thinker, on=True) == "begun"
-    assert thinking(thinker, on=False) == "never"
-    assert thinking(dialect_of(template_with(HERMES))) == "never"
+    assert thinking(*thinker) == "may"
+    assert thinking(*thinker, on=True) == "begun"
+    assert thinking(*thinker, on=False) == "never"
+    assert thinking(*dialect_of(template_with(HERMES))) == "never"

@@ -7,6 +7,7 @@ from onward.bodies.reply import Reply
 from onward.bodies.requests import ChatRequest, CompletionRequest
 from onward.errors import RequestError
 from onward.served_model import ServedModel
+from onward.text.answer.form import AnswerForm
 from onward_protocol.forward import NO_LOGPROBS
 
 DEFAULT_COMPLETION_TOKENS = 16
@@ -29,7 +30,7 @@ async def text_reply(model: ServedModel, body: CompletionRequest, tenant: str = 
             raise RequestError(message, param)
     if body.use_beam_search and body.echo and body.logprobs is not None:
         raise RequestError("echo with logprobs is not supported in a beam search", "echo")
-    plan = make_plan(
+    plan = await make_plan(
         model,
         body,
         prompts,
@@ -37,6 +38,7 @@ async def text_reply(model: ServedModel, body: CompletionRequest, tenant: str = 
         default_tokens=DEFAULT_COMPLETION_TOKENS,
         num_logprobs=num_logprobs,
         echo=body.echo,
+        form=AnswerForm(body.constraint()),
     )
     return Reply(Answer(model, plan), lambda g: TextFormat(g, body.return_token_ids))
 
@@ -47,14 +49,16 @@ async def chat_reply(model: ServedModel, body: ChatRequest, tenant: str = "") ->
     if body.top_logprobs and not body.logprobs:
         raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
     prompt = await model.encode_chat(body.chat())
+    form = model.dialect.answer_form(prompt.text or "", body.constraint(), body.tool_use())
     default_tokens = model.tokenizer.defaults.max_new_tokens or model.engine.limits().max_model_len
-    plan = make_plan(
+    plan = await make_plan(
         model,
         body,
         [prompt],
         tenant,
         default_tokens=default_tokens,
         num_logprobs=body.top_logprobs if body.logprobs else NO_LOGPROBS,
+        form=form,
     )
     extras = {"prompt_token_ids": prompt.token_ids} if body.return_token_ids else {}
-    return Reply(Answer(model, plan), lambda g: ChatFormat(g, body.return_token_ids), extras)
+    return Reply(Answer(model, plan), lambda g: ChatFormat(g, body.return_token_ids, form), extras)

@@ -4,6 +4,9 @@ from abc import ABC, abstractmethod
 
 from onward.bodies.schema import Json
 from onward.generation import Delta, Generation, ScoredToken
+from onward.text.answer.form import AnswerForm
+from onward.text.answer.parser import AnswerParser
+from onward.text.answer.parts import CallPiece
 from onward_protocol.forward import NO_LOGPROBS
 
 
@@ -73,15 +76,37 @@ class ChatFormat(Format):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
+    def __init__(self, generation: Generation, with_token_ids: bool, form: AnswerForm) -> None:
+        super().__init__(generation, with_token_ids)
+        self._parser = AnswerParser(form) if form.needs_parser else None
+
     def whole(self, delta: Delta) -> Json:
-        message = {"role": "assistant", "content": delta.text, "refusal": None}
+        delta, fields = self._read(delta)
+        for call in fields.get("tool_calls", ()):
+            del call["index"]
+        message = {"role": "assistant", "content": None, "refusal": None} | fields
         return self._describe(delta, {"message": message})
 
     def part(self, delta: Delta) -> Json | None:
-        if not (delta.text or self._has_news(delta)):
+        delta, fields = self._read(delta)
+        if not (any(fields.values()) or self._has_news(delta)):
             return None
         role = {"role": "assistant"} if self._is_first else {}
-        return self._describe(delta, {"delta": {**role, "content": delta.text}})
+        return self._describe(delta, {"delta": role | fields})
+
+    def _read(self, delta: Delta) -> tuple[Delta, Json]:
+        """The delta, with a chat's finish reason, and the fields that it adds to the message."""
+        if not (parser := self._parser):
+            return delta, {"content": delta.text}
+        parts = parser.add(delta.text, last=delta.finish_reason is not None)
+        fields: Json = {"content": parts.content} if parts.content or not parser.called else {}
+        if parts.reasoning:
+            fields["reasoning"] = parts.reasoning
+        if parts.calls:
+            fields["tool_calls"] = list(map(_call, parts.calls))
+        if parser.called and delta.finish_reason == "stop":
+            delta = delta._replace(finish_reason="tool_calls")
+        return delta, fields
 
     def _logprobs(self, scores: list[ScoredToken]) -> Json:
         content = [
@@ -89,6 +114,13 @@ class ChatFormat(Format):
             for score in scores
         ]
         return {"content": content, "refusal": None}
+
+
+def _call(piece: CallPiece) -> Json:
+    if piece.name is None:
+        return {"index": piece.index, "function": {"arguments": piece.arguments}}
+    function = {"name": piece.name, "arguments": piece.arguments}
+    return {"index": piece.index, "id": piece.id, "type": "function", "function": function}
 
 
 def _alternatives(score: ScoredToken) -> dict[str, float] | None:

@@ -7,6 +7,7 @@ from pydantic import Field, field_validator, model_validator
 from pydantic_core import from_json
 
 from onward.bodies.schema import Items, Json, ModelRequest, Schema
+from onward.bodies.tools import ToolRequest
 from onward.errors import RequestError
 from onward.served_model import Chat
 
@@ -21,16 +22,18 @@ class TextPart(Schema):
 
 
 class Function(Schema):
+    harmless = frozenset({"parsed_arguments"})
+
     name: str
     arguments: Any
 
     @field_validator("arguments")
     @classmethod
     def _parse_arguments(cls, arguments: Any) -> Any:
-        """Clients send JSON text where templates expect an object."""
+        """Templates expect an object. Clients send text, in which a model may have erred."""
         with suppress(TypeError, ValueError):
-            return from_json(arguments)
-        return arguments
+            arguments = from_json(arguments or "{}")
+        return arguments if isinstance(arguments, dict) else {"arguments": arguments}
 
 
 class ToolCall(Schema):
@@ -49,6 +52,8 @@ class Message(Schema):
     name: str | None = None
     tool_calls: Items[ToolCall] = Field([])
     tool_call_id: str | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
 
     @field_validator("content", mode="before")
     @classmethod
@@ -65,6 +70,8 @@ class Message(Schema):
 
     def for_template(self) -> Json:
         extras = self.model_dump(exclude={"role", "content"}, exclude_none=True)
+        reasoning = self.reasoning or self.reasoning_content  # Templates read either name.
+        extras |= {"reasoning": reasoning, "reasoning_content": reasoning}
         return {
             "role": "system" if self.role == "developer" else self.role,
             "content": "\n".join(part.text for part in self.content or []),
@@ -72,7 +79,7 @@ class Message(Schema):
         }
 
 
-class Conversation(ModelRequest):
+class Conversation(ModelRequest, ToolRequest):
     messages: Items[Message] = Field(min_length=1, max_length=MAX_MESSAGES)
     chat_template_kwargs: Json = Field({})
     add_generation_prompt: bool | None = None
@@ -85,6 +92,7 @@ class Conversation(ModelRequest):
             raise RequestError(message, "continue_final_message")
         return Chat(
             [message.for_template() for message in self.messages],
+            tools=self.tools_for_template(),
             kwargs=self.chat_template_kwargs,
             new_turn=self.add_generation_prompt is not False and not self.continue_final_message,
             continue_turn=self.continue_final_message,

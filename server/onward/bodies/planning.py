@@ -10,6 +10,7 @@ from onward.bodies.requests import GenerationRequest
 from onward.errors import ContextError, RequestError
 from onward.generation import BeamSearch, Generation, Plan, Prompt, TextOptions
 from onward.served_model import ServedModel
+from onward.text.answer.form import AnswerForm
 from onward_protocol.forward import MAX_LOGPROBS
 from onward_protocol.guidance import Rules
 from onward_protocol.requests import SamplingParams
@@ -32,7 +33,7 @@ _NEUTRAL_IN_BEAM_SEARCH: dict[str, list[object]] = {
 Value = TypeVar("Value")
 
 
-def make_plan(
+async def make_plan(
     model: ServedModel,
     body: GenerationRequest,
     prompts: list[Prompt],
@@ -41,19 +42,17 @@ def make_plan(
     default_tokens: int,
     num_logprobs: int,
     echo: bool = False,
-    grammar: str | None = None,
+    form: AnswerForm,
 ) -> Plan:
-    """`grammar`, in llguidance's format, binds every choice."""
     if (choices := len(prompts) * body.n) > MAX_CHOICES:
         raise RequestError(f"the request has {choices} choices; the limit is {MAX_CHOICES}", "n")
     defaults, stop_tokens = model.tokenizer.defaults, _stop_tokens(model, body)
     beams = _beams(body, stop_tokens)
-    if beams and grammar:
-        raise RequestError("beam search cannot follow a grammar", "use_beam_search")
     biased = [int(token) for token in body.logit_bias]
     model.check_token_ids(biased, "logit_bias")
     repetition = _first(body.repetition_penalty, body.repeat_penalty, defaults.repetition_penalty)
     is_penalized = body.presence_penalty or body.frequency_penalty or repetition != 1
+    grammar = await _grammar(model, body, form, tenant) if form.needs_grammar else None
     rules = None
     if is_penalized or biased or grammar or (body.min_tokens and stop_tokens):
         rules = Rules(
@@ -65,10 +64,15 @@ def make_plan(
             biases=np.array(list(body.logit_bias.values()), np.float32),
             min_tokens=body.min_tokens,
             stop_tokens=np.array(stop_tokens, np.int32),
-            grammar=np.frombuffer(grammar.encode(), np.uint8) if grammar else None,
+            grammar=np.frombuffer(grammar, np.uint8) if grammar else None,
         )
     text = TextOptions(
-        body.stop, body.min_tokens, body.include_stop_str_in_output, body.skip_special_tokens, echo
+        body.stop,
+        body.min_tokens,
+        body.include_stop_str_in_output,
+        body.skip_special_tokens,
+        echo,
+        frozenset(form.marker_ids.values()),
     )
 
     def generation(prompt: Prompt) -> Generation:
@@ -92,6 +96,15 @@ def make_plan(
 
 def _first(*values: Value | None) -> Value:
     return next(value for value in values if value is not None)
+
+
+async def _grammar(
+    model: ServedModel, body: GenerationRequest, form: AnswerForm, tenant: str
+) -> bytes:
+    for name in ("use_beam_search", "ignore_eos", "min_tokens"):
+        if getattr(body, name):
+            raise RequestError(f"{name} is not supported when a grammar binds the answer", name)
+    return await model.grammars.compile(form, tenant)
 
 
 def _stop_tokens(model: ServedModel, body: GenerationRequest) -> tuple[int, ...]:

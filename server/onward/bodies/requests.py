@@ -4,6 +4,7 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import Field, field_validator
 
+from onward.bodies.constraints import ConstrainedRequest
 from onward.bodies.messages import Conversation
 from onward.bodies.schema import Items, ModelRequest, Schema
 from onward.errors import RequestError
@@ -40,7 +41,7 @@ class StreamOptions(Schema):
     continuous_usage_stats: bool = False
 
 
-class GenerationRequest(QueuedRequest):
+class GenerationRequest(QueuedRequest, ConstrainedRequest):
     """A sampling field that is None takes the model's default."""
 
     harmless = ModelRequest.harmless | {
@@ -50,7 +51,6 @@ class GenerationRequest(QueuedRequest):
     neutral: ClassVar = {
         "echo": [False],
         "suffix": [""],
-        "response_format": [{"type": "text"}],
         "tools": [[]],
         "tool_choice": ["none", "auto"],
         "parallel_tool_calls": [True, False],

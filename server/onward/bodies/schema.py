@@ -2,6 +2,7 @@
 
 import codecs
 import json
+from functools import cache
 from typing import Annotated, Any, ClassVar, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
@@ -28,7 +29,7 @@ class Schema(BaseModel):
     def _screen(cls, fields: Any) -> Any:
         if not isinstance(fields, dict):
             return fields
-        known = cls.model_fields
+        known = _field_names(cls)
         given = {name: value for name, value in fields.items() if value is not None}
         for name, value in given.items():
             allowed = cls.neutral.get(name, [])
@@ -36,6 +37,11 @@ class Schema(BaseModel):
                 unless = f", except as {json.dumps(allowed[0])}" if allowed else ""
                 raise RequestError(f"{name:.100} is not supported{unless}", name[:100])
         return given
+
+
+@cache
+def _field_names(schema: type[Schema]) -> frozenset[str]:
+    return frozenset(field.alias or name for name, field in schema.model_fields.items())
 
 
 class ModelRequest(Schema):

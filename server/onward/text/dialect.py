@@ -45,18 +45,17 @@ class Dialect:
         self._renders_system = "probe_system" in self._probe(system, _QUESTION)
         self._thinks = THINK in template.source or END_THINK in template.source
 
-    def render(
-        self, messages: list[Message], tools: list[Message] | None, kwargs: Message | None
-    ) -> str:
-        """The prompt for messages and tools that are laid out as in OpenAI's API."""
-        messages = list(map(_for_templates, messages))
+    def adapt(
+        self, messages: list[Message], tools: list[Message] | None
+    ) -> tuple[list[Message], list[Message] | None]:
+        """The messages and tools to give the template, so that the model sees them all."""
         if not self._renders_calls:
             messages = self._spell_out_calls(messages)
         elif self._format.one_call_per_message:
             messages = [part for message in messages for part in _split_calls(message)]
         if tools and not self._renders_tools:
-            messages, tools = self._spell_out_tools(messages, tools), None
-        return self._template.render(messages, tools, kwargs)
+            return self._spell_out_tools(messages, tools), None
+        return messages, tools
 
     def answer_form(
         self, prompt: str, constraint: Constraint | None, tool_use: ToolUse | None
@@ -94,34 +93,12 @@ class Dialect:
                 results = (f"<tool_response>\n{m['content']}\n</tool_response>" for m in group)
                 spelled.append({"role": "user", "content": "\n".join(results)})
                 continue
-            for message in group:
+            for message in map(dict, group):
                 functions = [call["function"] for call in message.pop("tool_calls", ())]
                 calls = [self._format.write(f["name"], f["arguments"]) for f in functions]
                 text = "\n".join(filter(None, [message["content"], *calls]))
                 spelled.append(message | {"content": text})
         return spelled
-
-
-def _for_templates(message: Message) -> Message:
-    """Templates expect text as content, objects as arguments, and either name for reasoning."""
-    message = message | {"content": message.get("content") or ""}
-    if reasoning := message.get("reasoning") or message.get("reasoning_content"):
-        message |= {"reasoning": reasoning, "reasoning_content": reasoning}
-    if calls := message.pop("tool_calls", None):
-        message["tool_calls"] = [call | {"function": _decoded(call["function"])} for call in calls]
-    return message
-
-
-def _decoded(function: Message) -> Message:
-    """Arguments that are no JSON object are kept, since a model may have written them."""
-    text = function.get("arguments") or "{}"
-    try:
-        arguments = json.loads(text) if isinstance(text, str) else text
-        json.dumps(arguments, ensure_ascii=False).encode()  # A lone surrogate is not text.
-    except (ValueError, RecursionError):
-        arguments = None
-    arguments = arguments if isinstance(arguments, dict) else {"arguments": text}
-    return {"name": function["name"], "arguments": arguments}
 
 
 def _split_calls(message: Message) -> list[Message]:

@@ -9,7 +9,6 @@ from onward.text.answer.tool_format import Function
 
 MAX_CHARACTERS = 1 << 20
 MAX_NESTING = 64
-MAX_TOOLS = 512
 
 THINK, END_THINK, AFTER_THINKING = "<think>", "</think>", "\n\n"
 

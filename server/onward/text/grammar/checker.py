@@ -63,7 +63,7 @@ def _check_alone(part: Part) -> None:
 def _summary(fault: str) -> str:
     """Without llguidance's copy of the grammar, and its state."""
     cause = " ".join(re.split(r"\n +\d+ \| |\n<state>", fault)[0].split())
-    return cause if len(cause) < 400 else f"{cause[:200]} ... {cause[-200:]}"
+    return cause if len(cause) < 240 else f"{cause[:120]} ... {cause[-120:]}"
 
 
 def _read_form(fields: dict[str, Any]) -> AnswerForm:

@@ -8,6 +8,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from queue import Empty, LifoQueue
+from weakref import WeakValueDictionary
 
 from onward.errors import RequestError
 from onward.text.answer.form import AnswerForm
@@ -17,6 +18,7 @@ MAX_SECONDS = 2
 MAX_MEMORY = 512 << 20
 
 _CHECKERS = 4
+_CHECKERS_PER_TENANT = 2
 _COMMAND = [sys.executable, "-P", "-m", "onward.text.grammar.checker"]
 
 
@@ -26,10 +28,13 @@ class GrammarCompiler:
     def __init__(self) -> None:
         self._threads = ThreadPoolExecutor(_CHECKERS, "grammar")
         self._idle: LifoQueue[subprocess.Popen[bytes]] = LifoQueue()
+        self._shares: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
 
-    async def compile(self, form: AnswerForm) -> bytes:
+    async def compile(self, form: AnswerForm, tenant: str = "") -> bytes:
         """Raises RequestError for a grammar that is invalid, unsatisfiable or too costly."""
-        return await asyncio.wrap_future(self._threads.submit(self._compile, form))
+        share = self._shares.setdefault(tenant, asyncio.Semaphore(_CHECKERS_PER_TENANT))
+        async with share:
+            return await asyncio.wrap_future(self._threads.submit(self._compile, form))
 
     def close(self) -> None:
         self._threads.shutdown(cancel_futures=True)
