@@ -25,6 +25,7 @@ from tests.server.answers import FUNCTIONS, WEATHER, parse
 FORMATS = ["hermes", "qwen3_xml", "llama3_json"]
 MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<|python_tag|>"]
 EOS = 2
+LISTS_A = {"properties": {"a": {"type": "integer"}}}
 
 
 class Vocabulary:
@@ -119,6 +120,9 @@ def test_a_grammar_allows_what_the_model_was_trained_to_write(vocabulary, name):
     [
         ("json", {"type": "object"}, '{\n  "a": [\n    1\n  ]\n}', '{"a":' + " " * 22 + "1}"),
         ("json", {"type": "array"}, "[1, 2]", "[\n\n1]"),
+        ("json", {"items": LISTS_A}, '[{"a": 1}]', '[{"a": 1, "b": 2}]'),
+        ("json", LISTS_A | {"additionalProperties": True}, '{"a": 1, "b": 2}', '{"a": "x"}'),
+        ("json", {"allOf": [LISTS_A, {"required": ["b"]}]}, '{"a": 1, "b": 2}', '{"a": 1}'),
         ("regex", r"\d+/\d", "12/3", "12/\u0663"),
         ("regex", "a\nb", "a\nb", "ab"),
         ("regex", "", "", "a"),

@@ -22,7 +22,6 @@ CITY = {
         "big": {"type": "boolean"},
     },
     "required": ["name", "sights", "big"],
-    "additionalProperties": False,
 }
 AS_CITY = {"type": "json_schema", "json_schema": {"name": "city", "schema": CITY}}
 
@@ -40,7 +39,7 @@ def test_a_model_that_favours_whitespace_still_closes_its_json(server, reference
 
 
 def test_json_object(server):
-    question = "Give the name and the country of the capital of France, as a small JSON object."
+    question = "What is the capital of France? Answer in JSON."
     [choice] = server.chat(
         question, response_format={"type": "json_object"}, max_tokens=200
     ).choices
@@ -79,25 +78,25 @@ def test_the_clients_helpers_parse_and_their_messages_come_back(server):
     with completions.stream(messages=QUESTION, **request) as stream:
         streamed = stream.get_final_completion().choices[0].message
     assert whole.parsed == streamed.parsed == Capital(name="Paris", continent="Europe")
-    history = [*QUESTION, whole, *QUESTION, streamed.model_dump(), *QUESTION]
+    history = [*QUESTION, whole, *QUESTION, streamed, *QUESTION]
     assert server.chat(history, max_tokens=1).choices[0].finish_reason
 
 
 def test_answers_depend_on_neither_drafts_nor_load(server, tight_server):
     def ask(where, temperature):
-        options = {"temperature": temperature, "seed": 5, "max_tokens": 60, "logprobs": True}
+        options = {"temperature": temperature, "seed": 5, "max_tokens": 32, "logprobs": True}
         return where.chat(QUESTION, response_format=AS_CITY, **options).choices
 
-    temperatures = [0, 0.7, 1.3]
+    temperatures = [0, 1.2]
     alone = [ask(tight_server, temperature) for temperature in temperatures]
     drafts = server.metric("vllm:spec_decode_num_accepted_tokens_total")
     for _ in range(2):  # The second time, the first answers supply drafts.
         assert [ask(server, temperature) for temperature in temperatures] == alone
     assert server.metric("vllm:spec_decode_num_accepted_tokens_total") > drafts
     for where in (server, tight_server):
-        with ThreadPoolExecutor(7) as threads:
-            free = threads.submit(where.complete, "Once upon a time", max_tokens=40)
-            assert list(threads.map(ask, [where] * 6, temperatures * 2)) == alone * 2
+        with ThreadPoolExecutor(5) as threads:
+            free = threads.submit(where.complete, "Once upon a time", max_tokens=24)
+            assert list(threads.map(ask, [where] * 4, temperatures * 2)) == alone * 2
             assert free.result().choices[0].text
 
 

@@ -18,7 +18,7 @@ from onward.text.answer.form import (
 from onward.text.answer.formats import TOOL_FORMATS
 from onward.text.answer.tool_format import Function, ToolFormat
 from onward.text.grammar.lark import ANY_TEXT, Lark, literal
-from onward.text.grammar.schemas import has_finite_value
+from onward.text.grammar.schemas import ANNOTATIONS, closed, has_finite_value
 
 _TEXT_BUT_NO_OBJECT = r"/[ \t\r\n]*([^ \t\r\n{](?s:.*))?/"
 
@@ -38,7 +38,7 @@ def _content(lark: Lark, constraint: Constraint) -> str:
     value, param = constraint.value, constraint.param
     match constraint.kind:
         case "json":
-            return lark.json(_finite(value, param, param), param)
+            return lark.json(_endable(value, param, param), param)
         case "regex":  # To Rust, \d is also a digit of any other script.
             source = f"start: /{regex_to_lark(value, 'd') or '(?:)'}/"
         case "choice":
@@ -70,15 +70,13 @@ def _as_enforced(function: Function, required: bool) -> Function:
     """A schema that is not strict is enforced only where the model is made to call."""
     if not (function.strict or required):
         return replace(function, parameters={"type": "object", "additionalProperties": True})
-    # A function has no use for arguments that it does not list, and a small model invents them.
     schema = {"type": "object"} | function.parameters
-    if schema.keys().isdisjoint({"$ref", "allOf", "anyOf", "oneOf", "minProperties"}):
-        listed = all(key in schema.get("properties", ()) for key in schema.get("required", ()))
-        schema = {"additionalProperties": not listed} | schema
-    return replace(function, parameters=_finite(schema, f"function {function.name}", "tools"))
+    if schema.keys() <= {"type", *ANNOTATIONS}:
+        schema["properties"] = {}  # It takes no arguments.
+    return replace(function, parameters=_endable(schema, f"function {function.name}", "tools"))
 
 
-def _finite(schema: dict[str, Any], title: str, param: str) -> dict[str, Any]:
+def _endable(schema: dict[str, Any], title: str, param: str) -> dict[str, Any]:
     if not has_finite_value(schema, schema):
         raise RequestError(f"{title}: a value would have to contain itself without end", param)
-    return schema
+    return closed(schema)

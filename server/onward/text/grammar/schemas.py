@@ -1,6 +1,8 @@
 """What can be told of a JSON schema without compiling it. The schema may be malformed."""
 
 import json
+from collections.abc import Iterator
+from copy import deepcopy
 from typing import Any
 from urllib.parse import unquote
 
@@ -50,6 +52,22 @@ def has_finite_value(schema: Any, root: Any, path: tuple[int, ...] = ()) -> bool
     )
 
 
+def closed(schema: dict[str, Any]) -> dict[str, Any]:
+    """Objects that list their properties get no others, which a small model invents for ever.
+
+    Every value of the result is also one of `schema`. A schema that merges objects is left open,
+    since one of them would shut out the other's properties.
+    """
+    schema = deepcopy(schema)
+    parts = list(_subschemas(schema))
+    if not any(map(_merges, parts)):
+        for part in parts:
+            listed = "properties" in part and {*part.get("required", ())} <= {*part["properties"]}
+            if listed and "minProperties" not in part:
+                part.setdefault("additionalProperties", False)
+    return schema
+
+
 def property_schema(root: dict[str, Any], key: str) -> dict[str, Any]:
     """The schema of one property, able to stand alone."""
     schema = root.get("properties", {}).get(key, True)
@@ -71,6 +89,23 @@ def moved(schema: Any, place: str) -> Any:
     if isinstance(reference := schema.get("$ref"), str) and reference.split("/")[0] == "#":
         schema["$ref"] = f"#{place}{reference[1:]}"
     return schema
+
+
+def _subschemas(schema: Any) -> Iterator[dict[str, Any]]:
+    if isinstance(schema, dict):
+        yield schema
+        for keyword in ("properties", "$defs", "definitions"):
+            for part in schema.get(keyword, {}).values():
+                yield from _subschemas(part)
+        for keyword in ("items", "prefixItems", "additionalProperties", "allOf", "anyOf", "oneOf"):
+            for part in _all(schema, keyword):
+                yield from _subschemas(part)
+
+
+def _merges(schema: dict[str, Any]) -> bool:
+    sources = len(schema.keys() & {"$ref", "anyOf", "oneOf"}) + len(_all(schema, "allOf"))
+    sources += not schema.keys().isdisjoint({"properties", "required", "minProperties", "items"})
+    return sources > 1 or ("oneOf" in schema and "discriminator" not in schema)
 
 
 def _target(schema: dict[str, Any], root: Any) -> Any:
