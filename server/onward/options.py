@@ -6,6 +6,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from onward.replica import ReplicaConfig
+from onward.text.answer.formats import TOOL_FORMATS
 from onward_protocol.control import LoadFormat, Quantization, Transport, WorkerConfig
 from onward_protocol.errors import OnwardError
 from onward_protocol.forward import MAX_DRAFTS
@@ -70,6 +71,10 @@ class WorkerOptions:
 class ModelOptions(WorkerOptions):
     served_model_name: Annotated[str | None, Option(help="The model's name in requests.")] = None
     chat_template: Annotated[str | None, Option(help="A Jinja template, or its file.")] = None
+    tool_call_parser: Annotated[
+        str | None,
+        Option(help=f"{', '.join(TOOL_FORMATS)}. By default, what the chat template shows."),
+    ] = None
     transport: Annotated[Transport, Option(help="How batches reach the worker.")] = Transport.SHM
     enable_prefix_caching: Annotated[bool, Option(help="Reuse work on shared prefixes.")] = True
     speculate: Annotated[
@@ -81,6 +86,8 @@ class ModelOptions(WorkerOptions):
         super().__post_init__()
         if (mode := self.speculate) not in _DRAFT_LENGTHS:
             raise OnwardError(f"--speculate takes auto, off or 1 to {MAX_DRAFTS}, not {mode}")
+        if (parser := self.tool_call_parser) not in (None, *TOOL_FORMATS):
+            raise OnwardError(f"--tool-call-parser takes {', '.join(TOOL_FORMATS)}, not {parser}")
         if self.draft_model and mode == "off":
             raise OnwardError("--draft-model has no use with --speculate off")
 

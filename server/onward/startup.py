@@ -3,7 +3,7 @@
 import asyncio
 import math
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, closing
 from dataclasses import dataclass
 
 from onward.engine import Engine
@@ -46,7 +46,9 @@ async def start_model(
             # The worker's account of the same fault says more, such as that the model is unknown.
             await _loaded(engine, task, VERDICT_SECONDS)
             raise
-        yield Running(ServedModel(options.name, engine, tokenizer), task)
+        model = ServedModel(options.name, engine, tokenizer, options.tool_call_parser)
+        with closing(model.grammars):
+            yield Running(model, task)
     finally:
         task.cancel()
         await asyncio.wait([task])

@@ -25,7 +25,7 @@ JsonOrText = Annotated[Json, BeforeValidator(_parse_text, json_schema_input_type
 class JsonSchema(Schema):
     harmless = frozenset({"name", "description", "strict"})
 
-    definition: Json = Field(_ANY_OBJECT, alias="schema")
+    definition: Json = Field(default=_ANY_OBJECT, alias="schema")
 
 
 class ResponseFormat(Schema):
@@ -45,7 +45,7 @@ class StructuredOutputs(Schema):
         "disable_additional_properties": [False],
     }
 
-    definition: JsonOrText | None = Field(None, alias="json")
+    definition: JsonOrText | None = Field(default=None, alias="json")
     json_object: bool = False
     regex: str | None = None
     choice: Choices | None = None

@@ -71,8 +71,8 @@ def _as_enforced(function: Function, required: bool) -> Function:
     if not (function.strict or required):
         return replace(function, parameters={"type": "object", "additionalProperties": True})
     schema = {"type": "object"} | function.parameters
-    if schema.keys() <= {"type", *ANNOTATIONS}:
-        schema["properties"] = {}  # It takes no arguments.
+    if {keyword for keyword in schema if schema[keyword]} <= {"type", *ANNOTATIONS}:
+        schema.setdefault("additionalProperties", False)  # It takes no arguments.
     return replace(function, parameters=_endable(schema, f"function {function.name}", "tools"))
 
 

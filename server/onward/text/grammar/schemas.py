@@ -62,8 +62,8 @@ def closed(schema: dict[str, Any]) -> dict[str, Any]:
     parts = list(_subschemas(schema))
     if not any(map(_merges, parts)):
         for part in parts:
-            listed = "properties" in part and {*part.get("required", ())} <= {*part["properties"]}
-            if listed and "minProperties" not in part:
+            listed = set(part.get("properties", ()))
+            if listed and listed >= set(part.get("required", ())) and "minProperties" not in part:
                 part.setdefault("additionalProperties", False)
     return schema
 
