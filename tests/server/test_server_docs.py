@@ -1,10 +1,12 @@
-"""docs/server.md says what the server does."""
+"""The docs say what the server does."""
 
 import re
 import subprocess
 
 import pytest
 
+from onward.bodies.logits import LogitsRequest
+from onward.bodies.requests import ChatRequest, CompletionRequest, TokenizeTextRequest
 from tests.checkpoints import SMOL_360M
 from tests.doc_examples import ROOT, examples, run_example
 from tests.launch import ONWARD
@@ -12,7 +14,7 @@ from tests.launch import ONWARD
 PAGE = "docs/server.md"
 EXAMPLES = [
     (code, language)
-    for page in (PAGE, "README.md")
+    for page in (PAGE, "docs/api.md", "README.md")
     for language in ("python", "bash")
     for code in examples(page, language)
 ]
@@ -22,6 +24,13 @@ EXAMPLES = [
 def test_example(server, code, language):
     here = {"http://127.0.0.1:8000": server.url, SMOL_360M: server.model}
     assert "Paris" in run_example(code, language, here)
+
+
+def test_request_fields_are_listed():
+    pages = "".join(path.read_text() for path in (ROOT / "docs").glob("*.md"))
+    kinds = (ChatRequest, CompletionRequest, LogitsRequest, TokenizeTextRequest)
+    fields = {name for kind in kinds for name in kind.model_fields}
+    assert {name for name in fields if not re.search(f'`"?{name}\\b', pages)} == set()
 
 
 def test_flags_and_metrics_are_listed(server):

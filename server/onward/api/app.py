@@ -8,6 +8,7 @@ from starlette.requests import ClientDisconnect
 
 from onward.api.completions import complete_chat, complete_text
 from onward.api.logits import compute_logits
+from onward.api.openapi import describe_api
 from onward.api.probes import PROBES
 from onward.api.reading import served_model
 from onward.api.responses import error_response, json_response
@@ -30,6 +31,7 @@ def create_app(model: ServedModel) -> FastAPI:
     app.add_route("/detokenize", detokenize, ["POST"])
     app.add_route("/v1/models", _list_models)
     app.add_route("/v1/models/{name:path}", _show_model)
+    app.add_route("/openapi.json", _show_api)
     for path, probe in PROBES.items():
         app.add_route(path, probe)
     for kind in (OnwardError, HTTPException, ClientDisconnect, Exception):
@@ -43,6 +45,10 @@ async def _list_models(request: Request) -> Response:
 
 async def _show_model(request: Request) -> Response:
     return json_response(_describe(served_model(request, request.path_params["name"])))
+
+
+async def _show_api(request: Request) -> Response:
+    return json_response(describe_api(served_model(request).name))
 
 
 async def _handle_error(_: Request, error: Exception) -> Response:

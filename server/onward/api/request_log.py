@@ -12,7 +12,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from onward.api.probes import PROBES
 from onward.generation import Usage
 
-_SAFE_ID = re.compile(r"[\w.:/+=-]{1,128}", re.ASCII)
+_SAFE_TO_LOG = re.compile(r"[\w.:/+=-]{1,128}", re.ASCII)
 _LINE = (
     "request id=%s path=%s outcome=%s"
     " prompt_tokens=%d cached_tokens=%d completion_tokens=%d seconds=%.3f"
@@ -36,7 +36,7 @@ class RequestLog:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         given = Headers(scope=scope).get("x-request-id", "")
-        request_id = given if _SAFE_ID.fullmatch(given) else uuid.uuid4().hex
+        request_id = given if _SAFE_TO_LOG.fullmatch(given) else uuid.uuid4().hex
         record, started = Record(), time.monotonic()
         scope["state"] = {**scope.get("state", {}), "record": record}
 
@@ -50,8 +50,7 @@ class RequestLog:
             await self._app(scope, receive, label_and_send)
         finally:
             if scope["path"] not in PROBES:
-                # The route's own path, since an unknown one is the client's text.
-                path = getattr(scope.get("route"), "path", "unknown")
+                path = scope["path"] if _SAFE_TO_LOG.fullmatch(scope["path"]) else "-"
                 usage, seconds = record.usage, time.monotonic() - started
                 counts = (usage.prompt_tokens, usage.cached_tokens, usage.completion_tokens)
                 _log.info(_LINE, request_id, path, record.status, *counts, seconds)

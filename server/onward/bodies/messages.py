@@ -55,7 +55,7 @@ class Message(Schema):
     reasoning: str | None = None
     reasoning_content: str | None = None
 
-    @field_validator("content", mode="before")
+    @field_validator("content", mode="before", json_schema_input_type=str | list[TextPart] | None)
     @classmethod
     def _list_parts(cls, content: Any) -> Any:
         if not isinstance(content, str | list):

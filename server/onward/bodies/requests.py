@@ -90,7 +90,7 @@ class GenerationRequest(QueuedRequest, ConstrainedRequest):
     frequency_penalty: float = Field(0.0, ge=-2, le=2)
     repetition_penalty: float | None = Field(None, ge=0.01, le=100)
     repeat_penalty: float | None = Field(None, ge=0.01, le=100)
-    logit_bias: dict[TokenKey, Bias] = Field({})
+    logit_bias: dict[TokenKey, Bias] = Field({}, json_schema_extra={"additionalProperties": False})
 
     stop: Items[Stop] = Field([], max_length=MAX_STOPS)
     stop_token_ids: Items[int] = Field([], max_length=MAX_STOPS)

@@ -16,8 +16,16 @@ Items = Annotated[list[Item], Field(fail_fast=True)]
 """A list of a million wrong items gets one error."""
 
 
+def _publish_screening(schema: Json, kind: type["Schema"]) -> None:
+    screened: Json = {name: {} for name in sorted(kind.harmless)}
+    screened |= {name: {"enum": values} for name, values in kind.neutral.items()}
+    schema.update(properties=screened | schema["properties"], additionalProperties=False)
+
+
 class Schema(BaseModel):
-    model_config = ConfigDict(strict=True, allow_inf_nan=False)
+    model_config = ConfigDict(
+        strict=True, allow_inf_nan=False, json_schema_extra=_publish_screening
+    )
 
     harmless: ClassVar[frozenset[str]] = frozenset()
     """Fields that cannot affect the answer."""
