@@ -79,4 +79,5 @@ def progress(ids: list[int], rows: list[int], finish: bytearray, output: Forward
 def _run_again(sequence: Sequence, position: int, later: Iterable[Batch]) -> None:
     sequence.computed = sequence.next_row = position
     for batch in later:
-        batch.void.add(sequence)
+        if sequence in batch.sequences:
+            batch.void.add(sequence)

@@ -5,7 +5,8 @@ import pytest
 from hypothesis import given
 
 from onward_protocol.errors import ProtocolError
-from onward_protocol.forward import AttentionInput, BatchMeta, ForwardInput, ForwardType
+from onward_protocol.forward import AttentionInput, BatchMeta, ForwardInput, ForwardType, Selection
+from onward_protocol.guidance import Guidance, GuideStart, Rules
 from onward_protocol.validation import validate
 from tests.protocol.messages import (
     LIMITS,
@@ -16,6 +17,11 @@ from tests.protocol.messages import (
     prompt_batches,
     seeded,
 )
+
+
+def guided(sequence=0, prefix=(1, 2, 3), **rules):
+    return Guidance(ints([0]), (GuideStart(sequence, Rules(3, **rules), ints(prefix)),))
+
 
 FAULTS = [
     ("token_ids", [11, 12, 100, 1], "token_ids holds 100"),
@@ -53,6 +59,16 @@ FAULTS = [
     ("block_copy.destinations", [5, 40], "destinations holds 40"),
     ("block_copy.destinations", [5, 5], "repeats"),
     ("block_copy.destinations", [5, 9], "overlaps"),
+    ("guidance", Guidance(ints([1, 0])), "must rise"),
+    ("guidance", Guidance(ints([2])), "guidance.sequences holds 2"),
+    ("guidance", guided(sequence=2), "starts sequence 2"),
+    ("guidance", guided(prefix=[1, 2]), "prefix_ids has 2 entries"),
+    ("guidance", guided(min_tokens=-1), "min_tokens holds -1"),
+    ("guidance", guided(presence_penalty=np.nan), "penalty holds nan"),
+    ("guidance", guided(repetition_penalty=0.0), "repetition_penalty holds 0"),
+    ("guidance", guided(stop_tokens=ints([100])), "stop_tokens holds 100"),
+    ("guidance", guided(bias_tokens=ints([1])), "biases has 0 entries"),
+    ("selection", Selection(ints([0] * 3), ints([[]] * 3)), "logits-only"),
 ]
 TIGHTEST = {"max_model_len": 8, "max_num_batched_tokens": 4, "max_logit_rows": 3, "num_blocks": 11}
 

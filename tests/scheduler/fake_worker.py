@@ -5,7 +5,7 @@ import zlib
 import numpy as np
 
 from onward_protocol.control import WorkerInfo
-from onward_protocol.forward import NOT_FINITE, PENDING, SAMPLE, ForwardOutput, Logprobs
+from onward_protocol.forward import DEFERRED, NOT_FINITE, PENDING, SAMPLE, ForwardOutput, Logprobs
 from onward_protocol.requests import Finish, Progress, SamplingParams, Submit
 from onward_protocol.validation import validate
 
@@ -108,6 +108,7 @@ class FakeWorker:
         self.info = info
         self.cache = np.full((info.num_blocks, info.block_size), None, object)
         self.sampled = {}
+        self.defers = lambda: False
 
     def run(self, batch):
         validate(batch, self.info)
@@ -130,8 +131,9 @@ class FakeWorker:
         tokens = batch.sampling.targets.copy()
         for row, (index, context) in enumerate(rows):
             if tokens[row] == SAMPLE:
-                tokens[row] = sample(context, int(batch.sampling.seed[index]))
-                self.sampled[batch.sampling.slots[index]] = int(tokens[row])
+                drawn = sample(context, int(batch.sampling.seed[index]))
+                tokens[row] = DEFERRED if self.defers() else drawn
+                self.sampled[batch.sampling.slots[index]] = max(int(tokens[row]), 0)
             if context[-1] == POISON:
                 tokens[row] = NOT_FINITE
         none = np.zeros((len(rows), 0))
@@ -146,7 +148,7 @@ class FakeWorker:
             self.cache[self._place(batch, index, position)] = None
 
     def _write(self, batch):
-        contexts, written = [], set()
+        contexts, written = [], {}
         tokens = iter(zip(batch.token_ids.tolist(), batch.positions.tolist(), strict=True))
         for index, cached in enumerate(batch.attention.cached_lens):
             context = self.cache[self._place(batch, index, cached - 1)] if cached else ()
@@ -158,8 +160,7 @@ class FakeWorker:
                     token = self.sampled[batch.sampling.slots[index]]
                 context += (token,)
                 place = self._place(batch, index, position)
-                assert place not in written, "two sequences write one cache slot"
-                written.add(place)
+                assert written.setdefault(place, context) == context, "two writes disagree"
                 self.cache[place] = context
             contexts.append(context)
         return contexts

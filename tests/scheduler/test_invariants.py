@@ -1,8 +1,10 @@
 """Random traffic on a tiny cache: no block is lost or shared wrongly, and no answer changes."""
 
+import random
 from collections import Counter
+from dataclasses import replace
 
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
@@ -25,11 +27,14 @@ class Traffic(RuleBasedStateMachine):
         max_logit_rows=st.sampled_from([32, 1, 3]),
         max_drafts=st.sampled_from([0, 1, 4]),
         prefix_caching=st.sampled_from([True, True, True, False]),
+        deferred_share=st.sampled_from([0, 0, 0.3]),
     )
-    def start(self, extra_blocks, prefix_caching, **sizes):
+    def start(self, extra_blocks, prefix_caching, deferred_share, **sizes):
         num_blocks = 1 + -(-CONTEXT // sizes["block_size"]) + extra_blocks
         self.info = limits(max_model_len=CONTEXT, num_blocks=num_blocks, **sizes)
         self.rig = Rig(self.info, prefix_caching)
+        luck = random.Random(0)
+        self.rig.worker.defers = lambda: luck.random() < deferred_share
         self.requests, self.texts = [], [[]]
 
     @rule(rng=st.randoms(use_true_random=True), count=st.integers(1, 4))
@@ -49,6 +54,7 @@ class Traffic(RuleBasedStateMachine):
                 request = generate(len(self.requests), prompt, max_tokens, first_row, **options)
                 rows, _ = undisturbed(request)
                 self.texts.append(prompt[: first_row + 1] + [token for token, _ in rows])
+            request = replace(request, tenant=rng.choice("aab"), priority=rng.choice([0, 0, -1]))
             self.requests.append(request)
             self.rig.submit(request)
 
@@ -92,7 +98,9 @@ class Traffic(RuleBasedStateMachine):
         assert pool.used == len(users)
         assert all(block.users == users[block] for block in known)
         for sequence in sequences:
-            assert all(users[block] == 1 for block in sequence.blocks[sequence.computed // size :])
+            # A deferred row writes the same values again, perhaps to a block that is shared.
+            unwritten = max(sequence.computed, sequence.published) // size
+            assert all(users[block] == 1 for block in sequence.blocks[unwritten:])
         roots = list(self.rig.scheduler.memory.roots.by_scope.values())
         cached = [block for root in roots for block in descendants(root)]
         assert set(cached) == {block for block in known if block.parent is not None}
@@ -136,6 +144,7 @@ TestTraffic.settings = settings(
     max_examples=900,
     stateful_step_count=40,
     derandomize=True,
+    phases=[Phase.generate],  # Shrinking a failure would take longer than the whole suite.
     deadline=None,
     suppress_health_check=[HealthCheck.too_slow],
 )

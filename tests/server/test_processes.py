@@ -8,8 +8,7 @@ import socket
 import subprocess
 import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 import httpx
@@ -114,35 +113,21 @@ def test_sigkill_while_loading_and_while_serving(tiny_model):
         kill_and_check(server)
 
 
-@pytest.mark.parametrize(
-    ("victim", "number", "cause"),
-    [
-        ("onward-worker-0", signal.SIGKILL, "the worker was ended by signal 9"),
-        ("onward-scheduler", signal.SIGKILL, "the scheduler was ended by signal 9"),
-        (None, signal.SIGINT, "shutting down"),
-        (None, signal.SIGTERM, "shutting down"),
-    ],
-)
-def test_open_requests_get_an_error_when_serving_ends(tiny_model, victim, number, cause):
-    with Server(tiny_model) as server, ThreadPoolExecutor() as pool:
+@pytest.mark.parametrize(("number", "seconds"), [(signal.SIGINT, 0), (signal.SIGTERM, 600)])
+def test_draining_ends_at_its_deadline_or_with_the_last_request(tiny_model, number, seconds):
+    with Server(tiny_model, "--drain-seconds", seconds) as server:
         children, folder = titled_children(server), socket_folder(server)
-        children["onward-worker-0"].suspend()  # So that neither request can finish first.
-        whole = pool.submit(server.complete, "Hello")
-        stream = server.complete("Hello", stream=True)
-        wait_for(lambda: server.metric("vllm:prompt_tokens_total") == 2)
-        children.get(victim, server.process).send_signal(number)
-        with pytest.raises(openai.APIError, match=cause):
-            list(stream)
-        with pytest.raises(openai.InternalServerError, match=cause):
-            whole.result()
-        assert server.process.wait(60) == (1 if victim else 0)
-        assert (cause if victim else "serving") in server.output().splitlines()[-1]
+        stream = server.complete("Hello", stream=True, **ENDLESS | {"max_tokens": 1500})
+        server.process.send_signal(number)
+        with nullcontext() if seconds else pytest.raises(openai.APIError, match="shutting down"):
+            assert list(stream)[-1].choices[0].finish_reason == "length"
+        assert server.process.wait(60) == 0
         assert all(map(is_gone, children.values()))
         assert not folder.exists()
 
 
 def test_stalled_clients_do_not_spoil_the_exit(tiny_model):
-    with Server(tiny_model) as server:
+    with Server(tiny_model, "--drain-seconds", 0.1) as server:
         url, request = httpx.URL(server.url), {"prompt": [5] * 500, "all_positions": True}
         with (
             socket.create_connection((url.host, url.port)) as writer,
@@ -153,7 +138,7 @@ def test_stalled_clients_do_not_spoil_the_exit(tiny_model):
             assert server.http.get("/health").is_success
             server.process.terminate()
             assert server.process.wait(60) == 0
-        assert "serving" in server.output().splitlines()[-1]
+        assert "Traceback" not in server.output()
 
 
 def test_a_bad_template_does_not_wait_for_the_model(tiny_model):
@@ -190,6 +175,17 @@ def test_an_unsupported_model(tmp_path):
 
 def test_too_little_memory(tiny_model):
     assert "memory" in failure(tiny_model, "--kv-cache-memory-bytes", 2**50)
+
+
+def test_a_models_own_code_is_never_run(tiny_model, tmp_path):
+    folder, mark = shutil.copytree(tiny_model, tmp_path / "model"), tmp_path / "ran"
+    (folder / "custom.py").write_text(f"open({str(mark)!r}, 'w')")
+    classes = {"AutoConfig": "custom.Config", "AutoTokenizer": [None, "custom.Tokenizer"]}
+    for file in (folder / "config.json", folder / "tokenizer_config.json"):
+        file.write_text(json.dumps(json.loads(file.read_text()) | {"auto_map": classes}))
+    with Server(folder) as server:
+        assert server.complete("Hello", max_tokens=1).usage.completion_tokens == 1
+    assert not mark.exists()
 
 
 def test_a_missing_tokenizer(tiny_model, tmp_path):

@@ -1,0 +1,104 @@
+"""API keys, tenants, a full queue and draining, on one server that ends with the last test."""
+
+import os
+import signal
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import pytest
+
+from tests.launch import ONWARD, Server, wait_for
+
+ENDLESS = {"max_tokens": 8000, "extra": {"ignore_eos": True}}
+HITS = "vllm:prefix_cache_hits_total"
+
+
+@pytest.fixture(scope="module")
+def guarded(tiny_model):
+    flags = "--tenant-header X-Team --max-num-seqs 1 --max-queued-requests 1 --drain-seconds 600"
+    environment = os.environ | {"ONWARD_API_KEY": "red blue"}
+    with Server(tiny_model, *flags.split(), "--speculate", "off", env=environment) as running:
+        running.client.api_key = "red"
+        yield running
+        assert "Traceback" not in running.output()
+
+
+def post(server, key, headers=(), **fields):
+    headers = [("Authorization", f"Bearer {key}"), *headers]
+    body = {"prompt": "Hello", "max_tokens": 1} | fields
+    return server.http.post("/v1/completions", json=body, headers=headers)
+
+
+@pytest.mark.parametrize("header", [None, "Bearer", "Bearer re", "Bearer red blue", "Basic red"])
+@pytest.mark.parametrize("path", ["/v1/models", "/v1/completions", "/tokenize", "/health/../x"])
+def test_all_but_probes_need_a_key(guarded, header, path):
+    reply = guarded.http.post(path, json={}, headers={"Authorization": header} if header else {})
+    assert reply.status_code == 401
+    assert "API key" in reply.json()["error"]["message"]
+
+
+def test_every_key_works_and_probes_need_none(guarded):
+    assert [post(guarded, key).status_code for key in ("red", "blue")] == [200, 200]
+    assert guarded.http.get("/v1/models", headers={"Authorization": b"Bearer \xff"}).is_error
+    assert all(guarded.http.get(p).is_success for p in ("/health", "/health/live", "/metrics"))
+    assert guarded.metric("onward:http_responses_total", status="401") > 0
+    assert post(guarded, "red", [("Origin", "http://localhost")]).status_code == 403
+    assert post(guarded, "red", [("X-Team", "x" * 257)]).status_code == 400
+
+
+def test_tenants_never_share_a_cached_prefix(guarded):
+    def hits(key, *teams):
+        before = guarded.metric(HITS)
+        post(guarded, key, [("X-Team", t) for t in teams], prompt=[7] * 100).raise_for_status()
+        wait_for(lambda: not guarded.metric("vllm:num_requests_running"))
+        return guarded.metric(HITS) - before
+
+    callers = [("red",), ("blue",), ("red", "a"), ("red", "b"), ("blue", "a"), ("red", "a", "b")]
+    assert [hits(*caller) for caller in callers] == [0] * len(callers)
+    assert [hits(*caller) for caller in callers] == [99] * len(callers)
+
+
+def test_a_full_queue_answers_429_and_stays_healthy(guarded):
+    with (
+        guarded.complete("Hello", stream=True, **ENDLESS),
+        guarded.complete("Hello", stream=True, **ENDLESS),
+    ):
+        for stream in (False, True):
+            reply = post(guarded, "red", stream=stream)
+            assert reply.status_code == 429
+            assert int(reply.headers["retry-after"]) >= 1
+        assert guarded.http.get("/health").is_success
+        assert post(guarded, "blue", timeout=0.01).status_code == 408
+    wait_for(lambda: post(guarded, "red").is_success)
+
+
+def test_a_signal_drains_and_a_second_stops_at_once(guarded):
+    short = guarded.complete("Hello", stream=True, **ENDLESS | {"max_tokens": 1500})
+    with ThreadPoolExecutor() as pool:
+        endless = pool.submit(guarded.complete, "Hello", **ENDLESS)
+        wait_for(lambda: guarded.metric("vllm:num_requests_waiting") == 1)
+        guarded.process.send_signal(signal.SIGTERM)
+        wait_for(lambda: "draining" in guarded.http.get("/health").text)
+        assert post(guarded, "blue").status_code == 503
+        assert guarded.http.get("/health/live").is_success
+        assert list(short)[-1].choices[0].finish_reason == "length"
+        guarded.process.send_signal(signal.SIGINT)
+        with pytest.raises(openai.InternalServerError, match="shutting down"):
+            endless.result()
+    assert guarded.process.wait(60) == 0
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--host", "0.0.0.0"], "--no-auth"),
+        (["--host", ""], "--no-auth"),
+        (["--api-key", " "], "empty"),
+        (["--api-key", "k", "--no-auth"], "contradicts"),
+    ],
+)
+def test_an_unsafe_start_is_refused(flags, cause):
+    result = subprocess.run([ONWARD, "serve", "any", *flags], capture_output=True, text=True)
+    assert result.returncode == 1
+    assert cause in result.stderr

@@ -1,0 +1,151 @@
+"""Sessions over the real scheduler and a fake worker, through any order of crashes and pauses."""
+
+import asyncio
+import random
+from contextlib import ExitStack
+
+import pytest
+
+from onward import session as sessions
+from onward.engine import Engine
+from onward.errors import DeadlineError, OverloadedError
+from onward.replica import ReplicaLost
+from onward.ticket import Caller, Job
+from onward_protocol.errors import WorkerError
+from onward_protocol.requests import Cancel
+from onward_scheduler.policy import Scheduler
+from tests.scheduler.fake_worker import FakeWorker, generate, limits, logits, undisturbed
+
+LIMITS = limits(max_num_seqs=4, max_num_batched_tokens=8)
+LETHAL = 4
+
+
+class World:
+    """Plays the supervisor and the replica. A batch that holds LETHAL crashes it."""
+
+    def __init__(self, max_queued=100):
+        self.engine, self.crashes = Engine(None, "fake", True, max_queued), 0
+        self.start()
+
+    def start(self):
+        self.scheduler, self.worker = Scheduler(LIMITS), FakeWorker(LIMITS)
+        self.engine.on_ready(self, LIMITS)
+
+    def crash(self):
+        self.crashes += 1
+        self.engine.on_loss(ReplicaLost("crashed"))
+        self.start()
+
+    def send(self, message):
+        if isinstance(message, Cancel):
+            self.scheduler.cancel(message.request_id)
+        else:
+            assert not self.scheduler.submit(message)
+
+    def step(self):
+        if batch := self.scheduler.schedule():
+            if admitted := self.scheduler.in_flight[-1].admissions():
+                self.engine.on_message(admitted)
+            if LETHAL in batch.token_ids:
+                return self.crash()
+            for report in self.scheduler.complete(self.worker.run(batch)):
+                self.engine.on_message(report)
+        return None
+
+
+def job_of(request):
+    return Job(request.prompt.tolist(), request.first_row, request.sampling)
+
+
+async def read(world, request, rng):
+    """As `undisturbed` gives it. The reader dawdles now and then."""
+    rows = []
+    with world.engine.session(Caller(tenant=rng.choice("ab"))) as session:
+        session.submit(job_of(request))
+        while True:
+            for _ in range(rng.choice([0, 0, 12])):
+                await asyncio.sleep(0)
+            for _, output, span, finish in await session.receive():
+                if output.tokens is None:
+                    rows += [(None, output.logits[row, 0]) for row in span]
+                else:
+                    rows += [(output.tokens[row], output.logprobs.chosen[row]) for row in span]
+                if finish:
+                    return rows, finish
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_no_row_is_lost_or_repeated_and_only_the_culprit_is_blamed(seed, monkeypatch):
+    monkeypatch.setattr(sessions, "_MOST_UNREAD_STEPS", 3)
+    rng = random.Random(seed)
+    prompts = [rng.choices([0, 1, 2], k=rng.randint(2, 20)) for _ in range(9)]
+    requests = [logits(0, prompts[0], 1), generate(0, prompts[1], 9, first_row=0)]
+    requests += [generate(0, p, 30, stop_token_ids=rng.choice([(), (2,)])) for p in prompts[2:]]
+    culprits = [generate(0, [*prompts[n], LETHAL], 5) for n in range(seed % 3)]
+
+    async def main():
+        world, everyone = World(), rng.sample(requests + culprits, len(requests + culprits))
+        tasks = {id(r): asyncio.create_task(read(world, r, rng)) for r in everyone}
+        calm = 0
+        while not all(task.done() for task in tasks.values()):
+            await asyncio.sleep(0)
+            world.step()
+            # Crashes so frequent that a lone request gets nowhere would rightly be blamed on it.
+            if (calm := calm + 1) > 12 and rng.random() < 0.2:
+                world.crash()
+                calm = 0
+        assert [tasks[id(r)].result() for r in requests] == list(map(undisturbed, requests))
+        assert all(isinstance(tasks[id(r)].exception(), WorkerError) for r in culprits)
+        assert not world.scheduler.sequences
+        assert not world.engine.is_busy()
+
+    asyncio.run(asyncio.wait_for(main(), 60))
+
+
+def test_a_reader_that_stops_gives_up_its_slot_and_holds_a_bounded_backlog(monkeypatch):
+    monkeypatch.setattr(sessions, "_MOST_UNREAD_STEPS", 10)
+
+    async def main():
+        world = World()
+        with world.engine.session(Caller()) as session:
+            session.submit(job_of(generate(0, [1], 200)))
+            for _ in range(100):
+                world.step()
+            assert not world.scheduler.sequences
+            assert len(await session.receive()) == 11
+
+    asyncio.run(main())
+
+
+def test_a_deadline_cancels_the_work():
+    async def main():
+        world = World()
+        with world.engine.session(Caller(timeout=0.001)) as session:
+            session.submit(job_of(generate(0, [1], 200)))
+            with pytest.raises(DeadlineError):
+                await session.receive()
+            assert not world.scheduler.sequences
+
+    asyncio.run(main())
+
+
+def test_a_full_queue_refuses_the_flood_but_not_a_light_tenant():
+    async def main():
+        world = World(max_queued=6)
+        with ExitStack() as stack:
+
+            def fill(tenant, most):
+                for count in range(most):
+                    try:
+                        session = stack.enter_context(world.engine.session(Caller(tenant)))
+                    except OverloadedError:
+                        return count
+                    session.submit(job_of(generate(0, [1], 9)))
+                return most
+
+            assert fill("flood", 99) == 10
+            assert fill("light", 99) == 5
+            assert sum(fill(f"one of many {n}", 1) for n in range(99)) == 5
+        world.engine.check_room("flood")
+
+    asyncio.run(main())
