@@ -9,6 +9,8 @@ from dataclasses import replace
 import jsonschema
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from llguidance import LLMatcher, LLTokenizer
 from tokenizers import AddedToken, Tokenizer
 
@@ -16,7 +18,7 @@ from onward.errors import RequestError
 from onward.text.answer.form import AnswerForm, Constraint, ToolUse, check_size
 from onward.text.answer.formats import TOOL_FORMATS
 from onward.text.answer.tool_format import Function
-from onward.text.grammar.checker import checked_grammar
+from onward.text.grammar.checker import checked_grammar, verdict
 from onward.text.grammar.compiler import GrammarCompiler
 from onward_protocol.model_files import ModelFiles
 from tests.checkpoints import SMOL_135M
@@ -45,12 +47,12 @@ class Vocabulary:
     def accepts(self, form, text):
         """A marker must mean the same as one token and spelled out."""
         matcher = self.matcher(form)
-        [verdict] = {
+        [accepted] = {
             (copy := matcher.deep_copy()).consume_tokens(tokenizer.encode(text).ids)
             and copy.is_accepting()
             for tokenizer in (self.plain, self.marked)
         }
-        return verdict
+        return accepted
 
     def wander(self, matcher, seed):
         """Any text that the grammar allows, with a liking for tokens that move it along."""
@@ -183,6 +185,35 @@ def test_refusals_name_their_cause_and_harm_no_other_grammar():
         assert isinstance(error, RequestError), (cause, error)
         assert re.search(cause, str(error))
         assert error.param == "field"
+
+
+KEYWORDS = (
+    "type properties required items enum const $ref $defs $id allOf anyOf oneOf city minItems"
+)
+
+
+def schemas_of(values):
+    return st.dictionaries(st.sampled_from(KEYWORDS.split()), values, max_size=3)
+
+
+VALUES = st.recursive(
+    st.sampled_from(
+        [None, True, 0, 2, "", "#", "#/$defs/city", "city", "object", "array", "string"]
+    ),
+    lambda inner: st.lists(inner, max_size=2) | schemas_of(inner),
+    max_leaves=8,
+)
+
+
+@settings(max_examples=100, derandomize=True, deadline=None)
+@given(schema=schemas_of(VALUES), name=st.sampled_from(FORMATS), strict=st.booleans())
+def test_a_malformed_schema_gets_a_verdict_and_cannot_break_the_parser(schema, name, strict):
+    for parameters in (schema, schema | {"properties": {"city": schema}}):
+        form = calling(name, [Function("f", parameters, strict)])
+        for each in (form, constrained("json", parameters)):
+            assert verdict(json.dumps(each, default=vars)).keys() & {"grammar", "message"}
+        [(_, arguments)] = parse(form, TOOL_FORMATS[name].write("f", {"city": "Paris"}))[2]
+        assert json.loads(arguments) == {"city": "Paris"}
 
 
 def test_limits_of_size_and_nesting():

@@ -76,7 +76,7 @@ def _read_form(fields: dict[str, Any]) -> AnswerForm:
     return AnswerForm(**fields)
 
 
-def _verdict(line: str) -> dict[str, str | None]:
+def verdict(line: str) -> dict[str, str | None]:
     try:
         return {"grammar": checked_grammar(_read_form(json.loads(line)))}
     except RequestError as error:
@@ -93,4 +93,4 @@ if __name__ == "__main__":
     for line in sys.stdin:
         # The signal ends the process. It counts CPU time, so load cannot change a verdict.
         signal.setitimer(signal.ITIMER_PROF, MAX_SECONDS)
-        print(json.dumps(_verdict(line)), flush=True)
+        print(json.dumps(verdict(line)), flush=True)
