@@ -12,7 +12,9 @@ from typing import Any
 import typer
 
 from onward.bench.command import bench
+from onward.commands.batch import batch
 from onward.commands.serve import serve
+from onward.commands.talk import chat, generate
 from onward.commands.worker import doctor, worker
 from onward_protocol import process
 from onward_protocol.errors import OnwardError
@@ -43,7 +45,7 @@ app = typer.Typer(
     rich_markup_mode=None,  # Its tables cut long flag names short.
     pretty_exceptions_enable=False,
 )
-for _command in (serve, worker, doctor, bench):
+for _command in (serve, generate, chat, batch, worker, doctor, bench):
     app.command()(_spread_groups(_command))
 
 

@@ -1,0 +1,138 @@
+"""`onward generate` and `onward chat`. Only replies go to stdout."""
+
+import logging
+import re
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
+from dataclasses import asdict, dataclass
+from typing import TYPE_CHECKING, Annotated, TextIO
+
+from typer import Argument, Option
+
+from onward.errors import ContextError, RequestError
+from onward.options import ModelOptions
+
+if TYPE_CHECKING:
+    from onward.offline.llm import Stream
+
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+_log = logging.getLogger("onward")
+
+System = Annotated[str | None, Option(help="A system prompt.")]
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """Named after a request's fields. None leaves the choice to the model's defaults."""
+
+    max_tokens: Annotated[int | None, Option(help="Most tokens in a reply.")] = None
+    temperature: Annotated[float | None, Option(help="0 is greedy.")] = None
+    top_k: Annotated[int | None, Option(help="0 is off.")] = None
+    top_p: Annotated[float | None, Option(help="1 is off.")] = None
+    min_p: Annotated[float | None, Option(help="0 is off.")] = None
+    seed: Annotated[int | None, Option(help="The same seed gives the same reply.")] = None
+    stop: Annotated[list[str] | None, Option(help="Text that ends a reply. Repeatable.")] = None
+    presence_penalty: Annotated[float | None, Option(help="0 is off.")] = None
+    frequency_penalty: Annotated[float | None, Option(help="0 is off.")] = None
+    repetition_penalty: Annotated[float | None, Option(help="1 is off.")] = None
+
+
+def generate(
+    system: System = None,
+    *,
+    sampling: Sampling,
+    options: ModelOptions,
+    prompt: Annotated[str, Argument(help="The user's message, or - to read it from stdin.")],
+) -> None:
+    """Print a model's reply to one message."""
+    if prompt == "-":
+        prompt = _read(sys.stdin.read)
+    if not prompt.strip():
+        raise RequestError("the prompt is empty")
+    with _conversation(options, sampling, system) as conversation:
+        conversation.say(prompt)
+
+
+def chat(system: System = None, *, sampling: Sampling, options: ModelOptions) -> None:
+    """Talk with a model."""
+    with _conversation(options, sampling, system) as conversation, suppress(EOFError):
+        if sys.stdin.isatty():
+            _interact(conversation)
+        while True:
+            conversation.handle(_read(input))
+
+
+class _Conversation:
+    def __init__(
+        self, answer: "Callable[[list[dict[str, str]]], Stream]", system: str | None
+    ) -> None:
+        self._answer = answer
+        self._opening = [] if system is None else [{"role": "system", "content": system}]
+        self._history = self._opening
+
+    def handle(self, line: str) -> None:
+        if line.strip() == "/clear":
+            self._history = self._opening
+        elif line.strip():
+            self.say(line)
+
+    def say(self, text: str) -> None:
+        """What was shown of a reply stays in the history, even if it was interrupted."""
+        messages, reply = [*self._history, {"role": "user", "content": text}], ""
+        with closing(self._answer(messages)) as parts:
+            try:
+                for part in parts:
+                    reply += part.text
+                    _show(part.reasoning, sys.stderr)
+                    _show(part.text, sys.stdout)
+            finally:
+                print(flush=True)
+                if reply:
+                    self._history = [*messages, {"role": "assistant", "content": reply}]
+        if part.finish_reason == "length":
+            _log.info("the reply reached its limit of tokens, or the end of the context")
+
+
+@contextmanager
+def _conversation(
+    options: ModelOptions, sampling: Sampling, system: str | None
+) -> Iterator[_Conversation]:
+    from onward.offline.llm import LLM
+    from onward.offline.requests import chat_request
+
+    fields = asdict(sampling)
+    chat_request("A bad flag need not wait for the model.", fields)
+    with LLM(**asdict(options)) as llm:
+        yield _Conversation(lambda messages: llm.stream_chat(messages, fields), system)
+
+
+def _interact(conversation: _Conversation) -> None:
+    import readline  # noqa: F401  Importing it gives `input` editing keys and history.
+
+    _log.info("Ctrl-C stops a reply, /clear forgets the conversation, and Ctrl-D leaves")
+    while True:
+        try:
+            conversation.handle(_read(lambda: input("> " if sys.stdout.isatty() else "")))
+        except ContextError as error:
+            _log.info("the context is full: %s. /clear starts a new conversation", error)
+        except RequestError as error:
+            _log.info("error: %s", error)
+        except KeyboardInterrupt:
+            print(file=sys.stderr)
+        except EOFError:
+            print(file=sys.stderr)
+            raise
+
+
+def _read(reader: Callable[[], str]) -> str:
+    try:
+        return reader().encode().decode("utf-8-sig")
+    except UnicodeError:  # The locale decides whether reading or encoding finds the fault.
+        raise RequestError("the input is not UTF-8 text") from None
+
+
+def _show(text: str, file: TextIO) -> None:
+    """A model's text must not drive the terminal."""
+    print(_CONTROLS.sub("", text) if file.isatty() else text, end="", file=file, flush=True)

@@ -1,0 +1,1 @@
+"""A model in use with no HTTP: the `LLM` class, and batch files."""

@@ -1,0 +1,90 @@
+"""A model on an event loop in a thread of its own, for callers that block."""
+
+import asyncio
+import threading
+from collections.abc import AsyncGenerator, Callable, Coroutine, Generator
+from concurrent.futures import CancelledError, Future
+from contextlib import AsyncExitStack, closing, suppress
+from typing import Any, TypeVar
+
+from onward.errors import UnavailableError
+from onward.offline.running import loaded_model
+from onward.options import ModelOptions
+
+_CLOSED = "this LLM is closed"
+
+Result = TypeVar("Result")
+Work = Callable[[], Coroutine[Any, Any, Result]]
+
+
+class Background:
+    """Any thread may use it. The constructor returns once the model has loaded."""
+
+    def __init__(self, options: ModelOptions) -> None:
+        self._loop, self._cleanup = asyncio.new_event_loop(), AsyncExitStack()
+        self._closed, self._lock = False, threading.RLock()
+        # Python waits for any other kind of thread before it runs the finalizer that closes us.
+        self._thread = threading.Thread(target=self._run, name="onward", daemon=True)
+        self._thread.start()
+        try:
+            self.model = self.call(lambda: self._cleanup.enter_async_context(loaded_model(options)))
+        except BaseException:
+            self.close()
+            raise
+
+    def call(self, work: Work[Result]) -> Result:
+        """An exception in the caller's thread, such as Ctrl-C, cancels the work."""
+        future = self._submit(work)
+        try:
+            return future.result()
+        except CancelledError:
+            raise UnavailableError(_CLOSED) from None
+        finally:
+            future.cancel()
+
+    def iterate(self, batches: AsyncGenerator[list[Result]]) -> Generator[Result, None, None]:
+        turn = asyncio.Lock()  # A cancelled step must unwind before the generator can close.
+
+        async def step() -> list[Result] | None:
+            async with turn:
+                return await anext(batches, None)
+
+        async def end() -> None:
+            async with turn:
+                await batches.aclose()
+
+        try:
+            while (batch := self.call(step)) is not None:
+                yield from batch
+        finally:
+            with suppress(UnavailableError):
+                self._submit(end)  # With no wait: the collector can get here on the loop's thread.
+
+    def close(self) -> None:
+        with self._lock:
+            if not self._closed:
+                self._closed = True
+                self._loop.call_soon_threadsafe(self._loop.stop)
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+
+    def _submit(self, work: Work[Result]) -> Future[Result]:
+        with self._lock:  # So that whatever is submitted reaches the loop before it stops.
+            if self._closed:
+                raise UnavailableError(_CLOSED)
+            if not self._thread.is_alive():
+                raise UnavailableError("an LLM cannot be used in a forked process")
+            return asyncio.run_coroutine_threadsafe(work(), self._loop)
+
+    def _run(self) -> None:
+        with closing(self._loop):
+            self._loop.run_forever()
+            self._loop.run_until_complete(self._shut_down())
+
+    async def _shut_down(self) -> None:
+        tasks = asyncio.all_tasks() - {asyncio.current_task()}
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        await self._cleanup.aclose()
+        await self._loop.shutdown_asyncgens()

@@ -1,0 +1,97 @@
+"""Answers a file of requests."""
+
+import asyncio
+import sqlite3
+import sys
+from contextlib import closing
+from pathlib import Path
+
+from tqdm import tqdm
+
+from onward.bench.stream import printable
+from onward.bodies.failure import Failure
+from onward.errors import UnavailableError
+from onward.offline.batch_input import Line, read_lines
+from onward.offline.batch_output import Results, open_results
+from onward.offline.batch_queue import BatchQueue
+from onward.offline.requests import reply_to
+from onward.offline.running import for_each, loaded_model
+from onward.options import ModelOptions
+from onward_protocol.errors import OnwardError
+
+_FAILURES_SHOWN = 20
+
+
+def run_batch(options: ModelOptions, source: Path, target: Path) -> None:
+    """Raises OnwardError, once the other lines are done, if any line has failed."""
+    try:
+        if source.exists() and target.exists() and source.samefile(target):
+            raise OnwardError(f"the output, {target}, is the input file")
+        with closing(BatchQueue()) as queue:
+            _fill(queue, source, options)
+            with open_results(target, queue.claim) as results:
+                failed = _Run(queue, results).finish(options)
+    except OSError as error:
+        raise OnwardError(f"cannot use {error.filename or target}: {error.strerror}") from None
+    except sqlite3.OperationalError as error:
+        raise OnwardError(f"cannot keep a temporary copy of {source}: {error}") from None
+    if failed:
+        raise OnwardError(f"{failed} of {queue.total} requests failed; {target} has every result")
+    _say(f"{target} has all {queue.total} answers")
+
+
+def _fill(queue: BatchQueue, source: Path, options: ModelOptions) -> None:
+    for line, fault in read_lines(source, options):
+        queue.add(line, fault)
+    if not queue.waiting:
+        first = next(queue.refusals(), None)
+        cause = f"; {_describe(*first)}" if first else ""
+        raise OnwardError(f"{source} holds no valid request{cause}")
+
+
+class _Run:
+    def __init__(self, queue: BatchQueue, results: Results) -> None:
+        self._queue, self._results, self._failed = queue, results, 0
+
+    def finish(self, options: ModelOptions) -> int:
+        """Returns how many lines failed."""
+        for line, failure in self._queue.refusals():
+            self._fail(line, failure)
+        if earlier := self._queue.total - self._queue.waiting - self._failed:
+            _say(f"keeping {earlier} answers from an earlier run")
+        if self._queue.waiting:
+            asyncio.run(self._answer_all(options))
+        return self._failed
+
+    async def _answer_all(self, options: ModelOptions) -> None:
+        async def answer(line: Line) -> None:
+            try:
+                reply = await reply_to(model, line.request())
+                self._results.add(line, await reply.whole())
+            except UnavailableError:
+                raise  # No later line could succeed.
+            except OnwardError as error:
+                self._fail(line, Failure.of(error))
+            bar.update()
+
+        total, interval = self._queue.total, 0.2 if sys.stderr.isatty() else 10
+        done = total - self._queue.waiting
+        async with loaded_model(options) as model:
+            with tqdm(total=total, initial=done, unit="request", mininterval=interval) as bar:
+                await for_each(model, self._queue.requests(), answer)
+
+    def _fail(self, line: Line, failure: Failure) -> None:
+        self._results.add_failure(line, failure)
+        self._failed += 1
+        if self._failed <= _FAILURES_SHOWN:
+            _say(_describe(line, failure))
+        elif self._failed == _FAILURES_SHOWN + 1:
+            _say("further failures are only in the output")
+
+
+def _describe(line: Line, failure: Failure) -> str:
+    return f"line {line.number}: {printable(failure.message)}"
+
+
+def _say(message: str) -> None:
+    tqdm.write(f"onward: {message}", sys.stderr)

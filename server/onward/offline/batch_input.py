@@ -1,0 +1,106 @@
+"""Reads a file in OpenAI's batch format, and checks all that can be checked with no model."""
+
+import hashlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple, TextIO
+
+from pydantic_core import from_json, to_json
+
+from onward.bodies.requests import ChatRequest, CompletionRequest
+from onward.bodies.schema import Json, Schema, validate
+from onward.errors import RequestError, UnknownModelError
+from onward.offline.requests import Request, whole_request
+from onward.options import ModelOptions
+from onward_protocol.errors import OnwardError
+
+MAX_LINE_CHARACTERS = 8 << 20
+ID_PREFIX = "batch_req_onward_"
+_KINDS: dict[str, type[Request]] = {
+    "/v1/chat/completions": ChatRequest,
+    "/v1/completions": CompletionRequest,
+}
+
+
+class _Envelope(Schema):
+    custom_id: str
+    method: str = "POST"
+    url: str
+    body: Json
+
+
+class Line(NamedTuple):
+    number: int
+    id: str
+    """A hash of the request and the model, by which a later run knows this line's result."""
+    custom_id: str | None
+    content: bytes
+
+    def request(self) -> Request:
+        """Raises RequestError."""
+        envelope = validate(_Envelope, _parse(self.content))
+        if envelope.method.upper() != "POST":
+            raise RequestError("method must be POST", "method")
+        if not (kind := _KINDS.get(envelope.url.strip().lower())):
+            raise RequestError(f"url must be {' or '.join(_KINDS)}", "url")
+        return whole_request(kind, envelope.body)
+
+
+def read_lines(path: Path, options: ModelOptions) -> Iterator[tuple[Line, RequestError | None]]:
+    """Each line that is not blank, with its fault if it has one."""
+    identity = _identity(options)
+    try:
+        with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
+            for number, text in enumerate(_texts(file), start=1):
+                if number == 1 and "\0" in text:
+                    raise OnwardError(f"{path} is UTF-16 or binary; save it as UTF-8 text")
+                if text.strip() or len(text) > MAX_LINE_CHARACTERS:
+                    yield _check(number, text, identity, options.name)
+    except OSError as error:
+        raise OnwardError(f"cannot read {path}: {error.strerror}") from None
+
+
+def _texts(file: TextIO) -> Iterator[str]:
+    """Of a line that is too long, only enough to show that."""
+    while text := file.readline(MAX_LINE_CHARACTERS + 1):
+        yield text.removesuffix("\n")
+        while text and not text.endswith("\n"):
+            text = file.readline(MAX_LINE_CHARACTERS)
+
+
+def _check(number: int, text: str, identity: bytes, name: str) -> tuple[Line, RequestError | None]:
+    # Files that were joined may each have begun with a BOM.
+    content = text.strip().removeprefix("\ufeff").encode(errors="surrogateescape")
+    digest = hashlib.sha256(identity + content).hexdigest()[:32]
+    line = Line(number, ID_PREFIX + digest, None, content)
+    try:
+        if len(text) > MAX_LINE_CHARACTERS:
+            raise RequestError(f"the line is longer than {MAX_LINE_CHARACTERS:,} characters")
+        if isinstance(custom_id := _parse(content).get("custom_id"), str):
+            line = line._replace(custom_id=custom_id)
+        if (asked := line.request().model) not in (None, name):
+            advice = f"to answer with {name} all the same, pass --served-model-name"
+            raise UnknownModelError(f"the request is for {asked!r:.100}; {advice}", "model")
+    except RequestError as fault:
+        return line, fault
+    return line, None
+
+
+def _parse(content: bytes) -> Json:
+    try:
+        fields: Any = from_json(content.decode(), allow_inf_nan=False)
+    except UnicodeError:
+        raise RequestError("the line is not UTF-8; save the file as UTF-8 text") from None
+    except ValueError as error:
+        cause = str(error).replace("line 1 ", "")
+        raise RequestError(f"the line is not a whole JSON object: {cause}") from None
+    if not isinstance(fields, dict):
+        raise RequestError("the line is JSON, but not an object")
+    return fields
+
+
+def _identity(options: ModelOptions) -> bytes:
+    """What decides the answers, as opposed to their speed."""
+    model = Path(options.model).resolve() if Path(options.model).is_dir() else options.model
+    weights = [options.revision, options.dtype, options.quantization, options.load_format]
+    return to_json([model, *weights, options.chat_template])

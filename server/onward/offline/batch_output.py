@@ -1,0 +1,101 @@
+"""A file of results in OpenAI's batch format, which a later run can carry on."""
+
+import fcntl
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from tempfile import mkstemp
+from typing import IO
+
+from pydantic_core import from_json, to_json
+
+from onward.bodies.failure import Failure
+from onward.offline.batch_input import ID_PREFIX, Line
+from onward_protocol.errors import OnwardError
+
+_OPENING = b'{"id":"' + ID_PREFIX.encode()
+
+
+class Results:
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+
+    def add(self, line: Line, body: bytes) -> None:
+        self._write(line, 200, body, None)
+
+    def add_failure(self, line: Line, failure: Failure) -> None:
+        body = failure.body()
+        code = failure.code or body["error"]["type"]
+        error = {"code": code, "message": failure.message, "line": line.number}
+        self._write(line, failure.status, to_json(body), error)
+
+    def _write(self, line: Line, status: int, body: bytes, error: object) -> None:
+        name, custom_id = to_json(line.id), to_json(line.custom_id)
+        response = b'{"status_code":%d,"request_id":%b,"body":%b}' % (status, name, body)
+        parts = (name, custom_id, response, to_json(error))
+        self._file.write(b'{"id":%b,"custom_id":%b,"response":%b,"error":%b}\n' % parts)
+        self._file.flush()
+
+
+@contextmanager
+def open_results(path: Path, claim: Callable[[str], bool]) -> Iterator[Results]:
+    """Keeps the answers that the file holds, and drops failures and a half-written last line.
+
+    `claim` is given each answer's id. Unless it accepts them all, the file is left as it was.
+    """
+    if path.exists() and not path.is_file():
+        raise OnwardError(f"cannot write {path}: it is not a regular file")
+    with ExitStack() as files:
+        file: IO[bytes] = _locked(files.enter_context(path.open("a+b")), path)
+        is_whole = True
+        for number, record in _records(file, path):
+            if (answered := _answered_id(record)) and not claim(answered):
+                raise _unrelated(path, number, "answers another request, or used another model")
+            is_whole &= bool(answered) and record.endswith(b"\n")
+        if not is_whole:
+            file = _replace_with_answers(file, path.resolve(), files)
+        yield Results(file)
+
+
+def _locked(file: IO[bytes], path: Path) -> IO[bytes]:
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise OnwardError(f"another run is writing {path}") from None
+    return file
+
+
+def _records(file: IO[bytes], path: Path) -> Iterator[tuple[int, bytes]]:
+    file.seek(0)
+    # The opening is read alone, because an unrelated file may be one enormous line.
+    for number, start in enumerate(iter(lambda: file.readline(len(_OPENING)), b""), start=1):
+        if start.strip() and not _OPENING.startswith(start):
+            raise _unrelated(path, number, "was not written by onward batch")
+        yield number, start if start.endswith(b"\n") else start + file.readline()
+
+
+def _answered_id(record: bytes) -> str | None:
+    with suppress(ValueError):
+        if not (fields := from_json(record)).get("error"):
+            return str(fields["id"])
+    return None
+
+
+def _replace_with_answers(old: IO[bytes], path: Path, files: ExitStack) -> IO[bytes]:
+    """The old file stays whole until the new one is."""
+    descriptor, name = mkstemp(dir=path.parent, prefix=".onward-")
+    files.callback(Path(name).unlink, missing_ok=True)
+    new = files.enter_context(os.fdopen(descriptor, "wb"))
+    answers = (record for _, record in _records(old, path) if _answered_id(record))
+    _locked(new, path).writelines(record.rstrip() + b"\n" for record in answers)
+    new.flush()
+    os.fsync(new)
+    shutil.copymode(path, name)
+    Path(name).replace(path)
+    return new
+
+
+def _unrelated(path: Path, number: int, reason: str) -> OnwardError:
+    return OnwardError(f"line {number} of {path} {reason}; choose another output, or remove it")

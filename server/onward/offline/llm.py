@@ -1,0 +1,155 @@
+"""The Python API."""
+
+import asyncio
+import os
+import weakref
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, Self
+
+from pydantic import TypeAdapter, ValidationError
+from tqdm import tqdm
+
+from onward.bodies.reply import Reply
+from onward.bodies.schema import Json
+from onward.errors import RequestError
+from onward.offline.background import Background
+from onward.offline.outputs import CompletionOutput, RequestOutput, streamed_outputs, whole_output
+from onward.offline.requests import (
+    Params,
+    Request,
+    as_json,
+    chat_request,
+    fields_for_each,
+    reply_to,
+    text_request,
+)
+from onward.offline.running import for_each
+from onward.options import ModelOptions
+from onward_protocol.errors import OnwardError
+
+Prompt = str | Sequence[int]
+Conversation = str | Sequence[Mapping[str, Any]]
+Stream = Generator[CompletionOutput, None, None]
+_Build = Callable[[Any, Json], Request]
+
+
+class LLM:
+    """A model, with its own scheduler and worker. Any thread may use it.
+
+    `options` are the model flags of `onward serve`, and `fields` those of its requests.
+    """
+
+    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
+        self._background = Background(_read_options(options | {"model": model}))
+        self._model = self._background.model
+        self._finalizer = weakref.finalize(self, self._background.close)
+
+    def generate(
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool = False,
+        **fields: Any,
+    ) -> list[RequestOutput]:
+        """Continues each text or list of token ids. Even one prompt gives a list."""
+        each = _one_or_many(as_json(prompts, "prompts"), part=int)
+        return self._run(text_request, each, sampling_params, fields, use_tqdm)
+
+    def chat(
+        self,
+        messages: Conversation | Iterable[Conversation],
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool = False,
+        **fields: Any,
+    ) -> list[RequestOutput]:
+        """Answers each conversation. A string stands for one message from the user."""
+        each = _one_or_many(as_json(messages, "messages"), part=dict)
+        return self._run(chat_request, each, sampling_params, fields, use_tqdm)
+
+    def stream(self, prompt: Prompt, sampling_params: Params = None, **fields: Any) -> Stream:
+        """`generate` for one prompt, in parts. Closing or dropping the stream cancels it."""
+        return self._stream(text_request, as_json(prompt, "prompt"), sampling_params, fields)
+
+    def stream_chat(
+        self, messages: Conversation, sampling_params: Params = None, **fields: Any
+    ) -> Stream:
+        """`chat` for one conversation, in parts."""
+        return self._stream(chat_request, as_json(messages, "messages"), sampling_params, fields)
+
+    def close(self) -> None:
+        """Ends the processes. Calls that are still running raise an error."""
+        self._finalizer()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _run(
+        self, build: _Build, prompts: list[Any], params: Params, fields: Json, use_tqdm: bool
+    ) -> list[RequestOutput]:
+        own_fields = fields_for_each(len(prompts), params, fields)
+        replies: dict[int, Reply] = {}
+        outputs: dict[int, RequestOutput] = {}
+
+        async def answer(index: int) -> None:
+            with _blaming(index, len(prompts)):
+                outputs[index] = await whole_output(replies.pop(index))
+            if use_tqdm:
+                bar.update()
+
+        async def run() -> None:
+            # All are checked first, so that a bad last prompt does not waste an hour's work.
+            for index, prompt in enumerate(prompts):
+                with _blaming(index, len(prompts)):
+                    replies[index] = await reply_to(self._model, build(prompt, own_fields[index]))
+                await asyncio.sleep(0)  # Other callers, and Ctrl-C, get a turn.
+            await for_each(self._model, range(len(prompts)), answer)
+
+        with ExitStack() as stack:
+            if use_tqdm:  # Even a disabled bar starts a thread and fixes multiprocessing's context.
+                bar = stack.enter_context(tqdm(total=len(prompts), unit="prompt"))
+            self._background.call(run)
+        return [outputs[index] for index in range(len(prompts))]
+
+    def _stream(self, build: _Build, prompt: Any, params: Params, fields: Json) -> Stream:
+        request = build(prompt, *fields_for_each(1, params, fields))
+        reply = self._background.call(lambda: reply_to(self._model, request))
+
+        def parts() -> Stream:
+            """As a closure over `self`, it keeps the model open."""
+            yield from self._background.iterate(streamed_outputs(reply))
+
+        return parts()
+
+
+def _read_options(options: Json) -> ModelOptions:
+    if unknown := options.keys() - ModelOptions.__dataclass_fields__.keys():
+        raise OnwardError(f"{min(unknown)} is not an option of LLM")
+    texts = {name: os.fspath(v) for name, v in options.items() if isinstance(v, os.PathLike)}
+    texts["speculate"] = str(options.get("speculate", ModelOptions.speculate))
+    try:
+        return TypeAdapter(ModelOptions).validate_python(options | texts)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        raise OnwardError(f"{fault['loc'][0]}: {fault['msg']}") from None
+
+
+def _one_or_many(value: Any, part: type) -> list[Any]:
+    """A list whose items are of the type `part` is a single prompt."""
+    is_many = isinstance(value, list) and not (value and isinstance(value[0], part))
+    return value if is_many else [value]
+
+
+@contextmanager
+def _blaming(index: int, count: int) -> Iterator[None]:
+    try:
+        yield
+    except RequestError as error:
+        if count > 1:
+            error.args = (f"at index {index}: {error}",)
+        raise

@@ -1,0 +1,65 @@
+"""What `LLM` returns, under the names that vLLM uses."""
+
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from dataclasses import dataclass
+
+from onward.bodies.reply import Reply
+from onward.bodies.schema import Json
+from onward.generation import Delta, ScoredToken
+
+
+@dataclass(frozen=True, slots=True)
+class CompletionOutput:
+    """One choice, or in a stream its next part."""
+
+    index: int
+    text: str
+    token_ids: list[int]
+    logprobs: list[ScoredToken]
+    """Empty unless they were asked for."""
+    finish_reason: str | None
+    """In a stream, only a choice's last part has one."""
+    reasoning: str
+    tool_calls: list[Json]
+    """As OpenAI's API writes them."""
+
+
+@dataclass(frozen=True, slots=True)
+class RequestOutput:
+    prompt: str | None
+    """None for token ids and for a chat."""
+    prompt_token_ids: list[int]
+    outputs: list[CompletionOutput]
+    num_cached_tokens: int
+
+    @property
+    def text(self) -> str:
+        """Of the first choice."""
+        return self.outputs[0].text
+
+
+async def whole_output(reply: Reply) -> RequestOutput:
+    answer = reply.answer
+    outputs = [_output(d, reply.formats[d.choice].whole(d)) for d in await answer.whole()]
+    prompt = answer.plan.generations[0].prompt
+    return RequestOutput(prompt.text, prompt.token_ids, outputs, answer.usage.cached_tokens)
+
+
+async def streamed_outputs(reply: Reply) -> AsyncGenerator[list[CompletionOutput]]:
+    async with aclosing(reply.answer.stream()) as batches:
+        async for deltas in batches:
+            yield [_output(d, reply.formats[d.choice].part(d) or {}) for d in deltas]
+
+
+def _output(delta: Delta, choice: Json) -> CompletionOutput:
+    message = choice.get("message") or choice.get("delta") or {}
+    return CompletionOutput(
+        index=delta.choice,
+        text=choice.get("text") or message.get("content") or "",
+        token_ids=delta.token_ids,
+        logprobs=delta.scores,
+        finish_reason=choice.get("finish_reason"),
+        reasoning=message.get("reasoning") or "",
+        tool_calls=message.get("tool_calls") or [],
+    )

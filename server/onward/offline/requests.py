@@ -1,0 +1,77 @@
+"""From Python's values and batch files to the server's own request classes."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from pydantic_core import to_json, to_jsonable_python
+
+from onward.bodies.completions import chat_reply, text_reply
+from onward.bodies.reply import Reply
+from onward.bodies.requests import ChatRequest, CompletionRequest
+from onward.bodies.schema import Json, validate
+from onward.errors import RequestError
+from onward.served_model import ServedModel
+
+Request = ChatRequest | CompletionRequest
+Params = Mapping[str, Any] | Iterable[Mapping[str, Any]] | None
+
+
+class SamplingParams(dict[str, Any]):
+    """Any fields of a request, such as `SamplingParams(temperature=0, max_tokens=100)`."""
+
+
+def as_json(value: object, name: str) -> Any:
+    """Tuples, iterators, arrays and tensors become lists, and models become dictionaries."""
+
+    def convert(other: Any) -> Any:
+        if isinstance(other, Mapping):
+            return dict(other)
+        if not hasattr(other, "tolist"):
+            raise RequestError(f"{name} cannot hold a {type(other).__name__}", name)
+        return other.tolist()
+
+    try:
+        plain = to_jsonable_python(value, fallback=convert)
+        to_json(plain)  # It refuses lone surrogates, which no tokenizer can read.
+    except ValueError as error:
+        raise RequestError(f"{name} cannot be written as UTF-8 JSON: {error}", name) from error
+    return plain
+
+
+def fields_for_each(count: int, params: Params, keywords: Json) -> list[Json]:
+    """`params` serves all the prompts, or has an entry for each. Keywords override it."""
+    each = as_json(params, "sampling_params") or {}
+    each = [each] * count if isinstance(each, dict) else each
+    if not isinstance(each, list) or [type(entry) for entry in each] != [dict] * count:
+        raise RequestError(f"sampling_params must be a mapping, or a list of {count} of them")
+    shared = {name: as_json(value, name) for name, value in keywords.items()}
+    return [entry | shared for entry in each]
+
+
+def text_request(prompt: Any, fields: Json) -> Request:
+    return whole_request(CompletionRequest, _with("prompt", [prompt], fields))
+
+
+def chat_request(messages: Any, fields: Json) -> Request:
+    if isinstance(messages, str):
+        messages = [{"role": "user", "content": messages}]
+    return whole_request(ChatRequest, _with("messages", messages, fields))
+
+
+def whole_request(kind: type[Request], fields: Json) -> Request:
+    request = validate(kind, fields)
+    if request.stream:
+        raise RequestError("stream is supported only over HTTP", "stream")
+    return request
+
+
+async def reply_to(model: ServedModel, request: Request) -> Reply:
+    if isinstance(request, ChatRequest):
+        return await chat_reply(model, request)
+    return await text_reply(model, request)
+
+
+def _with(name: str, value: Any, fields: Json) -> Json:
+    if name in fields:
+        raise RequestError(f"{name} is given twice", name)
+    return fields | {name: value}
