@@ -7,6 +7,7 @@ __all__ = [
     "LLM",
     "CompletionOutput",
     "ContextError",
+    "LogitsOutput",
     "OnwardError",
     "RequestError",
     "RequestOutput",
@@ -16,7 +17,7 @@ __all__ = [
 if TYPE_CHECKING:
     from onward.errors import ContextError, RequestError
     from onward.offline.llm import LLM
-    from onward.offline.outputs import CompletionOutput, RequestOutput
+    from onward.offline.outputs import CompletionOutput, LogitsOutput, RequestOutput
     from onward.offline.requests import SamplingParams
     from onward_protocol.errors import OnwardError
 else:

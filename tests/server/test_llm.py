@@ -57,6 +57,33 @@ def test_a_stream_adds_up_to_the_whole(llm, whole, parts, prompt):
         assert [p.finish_reason for p in own] == [None] * (len(own) - 1) + [output.finish_reason]
 
 
+def test_logits_are_the_servers(llm, server):
+    prompts = ["The capital of France is", [5, 6, 7]]
+    wholes = llm.logits(prompts, start=1)
+    selections = llm.logits(prompts, start=1, top_k=2, picks=np.array([[9]]))
+    for prompt, whole, selected in zip(prompts, wholes, selections, strict=True):
+        expected = server.http.post("/v1/logits", json={"prompt": prompt, "start": 1}).json()
+        assert (whole.prompt_token_ids, whole.start) == (expected["token_ids"], 1)
+        assert whole.logits.tolist() == expected["logits"]
+        assert np.array_equal(selected.top_token_ids[:, 0], whole.logits.argmax(1))
+        assert np.array_equal(selected.picked_logits, whole.logits[:, [9]])
+        assert selected.logits is whole.top_logits is None
+
+
+def test_a_tool_call_can_go_back_into_the_history(llm):
+    schema = {"type": "object", "properties": {"on": {"type": "boolean"}}, "required": ["on"]}
+    tools = [{"type": "function", "function": {"name": "light", "parameters": schema}}]
+    [result] = llm.chat(
+        QUESTION, tools=tools, tool_choice="required", parallel_tool_calls=False, temperature=0
+    )
+    [call] = result.outputs[0].tool_calls
+    assert (result.prompt, result.outputs[0].finish_reason) == (None, "tool_calls")
+    assert json.loads(call["function"]["arguments"]).keys() == {"on"}
+    history = [*QUESTION, {"role": "assistant", "tool_calls": [call]}]
+    [later] = llm.chat(history, tools=tools, max_tokens=0)
+    assert len(later.prompt_token_ids) > len(result.prompt_token_ids)
+
+
 def test_many_prompts_keep_their_order(llm):
     prompts = [[token] for token in range(MAX_PROMPTS + 1)]
     params = [{"max_tokens": 2 * (index % 100 == 0)} for index in range(len(prompts))]

@@ -99,11 +99,12 @@ class _Conversation:
 def _conversation(
     options: ModelOptions, sampling: Sampling, system: str | None
 ) -> Iterator[_Conversation]:
+    from onward.bodies.requests import GenerationRequest
+    from onward.bodies.schema import validate
     from onward.offline.llm import LLM
-    from onward.offline.requests import chat_request
 
     fields = asdict(sampling)
-    chat_request("A bad flag need not wait for the model.", fields)
+    validate(GenerationRequest, fields)  # A bad flag need not wait for the model.
     with LLM(**asdict(options)) as llm:
         yield _Conversation(lambda messages: llm.stream_chat(messages, fields), system)
 

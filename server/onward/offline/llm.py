@@ -3,9 +3,18 @@
 import asyncio
 import os
 import weakref
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import (
+    Awaitable,
+    Callable,
+    Coroutine,
+    Generator,
+    Iterable,
+    Iterator,
+    Mapping,
+    Sequence,
+)
 from contextlib import ExitStack, contextmanager
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 from tqdm import tqdm
@@ -14,24 +23,33 @@ from onward.bodies.reply import Reply
 from onward.bodies.schema import Json
 from onward.errors import RequestError
 from onward.offline.background import Background
-from onward.offline.outputs import CompletionOutput, RequestOutput, streamed_outputs, whole_output
+from onward.offline.outputs import (
+    CompletionOutput,
+    LogitsOutput,
+    RequestOutput,
+    streamed_outputs,
+    whole_logits,
+    whole_output,
+)
 from onward.offline.requests import (
     Params,
-    Request,
     as_json,
-    chat_request,
     fields_for_each,
-    reply_to,
-    text_request,
+    prepare_chat,
+    prepare_logits,
+    prepare_text,
 )
 from onward.offline.running import for_each
 from onward.options import ModelOptions
+from onward.served_model import ServedModel
 from onward_protocol.errors import OnwardError
 
 Prompt = str | Sequence[int]
 Conversation = str | Sequence[Mapping[str, Any]]
 Stream = Generator[CompletionOutput, None, None]
-_Build = Callable[[Any, Json], Request]
+Job = TypeVar("Job")
+Output = TypeVar("Output")
+_Prepare = Callable[[ServedModel, Any, Json], Coroutine[Any, Any, Job]]
 
 
 class LLM:
@@ -55,7 +73,7 @@ class LLM:
     ) -> list[RequestOutput]:
         """Continues each text or list of token ids. Even one prompt gives a list."""
         each = _one_or_many(as_json(prompts, "prompts"), part=int)
-        return self._run(text_request, each, sampling_params, fields, use_tqdm)
+        return self._run(prepare_text, whole_output, each, sampling_params, fields, use_tqdm)
 
     def chat(
         self,
@@ -67,17 +85,29 @@ class LLM:
     ) -> list[RequestOutput]:
         """Answers each conversation. A string stands for one message from the user."""
         each = _one_or_many(as_json(messages, "messages"), part=dict)
-        return self._run(chat_request, each, sampling_params, fields, use_tqdm)
+        return self._run(prepare_chat, whole_output, each, sampling_params, fields, use_tqdm)
+
+    def logits(
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        params: Params = None,
+        *,
+        use_tqdm: bool = False,
+        **fields: Any,
+    ) -> list[LogitsOutput]:
+        """The logits at each prompt's last position, or at those that `fields` choose."""
+        each = _one_or_many(as_json(prompts, "prompts"), part=int)
+        return self._run(prepare_logits, whole_logits, each, params, fields, use_tqdm)
 
     def stream(self, prompt: Prompt, sampling_params: Params = None, **fields: Any) -> Stream:
         """`generate` for one prompt, in parts. Closing or dropping the stream cancels it."""
-        return self._stream(text_request, as_json(prompt, "prompt"), sampling_params, fields)
+        return self._stream(prepare_text, as_json(prompt, "prompt"), sampling_params, fields)
 
     def stream_chat(
         self, messages: Conversation, sampling_params: Params = None, **fields: Any
     ) -> Stream:
         """`chat` for one conversation, in parts."""
-        return self._stream(chat_request, as_json(messages, "messages"), sampling_params, fields)
+        return self._stream(prepare_chat, as_json(messages, "messages"), sampling_params, fields)
 
     def close(self) -> None:
         """Ends the processes. Calls that are still running raise an error."""
@@ -90,15 +120,21 @@ class LLM:
         self.close()
 
     def _run(
-        self, build: _Build, prompts: list[Any], params: Params, fields: Json, use_tqdm: bool
-    ) -> list[RequestOutput]:
+        self,
+        prepare: _Prepare[Job],
+        finish: Callable[[Job], Awaitable[Output]],
+        prompts: list[Any],
+        params: Params,
+        fields: Json,
+        use_tqdm: bool,
+    ) -> list[Output]:
         own_fields = fields_for_each(len(prompts), params, fields)
-        replies: dict[int, Reply] = {}
-        outputs: dict[int, RequestOutput] = {}
+        jobs: dict[int, Job] = {}
+        outputs: dict[int, Output] = {}
 
         async def answer(index: int) -> None:
             with _blaming(index, len(prompts)):
-                outputs[index] = await whole_output(replies.pop(index))
+                outputs[index] = await finish(jobs.pop(index))
             if use_tqdm:
                 bar.update()
 
@@ -106,7 +142,7 @@ class LLM:
             # All are checked first, so that a bad last prompt does not waste an hour's work.
             for index, prompt in enumerate(prompts):
                 with _blaming(index, len(prompts)):
-                    replies[index] = await reply_to(self._model, build(prompt, own_fields[index]))
+                    jobs[index] = await prepare(self._model, prompt, own_fields[index])
                 await asyncio.sleep(0)  # Other callers, and Ctrl-C, get a turn.
             await for_each(self._model, range(len(prompts)), answer)
 
@@ -116,9 +152,11 @@ class LLM:
             self._background.call(run)
         return [outputs[index] for index in range(len(prompts))]
 
-    def _stream(self, build: _Build, prompt: Any, params: Params, fields: Json) -> Stream:
-        request = build(prompt, *fields_for_each(1, params, fields))
-        reply = self._background.call(lambda: reply_to(self._model, request))
+    def _stream(
+        self, prepare: _Prepare[Reply], prompt: Any, params: Params, fields: Json
+    ) -> Stream:
+        [own_fields] = fields_for_each(1, params, fields)
+        reply = self._background.call(lambda: prepare(self._model, prompt, own_fields))
 
         def parts() -> Stream:
             """As a closure over `self`, it keeps the model open."""

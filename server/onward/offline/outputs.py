@@ -4,9 +4,12 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import dataclass
 
+from onward.bodies.formats import TextFormat
 from onward.bodies.reply import Reply
 from onward.bodies.schema import Json
 from onward.generation import Delta, ScoredToken
+from onward.logits import LogitRows
+from onward_protocol.arrays import F32, F32Matrix, I32Matrix
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,11 +42,29 @@ class RequestOutput:
         return self.outputs[0].text
 
 
+@dataclass(frozen=True, slots=True, eq=False)
+class LogitsOutput:
+    """Row `i` predicts token `start + i + 1`. What was not asked for is None."""
+
+    prompt_token_ids: list[int]
+    start: int
+    logits: F32Matrix | None = None
+    top_logits: F32Matrix | None = None
+    top_token_ids: I32Matrix | None = None
+    picked_logits: F32Matrix | None = None
+    log_sum_exp: F32 | None = None
+
+
+async def whole_logits(rows: LogitRows) -> LogitsOutput:
+    return LogitsOutput(rows.token_ids, rows.positions.start, **await rows.whole())
+
+
 async def whole_output(reply: Reply) -> RequestOutput:
     answer = reply.answer
     outputs = [_output(d, reply.formats[d.choice].whole(d)) for d in await answer.whole()]
     prompt = answer.plan.generations[0].prompt
-    return RequestOutput(prompt.text, prompt.token_ids, outputs, answer.usage.cached_tokens)
+    text = prompt.text if isinstance(reply.formats[0], TextFormat) else None
+    return RequestOutput(text, prompt.token_ids, outputs, answer.usage.cached_tokens)
 
 
 async def streamed_outputs(reply: Reply) -> AsyncGenerator[list[CompletionOutput]]:

@@ -6,10 +6,12 @@ from typing import Any
 from pydantic_core import to_json, to_jsonable_python
 
 from onward.bodies.completions import chat_reply, text_reply
+from onward.bodies.logits import LogitsRequest, logit_rows
 from onward.bodies.reply import Reply
 from onward.bodies.requests import ChatRequest, CompletionRequest
 from onward.bodies.schema import Json, validate
 from onward.errors import RequestError
+from onward.logits import LogitRows
 from onward.served_model import ServedModel
 
 Request = ChatRequest | CompletionRequest
@@ -48,14 +50,21 @@ def fields_for_each(count: int, params: Params, keywords: Json) -> list[Json]:
     return [entry | shared for entry in each]
 
 
-def text_request(prompt: Any, fields: Json) -> Request:
-    return whole_request(CompletionRequest, _with("prompt", [prompt], fields))
+async def prepare_text(model: ServedModel, prompt: Any, fields: Json) -> Reply:
+    request = whole_request(CompletionRequest, _with("prompt", [prompt], fields))
+    return await reply_to(model, request)
 
 
-def chat_request(messages: Any, fields: Json) -> Request:
+async def prepare_chat(model: ServedModel, messages: Any, fields: Json) -> Reply:
     if isinstance(messages, str):
         messages = [{"role": "user", "content": messages}]
-    return whole_request(ChatRequest, _with("messages", messages, fields))
+    return await reply_to(model, whole_request(ChatRequest, _with("messages", messages, fields)))
+
+
+async def prepare_logits(model: ServedModel, prompt: Any, fields: Json) -> LogitRows:
+    if "encoding_format" in fields:
+        raise RequestError("encoding_format is supported only over HTTP", "encoding_format")
+    return await logit_rows(model, validate(LogitsRequest, _with("prompt", prompt, fields)))
 
 
 def whole_request(kind: type[Request], fields: Json) -> Request:
