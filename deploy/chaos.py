@@ -7,7 +7,7 @@ import statistics
 from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import cycle
+from itertools import cycle, islice
 from time import perf_counter
 from typing import Annotated
 
@@ -55,7 +55,7 @@ async def chaos(
 ) -> list[str]:
     """Start a server, kill and freeze its worker and scheduler, and compare every text."""
     generator = random.Random(seed)
-    requests = mixed_requests(2 * streams, max_tokens, generator)
+    requests = list(islice(mixed_requests(max_tokens, generator), 2 * streams))
     async with serve(model, flags or []) as server, server.target() as target:
         undisturbed = await asyncio.gather(*map(target.ask, requests))
         if problems := failures(undisturbed):
@@ -111,14 +111,12 @@ async def _strike(server: OwnServer, generator: random.Random) -> Fault:
         return server.child(title) is not None
 
     async def gone() -> bool:
-        return not any(map(_is_alive, family))
+        return not any(map(_is_alive, replica.values()))
 
     await until(exists, _PATIENCE_SECONDS, f"a new {title}")
     await asyncio.sleep(generator.random())
-    family = server.process.children()
-    victim = server.child(title)
-    assert victim is not None
-    victim.send_signal(blow)
+    replica = {title: child for title in CHILDREN if (child := server.child(title))}
+    replica[title].send_signal(blow)
     struck = perf_counter()
     await until(gone, _PATIENCE_SECONDS, f"the server to notice {name}")
     print(f"{name}: noticed in {perf_counter() - struck:.2f} s", flush=True)

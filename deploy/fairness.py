@@ -74,9 +74,10 @@ async def _pauses_ms(
     light: Target, heavy: Target, readers: int, prompt_len: int, generator: random.Random
 ) -> tuple[float, float]:
     """The longest gap in running streams before a long prompt is sent, and while it is read."""
+    length = 32 + prompt_len // 8  # A step reads far more than 8 words, so they outlast it.
     # So hot a text seldom has a special token, which makes no chunk and would look like a pause.
     requests = [
-        chat(story(generator, 16), 512, ignore_eos=True, temperature=2, top_k=1000)
+        chat(story(generator, 16), length, ignore_eos=True, temperature=2, top_k=1000)
         for _ in range(readers)
     ]
     streams = asyncio.gather(*map(light.ask, requests))

@@ -14,7 +14,7 @@ from harness.clients import EXPECTED, TOKENS, Clients
 from harness.own_server import CHILDREN, OwnServer, serve
 from harness.script import Model, Seed, ServeFlags, print_table, run
 from harness.target import failures
-from harness.workloads import plain_requests
+from harness.workloads import mixed_requests
 from onward.bench.client import arrival_times
 
 _SAMPLES = 60
@@ -64,10 +64,11 @@ async def soak(
     async with serve(model, flags or []) as server:
         async with server.target() as target:
             start = perf_counter()
-            async with target.kept_busy(plain_requests(TOKENS, generator), 64) as answers:
+            async with target.kept_busy(mixed_requests(TOKENS, generator), 256) as answers:
                 await asyncio.sleep(seconds / 40)
-            capacity = len(answers) / (perf_counter() - start)
-        if problems := failures(answers) + await server.leftovers():
+            admitted = [answer for answer in answers if not answer.found_queue_full]
+            capacity = len(admitted) / (perf_counter() - start)
+        if problems := failures(admitted) + await server.leftovers():
             return problems
         print(f"Capacity is {capacity:.1f} requests a second", flush=True)
         await asyncio.sleep(_CLOSING_SECONDS)

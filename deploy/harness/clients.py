@@ -10,10 +10,10 @@ from typing import Self
 import aiohttp
 
 from harness.target import Json, Target, chat
-from harness.workloads import plain_requests
+from harness.workloads import mixed_requests
 
 EXPECTED = {"answered", "HTTP 429", "left early", "stopped reading", "bad, and refused"}
-TOKENS = 32
+TOKENS = 48
 _HEADERS = {"Content-Type": "application/json"}
 _BAD_BODIES: tuple[Json | str, ...] = (
     '{"messages": [',
@@ -33,7 +33,7 @@ _BAD_BODIES: tuple[Json | str, ...] = (
 class Clients:
     def __init__(self, target: Target, generator: random.Random, longest_wait: float) -> None:
         self._target, self._generator, self._longest_wait = target, generator, longest_wait
-        self._requests = plain_requests(TOKENS, generator)
+        self._requests = mixed_requests(TOKENS, generator)
         self._url = target.server.url("chat/completions")
         self._narrow = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, socket_factory=_narrow_socket),
@@ -65,8 +65,8 @@ class Clients:
             return f"{type(error).__name__}: {error}"
 
     async def read_all(self) -> str:
-        failure = (await self._target.ask(next(self._requests))).failure or "answered"
-        return "HTTP 429" if failure.startswith("HTTP 429") else failure
+        answer = await self._target.ask(next(self._requests))
+        return "HTTP 429" if answer.found_queue_full else answer.failure or "answered"
 
     async def give_up(self) -> str:
         """Waits only so long for an unstreamed reply."""
@@ -84,8 +84,9 @@ class Clients:
 
     async def stop_reading(self) -> str:
         """Asks for more bytes than the buffers between the two ends can hold."""
-        fields = {"stream": True, "max_tokens": 8 * TOKENS, "logprobs": True, "top_logprobs": 20}
-        async with self._narrow.post(self._url, json=next(self._requests) | fields) as response:
+        fields = {"stream": True, "ignore_eos": True, "logprobs": True, "top_logprobs": 20}
+        request = chat("Tell a story.", 256, **fields)
+        async with self._narrow.post(self._url, json=request) as response:
             if not response.ok:
                 return f"HTTP {response.status}"
             await response.content.read(4096)

@@ -38,6 +38,10 @@ class Answer:
     """Each choice's text and finish reason."""
 
     @property
+    def found_queue_full(self) -> bool:
+        return (self.failure or "").startswith("HTTP 429")
+
+    @property
     def first_token_seconds(self) -> float:
         return self.times[0] - self.sent
 

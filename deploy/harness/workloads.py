@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Iterator
-from itertools import cycle, islice
+from itertools import cycle
 
 from harness.target import Json, chat
 from onward.bench.prompts import generate_prompts
@@ -33,17 +33,12 @@ def story(generator: random.Random, words: int) -> str:
     return f"Write a long story with these words: {topics}"
 
 
-def mixed_requests(count: int, max_tokens: int, generator: random.Random) -> list[Json]:
+def mixed_requests(max_tokens: int, generator: random.Random) -> Iterator[Json]:
     """Greedy, sampled, penalised, grammar-bound and many-choice requests, in turn."""
-    return [
-        chat(
-            story(generator, generator.randint(2, 32)),
-            generator.randint(max_tokens // 2, max_tokens),
-            seed=generator.getrandbits(62),
-            **kind,
-        )
-        for kind in islice(cycle(_KINDS), count)
-    ]
+    for kind in cycle(_KINDS):
+        prompt = story(generator, generator.randint(2, 32))
+        length = generator.randint(max_tokens // 2, max_tokens)
+        yield chat(prompt, length, seed=generator.getrandbits(62), **kind)
 
 
 def plain_requests(tokens: int, generator: random.Random) -> Iterator[Json]:

@@ -1,5 +1,7 @@
+import os
 import subprocess
 import sys
+import tempfile
 
 import pytest
 
@@ -26,7 +28,9 @@ def script():
 
     def run(name, *arguments, status=0):
         command = [sys.executable, ROOT / "deploy" / name, *" ".join(map(str, arguments)).split()]
-        result = subprocess.run(command, capture_output=True, text=True)
+        with tempfile.TemporaryDirectory() as logs:
+            environment = os.environ | {"TMPDIR": logs}
+            result = subprocess.run(command, capture_output=True, text=True, env=environment)
         output = result.stdout + result.stderr
         assert (result.returncode, "Traceback" in output) == (status, False), output
         return output
