@@ -107,9 +107,8 @@ async def measure(server: psutil.Process, port: int, connections: int, tokens: i
     print(f"{total:,} tokens over {connections} connections, requests included")
     print(f"{total / wall:9,.0f} tokens per second of wall time")
     print(f"{total / cpu:9,.0f} tokens per second of the server's CPU time")
-    print(
-        f"{total / events:9.2f} tokens per event; above 1, the server fell behind and joined them"
-    )
+    print(f"{events / cpu:9,.0f} events per second of it")
+    print(f"{total / events:9.2f} tokens per event: a server that falls behind joins them")
 
 
 def main() -> None:

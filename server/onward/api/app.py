@@ -1,5 +1,6 @@
 """The routes, and the few endpoints that only report."""
 
+import gc
 import time
 
 from fastapi import FastAPI, Request, Response
@@ -21,6 +22,9 @@ _STARTED = int(time.time())
 
 
 def create_app(model: ServedModel) -> FastAPI:
+    # A step allocates a few objects for each open stream, and frees them all soon after. At the
+    # default threshold of 700, collecting in between takes a tenth of the process's time.
+    gc.set_threshold(20_000)
     app = FastAPI(openapi_url=None)  # Its documentation pages would load scripts from a CDN.
     app.state.model = model
     # Plain routes: dependency injection would cost time on every request, and nothing uses it.

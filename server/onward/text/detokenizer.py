@@ -3,8 +3,6 @@
 import codecs
 from collections.abc import Sequence
 
-_Utf8Decoder = codecs.getincrementaldecoder("utf-8")
-
 
 class Detokenizer:
     """Holds back an incomplete character, and whatever may turn out to begin a stop string."""
@@ -15,12 +13,14 @@ class Detokenizer:
         self.length = 0
         """Characters decoded so far, whether released or held."""
         self._include_stop = include_stop
-        self._decoder = _Utf8Decoder("replace")
+        self._undecoded = b""
         self._held = ""
 
     def add(self, token_bytes: bytes, *, last: bool = False) -> str:
         """The text that is now safe to send. Add nothing more once `stopped`."""
-        text = self._decoder.decode(token_bytes, last)
+        pending = self._undecoded + token_bytes
+        text, used = codecs.utf_8_decode(pending, "replace", last)
+        self._undecoded = pending[used:]
         self.length += len(text)
         if not self.stops:
             return text
