@@ -13,7 +13,7 @@ from onward.served_model import ServedModel
 from onward.session import Session
 from onward.ticket import Ticket
 
-_MOST_OPEN_PROMPT_TOKENS = 1 << 22
+_MOST_OPEN_PROMPT_TOKENS = 1 << 21
 """The scheduler copies each job's prompt, so past this the other choices wait here."""
 
 

@@ -11,6 +11,10 @@ from onward.text.dialect import Dialect
 from onward.text.grammar.compiler import GrammarCompiler
 from onward.text.tokenizer import Tokenizer
 
+_CHARACTERS_PER_TOKEN = 8
+"""More than ordinary text has."""
+_ALWAYS_TOKENIZED_CHARACTERS = 1 << 20
+
 
 class Chat(NamedTuple):
     """What the chat template is given."""
@@ -38,16 +42,18 @@ class ServedModel:
             raise UnknownModelError(message, "model")
 
     async def encode(
-        self, prompts: Sequence[str | list[int]], *, add_special_tokens: bool = True
+        self,
+        prompts: Sequence[str | list[int]],
+        *,
+        add_special_tokens: bool = True,
+        must_fit: bool = True,
     ) -> list[Prompt]:
-        """Raises RequestError unless the model can read every prompt."""
+        """With `must_fit`, raises RequestError unless the model can read every prompt."""
 
         def encode(prompt: str | list[int]) -> Prompt:
             if not isinstance(prompt, str):
                 return Prompt(self._check_prompt(prompt, "prompt"))
-            self._check_characters(len(prompt), "prompt")
-            token_ids = self.tokenizer.encode(prompt, add_special_tokens=add_special_tokens)
-            return Prompt(self._check_prompt(token_ids, "prompt"), prompt)
+            return self._encode(prompt, "prompt", add_special_tokens, must_fit)
 
         return await offload(sum(map(len, prompts)), lambda: list(map(encode, prompts)))
 
@@ -59,15 +65,8 @@ class ServedModel:
                 new_turn=chat.new_turn,
                 continue_turn=chat.continue_turn,
             )
-            if must_fit:
-                self._check_characters(len(text), "messages")
-            token_ids = self.tokenizer.encode(text, add_special_tokens=chat.add_special_tokens)
-            if must_fit:
-                self._check_prompt(token_ids, "messages")
-            return Prompt(token_ids, text)
+            return self._encode(text, "messages", chat.add_special_tokens, must_fit)
 
-        if must_fit:
-            self._check_characters(sum(len(m["content"]) for m in chat.messages), "messages")
         return await offload(len(str(chat)), encode)
 
     def check_token_ids(self, token_ids: Collection[int], param: str) -> None:
@@ -75,11 +74,19 @@ class ServedModel:
         if token_ids and (min(token_ids) < 0 or max(token_ids) >= vocab_size):
             raise RequestError(f"token ids must be from 0 to {vocab_size - 1}", param)
 
-    def _check_characters(self, characters: int, param: str) -> None:
-        """Refuses a text that cannot fit, without the time and memory of tokenizing it."""
+    def _encode(self, text: str, param: str, add_special_tokens: bool, must_fit: bool) -> Prompt:
+        """Tokenizing takes up to 200 bytes a character, so a long text must earn each doubling."""
         context = self.engine.limits().max_model_len
-        if characters > context * self.tokenizer.longest_token:
-            raise ContextError(context, f"the prompt has {characters} characters", param)
+        size = _CHARACTERS_PER_TOKEN * context
+        if not must_fit:
+            size = max(size, _ALWAYS_TOKENIZED_CHARACTERS)
+        while size < len(text):
+            # A cut can add tokens, but it cannot double them.
+            if len(self.tokenizer.encode(text[:size])) > 2 * context:
+                raise ContextError(context, f"the prompt has {len(text)} characters", param)
+            size *= 2
+        token_ids = self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
+        return Prompt(self._check_prompt(token_ids, param) if must_fit else token_ids, text)
 
     def _check_prompt(self, token_ids: list[int], param: str) -> list[int]:
         context = self.engine.limits().max_model_len

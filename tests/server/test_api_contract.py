@@ -89,11 +89,11 @@ def test_a_deadline_ends_a_stream_that_has_begun(server):
 
 def test_others_are_served_while_a_huge_text_is_tokenized(small):
     with ThreadPoolExecutor(1) as pool:
-        huge = pool.submit(small.http.post, "/tokenize", json={"prompt": "a b " * 300_000})
+        huge = pool.submit(small.http.post, "/tokenize", json={"prompt": "a b " * 250_000})
         served = 0
         while not huge.done():
             served += small.complete("Hi", max_tokens=1).usage.completion_tokens
-    assert huge.result().json()["count"] == 600_001
+    assert huge.result().json()["count"] == 500_001
     assert served > 5
 
 

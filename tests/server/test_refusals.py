@@ -101,6 +101,7 @@ def test_a_bad_field_is_named(server, path, field, value):
         b'{"prompt": "a", "top_p": NaN}',
         b'{"prompt": "a", "temperature": 1e999}',
         b'{"prompt": ' + b"[" * 100000,
+        b'{"prompt": "a", "metadata": [' + b"[]," * 300_000 + b"[]]}",
     ],
     ids=lambda body: repr(body[:30]),
 )
@@ -134,6 +135,12 @@ def test_nesting_is_served_up_to_its_limit(server, depth, status):
     nested = json.loads('{"a":' * depth + "0" + "}" * depth)
     request = VALID["chat/completions"] | {"chat_template_kwargs": nested}
     assert server.http.post("/v1/chat/completions", json=request).status_code == status
+
+
+def test_a_long_text_is_judged_by_its_tokens(tight_server):
+    assert tight_server.complete("-" * 1600, max_tokens=0).usage.prompt_tokens <= 128
+    too_long = tight_server.http.post("/tokenize", json={"prompt": "a b " * 300_000})
+    assert error_of(too_long)["code"] == "context_length_exceeded"
 
 
 def test_an_empty_stop_counts_as_absent():

@@ -14,12 +14,11 @@ async def tokenize(request: Request) -> Response:
     model.check_name(body.model)
     tokenizer, context = model.tokenizer, model.engine.limits().max_model_len
     if isinstance(body, TokenizeChatRequest):
-        tokens = (await model.encode_chat(body.chat(), must_fit=False)).token_ids
+        prompt = await model.encode_chat(body.chat(), must_fit=False)
     else:
-        text, special = body.prompt, body.add_special_tokens
-        tokens = await offload(
-            len(text), lambda: tokenizer.encode(text, add_special_tokens=special)
-        )
+        special = body.add_special_tokens
+        [prompt] = await model.encode([body.prompt], add_special_tokens=special, must_fit=False)
+    tokens = prompt.token_ids
 
     def write() -> Response:
         pieces = list(map(tokenizer.piece, tokens)) if body.return_token_strs else None

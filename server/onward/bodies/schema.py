@@ -10,6 +10,8 @@ from pydantic_core import from_json
 
 from onward.errors import RequestError
 
+MAX_BRACKETS = 300_000
+
 Json = dict[str, Any]
 Item = TypeVar("Item")
 Items = Annotated[list[Item], Field(fail_fast=True)]
@@ -63,6 +65,9 @@ Body = TypeVar("Body", bound=Schema)
 
 def parse_json(content: bytes | bytearray) -> Json:
     """The parser refuses more than 200 levels of nesting."""
+    # Each list or object costs far more time and memory than its two bytes.
+    if (brackets := content.count(b"[") + content.count(b"{")) > MAX_BRACKETS:
+        raise RequestError(f"the body has {brackets} opening brackets; the limit is {MAX_BRACKETS}")
     try:
         fields = from_json(content.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
     except ValueError as error:

@@ -43,8 +43,6 @@ class Tokenizer:
         self.special_ids = frozenset(token for token in added if added[token].special)
         self.stop_token_ids = read_stop_token_ids(files, pretrained.eos_token_id)
         self.defaults = read_defaults(files)
-        self.longest_token = max(map(len, self._backend.get_vocab()))
-        """In characters, so that a text too long for the context is refused unread."""
         self.chat_template = ChatTemplate(pretrained, chat_template)
         self.token_bytes = cache(self._token_bytes)
 
