@@ -148,7 +148,7 @@ def test_message_forms(server):
     call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": "{}"}}
     turn = {"role": "assistant", "content": None, "tool_calls": [call]}
     empty = {"role": "assistant", "content": ""}
-    assert prompt_tokens(user, turn, user) == prompt_tokens(user, empty, user)
+    assert prompt_tokens(user, turn, user) > prompt_tokens(user, empty, user)
     assert prompt_tokens(user, turn, user) > prompt_tokens(user, user)
     returned = server.chat([user], max_tokens=2).choices[0].message
     assert prompt_tokens(user, returned, user) > prompt_tokens(user, empty, user)
