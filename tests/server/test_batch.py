@@ -69,7 +69,7 @@ def test_interrupted_runs_lose_and_repeat_nothing(tiny_model, source, target):
                 wait_for(has_advanced, 300)
                 run.process.send_signal(number)
             assert run.process.wait(300) == status
-            assert run.output().startswith("onward: line 2: the line is not a whole JSON object")
+            assert run.output().startswith("onward: line 2: each line must be a whole JSON object")
             assert "Traceback" not in run.output()
         written = target.read_text().splitlines()
         assert answers < set(written)
@@ -109,8 +109,8 @@ def test_an_output_cut_anywhere_keeps_its_whole_answers(tmp_path_factory, data):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("My requests", "not a whole JSON object"),
-        ("[" * 10_000, "not a whole JSON object"),
+        ("My requests", "a whole JSON object"),
+        ("[" * 10_000, "a whole JSON object"),
         ("[1]", "not an object"),
         ('{"custom_id": "caf\udce9"}', "not UTF-8"),
         ("x" * (MAX_LINE_CHARACTERS + 5), "longer than"),

@@ -112,6 +112,11 @@ def test_threads_and_a_running_loop(llm):
         assert list(pool.map(ask, range(4))) == asyncio.run(notebook())
 
 
+def test_a_stream_takes_one_prompt(llm):
+    with pytest.raises(RequestError, match="one prompt, not 2"):
+        llm.stream(["a", "b"])
+
+
 def test_a_dropped_stream_is_cancelled(llm):
     aborted = llm._model.metrics.finished["abort"]._value
     before = aborted.get()

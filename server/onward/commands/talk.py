@@ -129,11 +129,14 @@ def _interact(conversation: _Conversation) -> None:
 
 def _read(reader: Callable[[], str]) -> str:
     try:
-        return reader().encode().decode("utf-8-sig")
-    except UnicodeError:  # The locale decides whether reading or encoding finds the fault.
+        return reader().encode(errors="surrogateescape").decode("utf-8-sig")
+    except UnicodeError:  # The locale decides which step finds the fault.
         raise RequestError("the input is not UTF-8 text") from None
 
 
 def _show(text: str, file: TextIO) -> None:
-    """A model's text must not drive the terminal."""
-    print(_CONTROLS.sub("", text) if file.isatty() else text, end="", file=file, flush=True)
+    if file.isatty():  # A model's text must not drive the terminal.
+        text = _CONTROLS.sub("", text)
+    print(
+        text.encode(file.encoding, "replace").decode(file.encoding), end="", file=file, flush=True
+    )

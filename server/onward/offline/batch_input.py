@@ -93,7 +93,7 @@ def _parse(content: bytes) -> Json:
         raise RequestError("the line is not UTF-8; save the file as UTF-8 text") from None
     except ValueError as error:
         cause = str(error).replace("line 1 ", "")
-        raise RequestError(f"the line is not a whole JSON object: {cause}") from None
+        raise RequestError(f"each line must be a whole JSON object: {cause}") from None
     if not isinstance(fields, dict):
         raise RequestError("the line is JSON, but not an object")
     return fields

@@ -101,13 +101,15 @@ class LLM:
 
     def stream(self, prompt: Prompt, sampling_params: Params = None, **fields: Any) -> Stream:
         """`generate` for one prompt, in parts. Closing or dropping the stream cancels it."""
-        return self._stream(prepare_text, as_json(prompt, "prompt"), sampling_params, fields)
+        each = _one_or_many(as_json(prompt, "prompt"), part=int)
+        return self._stream(prepare_text, each, sampling_params, fields)
 
     def stream_chat(
         self, messages: Conversation, sampling_params: Params = None, **fields: Any
     ) -> Stream:
         """`chat` for one conversation, in parts."""
-        return self._stream(prepare_chat, as_json(messages, "messages"), sampling_params, fields)
+        each = _one_or_many(as_json(messages, "messages"), part=dict)
+        return self._stream(prepare_chat, each, sampling_params, fields)
 
     def close(self) -> None:
         """Ends the processes. Calls that are still running raise an error."""
@@ -153,10 +155,12 @@ class LLM:
         return [outputs[index] for index in range(len(prompts))]
 
     def _stream(
-        self, prepare: _Prepare[Reply], prompt: Any, params: Params, fields: Json
+        self, prepare: _Prepare[Reply], prompts: list[Any], params: Params, fields: Json
     ) -> Stream:
+        if len(prompts) != 1:
+            raise RequestError(f"a stream takes one prompt, not {len(prompts)}")
         [own_fields] = fields_for_each(1, params, fields)
-        reply = self._background.call(lambda: prepare(self._model, prompt, own_fields))
+        reply = self._background.call(lambda: prepare(self._model, prompts[0], own_fields))
 
         def parts() -> Stream:
             """As a closure over `self`, it keeps the model open."""
