@@ -1,0 +1,1 @@
+"""Checks of onward with tools that others wrote."""
