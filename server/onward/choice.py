@@ -8,7 +8,6 @@ from onward.text.detokenizer import Detokenizer
 from onward.text.tokenizer import Tokenizer
 from onward.ticket import Job, Rows
 from onward_protocol.forward import NO_LOGPROBS, ForwardOutput
-from onward_protocol.requests import Finish
 
 LOWEST_LOGPROB = -9999.0
 """Stands for minus infinity, which JSON lacks."""
@@ -57,7 +56,7 @@ class Choice:
             self.add(token, score)
             if self.finish_reason:
                 return
-        if finish != Finish.RUNNING:
+        if finish:
             self.finish("length")
 
     def add(self, token: int, score: Score | None) -> None:

@@ -25,6 +25,8 @@ _log = logging.getLogger("onward")
 class Record:
     """Handlers find it as `request.state.record`."""
 
+    send_body: Send
+    """The HTTP server's own. A stream uses it to skip five layers that only look at headers."""
     status: int = 500
     """That of the response, or of a failure after the response began."""
     usage: Usage = field(default_factory=Usage)
@@ -37,7 +39,7 @@ class RequestLog:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         given = Headers(scope=scope).get("x-request-id", "")
         request_id = given if _SAFE_TO_LOG.fullmatch(given) else uuid.uuid4().hex
-        record, started = Record(), time.monotonic()
+        record, started = Record(send), time.monotonic()
         scope["state"] = {**scope.get("state", {}), "record": record}
 
         async def label_and_send(message: Message) -> None:

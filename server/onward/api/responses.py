@@ -99,7 +99,7 @@ class _Stream(StreamingResponse):
         record = scope["state"]["record"]
         try:
             async with aclosing(self._rest):
-                await while_connected(receive, self._write(send))
+                await while_connected(receive, self._write(send, record.send_body))
         except ClientDisconnect:
             record.status = _CLIENT_LEFT.status
         except OnwardError as error:
@@ -108,9 +108,9 @@ class _Stream(StreamingResponse):
             if self._last_words:  # Otherwise uvicorn cuts the unfinished response.
                 await send({"type": "http.response.body", "body": self._last_words(failure)})
 
-    async def _write(self, send: Send) -> None:
+    async def _write(self, send: Send, send_body: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
         await send({"type": "http.response.body", "body": self._first, "more_body": True})
         async for chunk in self._rest:
-            await send({"type": "http.response.body", "body": chunk, "more_body": True})
+            await send_body({"type": "http.response.body", "body": chunk, "more_body": True})
         await send({"type": "http.response.body"})
