@@ -21,9 +21,11 @@ def wait_until_idle(server):
     [
         ("completions", ENDLESS, 2),
         ("completions", ENDLESS | {"stream": True}, 2),
+        ("completions", ENDLESS | {"stream": True, "timeout": 10, "n": 3}, 6),
+        ("completions", ENDLESS | {"use_beam_search": True, "n": 2}, 4),
         ("logits", {"prompt": list(range(8000))}, 0),
     ],
-    ids=["whole", "streamed", "logits"],
+    ids=["whole", "streamed", "several choices", "beams", "logits"],
 )
 def test_a_disconnect_frees_the_cache(server, path, body, aborts):
     wait_until_idle(server)
