@@ -16,7 +16,7 @@ from typer import Option
 
 from harness.own_server import CHILDREN, OwnServer, serve
 from harness.script import Model, Seed, ServeFlags, print_table, run
-from harness.target import Answer, Target, failures, until
+from harness.target import WAITING, Answer, Target, failures, until
 from harness.workloads import mixed_requests
 
 _SIGNALS = (signal.SIGKILL, signal.SIGSTOP)
@@ -64,7 +64,7 @@ async def chaos(
         async with target.kept_busy(cycle(requests), streams) as answers:
             while faults:
                 count = 2 if faults > 1 and generator.random() < _SHARE_DURING_RECOVERY else 1
-                await target.wait_for_tokens(8 * streams)  # Or two outages would be one pause.
+                await target.wait_for_tokens(2 * streams)
                 outages.append(await _cause_outage(server, target, count, generator))
                 faults -= count
         problems = await server.leftovers()
@@ -98,9 +98,16 @@ async def _cause_outage(
     async def replaced() -> bool:
         return all(map(server.child, CHILDREN)) and await target.probe("health") is None
 
+    async def resumed() -> bool:
+        return await target.metric(WAITING) <= waiting
+
+    waiting = await target.metric(WAITING)
     faults = [await _strike(server, generator) for _ in range(count)]
     await until(replaced, _PATIENCE_SECONDS, f"recovery from {faults[-1].name}")
-    return Outage(faults, perf_counter())
+    outage = Outage(faults, perf_counter())
+    # Or a stream would see this outage and the next as one pause.
+    await until(resumed, target.server.timeout, "the open requests to resume")
+    return outage
 
 
 async def _strike(server: OwnServer, generator: random.Random) -> Fault:

@@ -20,7 +20,7 @@ from onward.bench.client import arrival_times
 _SAMPLES = 60
 _CLOSING_SECONDS = 1
 """For the server to close its end of the last connections."""
-_HEADINGS = ("Process", "Peak MB, 1st third", "2nd", "3rd", "Descriptors before", "After")
+_HEADINGS = ("Process", "Least MB, 1st third", "2nd", "3rd", "Descriptors before", "After")
 
 
 class Usage:
@@ -35,16 +35,17 @@ class Usage:
     def sample(self) -> None:
         self._megabytes.append(self._process.memory_info().rss / 1e6)
 
-    def peaks(self) -> list[float]:
-        """Of memory, in each third of the run. Queues and caches fill during the first."""
+    def floors(self) -> list[float]:
+        """The least memory in each third of the run. A leak raises it; a burst does not."""
         third = _SAMPLES // 3
-        return [max(self._megabytes[start : start + third]) for start in range(0, _SAMPLES, third)]
+        return [min(self._megabytes[start : start + third]) for start in range(0, _SAMPLES, third)]
 
     def descriptors(self) -> tuple[int, int]:
         return self._descriptors_before, self._process.num_fds()
 
     def problems(self, allowed_megabytes: float) -> list[str]:
-        (_, middle, last), (before, after) = self.peaks(), self.descriptors()
+        """Queues and caches fill during the first third, so it does not count."""
+        (_, middle, last), (before, after) = self.floors(), self.descriptors()
         found = [f"{self.name} kept {after - before} descriptors"] if after > before else []
         if last - middle > allowed_megabytes:
             found.append(f"{self.name} grew by {last - middle:.1f} MB in the last third")
@@ -78,7 +79,7 @@ async def soak(
             problems, _ = await asyncio.gather(load, _watch(usages, seconds))
             problems += await _server_errors(server) + await server.leftovers()
             await asyncio.sleep(_CLOSING_SECONDS)
-            rows = ([usage.name, *usage.peaks(), *usage.descriptors()] for usage in usages)
+            rows = ([usage.name, *usage.floors(), *usage.descriptors()] for usage in usages)
             print_table(_HEADINGS, rows)
             return problems + [found for usage in usages for found in usage.problems(growth_mb)]
         except psutil.NoSuchProcess:

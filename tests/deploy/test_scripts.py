@@ -72,11 +72,12 @@ def test_soak(script, model):
 
 def test_the_soak_sees_leaks(load):
     usage = load("soak").Usage("leaky", psutil.Process())
-    for _ in range(59):
+    for _ in range(40):
         usage.sample()
     with socket.socket(), mmap.mmap(-1, 30_000_000) as memory:
         memory.write(bytes(len(memory)))
-        usage.sample()
+        for _ in range(20):
+            usage.sample()
         descriptors, growth = usage.problems(allowed_megabytes=8)
     assert descriptors == "leaky kept 1 descriptors"
     assert growth.startswith("leaky grew by")
