@@ -33,7 +33,8 @@ TARGET: tuple[str, str, str] = cpu_target.target_context.codegen().magic_tuple()
 _present = {feature[1:] for feature in TARGET[2].split(",") if feature.startswith("+")}
 ISA = next(candidate for candidate in _SETS if _present.issuperset(candidate.features))
 
-SPARE_ADDERS = TARGET[1] == "znver5" and "avx512vnni" in ISA.features
-"""Whether two vector additions can run beside two multiplications, in the same cycle."""
+_CROSSING_PERIODS = {("znver5", "AVX-512 VNNI"): 3, ("znver3", "AVX2"): 2}
+CROSSING_PERIOD = _CROSSING_PERIODS.get((TARGET[1], ISA.name), 0)
+"""Two words in this many go through Winograd's identity, where it has been measured to pay."""
 BYPASS_CACHES = TARGET[1] == "znver5"
 """Whether non-temporal prefetches are known to stream weights faster."""

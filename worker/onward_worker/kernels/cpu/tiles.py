@@ -2,7 +2,7 @@
 
 Winograd's identity, x0*w0 + x1*w1 = (x0 + w1)*(x1 + w0) - x0*x1 - w0*w1, trades a multiplication
 for two additions. Its last two terms, the surplus, belong to one row or one column and are
-subtracted once. Crossing two words in every three keeps adders and multipliers equally busy.
+subtracted once. The share of words that are crossed keeps adders and multipliers equally busy.
 Integer sums are exact, so the result is the same with it and without.
 """
 
@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 
 from onward_worker.kernels.cpu.compiler import inline, subroutine
-from onward_worker.kernels.cpu.isa import ISA, SPARE_ADDERS
+from onward_worker.kernels.cpu.isa import CROSSING_PERIOD, ISA
 from onward_worker.kernels.cpu.primitive import LANES, Pointer
 from onward_worker.kernels.cpu.tile_primitives import (
+    PARTNER,
     ROW_WORDS,
     UNIT,
     add_crossed_product,
@@ -27,32 +28,41 @@ from onward_worker.kernels.cpu.tile_primitives import (
 )
 from onward_worker.kernels.cpu.vectors import (
     holds_floats,
+    lane_ids,
     load,
     prefetch,
     prefetch_once,
     recast,
     splat,
+    swap_lanes,
     total,
+    where,
 )
 
 TILE_ROWS = ISA.tile_rows
-_EIGHT, _SIX, _FOUR, _TWO = (min(rows, TILE_ROWS) for rows in (8, 6, 4, 2))
-FEW_ROWS = _EIGHT
-_TRIPLE = 3 * LANES
+_EIGHT, _FOUR, _TWO = (min(rows, TILE_ROWS) for rows in (8, 4, 2))
+FEW_ROWS = min(8, 2 * TILE_ROWS)
+_QUARTER, _HALF, _THREE_QUARTERS = (max(FEW_ROWS * n // 4, 1) for n in (1, 2, 3))
+_PERIOD_WORDS = max(CROSSING_PERIOD, 1) * LANES
 
 
 @inline
 def crossed_words(x: Pointer, words: int) -> int:
     """How many of a row's leading words go through Winograd's identity."""
-    return words - words % _TRIPLE if SPARE_ADDERS and not holds_floats(x) else 0
+    return words - words % _PERIOD_WORDS if CROSSING_PERIOD and not holds_floats(x) else 0
 
 
 @inline
 def surplus(x: Pointer, words: int) -> Any:
     """What crossing adds to the sums of one row of `x`."""
     pairs, sums = recast(x, np.int32), splat(0)
-    for first in range(0, crossed_words(x, words), _TRIPLE):
-        sums = dot(sums, load(pairs + first), load(pairs + first + LANES))
+    for first in range(0, crossed_words(x, words), _PERIOD_WORDS):
+        if PARTNER == 1:
+            for i in range(first, first + _PERIOD_WORDS, LANES):
+                both = load(pairs + i)
+                sums = dot(sums, where(lane_ids() & 1 == 0, both, 0), swap_lanes(both, 1))
+        else:
+            sums = dot(sums, load(pairs + first), load(pairs + first + PARTNER))
     return total(sums)
 
 
@@ -97,18 +107,18 @@ def _sweep(zeros: Any, row: Any, ahead: Pointer, job: Any) -> tuple[int, Pointer
     while row + len(zeros) <= rows:
         tile = zeros if fresh else load_tile(zeros, sums + row * LANES)
         left = x + row * ROW_WORDS
-        if SPARE_ADDERS and not holds_floats(x):
-            for first in range(0, crossed, _TRIPLE):
-                for k in range(first, first + LANES):
-                    w = panel + k * LANES
-                    w0, w1 = load(w), load(w + LANES * LANES)
-                    tile = add_crossed_product(tile, left + k, w0, left + k + LANES, w1)
-                    tile = add_product(tile, left + k + 2 * LANES, load(w + 2 * LANES * LANES))
+        if CROSSING_PERIOD and not holds_floats(x):
+            for first in range(0, crossed, CROSSING_PERIOD * PARTNER):
+                for k in range(first, first + PARTNER):
+                    tile = add_crossed_product(tile, left + k, panel + k * LANES)
+                    if CROSSING_PERIOD == 3:
+                        third = k + 2 * PARTNER
+                        tile = add_product(tile, left + third, panel + third * LANES)
                     prefetch_once(ahead)
                     prefetch_once(ahead + 64)
-                    ahead += 3 * pace
+                    ahead += CROSSING_PERIOD * pace
         for k in range(crossed, words):
-            tile = add_product(tile, left + k, load(panel + k * LANES))
+            tile = add_product(tile, left + k, panel + k * LANES)
             prefetch(ahead)
             prefetch(ahead + 64)
             ahead += pace
@@ -135,14 +145,14 @@ def multiply_packed(
     job = (sums, x, packed, words, fresh, ahead)
     if rows == 1:
         _sweep_packed(zero_tile(x, 1), bits, job)
-    elif rows <= _TWO:
-        _sweep_packed(zero_tile(x, _TWO), bits, job)
-    elif rows <= _FOUR:
-        _sweep_packed(zero_tile(x, _FOUR), bits, job)
-    elif rows <= _SIX:
-        _sweep_packed(zero_tile(x, _SIX), bits, job)
+    elif rows <= _QUARTER:
+        _sweep_packed(zero_tile(x, _QUARTER), bits, job)
+    elif rows <= _HALF:
+        _sweep_packed(zero_tile(x, _HALF), bits, job)
+    elif rows <= _THREE_QUARTERS:
+        _sweep_packed(zero_tile(x, _THREE_QUARTERS), bits, job)
     else:
-        _sweep_packed(zero_tile(x, _EIGHT), bits, job)
+        _sweep_packed(zero_tile(x, FEW_ROWS), bits, job)
 
 
 @inline
