@@ -138,7 +138,7 @@ def test_a_damaged_or_unwritable_cache_costs_only_time(tmp_path):
     [
         ("AVX-512 VNNI", "icelake-server", "+avx512f,+avx512bw,+avx512vnni"),
         ("AVX-512", "skylake-avx512", "+avx512f,+avx512bw"),
-        ("AVX2", "haswell", "+avx2,+fma"),
+        ("AVX2", "znver3", "+avx2,+fma"),
         ("SSE2", "x86-64", "+sse2"),
         ("portable vectors", "x86-64", "+cmov"),
     ],
