@@ -18,6 +18,7 @@ from harness.own_server import CHILDREN, OwnServer, serve
 from harness.script import Model, Seed, ServeFlags, print_table, run
 from harness.target import WAITING, Answer, Target, failures, until
 from harness.workloads import mixed_requests
+from onward_protocol.errors import OnwardError
 
 _SIGNALS = (signal.SIGKILL, signal.SIGSTOP)
 _SHARE_DURING_RECOVERY = 0.15
@@ -64,7 +65,7 @@ async def chaos(
         async with target.kept_busy(cycle(requests), streams) as answers:
             while faults:
                 count = 2 if faults > 1 and generator.random() < _SHARE_DURING_RECOVERY else 1
-                await target.wait_for_tokens(2 * streams)
+                await _let_streams_run(target, streams)
                 outages.append(await _cause_outage(server, target, count, generator))
                 faults -= count
         problems = await server.leftovers()
@@ -92,22 +93,27 @@ async def chaos(
     return problems + lost + changed
 
 
+async def _let_streams_run(target: Target, streams: int) -> None:
+    """Or one that is still queued would see two outages as one pause."""
+
+    async def all_admitted() -> bool:
+        return not await target.metric(WAITING)
+
+    await target.wait_for_tokens(1)
+    with suppress(OnwardError):  # With few slots or a small cache, some always wait.
+        await until(all_admitted, 30, "an empty queue")
+    await target.wait_for_tokens(3 * streams)
+
+
 async def _cause_outage(
     server: OwnServer, target: Target, count: int, generator: random.Random
 ) -> Outage:
     async def replaced() -> bool:
         return all(map(server.child, CHILDREN)) and await target.probe("health") is None
 
-    async def resumed() -> bool:
-        return await target.metric(WAITING) <= waiting
-
-    waiting = await target.metric(WAITING)
     faults = [await _strike(server, generator) for _ in range(count)]
     await until(replaced, _PATIENCE_SECONDS, f"recovery from {faults[-1].name}")
-    outage = Outage(faults, perf_counter())
-    # Or a stream would see this outage and the next as one pause.
-    await until(resumed, target.server.timeout, "the open requests to resume")
-    return outage
+    return Outage(faults, perf_counter())
 
 
 async def _strike(server: OwnServer, generator: random.Random) -> Fault:
