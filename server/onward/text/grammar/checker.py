@@ -5,6 +5,7 @@ process, and so never reaches the worker.
 """
 
 import json
+import os
 import re
 import resource
 import signal
@@ -88,6 +89,7 @@ def verdict(line: str) -> dict[str, str | None]:
 
 
 if __name__ == "__main__":
+    os.nice(10)  # Streams come first.
     for limit, size in {"DATA": MAX_MEMORY, "STACK": _STACK_BYTES, "CORE": 0}.items():
         resource.setrlimit(getattr(resource, f"RLIMIT_{limit}"), (size, size))
     for line in sys.stdin:

@@ -39,7 +39,9 @@ class GrammarCompiler:
     def close(self) -> None:
         self._threads.shutdown(cancel_futures=True)
         while not self._idle.empty():
-            self._idle.get().communicate()
+            checker = self._idle.get()
+            checker.kill()  # Closing its input is not enough, if a fork of ours holds it open.
+            checker.communicate()
 
     def _compile(self, form: AnswerForm) -> bytes:
         checker, reply = self._checker(), b""
