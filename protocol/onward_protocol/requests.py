@@ -75,11 +75,11 @@ class Finish(IntEnum):
 
 
 @dataclass(frozen=True, slots=True)
-class Admitted:
-    """These requests have left the queue, or come back from preemption. It precedes their step."""
+class Reading:
+    """The next step reads these prompts. A request's first position is how much was cached."""
 
     request_ids: I64
-    cached_tokens: I32
+    positions: I32
 
 
 @dataclass(frozen=True, slots=True)
@@ -128,5 +128,5 @@ class StageTimes:
 
 
 TO_SCHEDULER = Codec[Submit | Cancel](Submit, Cancel)
-FromScheduler = WorkerInfo | Admitted | Progress | RequestFailure | SchedulerStats | StageTimes
+FromScheduler = WorkerInfo | Reading | Progress | RequestFailure | SchedulerStats | StageTimes
 FROM_SCHEDULER = Codec[FromScheduler](*get_args(FromScheduler))

@@ -17,7 +17,7 @@ from onward_protocol.forward import (
     Speculation,
 )
 from onward_protocol.guidance import Guidance, GuideStart
-from onward_protocol.requests import Admitted
+from onward_protocol.requests import Reading
 from onward_scheduler.prefix_cache import Block, Tokens
 from onward_scheduler.sequence import Sequence
 from onward_scheduler.slots import SlotTable
@@ -38,7 +38,7 @@ class Batch:
         self.row_counts: list[int] = []
         self.copies: list[tuple[Block, Block]] = []
         self.chunks: list[range] = []
-        """The positions of each piece of a prompt that it reads."""
+        """The positions of each piece of a prompt that it reads. They follow the decodes."""
         self.void: set[Sequence] = set()
         """Their rows follow one that must be run again."""
         self._block_size = limits.block_size
@@ -127,11 +127,11 @@ class Batch:
             selection=self._selection() if self.logits_only else None,
         )
 
-    def admissions(self) -> Admitted | None:
-        if not self._admitted:
+    def reading(self) -> Reading | None:
+        if not self.chunks:
             return None
-        ids = np.array([self.sequences[index].id for index in self._admitted], np.int64)
-        return Admitted(ids, _int32([self._cached_lens[index] for index in self._admitted]))
+        ids = np.array([sequence.id for sequence in self.sequences[-len(self.chunks) :]], np.int64)
+        return Reading(ids, _int32([chunk.start for chunk in self.chunks]))
 
     def _selection(self) -> Selection | None:
         queries = [sequence.query for sequence in self.sequences if sequence.query is not None]

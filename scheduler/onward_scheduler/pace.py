@@ -14,13 +14,13 @@ class Pace:
         self._work: float | None = None
         """What fits in a step, counted in tokens at position 0."""
 
-    def allowance(self, batch: Batch, position: int) -> int:
-        """How many more tokens the batch may read at this position."""
+    def allowance(self, batch: Batch, position: int, share: float) -> int:
+        """How many more tokens the batch may read at this position, in its share of the time."""
         if self._work is None:
             return batch.tokens_left
         decodes = len(batch.sequences) - len(batch.chunks)
         least = max(_LEAST_TOKENS, decodes) - sum(map(len, batch.chunks))
-        return max(int((self._work - _work(batch)) / _cost(position)), least)
+        return max(int((share * self._work - _work(batch)) / _cost(position)), least)
 
     def learn(self, batch: Batch, seconds: float) -> None:
         if batch.chunks and seconds:

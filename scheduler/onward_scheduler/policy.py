@@ -23,18 +23,21 @@ from onward_scheduler.sequence import Sequence, check_request
 Report = Progress | RequestFailure
 
 _DRAFT_ROWS = 64
+_MOST_REFUSALS = 8
+"""In one step. With the cache full, trying every tenant would only cost time."""
 
 
 class Scheduler:
-    """Each batch from `schedule` is owed one call of `complete` or `fail`, in order."""
+    """Each batch from `schedule` is owed one call of `complete`, in order."""
 
     def __init__(self, limits: WorkerInfo) -> None:
         self.memory = Memory(limits)
         self.sequences: dict[int, Sequence] = {}
         self.in_flight: deque[Batch] = deque()
         self._limits, self._queues, self._pace = limits, Queues(), Pace()
-        # Keyed by `logits_only`: the two kinds never share a batch.
-        self._running: dict[bool, list[Sequence]] = {False: [], True: []}
+        self._sampling: list[Sequence] = []
+        self._scoring: list[Sequence] = []
+        """Running for logits only. The two kinds never share a batch."""
         self._logits_turn = False
         self._arrivals = itertools.count()
         self._counts = Counter[str]()
@@ -62,14 +65,14 @@ class Scheduler:
             sequence.ended = True
             if sequence.blocks:
                 self._vacate(sequence)
+                self._queues.stop(sequence)
             else:
-                self._queues.start(sequence)
-            self._queues.stop(sequence)
+                self._queues.remove(sequence)
 
     def schedule(self) -> ForwardInput | None:
         """The next batch, or None if nothing can run until a result or a request arrives."""
         for logits_only in (self._logits_turn, not self._logits_turn):
-            if not (self._running[logits_only] or self._queues.waiting):
+            if not (self._running(logits_only) or self._queues.waiting):
                 continue
             batch = Batch(self._limits, logits_only=logits_only)
             self._read_prompts(batch, self._decode(batch))
@@ -84,47 +87,29 @@ class Scheduler:
 
     def complete(self, output: ForwardOutput) -> list[Report]:
         batch = self.in_flight.popleft()
-        if not batch.sequences:
-            return []
         self._pace.learn(batch, output.times.total)
         if (acceptance := output.acceptance) is not None:
             self._counts["drafts"] += int(np.count_nonzero(acceptance.drafted))
             self._counts["drafted_tokens"] += int(acceptance.drafted.sum())
             self._counts["accepted_tokens"] += int(acceptance.accepted.sum())
-        output, failures = results.drop_unwanted_rows(batch, output, self.in_flight)
+        output, failures = results.settle(batch, output, self.in_flight)
         progress = results.deliver(batch, output)
         finished = [] if progress is None else progress.request_ids[progress.finish > 0].tolist()
         for request_id in finished + [failure.request_id for failure in failures]:
             self.cancel(request_id)
         return [*failures] if progress is None else [*failures, progress]
 
-    def fail(self, reason: str) -> list[Report]:
-        """The oldest batch failed, and its requests with it.
-
-        Other requests may have shared or copied what it should have written. So they start again
-        on an empty cache, and the results of later batches in flight are ignored.
-        """
-        failed = [s.id for s in self.in_flight.popleft().sequences if not s.ended]
-        for request_id in failed:
-            self.cancel(request_id)
-        for sequence in [*self._running[False], *self._running[True]]:
-            self._preempt(sequence)
-        for batch in self.in_flight:
-            batch.sequences.clear()
-        self.memory = Memory(self._limits)
-        for sequence in self.sequences.values():
-            sequence.next_row = sequence.delivered
-            sequence.root = self.memory.roots.of(sequence.scope)
-        return [RequestFailure(request_id, reason) for request_id in failed]
-
     def stats(self) -> SchedulerStats:
         waiting = self._queues.waiting
         usage = self.memory.pool.used / (self._limits.num_blocks - 1)
         return SchedulerStats(len(self.sequences) - waiting, waiting, usage, **self._counts)
 
+    def _running(self, logits_only: bool) -> list[Sequence]:
+        return self._scoring if logits_only else self._sampling
+
     def _decode(self, batch: Batch) -> list[Sequence]:
         """Add each running sequence that lacks one token. Returns those that lack more."""
-        running, block_size = self._running[batch.logits_only], self._limits.block_size
+        running, block_size = self._running(batch.logits_only), self._limits.block_size
         # Room for the drafts of two steps, if there are blocks to spare. A crowd drafts less.
         ahead = 2 * min(self._limits.max_drafts, max(_DRAFT_ROWS // max(len(running), 1), 2))
         for sequence in [s for s in running if len(s.blocks) * block_size - ahead <= s.computed]:
@@ -148,36 +133,46 @@ class Scheduler:
 
     def _read_prompts(self, batch: Batch, prefilling: list[Sequence]) -> None:
         """Spend the rest of the budget on the prompts of running and waiting sequences."""
-        admitting = bool(self._queues.waiting)
-        if not (admitting or prefilling):
+        if not (self._queues.waiting or prefilling):
             return
-        paced = any(sequence.is_streaming for sequence in self._running[False])
+        paced = any(sequence.is_streaming for sequence in self._sampling)
+        # A stream waits for a batch of each kind.
+        share = 0.5 if self._scoring or batch.logits_only else 1
+        heads, refusals = self._queues.heads(), 0
         while batch.tokens_left and batch.rows_left:
-            admitting &= bool(self.memory.slots.free) and batch.admission_bytes_left > 0
-            if not (candidates := prefilling + (self._queues.heads() if admitting else [])):
+            if not self.memory.slots.free or batch.admission_bytes_left <= 0:
+                heads.clear()
+            if not (prefilling or heads):
                 return
-            sequence = self._queues.next_up(candidates)
-            if paced and self._pace.allowance(batch, sequence.computed) < 1:
+            sequence = self._queues.next_up(prefilling + heads)
+            if paced and self._pace.allowance(batch, sequence.computed, share) < 1:
                 return
             if sequence.blocks:
                 prefilling.remove(sequence)
-            elif not self._admit(sequence, batch):
-                admitting = False  # Or small requests would keep a large one out for ever.
-                continue
-            most = self._pace.allowance(batch, sequence.computed) if paced else batch.tokens_left
+            else:
+                heads.remove(sequence)
+                if not self._admit(sequence, batch):
+                    refusals += 1
+                    if refusals == _MOST_REFUSALS or self._queues.is_starving(sequence):
+                        heads.clear()
+                    continue
+                heads += self._queues.behind(sequence)
+            most = batch.tokens_left
+            if paced:
+                most = max(self._pace.allowance(batch, sequence.computed, share), 1)
             self._queues.note_turn(sequence)
             self.memory.note_prefill(sequence)
-            batch.add_chunk(sequence, max(most, 1))
+            batch.add_chunk(sequence, most)
 
     def _admit(self, sequence: Sequence, batch: Batch) -> bool:
         # A preempted sequence has lost its slot, so it must wait to hear its last token.
         if sequence.logits_only != batch.logits_only or sequence.delivered < sequence.next_row:
             return False
         # Without a block to spare for each that generates, it would soon be preempted.
-        if not self.memory.admit(sequence, batch, spare_blocks=len(self._running[False])):
+        if not self.memory.admit(sequence, batch, spare_blocks=len(self._sampling)):
             return False
         self._queues.start(sequence)
-        self._running[batch.logits_only].append(sequence)
+        self._running(batch.logits_only).append(sequence)
         if not sequence.resumed:
             self._counts["prefix_queried_tokens"] += len(sequence.tokens)
             self._counts["prefix_hit_tokens"] += sequence.computed
@@ -192,5 +187,5 @@ class Scheduler:
         self._counts["preemptions"] += 1
 
     def _vacate(self, sequence: Sequence) -> None:
-        self._running[sequence.logits_only].remove(sequence)
+        self._running(sequence.logits_only).remove(sequence)
         self.memory.release(sequence)

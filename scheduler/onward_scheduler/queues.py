@@ -6,6 +6,7 @@ from operator import attrgetter
 
 from onward_scheduler.sequence import Sequence
 
+_MOST_TURNS_MISSED = 64
 _rank = attrgetter("rank")
 
 
@@ -28,20 +29,32 @@ class Queues:
         insort(tenant.waiting, sequence, key=_rank)
         self.waiting += 1
 
-    def start(self, sequence: Sequence) -> None:
-        tenant = self._tenants[sequence.tenant]
-        del tenant.waiting[bisect_left(tenant.waiting, sequence.rank, key=_rank)]
-        tenant.running += 1
+    def remove(self, sequence: Sequence) -> None:
+        """One that is waiting."""
+        waiting = self._tenants[sequence.tenant].waiting
+        del waiting[bisect_left(waiting, sequence.rank, key=_rank)]
         self.waiting -= 1
+        self._forget_if_idle(sequence.tenant)
+
+    def start(self, sequence: Sequence) -> None:
+        self._tenants[sequence.tenant].running += 1
+        self.remove(sequence)
 
     def stop(self, sequence: Sequence) -> None:
-        tenant = self._tenants[sequence.tenant]
-        tenant.running -= 1
-        if not (tenant.running or tenant.waiting):
-            del self._tenants[sequence.tenant]
+        self._tenants[sequence.tenant].running -= 1
+        self._forget_if_idle(sequence.tenant)
 
     def heads(self) -> list[Sequence]:
         return [tenant.waiting[0] for tenant in self._tenants.values() if tenant.waiting]
+
+    def behind(self, started: Sequence) -> list[Sequence]:
+        """Its tenant's new head, if there is one."""
+        return self._tenants[started.tenant].waiting[:1]
+
+    def is_starving(self, sequence: Sequence) -> bool:
+        """Whether others should stop passing it, so that room for it can come free."""
+        tenant = self._tenants[sequence.tenant]
+        return not tenant.running and self._turns - tenant.last_turn > _MOST_TURNS_MISSED
 
     def next_up(self, candidates: list[Sequence]) -> Sequence:
         return min(candidates, key=lambda s: (self._tenants[s.tenant].last_turn, s.rank))
@@ -52,3 +65,7 @@ class Queues:
 
     def first_to_yield(self, running: list[Sequence]) -> Sequence:
         return max(running, key=lambda s: (self._tenants[s.tenant].running, s.rank))
+
+    def _forget_if_idle(self, name: str) -> None:
+        if not (self._tenants[name].running or self._tenants[name].waiting):
+            del self._tenants[name]

@@ -15,10 +15,14 @@ _FAILURES = {
 }
 
 
-def drop_unwanted_rows(
+def settle(
     batch: Batch, output: ForwardOutput, later: Iterable[Batch]
 ) -> tuple[ForwardOutput, list[RequestFailure]]:
-    """Catch up with accepted drafts, and drop what follows a stop or a row without a token."""
+    """Move sequences on past accepted drafts, and back to deferred rows.
+
+    Returns the output without the rows that follow a stop or lack a token, and sets `row_counts`
+    to match.
+    """
     tokens = [] if output.tokens is None else output.tokens.tolist()
     if not (output.acceptance or batch.void or min(tokens, default=0) < 0):
         return output, []

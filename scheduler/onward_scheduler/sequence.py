@@ -16,7 +16,7 @@ class Sequence:
     """The row at position p holds the logits for token p + 1. Every counter is a position."""
 
     def __init__(self, request: Submit, arrival: int, root: Block) -> None:
-        self.id, self.tenant, self.scope = request.request_id, request.tenant, request.cache_scope
+        self.id, self.tenant = request.request_id, request.tenant
         self.rank = (request.priority, arrival)
         self.root = root
         """Of the prefix cache that it may use."""

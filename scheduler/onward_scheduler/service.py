@@ -7,7 +7,6 @@ import numpy as np
 import zmq
 
 from onward_protocol.client import WorkerClient
-from onward_protocol.errors import WorkerError
 from onward_protocol.requests import (
     FROM_SCHEDULER,
     TO_SCHEDULER,
@@ -93,16 +92,14 @@ class Steps:
                 return
             self._launches.append((started, time.perf_counter()))
             # First, so that the server knows whom to suspect if this batch is the worker's last.
-            if admitted := self._scheduler.in_flight[-1].admissions():
-                self._server.send(admitted)
+            if reading := self._scheduler.in_flight[-1].reading():
+                self._server.send(reading)
             self._worker.send(batch)
 
     def collect(self) -> list[Report]:
         started, built = self._launches.popleft()
-        try:
-            output = self._worker.receive()
-        except WorkerError as error:
-            return self._scheduler.fail(str(error))
+        # A failed batch ends this process. The server then recovers, and finds who is to blame.
+        output = self._worker.receive()
         replied, times = time.perf_counter(), output.times
         reports = self._scheduler.complete(output)
         transport = max(replied - max(built, self._last_reply) - times.total, 0)

@@ -13,8 +13,8 @@ from onward.served_model import ServedModel
 from onward.session import Session
 from onward.ticket import Ticket
 
-_MOST_OPEN_PROMPT_TOKENS = 1 << 21
-"""The scheduler copies each job's prompt, so past this the other choices wait here."""
+_MOST_OPEN_BYTES = 8 << 20
+"""Each job's prompt and rules are copied, so past this the other choices wait here."""
 
 
 class Answer:
@@ -58,7 +58,7 @@ class Answer:
     async def _sample(
         self, session: Session, choices: list[Choice]
     ) -> AsyncGenerator[list[Choice]]:
-        waiting, room = deque(choices), _MOST_OPEN_PROMPT_TOKENS
+        waiting, room = deque(choices), _MOST_OPEN_BYTES
         running: dict[Ticket, Choice] = {}
         changed: dict[Choice, None] = {}
         while True:
@@ -66,7 +66,7 @@ class Answer:
                 choice = waiting.popleft()
                 if job := choice.job(choice.index % self.plan.n):
                     running[session.submit(job)] = choice
-                    room -= len(job.prompt)
+                    room -= job.nbytes
                 else:
                     choice.finish("length")
                     self._count(choice, 0)
@@ -86,7 +86,7 @@ class Answer:
                 if choice.finish_reason:
                     del running[ticket]
                     session.cancel(ticket)
-                    room += len(ticket.job.prompt)
+                    room += ticket.job.nbytes
                     if choice.index % self.plan.n == 0:
                         self.usage.cached_tokens += ticket.cached_tokens or 0
 

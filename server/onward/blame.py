@@ -1,6 +1,7 @@
 """Finds the sequence that crashes replicas, without failing those that ran beside it."""
 
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, field
 
 from onward.ticket import Ticket
 
@@ -13,7 +14,8 @@ _GUILTY_CRASHES_ALONE = 2
 class _Record:
     rows: int
     crashes: int = 0
-    alone: int = 0
+    alone: Counter[int | None] = field(default_factory=Counter)
+    """By the piece of its prompt that it had reached."""
 
 
 class Blame:
@@ -31,8 +33,9 @@ class Blame:
             if record is None or record.rows != ticket.rows:
                 record = self._records[ticket] = _Record(ticket.rows)
             record.crashes += 1
-            record.alone += len(running) == 1
-            if record.crashes >= _GUILTY_CRASHES and record.alone >= _GUILTY_CRASHES_ALONE:
+            record.alone[ticket.chunk_start] += len(running) == 1
+            alone = record.alone[ticket.chunk_start]
+            if record.crashes >= _GUILTY_CRASHES and alone >= _GUILTY_CRASHES_ALONE:
                 guilty.append(ticket)
             elif record.crashes >= _SUSPICIOUS_CRASHES and ticket not in self.suspects:
                 self.suspects.append(ticket)

@@ -11,7 +11,7 @@ from onward.replica import Replica
 from onward.session import Session
 from onward.ticket import Rows, Ticket
 from onward_protocol.errors import OnwardError, WorkerError
-from onward_protocol.requests import Admitted, Cancel, Progress, RequestFailure
+from onward_protocol.requests import Cancel, Progress, Reading, RequestFailure
 
 
 class Dispatcher:
@@ -42,12 +42,13 @@ class Dispatcher:
         session, suspects = self.sessions[ticket], self._blame.suspects
         may_run = ticket is suspects[0] if suspects else not session.paused
         if self._replica and may_run and ticket.request_id is None:
-            ticket.request_id, ticket.admitted = next(self._request_ids), False
+            ticket.request_id, ticket.chunk_start = next(self._request_ids), None
             self.sent[ticket.request_id] = ticket
             submit = ticket.remainder(ticket.request_id, session.caller, session.cache_scope)
             self._replica.send(submit)
 
     def withdraw(self, ticket: Ticket) -> None:
+        """Take it off the replica. If it was a suspect, nobody waits for its trial any longer."""
         if self._replica and ticket.request_id is not None:
             self._replica.send(Cancel(ticket.request_id))
         self._forget(ticket)
@@ -63,7 +64,8 @@ class Dispatcher:
         self._replica, sent = None, list(self.sent.values())
         for ticket in sent:
             self._forget(ticket)
-        for guilty in self._blame.crashed([t for t in sent if t.admitted] or sent):
+        running = [ticket for ticket in sent if ticket.chunk_start is not None]
+        for guilty in self._blame.crashed(running or sent):
             message = f"this request crashed the model repeatedly while running alone: {cause}"
             self.sessions[guilty].fail(WorkerError(message))
 
@@ -71,14 +73,14 @@ class Dispatcher:
         for session in set(self.sessions.values()):
             session.fail(cause)
 
-    def receive(self, message: Progress | Admitted | RequestFailure) -> None:
+    def receive(self, message: Progress | Reading | RequestFailure) -> None:
         match message:
             case Progress():
                 self._distribute(message)
-            case Admitted(request_ids, cached_tokens):
-                for request_id, cached in zip(request_ids.tolist(), cached_tokens, strict=True):
+            case Reading(request_ids, positions):
+                for request_id, position in zip(request_ids.tolist(), positions, strict=True):
                     if ticket := self.sent.get(request_id):
-                        self._note_admission(ticket, int(cached))
+                        self._note_reading(ticket, int(position))
             case RequestFailure(request_id, reason, request_at_fault):
                 if ticket := self.sent.get(request_id):
                     error = RequestError(reason) if request_at_fault else WorkerError(reason)
@@ -98,16 +100,22 @@ class Dispatcher:
                 if finish:
                     self._forget(ticket)
                     self.close(ticket)
-                elif self._blame.suspects and self._blame.clear(ticket):
-                    if self._blame.suspects:
-                        self.withdraw(ticket)
-                    self._send_all()
+                elif ticket in self._blame.suspects:
+                    self._acquit(ticket)
                 session.put(Rows(ticket, output, range(start, end), finish))
 
-    def _note_admission(self, ticket: Ticket, cached_tokens: int) -> None:
-        ticket.admitted = True
+    def _acquit(self, suspect: Ticket) -> None:
+        """It has got further. It makes way for the next suspect, or else everyone joins it."""
+        if len(self._blame.suspects) > 1:
+            self.withdraw(suspect)
+        else:
+            self._blame.clear(suspect)
+            self._send_all()
+
+    def _note_reading(self, ticket: Ticket, position: int) -> None:
+        ticket.chunk_start = position
         if ticket.cached_tokens is None:
-            ticket.cached_tokens = cached_tokens
+            ticket.cached_tokens = position
             self._metrics.queue_time.observe(time.monotonic() - ticket.created)
 
     def _forget(self, ticket: Ticket) -> None:

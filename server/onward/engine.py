@@ -19,6 +19,9 @@ from onward_protocol.control import WorkerInfo
 from onward_protocol.errors import OnwardError
 from onward_protocol.requests import FromScheduler, SchedulerStats, StageTimes
 
+_ROOM_FOR_LIGHT_TENANTS = 8192
+"""Well above what a few requests, with all their choices, can overfill the queue by."""
+
 _log = logging.getLogger("onward")
 
 
@@ -70,7 +73,7 @@ class Engine:
         room = self.limits().max_num_seqs + self._max_queued
         # Whoever filled the queue must not lock out a tenant that has less than its share.
         has_share = loads[tenant] >= room / (len(loads) + (tenant not in loads))
-        if total >= (room if has_share else 2 * room):
+        if total >= (room if has_share else room + _ROOM_FOR_LIGHT_TENANTS):
             oldest = next(iter(self._dispatcher.sessions))
             wait = min(math.ceil((time.monotonic() - oldest.created) / 10), 30)
             raise OverloadedError(f"the queue is full, with {total} sequences open", wait)

@@ -10,6 +10,7 @@ from types import FrameType
 import uvicorn
 
 from onward.api.app import create_app
+from onward.api.connection import PATIENCE_SECONDS, Connection
 from onward.api.gate import Access, Gate
 from onward.api.request_log import RequestLog
 from onward.startup import Running
@@ -30,6 +31,9 @@ async def serve(
     async with starting as running:
         server = _HttpServer(running, access, drain_seconds)
         gc.freeze()  # Or else each full collection would walk every imported module.
+        # A step allocates a few objects for each open stream, and frees them all soon after. At the
+        # default threshold of 700, collecting in between takes a tenth of the process's time.
+        gc.set_threshold(20_000)
         announcement = asyncio.create_task(_announce(running, listener))
         await server.serve([listener])
         announcement.cancel()
@@ -41,13 +45,13 @@ class _HttpServer(uvicorn.Server):
     def __init__(self, running: Running, access: Access, drain_seconds: float) -> None:
         config = uvicorn.Config(
             RequestLog(Gate(create_app(running.model), access, running.model.metrics)),
-            http="httptools",
+            http=Connection,
             ws="none",
             lifespan="off",
             log_level="warning",
             access_log=False,
             proxy_headers=False,
-            timeout_keep_alive=75,  # Clients' pools must give up on a connection before we do.
+            timeout_keep_alive=PATIENCE_SECONDS,
         )
         super().__init__(config)
         self._running, self._drain_seconds = running, drain_seconds

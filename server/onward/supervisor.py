@@ -31,7 +31,8 @@ class Supervisor:
     """The first replica starts loading at once, before any event loop exists to `run` it."""
 
     def __init__(self, config: ReplicaConfig) -> None:
-        self.config, self._replica = config, Replica(config)
+        self.config = config
+        self._replica: Replica | None = Replica(config)
         self._is_ready = self._was_ever_ready = False
 
     async def run(self, listener: Listener) -> NoReturn:
@@ -47,17 +48,20 @@ class Supervisor:
                 raise OnwardError(f"the model failed to start {failed_starts} times: {cause}")
             _log.warning("%s; starting another", cause)
             await asyncio.sleep(_BACKOFF_SECONDS[failed_starts])
-            self._replica = Replica(self.config)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._replica.close()
+        if self._replica:
+            self._replica.close()
 
     async def _follow(self, listener: Listener) -> ReplicaLost:
         """Pass on the replica's messages until it is lost, and its processes are gone."""
-        replica = self._replica
+        try:
+            replica = self._replica = self._replica or Replica(self.config)
+        except (OSError, OnwardError) as error:
+            return ReplicaLost(f"cannot start a process: {error}")
         watchdog = Watchdog(replica.processes, listener.is_busy)
 
         def on_message(message: FromScheduler) -> None:
@@ -70,4 +74,6 @@ class Supervisor:
                 self.config = replace(self.config, worker=worker)
                 listener.on_ready(replica, message)
 
-        return await replica.follow(on_message, watchdog.check)
+        cause = await replica.follow(on_message, watchdog.check)
+        self._replica = None
+        return cause

@@ -21,6 +21,10 @@ class Job:
     rules: Rules | None = None
     query: LogitQuery | None = None
 
+    @property
+    def nbytes(self) -> int:
+        return 4 * len(self.prompt) + (self.rules.nbytes if self.rules else 0)
+
 
 @dataclass(frozen=True, slots=True)
 class Caller:
@@ -43,8 +47,8 @@ class Ticket:
         """Of each row so far, if it samples."""
         self.request_id: int | None = None
         """While a replica has it."""
-        self.admitted = False
-        """By that replica."""
+        self.chunk_start: int | None = None
+        """Where that replica last went on reading its prompt. None while it is queued."""
 
     def remainder(self, request_id: int, caller: Caller, cache_scope: str) -> Submit:
         """What is left to do. Noise depends on seed and position, so the answer stays the same."""

@@ -140,13 +140,6 @@ class FakeWorker:
         logprobs = Logprobs(prints, none.astype(np.int32), none.astype(np.float32))
         return ForwardOutput(batch.meta.batch_id, tokens=tokens, logprobs=logprobs)
 
-    def crash(self, batch):
-        """Fail halfway: nothing is copied or sampled, and what the batch writes is garbage."""
-        validate(batch, self.info)
-        indices = np.repeat(np.arange(batch.meta.num_sequences), batch.attention.query_lens)
-        for index, position in zip(indices, batch.positions, strict=True):
-            self.cache[self._place(batch, index, position)] = None
-
     def _write(self, batch):
         contexts, written = [], {}
         tokens = iter(zip(batch.token_ids.tolist(), batch.positions.tolist(), strict=True))

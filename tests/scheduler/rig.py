@@ -3,9 +3,6 @@
 from collections import deque
 from dataclasses import replace
 
-import numpy as np
-
-from onward_protocol.forward import ForwardOutput
 from onward_scheduler.policy import Scheduler
 from onward_scheduler.service import BATCHES_IN_FLIGHT
 from tests.scheduler.fake_worker import FakeWorker, Inbox
@@ -20,7 +17,6 @@ class Rig:
             Inbox(),
         )
         self.batches, self.queue = [], deque()
-        self.tainted = 0
 
     def submit(self, *requests):
         for request in requests:
@@ -36,20 +32,7 @@ class Rig:
         return False
 
     def answer(self):
-        batch = self.queue.popleft()
-        if self.tainted:
-            self.tainted -= 1
-            self.worker.crash(batch)
-            output = garbage(batch)
-        else:
-            output = self.worker.run(batch)
-        self.inbox.take(self.scheduler.complete(output))
-
-    def crash(self):
-        """The oldest batch fails, so those launched after it compute nonsense."""
-        self.worker.crash(self.queue.popleft())
-        self.tainted = len(self.queue)
-        self.inbox.take(self.scheduler.fail("worker failed"))
+        self.inbox.take(self.scheduler.complete(self.worker.run(self.queue.popleft())))
 
     def step(self):
         while self.launch():
@@ -66,10 +49,3 @@ class Rig:
             assert len(self.batches) < first + 5000, "the scheduler makes no progress"
         assert not self.scheduler.sequences, "the scheduler is stuck"
         return self.batches[first:]
-
-
-def garbage(batch):
-    rows = int(batch.logit_rows.sum())
-    if batch.logits_only:
-        return ForwardOutput(batch.meta.batch_id, logits=np.zeros((rows, 1), np.float32))
-    return ForwardOutput(batch.meta.batch_id, tokens=np.arange(rows, dtype=np.int32) - 1)

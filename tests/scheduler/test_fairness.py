@@ -44,6 +44,18 @@ def test_a_long_prompt_shares_the_steps_with_another_tenants():
     assert steps_until_first_token(rig, request(2, "light", [2] * 24)) <= 2 * 3 + 1
 
 
+def test_a_prompt_that_does_not_fit_holds_nobody_back_and_is_not_starved():
+    rig = Rig(limits(max_model_len=200, num_blocks=51))
+    rig.submit(request(0, "heavy", max_tokens=60), request(1, "heavy", [2] * 195, 1))
+    for n in range(2, 30):
+        rig.step()
+        assert steps_until_first_token(rig, request(n, "light", [n % 5], 4)) <= 3
+    for n in range(30, 300):
+        rig.submit(request(n, "light", [n % 5], 9))
+        rig.step()
+    assert 1 in rig.inbox.endings
+
+
 def test_a_stream_of_newcomers_starves_no_tenant():
     rig = Rig(limits(max_num_seqs=1))
     rig.submit(*(request(n, "steady", max_tokens=1) for n in range(3)))

@@ -80,13 +80,6 @@ class Traffic(RuleBasedStateMachine):
             self.rig.step()
             self.every_block_is_accounted_for()
 
-    @precondition(lambda self: self.rig.queue)
-    @rule(rng=st.randoms(use_true_random=True), newcomers=st.integers(0, 2))
-    def crash(self, rng, newcomers):
-        self.submit(rng, newcomers)
-        self.rig.launch()
-        self.rig.crash()
-
     @invariant()
     def every_block_is_accounted_for(self):
         pool, size = self.rig.scheduler.memory.pool, self.info.block_size
@@ -129,7 +122,7 @@ class Traffic(RuleBasedStateMachine):
                 assert (rows, ending) == (expected_rows, expected_ending)
             else:
                 assert rows == expected_rows[: len(rows)]
-                assert ending in ("cancelled", "worker failed") or expected_ending is None
+                assert ending == "cancelled" or expected_ending is None
                 assert ending is not None
 
 

@@ -148,19 +148,6 @@ def test_logits_that_are_not_finite_fail_only_their_request():
     assert "NaN" in rig.inbox.endings[0]
 
 
-def test_a_failed_batch_leaves_nothing_cached_and_spares_the_next():
-    rig, follower = Rig(limits()), generate(1, [1] * 10, 5)
-    rig.submit(generate(0, [1] * 9, 5))
-    rig.launch()
-    rig.submit(follower)
-    rig.launch()
-    assert rig.batches[1].attention.cached_lens.tolist() == [9, 9]
-    rig.crash()
-    assert rig.run()[0].attention.cached_lens.tolist() == [0]
-    assert rig.inbox.endings[0] == "worker failed"
-    assert rig.inbox.outcome(follower) == undisturbed(follower)
-
-
 @pytest.mark.parametrize(
     ("request_", "reason"),
     [

@@ -15,8 +15,8 @@ from onward_protocol.forward import PENDING, ForwardInput
 from onward_protocol.requests import (
     FROM_SCHEDULER,
     TO_SCHEDULER,
-    Admitted,
     Cancel,
+    Reading,
     SchedulerConfig,
     SchedulerStats,
     StageTimes,
@@ -56,7 +56,7 @@ class Surroundings:
             self.ready = True
         elif isinstance(message, SchedulerStats):
             self.stats.append(message)
-        elif isinstance(message, Admitted | StageTimes):
+        elif isinstance(message, Reading | StageTimes):
             self.notices.append(message)
         else:
             self.inbox.take([message])
@@ -99,8 +99,8 @@ def test_reports_admissions_and_the_stages_of_each_step(world):
     for request_id in range(2):
         world.send(generate(request_id, [1] * 10, 2))
         world.run_until(lambda: len(world.inbox.endings) > request_id)  # noqa: B023
-    admissions = [n for n in world.notices if isinstance(n, Admitted)]
-    assert [(n.request_ids.item(), n.cached_tokens.item()) for n in admissions] == [(0, 0), (1, 9)]
+    admissions = [n for n in world.notices if isinstance(n, Reading)]
+    assert [(n.request_ids.item(), n.positions.item()) for n in admissions] == [(0, 0), (1, 9)]
     timed = [n.seconds for n in world.notices if isinstance(n, StageTimes)]
     assert sum(map(len, timed)) == world.stats[-1].steps == 4
 
@@ -126,15 +126,11 @@ def test_cancel_frees_the_cache(world):
     assert not world.inbox.endings
 
 
-def test_goes_on_after_the_worker_refuses_a_batch(world):
+def test_a_failed_batch_ends_it_with_the_reason(world):
     world.send(generate(0, [1] * 10, 1))
     client, batch = world.next_batch()
     world.endpoint.answer(client, BatchFailure(batch.meta.batch_id, "out of memory"))
-    world.run_until(lambda: world.inbox.endings)
-    world.send(again := generate(1, [1] * 10, 3))
-    world.run_until(lambda: 1 in world.inbox.endings)
-    assert world.inbox.endings[0] == "out of memory"
-    assert world.inbox.outcome(again) == undisturbed(again)
+    assert world.child.wait(30) == process.EXPLAINED_EXIT
 
 
 def test_is_titled_and_ends_with_its_parent(world):

@@ -1,13 +1,21 @@
 """API keys, tenants, a full queue and draining, on one server that ends with the last test."""
 
+import asyncio
 import os
+import select
 import signal
+import socket
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
 
 import openai
+import psutil
 import pytest
+import uvicorn
+from starlette.responses import PlainTextResponse
 
+from onward.api import connection
 from tests.launch import ONWARD, Server, wait_for
 
 ENDLESS = {"max_tokens": 8000, "extra": {"ignore_eos": True}}
@@ -22,6 +30,10 @@ def guarded(tiny_model):
         running.client.api_key = "red"
         yield running
         assert "Traceback" not in running.output()
+
+
+def connect(server):
+    return socket.create_connection((server.http.base_url.host, server.http.base_url.port), 60)
 
 
 def post(server, key, headers=(), **fields):
@@ -45,6 +57,67 @@ def test_every_key_works_and_probes_need_none(guarded):
     assert guarded.metric("onward:http_responses_total", status="401") > 0
     assert post(guarded, "red", [("Origin", "http://localhost")]).status_code == 403
     assert post(guarded, "red", [("X-Team", "x" * 257)]).status_code == 400
+
+
+@pytest.mark.parametrize("filler", [b"a", b"a:b\r\n"])
+def test_endless_headers_are_cut_off(guarded, filler):
+    with connect(guarded) as client:
+        client.sendall(b"GET /health HTTP/1.1\r\nx:" + filler * (70_000 // len(filler)))
+        assert client.recv(100).startswith(b"HTTP/1.1 431")
+
+
+def test_connections_cannot_take_the_last_files(guarded):
+    front = psutil.Process(guarded.process.pid)
+    usual = front.rlimit(psutil.RLIMIT_NOFILE)
+    front.rlimit(psutil.RLIMIT_NOFILE, (200, usual[1]))
+    with ExitStack() as stack:
+        *_, last = [stack.enter_context(connect(guarded)) for _ in range(250)]
+        assert last.recv(100).startswith(b"HTTP/1.1 429")
+        assert front.num_fds() < 150
+    front.rlimit(psutil.RLIMIT_NOFILE, usual)
+    assert post(guarded, "red").is_success
+
+
+def test_unfinished_uploads_are_bounded_for_each_tenant(guarded):
+    head = b"POST /v1/completions HTTP/1.1\r\nauthorization: Bearer red\r\n"
+    head += b"content-type: application/json\r\ncontent-length: 8000001\r\n\r\n"
+    with ExitStack() as stack:
+        clients = [stack.enter_context(connect(guarded)) for _ in range(34)]
+        for client in clients:
+            client.sendall(head + bytes(8_000_000))
+        [refused, *_] = select.select(clients, [], [], 60)[0]
+        assert refused.recv(100).startswith(b"HTTP/1.1 429")
+        assert post(guarded, "blue").is_success
+    wait_for(lambda: post(guarded, "red").is_success)
+
+
+def test_only_a_client_that_owes_a_request_is_timed_out(monkeypatch):
+    monkeypatch.setattr(connection, "PATIENCE_SECONDS", 0.3)
+
+    async def slow(scope, receive, send):
+        await asyncio.sleep(0.6)
+        await PlainTextResponse("done")(scope, receive, send)
+
+    async def main():
+        config = uvicorn.Config(slow, http=connection.Connection, lifespan="off", log_config=None)
+        config.timeout_keep_alive = 0.1
+        server, listener = uvicorn.Server(config), socket.create_server(("127.0.0.1", 0))
+        serving = asyncio.create_task(server.serve([listener]))
+
+        async def send(data):
+            reader, writer = await asyncio.open_connection(*listener.getsockname())
+            with closing(writer):
+                writer.write(data)
+                return await reader.read()
+
+        unfinished = [b"", b"GET / HT", b"POST / HTTP/1.1\r\ncontent-length: 2\r\n\r\n{"]
+        *silent, answer = await asyncio.gather(*map(send, [*unfinished, b"GET / HTTP/1.1\r\n\r\n"]))
+        server.should_exit = True
+        await serving
+        assert silent == [b""] * 3
+        assert answer.endswith(b"done")
+
+    asyncio.run(asyncio.wait_for(main(), 60))
 
 
 def test_tenants_never_share_a_cached_prefix(guarded):

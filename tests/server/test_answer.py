@@ -36,7 +36,7 @@ def test_choices_wait_in_the_server_when_their_prompts_add_up(monkeypatch):
 
     expected, most = run(work)
     assert (len(expected), most) == (10, 10)
-    monkeypatch.setattr(answer, "_MOST_OPEN_PROMPT_TOKENS", 6)
+    monkeypatch.setattr(answer, "_MOST_OPEN_BYTES", 24)
     assert run(work) == (expected, 2)
 
 

@@ -194,10 +194,11 @@ def test_a_missing_tokenizer(tiny_model, tmp_path):
     assert "cannot find tokenizer.json" in failure(folder)
 
 
-def test_a_cached_model_starts_with_no_network(server):
-    isolated = ["unshare", "--map-root-user", "--net"]
+def test_a_cached_model_starts_with_no_network_and_little_shared_memory(server):
+    cap = 'mount -t tmpfs -o size=1m tmpfs /dev/shm && exec "$@"'
+    isolated = ["unshare", "--map-root-user", "--net", "--mount", "sh", "-c", cap, "sh"]
     if subprocess.run([*isolated, "true"], capture_output=True).returncode:
-        pytest.skip("this system does not allow network namespaces")
+        pytest.skip("this system does not allow namespaces")
     flags = ["--host", "0.0.0.0", "--port", 0, "--no-auth"]  # The namespace has no loopback.
     with Command("serve", server.model, *flags, prefix=isolated) as offline:
         offline.wait_for_output("serving")

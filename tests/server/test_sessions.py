@@ -3,15 +3,17 @@
 import asyncio
 import random
 from contextlib import ExitStack
+from unittest.mock import Mock
 
 import pytest
 
 from onward import session as sessions
+from onward import supervisor
 from onward.engine import Engine
 from onward.errors import DeadlineError, OverloadedError
 from onward.replica import ReplicaLost
 from onward.ticket import Caller, Job
-from onward_protocol.errors import WorkerError
+from onward_protocol.errors import OnwardError, WorkerError
 from onward_protocol.requests import Cancel
 from onward_scheduler.policy import Scheduler
 from tests.scheduler.fake_worker import FakeWorker, generate, limits, logits, undisturbed
@@ -44,8 +46,8 @@ class World:
 
     def step(self):
         if batch := self.scheduler.schedule():
-            if admitted := self.scheduler.in_flight[-1].admissions():
-                self.engine.on_message(admitted)
+            if reading := self.scheduler.in_flight[-1].reading():
+                self.engine.on_message(reading)
             if LETHAL in batch.token_ids:
                 return self.crash()
             for report in self.scheduler.complete(self.worker.run(batch)):
@@ -117,6 +119,35 @@ def test_a_reader_that_stops_gives_up_its_slot_and_holds_a_bounded_backlog(monke
     asyncio.run(main())
 
 
+def test_crashes_at_different_places_in_a_prompt_are_not_its_fault():
+    async def main():
+        world, request = World(), generate(0, [1] * 200, 3)
+        reader = asyncio.create_task(read(world, request, random.Random(0)))
+        for steps in (2, 15, 8, 4):
+            await asyncio.sleep(0)
+            for _ in range(steps):
+                world.step()
+            world.crash()
+        while not reader.done():
+            world.step()
+            await asyncio.sleep(0)
+        assert reader.result() == undisturbed(request)
+
+    asyncio.run(main())
+
+
+def test_a_replica_that_cannot_even_be_spawned_is_tried_again(monkeypatch):
+    async def lost_at_once(*_):
+        return ReplicaLost("lost")
+
+    first = Mock(processes={}, follow=lost_at_once)
+    spawn = Mock(side_effect=[first, *[OSError("no memory")] * 4])
+    monkeypatch.setattr(supervisor, "Replica", spawn)
+    monkeypatch.setattr(supervisor, "_BACKOFF_SECONDS", [0] * 5)
+    with pytest.raises(OnwardError, match=r"5 times: .* no memory"):
+        asyncio.run(Engine(supervisor.Supervisor(None), "fake", True, 0).run())
+
+
 def test_a_deadline_cancels_the_work():
     async def main():
         world = World()
@@ -129,7 +160,9 @@ def test_a_deadline_cancels_the_work():
     asyncio.run(main())
 
 
-def test_a_full_queue_refuses_the_flood_but_not_a_light_tenant():
+def test_a_full_queue_refuses_the_flood_but_not_a_light_tenant(monkeypatch):
+    monkeypatch.setattr("onward.engine._ROOM_FOR_LIGHT_TENANTS", 10)
+
     async def main():
         world = World(max_queued=6)
         with ExitStack() as stack:

@@ -1,7 +1,7 @@
 """The routes, and the few endpoints that only report."""
 
-import gc
 import time
+from collections import Counter
 
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
@@ -22,11 +22,8 @@ _STARTED = int(time.time())
 
 
 def create_app(model: ServedModel) -> FastAPI:
-    # A step allocates a few objects for each open stream, and frees them all soon after. At the
-    # default threshold of 700, collecting in between takes a tenth of the process's time.
-    gc.set_threshold(20_000)
     app = FastAPI(openapi_url=None)  # Its documentation pages would load scripts from a CDN.
-    app.state.model = model
+    app.state.model, app.state.upload_bytes = model, Counter[str]()
     # Plain routes: dependency injection would cost time on every request, and nothing uses it.
     app.add_route("/v1/completions", complete_text, ["POST"])
     app.add_route("/v1/chat/completions", complete_chat, ["POST"])

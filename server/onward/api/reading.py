@@ -1,5 +1,6 @@
 """Reads a request's body, and refuses whatever is not a valid request for the served model."""
 
+from collections import Counter
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -7,11 +8,13 @@ from fastapi import Request
 from starlette.exceptions import HTTPException
 
 from onward.bodies.schema import Json, ModelRequest, parse_json, validate
-from onward.errors import RequestError
+from onward.errors import OverloadedError, RequestError
 from onward.offload import offload
 from onward.served_model import ServedModel
 
 MAX_BODY_BYTES = 8 << 20
+MAX_UPLOAD_BYTES = 256 << 20
+"""Of all the bodies that one tenant is sending."""
 _JSON = "application/json"
 
 Body = TypeVar("Body", bound=ModelRequest)
@@ -31,9 +34,18 @@ async def read_request(request: Request, schema: type[Body]) -> tuple[ServedMode
 async def read_body(request: Request, convert: Callable[[Json], Body]) -> Body:
     if request.headers.get("content-type", "").partition(";")[0].strip().lower() != _JSON:
         raise RequestError(f"the Content-Type header must be {_JSON}")
-    content = bytearray()
-    async for chunk in request.stream():
-        content += chunk
-        if len(content) > MAX_BODY_BYTES:
-            raise HTTPException(413, f"the body is larger than {MAX_BODY_BYTES >> 20} MiB")
-    return await offload(len(content), lambda: convert(parse_json(content)))
+    content, tenant = bytearray(), request.state.tenant
+    uploads: Counter[str] = request.app.state.upload_bytes
+    try:
+        async for chunk in request.stream():
+            content += chunk
+            uploads[tenant] += len(chunk)
+            if len(content) > MAX_BODY_BYTES:
+                raise HTTPException(413, f"the body is larger than {MAX_BODY_BYTES >> 20} MiB")
+            if uploads[tenant] > MAX_UPLOAD_BYTES:
+                raise OverloadedError(f"over {MAX_UPLOAD_BYTES >> 20} MiB of bodies are unread", 1)
+        return await offload(len(content), lambda: convert(parse_json(content)))
+    finally:
+        uploads[tenant] -= len(content)
+        if not uploads[tenant]:
+            del uploads[tenant]

@@ -23,7 +23,10 @@ from onward.text.grammar.lark import Lark, Part
 from onward_protocol.guidance import MAX_GRAMMAR_BYTES
 
 _STACK_BYTES = 2 << 20  # Less than a thread of the worker has.
-_RULE_OPTION = re.compile(r"^[^:\n\[]*\[[^\]\n]*\b(max_tokens|stop|temperature)\s*=", re.MULTILINE)
+_WITHIN_BRACKETS = r'"(?:\\.|[^"\\])*"|/(?:\\.|[^/\\])*/|[^\]"/\n]'
+_RULE_OPTION = re.compile(
+    rf"^[^:\n\[]*\[(?:{_WITHIN_BRACKETS})*\b(max_tokens|stop|temperature)\s*=", re.MULTILINE
+)
 """These would override the request's sampling, or take back tokens that were sent."""
 
 
