@@ -4,6 +4,7 @@ import hashlib
 from dataclasses import replace
 
 from onward.generation import Delta, Generation, Prompt, Score, ScoredToken
+from onward.text.answer.parser import AnswerParser
 from onward.text.detokenizer import Detokenizer
 from onward.text.tokenizer import Tokenizer
 from onward.ticket import Job, Rows
@@ -23,6 +24,8 @@ class Choice:
         special = tokenizer.special_ids if self._options.skip_special_tokens else frozenset()
         self._hidden = special - self._options.markers if self._options.markers else special
         self._detokenizer = Detokenizer(include_stop=self._options.include_stop)
+        calls = self._options.calls
+        self._call_finder = AnswerParser(calls) if calls and self._options.stops else None
         self._texts: list[str] = []
         self._token_ids: list[int] = []
         self._scores: list[ScoredToken] = []
@@ -64,13 +67,14 @@ class Choice:
         detokenizer = self._detokenizer
         if score and self._num_logprobs != NO_LOGPROBS:
             self._record(token, score, self._prompt_length + detokenizer.length)
-        if self.generated == self._options.min_tokens:
-            detokenizer.stops = self._options.stops
         self.generated += 1
         self._token_ids.append(token)
         is_stop = token in self.generation.sampling.stop_token_ids
         if token not in self._hidden and (self._options.include_stop or not is_stop):
-            self._texts.append(detokenizer.add(self._tokenizer.token_bytes(token)))
+            piece = self._tokenizer.token_bytes(token)
+            seeks = not self._is_in_call(piece) and self.generated > self._options.min_tokens
+            detokenizer.stops = self._options.stops if seeks else ()
+            self._texts.append(detokenizer.add(piece))
         if is_stop or detokenizer.stopped:
             self.finish("stop")
 
@@ -84,6 +88,13 @@ class Choice:
         text, token_ids, scores = "".join(self._texts), self._token_ids, self._scores
         self._texts, self._token_ids, self._scores = [], [], []
         return Delta(self.index, text, token_ids, scores, self.finish_reason, self.generated)
+
+    def _is_in_call(self, piece: bytes) -> bool:
+        if not (finder := self._call_finder):
+            return False
+        was_in_call = finder.in_call
+        finder.add(piece.decode(errors="replace"))
+        return was_in_call or finder.in_call
 
     def _echo(self, prompt: Prompt) -> None:
         pieces = [self._tokenizer.token_bytes(token) for token in prompt.token_ids]

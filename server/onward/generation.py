@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from onward.text.answer.form import AnswerForm
 from onward.ticket import Caller
 from onward_protocol.guidance import Rules
 from onward_protocol.requests import SamplingParams
@@ -26,6 +27,8 @@ class TextOptions:
     echo: bool = False
     markers: frozenset[int] = frozenset()
     """Tokens that a parser of the text needs, and that are kept even if special."""
+    calls: AnswerForm | None = None
+    """The answer's form, if it may hold calls. Stop strings are not sought in them."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -39,7 +39,7 @@ class Session:
         self._deadline = None
         if caller.timeout is not None:
             missed = DeadlineError(f"the request's timeout of {caller.timeout:g} s has passed")
-            self._deadline = self._loop.call_later(caller.timeout, self.fail, missed)
+            self._deadline = self._loop.call_later(caller.timeout - caller.spent, self.fail, missed)
 
     def submit(self, job: Job) -> Ticket:
         ticket = Ticket(job)

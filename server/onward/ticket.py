@@ -35,6 +35,8 @@ class Caller:
     """Seconds for the whole session, queueing included."""
     cache_salt: str = ""
     """Divides a tenant's prefix cache further."""
+    spent: float = 0
+    """Seconds of the timeout that went on preparing the request."""
 
 
 class Ticket:

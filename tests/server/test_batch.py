@@ -2,6 +2,8 @@
 
 import json
 import signal
+from codecs import BOM_UTF8
+from dataclasses import replace
 
 import pytest
 from hypothesis import given
@@ -69,7 +71,7 @@ def test_interrupted_runs_lose_and_repeat_nothing(tiny_model, source, target):
                 wait_for(has_advanced, 300)
                 run.process.send_signal(number)
             assert run.process.wait(300) == status
-            assert run.output().startswith("onward: line 2: each line must be a whole JSON object")
+            assert run.output().startswith("onward: line 2: the line is not valid JSON")
             assert "Traceback" not in run.output()
         written = target.read_text().splitlines()
         assert answers < set(written)
@@ -109,9 +111,9 @@ def test_an_output_cut_anywhere_keeps_its_whole_answers(tmp_path_factory, data):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("My requests", "a whole JSON object"),
-        ("[" * 10_000, "a whole JSON object"),
-        ("[1]", "not an object"),
+        ("My requests", "not valid JSON"),
+        ("[" * 10_000, "not valid JSON"),
+        ("[1]", "must be a JSON object"),
         ('{"custom_id": "caf\udce9"}', "not UTF-8"),
         ("x" * (MAX_LINE_CHARACTERS + 5), "longer than"),
         (" " * (MAX_LINE_CHARACTERS + 5) + "x", "longer than"),
@@ -177,3 +179,14 @@ def test_other_files_are_left_alone(source, target, tmp_path):
     refused(target, "line 2 of .* another request")
     with pytest.raises(OnwardError, match="No such file"):
         run_batch(NO_MODEL, source, tmp_path / "missing" / "out")
+
+
+def test_a_run_is_known_by_what_decides_its_answers(source, target):
+    answer_all(source, target)
+    target.write_bytes(before := BOM_UTF8 + target.read_bytes())
+    source.write_text(source.read_text().replace(": ", " :  "))
+    run_batch(replace(NO_MODEL, revision="main"), source, target)
+    for change in ({"tool_call_parser": "hermes"}, {"max_model_len": 64}):
+        with pytest.raises(OnwardError, match="used another model"):
+            run_batch(replace(NO_MODEL, **change), source, target)
+    assert target.read_bytes() == before

@@ -43,3 +43,13 @@ def test_variables_cannot_replace_what_the_server_sets(tiny_model):
 def test_templates_render_in_a_sandbox(tiny_model, reach):
     with pytest.raises(RequestError, match="is unsafe"):
         tokenizer_with("{{ " + reach + " }}", tiny_model).chat_template.render(CHAT)
+
+
+def test_spellings_are_found_across_the_pieces_of_a_search(
+    tiny_model, reference_tokenizer, monkeypatch
+):
+    monkeypatch.setattr("onward.text.chat_template._SEARCH_CHARACTERS", 5)
+    tokenizer = tokenizer_with("{{ messages[0].content }}", tiny_model)
+    content = "<".join(reference_tokenizer.get_added_vocab()) * 5
+    text = tokenizer.chat_template.render([{"role": "user", "content": content}])
+    assert tokenizer.encode(text) == reference_tokenizer.encode(content, split_special_tokens=True)

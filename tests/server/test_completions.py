@@ -34,7 +34,7 @@ def test_chat_stream_equals_the_whole_reply(server):
     *chunks, last = server.chat("Name a colour.", stream=True, stream_options=usage, **options)
     parts, [choice] = [chunk.choices[0] for chunk in chunks], whole.choices
     assert "".join(part.delta.content for part in parts) == choice.message.content
-    assert [e for part in parts for e in part.logprobs.content] == choice.logprobs.content
+    assert [e for part in parts[1:] for e in part.logprobs.content] == choice.logprobs.content
     assert [part.delta.role for part in parts] == ["assistant"] + [None] * (len(parts) - 1)
     assert [p.finish_reason for p in parts] == [None] * (len(parts) - 1) + [choice.finish_reason]
     assert last.choices == []
@@ -178,3 +178,24 @@ def test_metrics_count_what_was_served(server):
     before = read()
     server.complete([5, 6, 7], max_tokens=5, extra={"ignore_eos": True})
     assert [new - old for new, old in zip(read(), before, strict=True)] == [3, 5, 1, 4, 1]
+
+
+@pytest.mark.parametrize("n", [1, 4])
+def test_the_clients_stream_helper_gives_the_whole_reply(server, n):
+    completions, messages = server.client.chat.completions, [{"role": "user", "content": "Hi"}]
+    request = {"model": server.model, "messages": messages, "n": n, "seed": 2, "max_tokens": 3}
+    with completions.stream(logprobs=True, **request) as stream:
+        chunks = [event.chunk.choices[0] for event in stream if event.type == "chunk"]
+        streamed = stream.current_completion_snapshot.choices
+    assert [(c.index, c.delta.role) for c in chunks[:n]] == [(i, "assistant") for i in range(n)]
+    for choice in streamed:
+        assert "".join(e.token for e in choice.logprobs.content) == choice.message.content
+
+
+def test_fields_that_other_clients_send_are_accepted(server):
+    fields = {"store": True, "reasoning_effort": "none", "request_id": "a"}
+    fields |= {"spaces_between_special_tokens": True, "include_reasoning": True}
+    fields |= {"return_tokens_as_token_ids": False, "stream_options": {"include_obfuscation": True}}
+    messages = [{"role": "user", "content": "Hi", "provider_specific_fields": {"a": 1}}]
+    plain = server.chat("Hi", max_tokens=1)
+    assert server.chat(messages, max_tokens=1, extra=fields).choices == plain.choices

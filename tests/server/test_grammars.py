@@ -225,3 +225,42 @@ def test_limits_of_size_and_nesting():
     for value in (["a" * (1 << 20)], [[0] * 10_000] * 10_000):
         with pytest.raises(RequestError, match="field is longer than 1048576 characters"):
             check_size(value, "field")
+
+
+SPELLED = "see <filename> or<|im_end|>x"
+
+
+@pytest.mark.parametrize(
+    ("kind", "value", "text"),
+    [
+        ("choice", [SPELLED], SPELLED),
+        ("json", {"const": SPELLED}, json.dumps(SPELLED)),
+        ("grammar", f'%llguidance {{"no_forcing": false}}\nstart: "{SPELLED}"', SPELLED),
+    ],
+)
+def test_a_control_tokens_spelling_stays_text(vocabulary, kind, value, text):
+    matcher, tokens = vocabulary.matcher(constrained(kind, value)), []
+    while not matcher.is_accepting():
+        tokens.append(np.flatnonzero(np.frombuffer(matcher.compute_logit_bias(), np.uint8))[0])
+        assert matcher.consume_token(tokens[-1])
+    assert vocabulary.plain.decode(tokens, skip_special_tokens=True) == text
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_limits_that_cannot_be_enforced_bind_only_strict_functions(vocabulary, name):
+    properties = {
+        "a": {"type": "string", "pattern": r"^(?!x)\bfoo"},
+        "b": {"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1},
+        "c": {"type": "number", "minimum": 0, "maximum": 1.7976931348623157e308},
+    }
+    function = Function("f", {"properties": properties}, strict=False)
+    for c in (1, -1):
+        call = TOOL_FORMATS[name].write("f", {"a": "foo", "b": -5, "c": c})
+        assert vocabulary.accepts(calling(name, [function]), call) == (c > 0)
+    with pytest.raises(RequestError, match="function f"):
+        checked_grammar(calling(name, [replace(function, strict=True)]))
+
+
+def test_a_constraint_is_checked_though_calls_are_required():
+    with pytest.raises(RequestError, match="bogus"):
+        checked_grammar(calling("hermes", constraint=Constraint("json", {"type": "bogus"}, "p")))

@@ -212,3 +212,16 @@ def test_ctrl_c_closing_and_collection_leave_nothing(tiny_model, tmp_path, monke
     assert result.returncode == 0, result.stderr
     assert not re.search("(?i)warning|error|exception|task", result.stderr)
     assert not list(tmp_path.glob("onward-*"))
+
+
+def test_vllms_ways_of_asking(llm):
+    params = SamplingParams(temperature=0, ignore_eos=True)
+    params.max_tokens = 2
+    assert params.max_tokens == params["max_tokens"]
+    [plain] = llm.generate("Once upon a", params)
+    assert len(plain.outputs[0].token_ids) == 2
+    wrapped = [{"prompt": "Once upon a"}, {"prompt_token_ids": plain.prompt_token_ids}]
+    assert [result.text for result in llm.generate(wrapped, params)] == [plain.text] * 2
+    for unlimited in ({"max_tokens": None}, {"n_predict": -1}):
+        [result] = llm.generate("a", guided_regex="1{20}", **unlimited)  # A token for each digit.
+        assert result.text == "1" * 20

@@ -34,7 +34,7 @@ def test_a_streamed_call_to_the_named_function(server):
     [(name, arguments)] = calls_of(whole)
     assert (name, whole.message.content, whole.finish_reason) == ("GetWeather", None, "tool_calls")
     assert json.loads(arguments) == {"city": "Paris", "unit": "celsius"}
-    *chunks, last = [chunk.choices[0] for chunk in server.chat(QUESTION, stream=True, **request)]
+    _, *chunks, last = [c.choices[0] for c in server.chat(QUESTION, stream=True, **request)]
     first, *rest = [chunk.delta.tool_calls[0] for chunk in chunks]
     assert (first.index, first.type, first.function.name) == (0, "function", name)
     assert first.id not in (None, whole.message.tool_calls[0].id)
@@ -127,3 +127,12 @@ def test_a_model_thinks_and_then_calls_with_special_tokens(tiny_model, tmp_path)
     assert (choice.message.content, choice.finish_reason) == (None, "tool_calls")
     GetWeather.model_validate_json(calls_of(choice)[0][1])
     assert f"{choice.message.reasoning}<tool_call>\n<function=GetWeather>" in prompt
+
+
+def test_stops_spare_a_call_or_show_that_they_cut_it(server, reference_tokenizer):
+    request = {"tools": [WEATHER], "tool_choice": NAMED, "max_tokens": 100}
+    [spared] = server.chat(QUESTION, stop=["\n", "city"], **request).choices
+    assert spared.finish_reason == "tool_calls"
+    GetWeather.model_validate_json(calls_of(spared)[0][1])
+    stop_tokens = {"stop_token_ids": reference_tokenizer.encode("city")}
+    assert server.chat(QUESTION, extra=stop_tokens, **request).choices[0].finish_reason == "length"

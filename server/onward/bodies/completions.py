@@ -15,7 +15,6 @@ MAX_ECHOED = 1_000_000
 
 
 async def text_reply(model: ServedModel, body: CompletionRequest, tenant: str = "") -> Reply:
-    model.check_name(body.model)
     model.engine.check_room(tenant)  # Before the cost of tokenizing.
     prompts = await model.encode(body.prompt, add_special_tokens=body.add_special_tokens)
     num_logprobs = NO_LOGPROBS if body.logprobs is None else body.logprobs
@@ -44,12 +43,14 @@ async def text_reply(model: ServedModel, body: CompletionRequest, tenant: str = 
 
 
 async def chat_reply(model: ServedModel, body: ChatRequest, tenant: str = "") -> Reply:
-    model.check_name(body.model)
     model.engine.check_room(tenant)
     if body.top_logprobs and not body.logprobs:
         raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
     prompt = await model.encode_chat(body.chat())
     form = model.dialect.answer_form(prompt.text or "", body.constraint(), body.tool_use())
+    if body.reasoning_effort and form.thinking != "never":
+        message = "reasoning_effort cannot stop this model from thinking; see chat_template_kwargs"
+        raise RequestError(message, "reasoning_effort")
     default_tokens = model.tokenizer.defaults.max_new_tokens or model.engine.limits().max_model_len
     plan = await make_plan(
         model,

@@ -29,6 +29,10 @@ class Format(ABC):
     def part(self, delta: Delta) -> Json | None:
         """None if there is nothing to tell yet."""
 
+    def opener(self, index: int) -> Json | None:
+        """What a stream sends before any choice's first part."""
+        return None
+
     @abstractmethod
     def _logprobs(self, scores: list[ScoredToken]) -> Json: ...
 
@@ -79,6 +83,7 @@ class ChatFormat(Format):
     def __init__(self, generation: Generation, with_token_ids: bool, form: AnswerForm) -> None:
         super().__init__(generation, with_token_ids)
         self._parser = AnswerParser(form) if form.needs_parser else None
+        self._may_call = form.tool_use is not None
 
     def whole(self, delta: Delta) -> Json:
         delta, fields = self._read(delta)
@@ -91,8 +96,13 @@ class ChatFormat(Format):
         delta, fields = self._read(delta)
         if not (any(fields.values()) or self._has_news(delta)):
             return None
-        role = {"role": "assistant"} if self._is_first else {}
-        return self._describe(delta, {"delta": role | fields})
+        return self._describe(delta, {"delta": fields})
+
+    def opener(self, index: int) -> Json:
+        """OpenAI's client needs choices to appear in order, and at first without logprobs."""
+        fields = {"role": "assistant", "content": None if self._may_call else ""}
+        nothing = Delta(index, "", [], [], None, 0)
+        return self._describe(nothing, {"delta": fields}) | {"logprobs": None}
 
     def _read(self, delta: Delta) -> tuple[Delta, Json]:
         """The delta, with a chat's finish reason, and the fields that it adds to the message."""
@@ -104,7 +114,9 @@ class ChatFormat(Format):
             fields["reasoning"] = parts.reasoning
         if parts.calls:
             fields["tool_calls"] = list(map(_call, parts.calls))
-        if parser.called and delta.finish_reason == "stop":
+        if parser.is_cut:
+            delta = delta._replace(finish_reason="length")
+        elif parser.called and delta.finish_reason == "stop":
             delta = delta._replace(finish_reason="tool_calls")
         return delta, fields
 

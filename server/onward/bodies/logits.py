@@ -38,7 +38,6 @@ class LogitsRequest(QueuedRequest):
 
 
 async def logit_rows(model: ServedModel, body: LogitsRequest, tenant: str = "") -> LogitRows:
-    model.check_name(body.model)
     model.engine.check_room(tenant)
     [prompt] = await model.encode([body.prompt], add_special_tokens=body.add_special_tokens)
     positions, query = _positions(body, len(prompt.token_ids)), None

@@ -1,7 +1,7 @@
 """A conversation, and how the chat template is to render it."""
 
 from contextlib import suppress
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 from pydantic_core import from_json
@@ -21,6 +21,14 @@ class TextPart(Schema):
     text: str
 
 
+class RefusalPart(Schema):
+    type: Literal["refusal"]
+    text: str = Field(alias="refusal")
+
+
+Part = Annotated[TextPart | RefusalPart, Field(discriminator="type")]
+
+
 class Function(Schema):
     harmless = frozenset({"parsed_arguments"})
 
@@ -37,7 +45,7 @@ class Function(Schema):
 
 
 class ToolCall(Schema):
-    harmless = frozenset({"index"})
+    harmless = frozenset({"index", "provider_specific_fields"})
 
     id: str = ""
     type: Literal["function"] = "function"
@@ -45,17 +53,18 @@ class ToolCall(Schema):
 
 
 class Message(Schema):
-    harmless = frozenset({"annotations", "cache_control", "parsed"})
+    harmless = frozenset({"annotations", "cache_control", "parsed", "provider_specific_fields"})
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Items[TextPart] | None = None
+    content: Items[Part] | None = None
+    refusal: str | None = None
     name: str | None = None
     tool_calls: Items[ToolCall] = Field([])
     tool_call_id: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
 
-    @field_validator("content", mode="before", json_schema_input_type=str | list[TextPart] | None)
+    @field_validator("content", mode="before", json_schema_input_type=str | list[Part] | None)
     @classmethod
     def _list_parts(cls, content: Any) -> Any:
         if not isinstance(content, str | list):
@@ -69,12 +78,15 @@ class Message(Schema):
         return self
 
     def for_template(self) -> Json:
-        extras = self.model_dump(exclude={"role", "content"}, exclude_none=True)
+        extras = self.model_dump(exclude={"role", "content", "refusal"}, exclude_none=True)
         reasoning = self.reasoning or self.reasoning_content  # Templates read either name.
         extras |= {"reasoning": reasoning, "reasoning_content": reasoning}
+        texts = [part.text for part in self.content or []]
+        if self.refusal:
+            texts = [*filter(None, texts), self.refusal]
         return {
             "role": "system" if self.role == "developer" else self.role,
-            "content": "\n".join(part.text for part in self.content or []),
+            "content": "\n".join(texts),
             **{name: value for name, value in extras.items() if value},
         }
 

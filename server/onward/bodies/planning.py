@@ -6,7 +6,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from onward.bodies.requests import GenerationRequest
+from onward.bodies.requests import REST_OF_CONTEXT, GenerationRequest
 from onward.errors import ContextError, RequestError
 from onward.generation import BeamSearch, Generation, Plan, Prompt, TextOptions
 from onward.served_model import ServedModel
@@ -67,12 +67,13 @@ async def make_plan(
             grammar=np.frombuffer(grammar, np.uint8) if grammar else None,
         )
     text = TextOptions(
-        body.stop,
+        [] if form.must_call else body.stop,
         body.min_tokens,
         body.include_stop_str_in_output,
         body.skip_special_tokens,
         echo,
         frozenset(form.marker_ids.values()),
+        form if form.tool_use else None,
     )
 
     def generation(prompt: Prompt) -> Generation:
@@ -117,11 +118,12 @@ def _stop_tokens(model: ServedModel, body: GenerationRequest) -> tuple[int, ...]
 def _fit(model: ServedModel, body: GenerationRequest, prompt: Prompt, default: int) -> int:
     """How many tokens to generate. A default shrinks to fit the context; a request does not."""
     context, used = model.engine.limits().max_model_len, len(prompt.token_ids)
+    default = context if body.n_predict == REST_OF_CONTEXT else default
     param, max_tokens = "max_tokens", max(min(default, context - used), 1)
     if body.min_tokens > max_tokens:
         param, max_tokens = "min_tokens", body.min_tokens
     for name in ("n_predict", "max_tokens", "max_completion_tokens"):
-        if (asked := getattr(body, name)) is not None:
+        if (asked := getattr(body, name)) not in (None, REST_OF_CONTEXT):
             param, max_tokens = name, asked
     if used + max_tokens > context:
         excess = (

@@ -11,7 +11,7 @@ from onward.answer import Answer
 from onward.bodies.formats import Format
 from onward.bodies.requests import StreamOptions
 from onward.bodies.schema import Json
-from onward.generation import Delta, Generation, Usage
+from onward.generation import Generation, Usage
 from onward.offload import offload
 
 DONE = b"data: [DONE]\n\n"
@@ -47,15 +47,20 @@ class Reply:
         head, later_head = (b"data: " + self._head(kind, extras) for extras in (self._extras, {}))
         tail = b'],"usage":null}' if options.include_usage else b"]}"
         accepted = False
+        openers = [(i, 0, opener) for i, f in enumerate(formats) if (opener := f.opener(i))]
         async with aclosing(self.answer.stream()) as batches:
             async for deltas in batches:
-                events = []
+                events, parts = [], []
                 for delta in deltas:
                     if (part := formats[delta.choice].part(delta)) is not None:
-                        if options.continuous_usage_stats:
-                            tail = _usage_tail(self._usage_of_choice(delta))
-                        events.append(b"%b%b%b\n\n" % (head, to_json(part), tail))
-                        head = later_head
+                        parts.append((delta.choice, delta.generated_tokens, part))
+                if parts and openers:  # No sooner, or they would pass for the first token.
+                    parts, openers = openers + parts, []
+                for choice, generated, part in parts:
+                    if options.continuous_usage_stats:
+                        tail = _usage_tail(self._usage_of_choice(choice, generated))
+                    events.append(b"%b%b%b\n\n" % (head, to_json(part), tail))
+                    head = later_head
                 if events or not accepted:
                     accepted = True
                     yield b"".join(events)
@@ -74,10 +79,10 @@ class Reply:
         }
         return to_json(fields).removesuffix(b"]}")
 
-    def _usage_of_choice(self, delta: Delta) -> Json:
+    def _usage_of_choice(self, choice: int, generated: int) -> Json:
         plan = self.answer.plan
-        prompt = plan.generations[delta.choice // plan.n].prompt
-        return _counts(len(prompt.token_ids), delta.generated_tokens)
+        prompt = plan.generations[choice // plan.n].prompt
+        return _counts(len(prompt.token_ids), generated)
 
 
 def describe_usage(usage: Usage) -> Json:

@@ -1,8 +1,9 @@
 """The request bodies: OpenAI's fields, and the extensions of vLLM and llama.cpp."""
 
-from typing import Annotated, Any, ClassVar
+import time
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field, field_validator
+from pydantic import Field, PrivateAttr, field_validator
 
 from onward.bodies.constraints import ConstrainedRequest
 from onward.bodies.messages import Conversation
@@ -16,6 +17,8 @@ MAX_N = 128
 MAX_STOPS = 64
 MAX_STOP_CHARACTERS = 1024
 MAX_BIASES = 4096
+REST_OF_CONTEXT = -1
+"""As `n_predict`."""
 
 NumLogprobs = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_CHARACTERS)]
@@ -29,13 +32,15 @@ class QueuedRequest(ModelRequest):
     priority: int = Field(0, ge=-(2**31), lt=2**31)
     timeout: float | None = Field(None, gt=0, le=1e6)
     cache_salt: str = Field("", max_length=1024)
+    _received: float = PrivateAttr(default_factory=time.monotonic)
 
     def caller(self, tenant: str) -> Caller:
-        return Caller(tenant, self.priority, self.timeout, self.cache_salt)
+        spent = time.monotonic() - self._received
+        return Caller(tenant, self.priority, self.timeout, self.cache_salt, spent)
 
 
 class StreamOptions(Schema):
-    neutral: ClassVar = {"include_obfuscation": [False]}
+    harmless = frozenset({"include_obfuscation"})
 
     include_usage: bool = False
     continuous_usage_stats: bool = False
@@ -46,7 +51,7 @@ class GenerationRequest(QueuedRequest, ConstrainedRequest):
 
     harmless = ModelRequest.harmless | {
         *("prediction", "prompt_cache_options", "prompt_cache_retention", "service_tier"),
-        *("cache_prompt", "id_slot"),
+        *("cache_prompt", "id_slot", "store", "request_id"),
     }
     neutral: ClassVar = {
         "echo": [False],
@@ -58,9 +63,10 @@ class GenerationRequest(QueuedRequest, ConstrainedRequest):
         "function_call": ["none", "auto"],
         "modalities": [["text"]],
         "verbosity": ["medium"],
-        "store": [False],
         "bad_words": [[]],
-        "spaces_between_special_tokens": [False],
+        "spaces_between_special_tokens": [False, True],
+        "include_reasoning": [True],
+        "return_tokens_as_token_ids": [False],
         "early_stopping": [False],
         "typical_p": [1],
         "mirostat": [0],
@@ -74,7 +80,7 @@ class GenerationRequest(QueuedRequest, ConstrainedRequest):
 
     max_tokens: int | None = Field(None, ge=0)
     max_completion_tokens: int | None = Field(None, ge=0)
-    n_predict: int | None = Field(None, ge=-1)
+    n_predict: int | None = Field(None, ge=REST_OF_CONTEXT)
     min_tokens: int = Field(0, ge=0)
     n: int = Field(1, ge=1, le=MAX_N)
     best_of: int | None = Field(None, ge=1, le=MAX_N)
@@ -118,7 +124,7 @@ class GenerationRequest(QueuedRequest, ConstrainedRequest):
             raise RequestError(message, "logit_bias")
         return biases
 
-    @field_validator("seed", "n_predict")
+    @field_validator("seed")
     @classmethod
     def _minus_one_is_absent(cls, value: int | None) -> int | None:
         return None if value == -1 else value
@@ -142,6 +148,7 @@ class CompletionRequest(GenerationRequest):
 class ChatRequest(GenerationRequest, Conversation):
     logprobs: bool = False
     top_logprobs: NumLogprobs = 0
+    reasoning_effort: Literal["none"] | None = None
 
 
 class TokenizeTextRequest(ModelRequest):

@@ -63,17 +63,18 @@ class ModelRequest(Schema):
 Body = TypeVar("Body", bound=Schema)
 
 
-def parse_json(content: bytes | bytearray) -> Json:
+def parse_json(content: bytes | bytearray, what: str = "the body") -> Json:
     """The parser refuses more than 200 levels of nesting."""
     # Each list or object costs far more time and memory than its two bytes.
     if (brackets := content.count(b"[") + content.count(b"{")) > MAX_BRACKETS:
-        raise RequestError(f"the body has {brackets} opening brackets; the limit is {MAX_BRACKETS}")
+        raise RequestError(f"{what} has {brackets} opening brackets; the limit is {MAX_BRACKETS}")
     try:
         fields = from_json(content.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
     except ValueError as error:
-        raise RequestError(f"the body is not valid JSON: {error}") from error
+        cause = str(error).replace("line 1 column", "column")
+        raise RequestError(f"{what} is not valid JSON: {cause}") from error
     if not isinstance(fields, dict):
-        raise RequestError("the body must be a JSON object")
+        raise RequestError(f"{what} must be a JSON object")
     return fields
 
 

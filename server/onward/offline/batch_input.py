@@ -3,12 +3,12 @@
 import hashlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple, TextIO
+from typing import NamedTuple, TextIO
 
-from pydantic_core import from_json, to_json
+from pydantic_core import to_json
 
 from onward.bodies.requests import ChatRequest, CompletionRequest
-from onward.bodies.schema import Json, Schema, validate
+from onward.bodies.schema import Json, Schema, parse_json, validate
 from onward.errors import RequestError, UnknownModelError
 from onward.offline.requests import Request, whole_request
 from onward.options import ModelOptions
@@ -38,7 +38,7 @@ class Line(NamedTuple):
 
     def request(self) -> Request:
         """Raises RequestError."""
-        envelope = validate(_Envelope, _parse(self.content))
+        envelope = validate(_Envelope, parse_json(self.content, "the line"))
         if envelope.method.upper() != "POST":
             raise RequestError("method must be POST", "method")
         if not (kind := _KINDS.get(envelope.url.strip().lower())):
@@ -69,14 +69,16 @@ def _texts(file: TextIO) -> Iterator[str]:
 
 
 def _check(number: int, text: str, identity: bytes, name: str) -> tuple[Line, RequestError | None]:
-    # Files that were joined may each have begun with a BOM.
-    content = text.strip().removeprefix("\ufeff").encode(errors="surrogateescape")
-    digest = hashlib.sha256(identity + content).hexdigest()[:32]
-    line = Line(number, ID_PREFIX + digest, None, content)
+    content = text.strip().encode(errors="surrogateescape")
+    line = Line(number, _id(identity, content), None, content)
     try:
         if len(text) > MAX_LINE_CHARACTERS:
             raise RequestError(f"the line is longer than {MAX_LINE_CHARACTERS:,} characters")
-        if isinstance(custom_id := _parse(content).get("custom_id"), str):
+        if content.decode(errors="replace") != text.strip():
+            raise RequestError("the line is not UTF-8; save the file as UTF-8 text")
+        fields = parse_json(content, "the line")
+        line = line._replace(id=_id(identity, to_json(fields)))  # However it is spaced.
+        if isinstance(custom_id := fields.get("custom_id"), str):
             line = line._replace(custom_id=custom_id)
         if (asked := line.request().model) not in (None, name):
             advice = f"to answer with {name} all the same, pass --served-model-name"
@@ -86,21 +88,13 @@ def _check(number: int, text: str, identity: bytes, name: str) -> tuple[Line, Re
     return line, None
 
 
-def _parse(content: bytes) -> Json:
-    try:
-        fields: Any = from_json(content.decode(), allow_inf_nan=False)
-    except UnicodeError:
-        raise RequestError("the line is not UTF-8; save the file as UTF-8 text") from None
-    except ValueError as error:
-        cause = str(error).replace("line 1 ", "")
-        raise RequestError(f"each line must be a whole JSON object: {cause}") from None
-    if not isinstance(fields, dict):
-        raise RequestError("the line is JSON, but not an object")
-    return fields
+def _id(identity: bytes, content: bytes) -> str:
+    return ID_PREFIX + hashlib.sha256(identity + content).hexdigest()[:32]
 
 
 def _identity(options: ModelOptions) -> bytes:
     """What decides the answers, as opposed to their speed."""
     model = Path(options.model).resolve() if Path(options.model).is_dir() else options.model
-    weights = [options.revision, options.dtype, options.quantization, options.load_format]
-    return to_json([model, *weights, options.chat_template])
+    weights = [options.revision or "main", options.dtype, options.quantization, options.load_format]
+    texts = [options.chat_template, options.tool_call_parser, options.max_model_len]
+    return to_json([model, *weights, *texts])

@@ -3,6 +3,7 @@
 import fcntl
 import os
 import shutil
+from codecs import BOM_UTF8
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -69,6 +70,8 @@ def _locked(file: IO[bytes], path: Path) -> IO[bytes]:
 
 def _records(file: IO[bytes], path: Path) -> Iterator[tuple[int, bytes]]:
     file.seek(0)
+    if file.read(len(BOM_UTF8)) != BOM_UTF8:
+        file.seek(0)
     # The opening is read alone, because an unrelated file may be one enormous line.
     for number, start in enumerate(iter(lambda: file.readline(len(_OPENING)), b""), start=1):
         if start.strip() and not _OPENING.startswith(start):

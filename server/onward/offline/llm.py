@@ -44,7 +44,7 @@ from onward.options import ModelOptions
 from onward.served_model import ServedModel
 from onward_protocol.errors import OnwardError
 
-Prompt = str | Sequence[int]
+Prompt = str | Sequence[int] | Mapping[str, Any]
 Conversation = str | Sequence[Mapping[str, Any]]
 Stream = Generator[CompletionOutput, None, None]
 Job = TypeVar("Job")

@@ -8,7 +8,7 @@ from pydantic_core import to_json, to_jsonable_python
 from onward.bodies.completions import chat_reply, text_reply
 from onward.bodies.logits import LogitsRequest, logit_rows
 from onward.bodies.reply import Reply
-from onward.bodies.requests import ChatRequest, CompletionRequest
+from onward.bodies.requests import REST_OF_CONTEXT, ChatRequest, CompletionRequest
 from onward.bodies.schema import Json, validate
 from onward.errors import RequestError
 from onward.logits import LogitRows
@@ -19,7 +19,21 @@ Params = Mapping[str, Any] | Iterable[Mapping[str, Any]] | None
 
 
 class SamplingParams(dict[str, Any]):
-    """Any fields of a request, such as `SamplingParams(temperature=0, max_tokens=100)`."""
+    """Any fields of a request, such as `SamplingParams(temperature=0, max_tokens=100)`.
+
+    Each is both an item and an attribute.
+    """
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(f"{name} is not set")
+        return self[name]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self[name] = value
+
+    def __delattr__(self, name: str) -> None:
+        del self[name]
 
 
 def as_json(value: object, name: str) -> Any:
@@ -51,20 +65,21 @@ def fields_for_each(count: int, params: Params, keywords: Json) -> list[Json]:
 
 
 async def prepare_text(model: ServedModel, prompt: Any, fields: Json) -> Reply:
-    request = whole_request(CompletionRequest, _with("prompt", [prompt], fields))
-    return await reply_to(model, request)
+    return await _prepare(model, CompletionRequest, _with("prompt", [_unwrap(prompt)], fields))
 
 
 async def prepare_chat(model: ServedModel, messages: Any, fields: Json) -> Reply:
     if isinstance(messages, str):
         messages = [{"role": "user", "content": messages}]
-    return await reply_to(model, whole_request(ChatRequest, _with("messages", messages, fields)))
+    return await _prepare(model, ChatRequest, _with("messages", messages, fields))
 
 
 async def prepare_logits(model: ServedModel, prompt: Any, fields: Json) -> LogitRows:
     if "encoding_format" in fields:
         raise RequestError("encoding_format is supported only over HTTP", "encoding_format")
-    return await logit_rows(model, validate(LogitsRequest, _with("prompt", prompt, fields)))
+    request = validate(LogitsRequest, _with("prompt", _unwrap(prompt), fields))
+    model.check_name(request.model)
+    return await logit_rows(model, request)
 
 
 def whole_request(kind: type[Request], fields: Json) -> Request:
@@ -75,9 +90,25 @@ def whole_request(kind: type[Request], fields: Json) -> Request:
 
 
 async def reply_to(model: ServedModel, request: Request) -> Reply:
+    model.check_name(request.model)
     if isinstance(request, ChatRequest):
         return await chat_reply(model, request)
     return await text_reply(model, request)
+
+
+async def _prepare(model: ServedModel, kind: type[Request], fields: Json) -> Reply:
+    if fields.get("max_tokens", 0) is None:  # As in vLLM. In JSON, null means absent.
+        fields = {"n_predict": REST_OF_CONTEXT} | fields
+    return await reply_to(model, whole_request(kind, fields))
+
+
+def _unwrap(prompt: Any) -> Any:
+    """vLLM's `TextPrompt` and `TokensPrompt`. With both keys, the ids count."""
+    if not isinstance(prompt, dict):
+        return prompt
+    if others := prompt.keys() - {"prompt", "prompt_token_ids"}:
+        raise RequestError(f"{min(others):.100} is not supported in a prompt", "prompt")
+    return prompt.get("prompt_token_ids", prompt.get("prompt"))
 
 
 def _with(name: str, value: Any, fields: Json) -> Json:

@@ -7,6 +7,9 @@ tokenizer then finds no control token there, drops the mark, and encodes ordinar
 import inspect
 import re
 import secrets
+from collections.abc import Iterable
+from itertools import groupby, pairwise
+from os.path import commonprefix
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +21,8 @@ from onward.errors import RequestError
 from onward_protocol.errors import OnwardError
 
 _MARK = f"{secrets.randbits(128):039d}"  # Digits survive a template's filters, such as `upper`.
+_SEARCH_CHARACTERS = 1 << 15
+"""At a time, since a search holds the GIL."""
 
 
 class ChatTemplateError(OnwardError):
@@ -37,8 +42,10 @@ class ChatTemplate:
             for token in pretrained.added_tokens_decoder.values()
             if token.special or (token.content in self.source and not token.content.isspace())
         ]
-        starts = [f"{re.escape(t.content[0])}(?={re.escape(t.content[1:])})" for t in controls]
+        branches = _branches(token.content for token in controls)
+        starts = [f"{first}(?={rest})" for first, rest in branches]
         self._spelling_start = re.compile("|".join(starts) or "(?!)")
+        self._longest = max((len(token.content) for token in controls), default=0)
         self._tag_names = {token.content[1:-1] for token in controls} - {""}
         arguments = inspect.signature(type(pretrained).apply_chat_template).parameters
         self._reserved = {*arguments, *pretrained.special_tokens_map, "conversations", "messages"}
@@ -88,16 +95,38 @@ class ChatTemplate:
 
     def _mark(self, value: Any) -> Any:
         if isinstance(value, str):
-            return self._spelling_start.sub(rf"\g<0>{_MARK}", value)
+            return self._mark_text(value)
         if isinstance(value, dict):
             return {self._mark_key(key): self._mark(entry) for key, entry in value.items()}
         if isinstance(value, list):
             return [self._mark(entry) for entry in value]
         return value
 
+    def _mark_text(self, text: str) -> str:
+        cuts = [0]
+        for start in range(0, len(text), _SEARCH_CHARACTERS):
+            end = start + _SEARCH_CHARACTERS
+            matches = self._spelling_start.finditer(text, start, end + self._longest)
+            cuts += [match.end() for match in matches if match.start() < end]
+        return _MARK.join(text[start:end] for start, end in pairwise([*cuts, len(text)]))
+
     def _mark_key(self, key: str) -> Any:
         """Some templates write a schema's keys as `<key>`, which could complete a spelling."""
         return key[0] + _MARK + key[1:] if key in self._tag_names else self._mark(key)
+
+
+def _branches(words: Iterable[str]) -> list[tuple[str, str]]:
+    """Patterns for each first character and for what must follow it.
+
+    They form a tree, so that a search takes no longer for hundreds of words than for a few.
+    """
+    branches = []
+    for first, group in groupby(sorted(words), lambda word: word[0]):
+        shared = commonprefix(rests := [word[1:] for word in group])  # noqa: RUF071
+        rests = [rest.removeprefix(shared) for rest in rests]
+        endings = "|".join(map("".join, _branches(rests))) if all(rests) else ""
+        branches.append((re.escape(first), f"{re.escape(shared)}(?:{endings})"))
+    return branches
 
 
 def _drop_marks(backend: Tokenizer, controls_are_normalized: bool) -> None:

@@ -22,9 +22,9 @@ class Detokenizer:
         text, used = codecs.utf_8_decode(pending, "replace", last)
         self._undecoded = pending[used:]
         self.length += len(text)
+        text, self._held = self._held + text, ""
         if not self.stops:
             return text
-        text = self._held + text
         if matches := [(at, len(stop)) for stop in self.stops if (at := text.find(stop)) >= 0]:
             self.stopped = True
             start, length = min(matches)

@@ -21,6 +21,7 @@ _INSTRUCTIONS = """You can call these functions:
 To call one, write:
 {example}"""
 
+_RESULT, _END_RESULT = "<tool_response>", "</tool_response>"
 _QUESTION = {"role": "user", "content": "Hi"}
 _TOOL = {
     "name": "probe_tool",
@@ -41,6 +42,7 @@ class Dialect:
         self._format = TOOL_FORMATS[self.tool_format]
         self._renders_tools = bool(known) and "probe_tool" in self._probe(_QUESTION)
         self._renders_calls = bool(known) and "probe_call" in called
+        self._tags_results = not self._renders_calls or _RESULT in template.source
         system = {"role": "system", "content": "probe_system"}
         self._renders_system = "probe_system" in self._probe(system, _QUESTION)
         self._thinks = THINK in template.source or END_THINK in template.source
@@ -49,6 +51,9 @@ class Dialect:
         self, messages: list[Message], tools: list[Message] | None
     ) -> tuple[list[Message], list[Message] | None]:
         """The messages and tools to give the template, so that the model sees them all."""
+        messages = _order_results(messages)
+        if self._tags_results:
+            messages = [_escape_tags(m) if m["role"] == "tool" else m for m in messages]
         if not self._renders_calls:
             messages = self._spell_out_calls(messages)
         elif self._format.one_call_per_message:
@@ -90,7 +95,7 @@ class Dialect:
         spelled = []
         for role, group in groupby(messages, lambda message: message["role"]):
             if role == "tool":  # One turn for them all, since some templates insist on alternation.
-                results = (f"<tool_response>\n{m['content']}\n</tool_response>" for m in group)
+                results = (f"{_RESULT}\n{m['content']}\n{_END_RESULT}" for m in group)
                 spelled.append({"role": "user", "content": "\n".join(results)})
                 continue
             for message in map(dict, group):
@@ -99,6 +104,24 @@ class Dialect:
                 text = "\n".join(filter(None, [message["content"], *calls]))
                 spelled.append(message | {"content": text})
         return spelled
+
+
+def _order_results(messages: list[Message]) -> list[Message]:
+    """In the order of their calls, which is all that most prompts have to pair them by."""
+    ordered: list[Message] = []
+    for is_result, group in groupby(messages, lambda message: message["role"] == "tool"):
+        calls = ordered[-1].get("tool_calls", ()) if is_result and ordered else ()
+        places = {call["id"]: place for place, call in enumerate(calls)}
+        ordered += sorted(group, key=lambda m: places.get(m.get("tool_call_id"), len(calls)))
+    return ordered
+
+
+def _escape_tags(result: Message) -> Message:
+    """So that a result cannot end itself and forge another."""
+    text = result["content"]
+    for tag in (_RESULT, _END_RESULT):
+        text = text.replace(tag[:-1], f"&lt;{tag[1:-1]}")
+    return result | {"content": text}
 
 
 def _split_calls(message: Message) -> list[Message]:

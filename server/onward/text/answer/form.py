@@ -43,6 +43,10 @@ class AnswerForm:
     """For the markers that have a token of their own."""
 
     @property
+    def must_call(self) -> bool:
+        return self.tool_use is not None and self.tool_use.required
+
+    @property
     def needs_grammar(self) -> bool:
         if not (use := self.tool_use):
             return self.constraint is not None

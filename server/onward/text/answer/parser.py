@@ -9,6 +9,11 @@ from onward.text.answer.tool_format import Function
 
 class AnswerParser:
     def __init__(self, form: AnswerForm) -> None:
+        self.in_call = False
+        """Whether the text so far ends in what has opened as a call."""
+        self.is_cut = False
+        """Whether the whole text ended in the middle of a call, or before one that it owed."""
+        self._in_body, self._must_call = False, form.must_call
         self._format = TOOL_FORMATS[form.tool_format]
         self._scanner = Scanner()
         self._reasoning, self._content, self._calls = Prose(), Prose(), Calls()
@@ -20,9 +25,15 @@ class AnswerParser:
 
     def add(self, text: str, *, last: bool = False) -> Parts:
         """What is now certain. The parts join to the same answer however the text is split."""
+        self._advance(text, last=False)
+        if last:
+            self.is_cut = self._in_body if self.called else self._must_call
+            self._advance("", last=True)
+        return Parts(self._reasoning.collect(), self._content.collect(), self._calls.collect())
+
+    def _advance(self, text: str, last: bool) -> None:
         self._scanner.add(text, last)
         next(self._reader, None)
-        return Parts(self._reasoning.collect(), self._content.collect(), self._calls.collect())
 
     def _read(self, form: AnswerForm) -> Waits[None]:
         if form.thinking == "begun" or (form.thinking == "may" and (yield from self._thinks())):
@@ -54,12 +65,19 @@ class AnswerParser:
     def _read_calls(self, opener: str, functions: dict[str, Function]) -> Waits[None]:
         """Reads a call, and any bare ones after it. What is not a call becomes content."""
         scanner, seen = self._scanner, [opener]
-        yield from scanner.spaces(seen.append)
-        while (yield from self._format.read_body(scanner, functions, self._calls, seen)):
+        self.in_call = bool(opener)
+        while (yield from self._read_body(functions, seen)):
+            seen = []
             yield from scanner.spaces(discard)
             yield from scanner.take(self._format.closer or self._format.separator.strip())
             if not self._format.bare:
-                return
-            seen = []
-            yield from scanner.spaces(seen.append)
+                break
+        self.in_call = False
         self._content.write("".join(seen))
+
+    def _read_body(self, functions: dict[str, Function], seen: list[str]) -> Waits[bool]:
+        yield from self._scanner.spaces(seen.append)
+        self.in_call = self._in_body = True
+        is_call = yield from self._format.read_body(self._scanner, functions, self._calls, seen)
+        self._in_body = False
+        return is_call

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from llguidance import regex_to_lark
+from llguidance import LLMatcher, regex_to_lark
 from llguidance.gbnf_to_lark import any_to_lark
 
 from onward.errors import RequestError
@@ -18,15 +18,17 @@ from onward.text.answer.form import (
 from onward.text.answer.formats import TOOL_FORMATS
 from onward.text.answer.tool_format import Function, ToolFormat
 from onward.text.grammar.lark import ANY_TEXT, Lark, literal
-from onward.text.grammar.schemas import ANNOTATIONS, closed, has_finite_value
+from onward.text.grammar.schemas import ANNOTATIONS, closed, has_finite_value, subschemas
 
 _TEXT_BUT_NO_OBJECT = r"/[ \t\r\n]*([^ \t\r\n{](?s:.*))?/"
+_VALUE_LIMITS = {"pattern", "multipleOf", "minLength", "maxLength"}
+_VALUE_LIMITS |= {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"}
 
 
 def answer_rule(lark: Lark, form: AnswerForm) -> str:
     use, tool_format = form.tool_use, TOOL_FORMATS[form.tool_format]
     content = None
-    if form.constraint and not (use and use.required):
+    if form.constraint and not form.must_call:
         content = _content(lark, form.constraint)
     answer = _content_or_calls(lark, content, use, tool_format) if use else content
     thoughts = f"{lark.through(END_THINK)} {literal(AFTER_THINKING)}"
@@ -73,7 +75,23 @@ def _as_enforced(function: Function, required: bool) -> Function:
     schema = {"type": "object"} | function.parameters
     if {keyword for keyword in schema if schema[keyword]} <= {"type", *ANNOTATIONS}:
         schema.setdefault("additionalProperties", False)  # It takes no arguments.
-    return replace(function, parameters=_endable(schema, f"function {function.name}", "tools"))
+    schema = _endable(schema, f"function {function.name}", "tools")
+    if not function.strict:
+        for part in subschemas(schema):
+            _drop_unenforceable(part)
+    return replace(function, parameters=schema)
+
+
+def _drop_unenforceable(schema: dict[str, Any]) -> None:
+    """llguidance passes over keywords that it lacks, but not over values that it cannot take."""
+    kept = {"type": schema["type"]} if "type" in schema else {}
+    for keyword in sorted(schema.keys() & _VALUE_LIMITS):
+        trial = kept | {keyword: schema[keyword]}
+        fault = LLMatcher.validate_grammar(LLMatcher.grammar_from_json_schema(trial))
+        if fault and not fault.startswith("Unsatisfiable"):
+            del schema[keyword]
+        else:
+            kept = trial
 
 
 def _endable(schema: dict[str, Any], title: str, param: str) -> dict[str, Any]:

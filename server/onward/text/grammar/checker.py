@@ -10,6 +10,7 @@ import re
 import resource
 import signal
 import sys
+from dataclasses import replace
 from typing import Any
 
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
@@ -41,6 +42,8 @@ class _Bytes:
 
 
 def checked_grammar(form: AnswerForm) -> str:
+    if form.constraint and form.must_call:  # It has no content to bind, but must still be valid.
+        checked_grammar(replace(form, tool_use=None))
     lark = Lark(form.marker_ids)
     grammar = lark.finish(answer_rule(lark, form))
     if len(grammar.encode()) > MAX_GRAMMAR_BYTES:

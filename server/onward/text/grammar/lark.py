@@ -10,6 +10,8 @@ ANY_TEXT = "/(?s:.*)/"
 
 _WHITESPACE = r" |\n[ \t]{0,20}"
 """Enough to indent. Given no bound, a small model may write nothing else."""
+_NO_FORCING = '%llguidance {"no_forcing": true}'
+"""Or llguidance tokenizes text that must follow, and takes a control token's spelling for it."""
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,7 @@ class Lark:
         return self._part(definition, f"function {name}", "tools")
 
     def finish(self, start: str) -> str:
-        top = {"lark_grammar": "\n".join([f"start: {start}", *self._rules])}
+        top = {"lark_grammar": "\n".join([_NO_FORCING, f"start: {start}", *self._rules])}
         parts = [part.definition for part in self.parts]
         return json.dumps({"grammars": [top, *parts]}, ensure_ascii=False)
 

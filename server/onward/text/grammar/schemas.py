@@ -59,7 +59,7 @@ def closed(schema: dict[str, Any]) -> dict[str, Any]:
     since one of them would shut out the other's properties.
     """
     schema = deepcopy(schema)
-    parts = list(_subschemas(schema))
+    parts = list(subschemas(schema))
     if not any(map(_merges, parts)):
         for part in parts:
             listed = set(part.get("properties", ()))
@@ -91,15 +91,15 @@ def moved(schema: Any, place: str) -> Any:
     return schema
 
 
-def _subschemas(schema: Any) -> Iterator[dict[str, Any]]:
+def subschemas(schema: Any) -> Iterator[dict[str, Any]]:
     if isinstance(schema, dict):
         yield schema
         for keyword in ("properties", "$defs", "definitions"):
             for part in schema.get(keyword, {}).values():
-                yield from _subschemas(part)
+                yield from subschemas(part)
         for keyword in ("items", "prefixItems", "additionalProperties", "allOf", "anyOf", "oneOf"):
             for part in _all(schema, keyword):
-                yield from _subschemas(part)
+                yield from subschemas(part)
 
 
 def _merges(schema: dict[str, Any]) -> bool:

@@ -1,0 +1,42 @@
+"""Stop strings are sought around a call, and a cut call is known, wherever the text ends."""
+
+import pytest
+
+from onward.choice import Choice
+from onward.generation import Generation, Prompt, TextOptions
+from onward.text.answer.form import AnswerForm, ToolUse
+from onward.text.answer.formats import TOOL_FORMATS
+from onward.text.answer.parser import AnswerParser
+from onward.text.answer.tool_format import Function
+from onward.text.tokenizer import Tokenizer
+from onward_protocol.model_files import ModelFiles
+from onward_protocol.requests import SamplingParams
+
+USE = ToolUse([Function("f", {}, strict=False)], required=False, parallel=True)
+
+
+@pytest.fixture(scope="module")
+def tokenizer(tiny_model):
+    return Tokenizer(ModelFiles(str(tiny_model)), None)
+
+
+@pytest.mark.parametrize("name", TOOL_FORMATS)
+def test_stop_strings_are_sought_only_outside_calls(tokenizer, name):
+    call = TOOL_FORMATS[name].write("f", {"a": "x END y"})
+    options = TextOptions([" END", "\n", "<t!"], calls=AnswerForm(tool_use=USE, tool_format=name))
+    generation = Generation(Prompt([1]), SamplingParams(max_tokens=99, seed=0), None, options)
+    for kept in ("Hi", f"{call} so"):
+        choice = Choice(0, generation, tokenizer)
+        for token in tokenizer.encode(f"{kept} END", add_special_tokens=False):
+            choice.add(token, None)
+        assert (choice.take().text, choice.finish_reason) == (kept, "stop")
+
+
+@pytest.mark.parametrize("name", TOOL_FORMATS)
+def test_a_call_is_cut_until_its_body_ends(name):
+    tool_format = TOOL_FORMATS[name]
+    call, body = tool_format.write("f", {"a": 1}), tool_format.write_body("f", {"a": 1})
+    for end in range(len(call) + 1):
+        parser = AnswerParser(AnswerForm(tool_use=USE, tool_format=name))
+        parser.add(call[:end], last=True)
+        assert parser.is_cut == (parser.called and body not in call[:end])
