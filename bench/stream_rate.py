@@ -103,7 +103,10 @@ async def measure(server: psutil.Process, port: int, connections: int, tokens: i
     cpu, wall = sum(server.cpu_times()[:2]) - cpu, time.monotonic() - wall
     if not all(b'"completion_tokens":%d,' % tokens in reply for reply in replies):
         sys.exit("a stream did not deliver all of its tokens")
-    total, events = connections * tokens, sum(reply.count(b'"delta"') for reply in replies)
+    total, events = (
+        connections * tokens,
+        sum(reply.count(b'"delta":{"content"') for reply in replies),
+    )
     print(f"{total:,} tokens over {connections} connections, requests included")
     print(f"{total / wall:9,.0f} tokens per second of wall time")
     print(f"{total / cpu:9,.0f} tokens per second of the server's CPU time")
