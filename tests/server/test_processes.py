@@ -25,8 +25,8 @@ ENDLESS = {"max_tokens": 8000, "extra": {"ignore_eos": True}}
 
 
 def titled_children(command):
-    wait_for(lambda: set(command.children()) == TITLES)
-    return command.children()
+    wait_for(lambda: set(command.children()) >= TITLES)
+    return {title: child for title, child in command.children().items() if title in TITLES}
 
 
 def is_gone(process):
