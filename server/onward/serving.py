@@ -33,7 +33,8 @@ async def serve(
         gc.freeze()  # Or else each full collection would walk every imported module.
         # A step allocates a few objects for each open stream, and frees them all soon after. At the
         # default threshold of 700, collecting in between takes a tenth of the process's time.
-        gc.set_threshold(20_000)
+        # Older generations follow soon, or the cycles that long requests leave would pile up.
+        gc.set_threshold(20_000, 1, 1)
         announcement = asyncio.create_task(_announce(running, listener))
         await server.serve([listener])
         announcement.cancel()
