@@ -69,24 +69,33 @@ class Batch:
         self.add(sequence, min(most_tokens, self.tokens_left))
         self.chunks.append(range(start, sequence.computed))
 
+    def add_pending(self, sequences: list[Sequence]) -> None:
+        """A batch in flight samples the next token of each, and leaves it in its slot."""
+        starts, ones = [sequence.computed for sequence in sequences], [1] * len(sequences)
+        for sequence in sequences:
+            sequence.computed = sequence.next_row = sequence.computed + 1
+        self.tokens_left -= len(sequences)
+        self.rows_left -= len(sequences)
+        self.sequences += sequences
+        self.row_counts += ones
+        self._slots += [sequence.slot for sequence in sequences]
+        self._cached_lens += starts
+        self._query_lens += ones
+        self._positions += starts
+        self._token_ids += array("i", [PENDING]) * len(sequences)
+        self._targets += array("i", [SAMPLE]) * len(sequences)
+
     def add(self, sequence: Sequence, most_tokens: int = 1) -> None:
-        """Compute as many of the sequence's remaining tokens as the budget of rows allows."""
+        """Compute as many of the sequence's known tokens as the budget of rows allows."""
         start, tokens = sequence.computed, sequence.tokens
-        if start >= len(tokens):
-            # A batch in flight samples this token, and leaves it in the sequence's slot.
-            count = rows = 1
-            self._token_ids.append(PENDING)
-            self._positions.append(start)
+        affordable = min(start + most_tokens, sequence.next_row + self.rows_left)
+        stop = min(len(tokens), sequence.end, affordable)
+        count, rows = stop - start, max(stop - sequence.next_row, 0)
+        self._token_ids += tokens[start:stop]
+        self._positions += range(start, stop)
+        self._targets += tokens[sequence.next_row + 1 : stop + 1]
+        if stop == len(tokens):
             self._targets.append(SAMPLE)
-        else:
-            affordable = min(start + most_tokens, sequence.next_row + self.rows_left)
-            stop = min(len(tokens), sequence.end, affordable)
-            count, rows = stop - start, max(stop - sequence.next_row, 0)
-            self._token_ids += tokens[start:stop]
-            self._positions += range(start, stop)
-            self._targets += tokens[sequence.next_row + 1 : stop + 1]
-            if stop == len(tokens):
-                self._targets.append(SAMPLE)
         sequence.computed += count
         sequence.next_row += rows
         self.tokens_left -= count

@@ -121,10 +121,11 @@ class Scheduler:
                 self._preempt(self._queues.first_to_yield(running))
             if sequence.blocks and (needed or self.memory.pool.available > len(running)):
                 self.memory.grow(sequence)
+        known = [s for s in running if s.computed < len(s.tokens) and s.computed < s.end]
+        pending = [s for s in running if len(s.tokens) <= s.computed < s.end]
+        batch.add_pending(pending[: min(batch.tokens_left, batch.rows_left)])
         prefilling = []
-        for sequence in running:
-            if sequence.computed == sequence.end:
-                continue
+        for sequence in known:
             if sequence.computed + 1 < len(sequence.tokens):
                 prefilling.append(sequence)
             elif batch.tokens_left and batch.rows_left:
