@@ -43,7 +43,7 @@ TILE_ROWS = ISA.tile_rows
 _EIGHT, _FOUR, _TWO = (min(rows, TILE_ROWS) for rows in (8, 4, 2))
 FEW_ROWS = min(8, 2 * TILE_ROWS)
 _QUARTER, _HALF, _THREE_QUARTERS = (max(FEW_ROWS * n // 4, 1) for n in (1, 2, 3))
-_PERIOD_WORDS = max(CROSSING_PERIOD, 1) * LANES
+_PERIOD_WORDS = max(CROSSING_PERIOD * PARTNER, LANES)
 
 
 @inline
@@ -58,9 +58,8 @@ def surplus(x: Pointer, words: int) -> Any:
     pairs, sums = recast(x, np.int32), splat(0)
     for first in range(0, crossed_words(x, words), _PERIOD_WORDS):
         if PARTNER == 1:
-            for i in range(first, first + _PERIOD_WORDS, LANES):
-                both = load(pairs + i)
-                sums = dot(sums, where(lane_ids() & 1 == 0, both, 0), swap_lanes(both, 1))
+            both = load(pairs + first)
+            sums = dot(sums, where(lane_ids() & 1 == 0, both, 0), swap_lanes(both, 1))
         else:
             sums = dot(sums, load(pairs + first), load(pairs + first + PARTNER))
     return total(sums)
