@@ -21,7 +21,7 @@ lint: setup
 	$(BIN)/lint-imports
 
 test: lint
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 # Installs nothing, so that it also runs offline on a machine's own Python.
 gpu: SOURCES := $(CURDIR)/protocol:$(CURDIR)/scheduler:$(CURDIR)/worker:$(CURDIR)/server
