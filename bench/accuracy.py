@@ -75,6 +75,12 @@ class Reference:
 
     def of_bfloat16(self) -> Accuracy:
         model = AutoModelForCausalLM.from_pretrained(self._folder, dtype=torch.bfloat16)
+        # torch sums bfloat16 products in float32 too, but on AVX2 it takes six times as long.
+        for layer in model.modules():
+            if isinstance(layer, torch.nn.Linear):
+                layer.weight = torch.nn.Parameter(layer.weight.detach().float())
+                layer.float().register_forward_pre_hook(lambda _, inputs: inputs[0].float())
+                layer.register_forward_hook(lambda _, __, output: output.bfloat16())
         return self._score(self._run(model))
 
     def of_ggml(self, kind: str) -> Accuracy:
