@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from tqdm import tqdm
 
-from onward_protocol.control import LoadFormat, WorkerConfig, WorkerInfo
+from onward_protocol.control import LoadFormat, Quantization, WorkerConfig, WorkerInfo
 from onward_protocol.errors import OnwardError
 from onward_protocol.model_files import ModelFiles
 from onward_worker.guidance.grammar import Vocabulary
@@ -68,11 +68,14 @@ def _load(config: WorkerConfig, platform: platforms.Platform) -> Runner:
         sources.append(_Source(replace(config, model=config.draft_model, revision=None), platform))
         if sources[1].config.vocab_size != target.config.vocab_size:
             raise OnwardError(f"{config.draft_model} and {config.model} differ in vocabulary size")
-    models = [source.build(sizing, _choose_bits(config, platform)) for source in sources]
+    bits = _choose_bits(config, platform)
+    models = [source.build(sizing, bits) for source in sources]
     # Reading weights bounds a CPU's decoding, so there a coarse copy is a cheap drafter.
-    coarse = speculates and platform.recorded and len(models) == 1 and config.quantization is None
+    has_coarser = config.quantization != Quantization.INT4
+    coarse = speculates and platform.recorded and len(models) == 1 and has_coarser
     if coarse and sizing.has_room_for(target.checkpoint.elements):
-        models.append(target.build(sizing, formats.DRAFT, "Making the draft copy"))
+        draft_bits = formats.DRAFT._replace(embedding=bits.embedding)  # So that it is shared.
+        models.append(target.build(sizing, draft_bits, "Making the draft copy"))
 
     def start(limits: WorkerInfo) -> Runner:
         caches = [source.allocate_cache(limits.num_blocks) for source in sources]

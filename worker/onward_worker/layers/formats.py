@@ -19,7 +19,7 @@ class WeightBits(NamedTuple):
 
 CPU_DEFAULT = WeightBits(embedding=11, attention=10, gated=10, down=11, vocabulary=11)
 """About half the error that the accuracy rule allows."""
-DRAFT = CPU_DEFAULT._replace(attention=5, gated=4, down=4, vocabulary=5)
+DRAFT = WeightBits(attention=5, gated=4, down=4, vocabulary=5)
 QUANTIZED = {
     Quantization.INT8: WeightBits(embedding=8, attention=8, gated=8, down=8, vocabulary=8),
     Quantization.INT4: WeightBits(embedding=8, attention=5, gated=4, down=5, vocabulary=8),
