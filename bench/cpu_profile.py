@@ -19,7 +19,7 @@ from onward_worker.kernels import platforms
 from onward_worker.kernels.cpu.isa import ISA
 from onward_worker.kernels.operands import BLOCK_SIZE
 from onward_worker.loading import load_runner
-from onward_worker.models.families import identify
+from onward_worker.models.registry import identify
 
 SHAPES = ["1,1,64", "1,4,64", "32,1,128", "1,512,0", "1,512,512", "1,1,4000"]
 _ORDINARY_WORD = 0x3A830A83

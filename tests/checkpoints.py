@@ -3,7 +3,7 @@
 import shutil
 
 import torch
-from transformers import LlamaConfig, LlamaForCausalLM
+from transformers import LlamaForCausalLM
 
 from onward_protocol.model_files import ModelFiles
 
@@ -24,10 +24,14 @@ TINY_LLAMA = {
 }
 
 
-def save_tiny_llama(folder, *, dtype=torch.bfloat16, max_shard_size="1GB", **config_overrides):
-    """Saves a random Llama with SmolLM2's tokenizer, and returns the folder's name."""
+def save_tiny_llama(folder, **options):
+    return save_tiny(folder, LlamaForCausalLM, **options)
+
+
+def save_tiny(folder, kind, *, dtype=torch.bfloat16, max_shard_size="1GB", **config_overrides):
+    """Saves a random model with SmolLM2's tokenizer, and returns the folder's name."""
     torch.manual_seed(0)
-    model = LlamaForCausalLM(LlamaConfig(**TINY_LLAMA | config_overrides))
+    model = kind(kind.config_class(**TINY_LLAMA | config_overrides))
     with torch.no_grad():
         for parameter in model.parameters():
             if parameter.ndim == 1:

@@ -11,6 +11,8 @@ I64 = Annotated[NDArray[np.int64], np.int64, 1]
 F32 = Annotated[NDArray[np.float32], np.float32, 1]
 I32Matrix = Annotated[NDArray[np.int32], np.int32, 2]
 F32Matrix = Annotated[NDArray[np.float32], np.float32, 2]
+U8Image = Annotated[NDArray[np.uint8], np.uint8, 3]
+"""Height, width, and red, green and blue."""
 
 ALIGNMENT = 64
 

@@ -5,6 +5,7 @@ from enum import StrEnum
 
 from onward_protocol.codec import Codec
 from onward_protocol.forward import ForwardInput, ForwardOutput
+from onward_protocol.pooling import Pooling
 
 
 class Transport(StrEnum):
@@ -79,6 +80,15 @@ class WorkerInfo:
     """Per sequence and step. Unless 0, sampled batches should carry the speculation group."""
     longest_step: float = 600.0
     """A step that takes more seconds than this will never end."""
+    hidden_size: int = 0
+    """The length of an input embedding."""
+    takes_images: bool = False
+    has_experts: bool = False
+    needs_next_tokens: bool = False
+    """Whether prediction layers read along with the model."""
+    num_states: int = 0
+    """Of a model with recurrent layers: the padding state, one per slot, then those to save in."""
+    pooling: Pooling | None = None
 
 
 @dataclass(frozen=True, slots=True)

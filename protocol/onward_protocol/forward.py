@@ -2,12 +2,13 @@
 
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 
 import numpy as np
 
 from onward_protocol.arrays import F32, I32, I64, F32Matrix, I32Matrix
+from onward_protocol.embedding import Embedding, Multimodal, States
 from onward_protocol.guidance import Guidance
 
 PADDING_BLOCK = 0
@@ -126,6 +127,12 @@ class Selection:
 
 
 @dataclass(frozen=True, slots=True)
+class Experts:
+    collect_load: bool
+    """Report how many tokens each expert has had since that was last reported."""
+
+
+@dataclass(frozen=True, slots=True)
 class ForwardInput:
     token_ids: I32
     """Every sequence's tokens for this step, end to end."""
@@ -139,11 +146,23 @@ class ForwardInput:
     speculation: Speculation | None = None
     guidance: Guidance | None = None
     selection: Selection | None = None
+    embedding: Embedding | None = None
+    multimodal: Multimodal | None = None
+    experts: Experts | None = None
+    position_offsets: I32Matrix | None = None
+    """Per token: what its rotary time, height and width add to its position."""
 
     @property
     def logits_only(self) -> bool:
         """Whether the reply carries logits instead of tokens."""
         return self.sampling is None
+
+    @property
+    def states(self) -> States:
+        """Unless the batch says otherwise, its sequences use the recurrent states from 1 up."""
+        if self.embedding is not None and self.embedding.states is not None:
+            return self.embedding.states
+        return States(np.arange(1, self.meta.num_sequences + 1, dtype=np.int32))
 
     @classmethod
     def from_prompts(
@@ -218,6 +237,8 @@ class ForwardOutput:
     logprobs: Logprobs | None = None
     acceptance: Acceptance | None = None
     selected: Selected | None = None
+    expert_load: I32Matrix | None = None
+    """By layer and expert."""
     times: StepTimes = field(default=StepTimes(), compare=False)
 
     def take(self, rows: list[int]) -> "ForwardOutput":
@@ -228,4 +249,4 @@ class ForwardOutput:
             self.logprobs.top_tokens[rows],
             self.logprobs.top_logprobs[rows],
         )
-        return ForwardOutput(self.batch_id, tokens=self.tokens[rows], logprobs=logprobs)
+        return replace(self, tokens=self.tokens[rows], logprobs=logprobs)

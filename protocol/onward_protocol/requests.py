@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import get_args
 
-from onward_protocol.arrays import I32, I64, U8, F32Matrix, I32Matrix
+from onward_protocol.arrays import I32, I64, U8, F32Matrix, I32Matrix, U8Image
 from onward_protocol.codec import Codec
 from onward_protocol.control import Transport, WorkerInfo
 from onward_protocol.forward import NO_LOGPROBS, ForwardOutput
@@ -40,6 +40,18 @@ class LogitQuery:
 
 
 @dataclass(frozen=True, slots=True)
+class Media:
+    """One encoder input, or ready embeddings, in place of `length` tokens of a prompt."""
+
+    offset: int
+    length: int
+    digest: str
+    """SHA-256 of its shape and content, which stands for it in caches."""
+    pixels: U8Image | None = None
+    embeddings: F32Matrix | None = None
+
+
+@dataclass(frozen=True, slots=True)
 class Submit:
     """Start a request. Its rows come back in order, each exactly once.
 
@@ -60,6 +72,12 @@ class Submit:
     """Within a tenant, the lowest goes first."""
     cache_scope: str = ""
     """Only requests with the same scope share cached prefixes."""
+    media: tuple[Media, ...] = ()
+    """In order."""
+    position_offsets: I32Matrix | None = None
+    """As in `ForwardInput`, from the first token on. The last row serves all later tokens."""
+    second_text: int = 0
+    """The position at which the second text of a pair begins."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -118,6 +136,12 @@ class SchedulerStats:
     accepted_tokens: int = 0
 
 
+@dataclass(frozen=True, slots=True)
+class ExpertLoad:
+    tokens: I32Matrix
+    """By layer and expert, since the last such message."""
+
+
 STAGES = ("schedule", "transport", "draft", "guide", "model", "complete")
 
 
@@ -128,5 +152,7 @@ class StageTimes:
 
 
 TO_SCHEDULER = Codec[Submit | Cancel](Submit, Cancel)
-FromScheduler = WorkerInfo | Reading | Progress | RequestFailure | SchedulerStats | StageTimes
+FromScheduler = (
+    WorkerInfo | Reading | Progress | RequestFailure | SchedulerStats | StageTimes | ExpertLoad
+)
 FROM_SCHEDULER = Codec[FromScheduler](*get_args(FromScheduler))

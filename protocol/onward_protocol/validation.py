@@ -1,12 +1,15 @@
 """Checks a batch against a worker's limits. Kernels trust every index that passes."""
 
-from typing import Any
-
 import numpy as np
-from numpy.typing import NDArray
 
 from onward_protocol.arrays import I32
+from onward_protocol.bounds import check_limit, check_range
 from onward_protocol.control import WorkerInfo
+from onward_protocol.embedding_validation import (
+    check_embedding,
+    check_images,
+    check_position_offsets,
+)
 from onward_protocol.errors import ProtocolError
 from onward_protocol.forward import (
     MAX_LOGPROBS,
@@ -39,7 +42,7 @@ def validate(batch: ForwardInput, limits: WorkerInfo) -> None:
         lengths = batch.speculation.reach
     _check_blocks(batch, lengths, limits)
     rows = int(batch.logit_rows.sum())
-    _check_limit("logit rows", rows, limits.max_logit_rows)
+    check_limit("logit rows", rows, limits.max_logit_rows)
     if batch.sampling is not None:
         _check_sampling(batch, batch.sampling, rows, limits)
     if batch.block_copy is not None:
@@ -50,38 +53,46 @@ def validate(batch: ForwardInput, limits: WorkerInfo) -> None:
         if not batch.logits_only:
             raise ProtocolError("selection needs a logits-only batch")
         check_selection(batch.selection, rows, limits)
+    if batch.embedding is not None:
+        check_embedding(batch, batch.embedding, limits)
+    if batch.multimodal is not None:
+        check_images(batch, batch.multimodal, limits)
+    if batch.position_offsets is not None:
+        check_position_offsets(batch.position_offsets, batch.positions, limits)
+    if batch.experts is not None and not limits.has_experts:
+        raise ProtocolError("this model has no experts")
 
 
 def check_rules(rules: Rules, limits: WorkerInfo) -> None:
     counts = np.array([rules.prompt_length, rules.min_tokens], float)
-    _check("prompt_length or min_tokens", counts, 2, 0, limits.max_model_len)
+    check_range("prompt_length or min_tokens", counts, 2, 0, limits.max_model_len)
     penalties = np.array([rules.presence_penalty, rules.frequency_penalty])
-    _check("a penalty", penalties, 2, -_STRONGEST_RULE, _STRONGEST_RULE)
+    check_range("a penalty", penalties, 2, -_STRONGEST_RULE, _STRONGEST_RULE)
     repetition = np.array([rules.repetition_penalty])
-    _check("repetition_penalty", repetition, 1, 1 / _STRONGEST_RULE, _STRONGEST_RULE)
-    _check("biases", rules.biases, len(rules.bias_tokens), -_STRONGEST_RULE, _STRONGEST_RULE)
+    check_range("repetition_penalty", repetition, 1, 1 / _STRONGEST_RULE, _STRONGEST_RULE)
+    check_range("biases", rules.biases, len(rules.bias_tokens), -_STRONGEST_RULE, _STRONGEST_RULE)
     for name, tokens in (("bias_tokens", rules.bias_tokens), ("stop_tokens", rules.stop_tokens)):
-        _check(name, tokens, min(len(tokens), limits.vocab_size), 0, limits.vocab_size - 1)
+        check_range(name, tokens, min(len(tokens), limits.vocab_size), 0, limits.vocab_size - 1)
     if rules.grammar is not None:
-        _check_limit("bytes in a grammar", len(rules.grammar), MAX_GRAMMAR_BYTES)
+        check_limit("bytes in a grammar", len(rules.grammar), MAX_GRAMMAR_BYTES)
 
 
 def check_selection(group: Selection, rows: int, limits: WorkerInfo) -> None:
-    _check("top_k", group.top_k, rows, 0, min(MAX_SELECTED, limits.vocab_size))
-    _check("picks", group.picks, rows, 0, limits.vocab_size - 1)
-    _check_limit("picks in a row", group.picks.shape[1], MAX_SELECTED)
+    check_range("top_k", group.top_k, rows, 0, min(MAX_SELECTED, limits.vocab_size))
+    check_range("picks", group.picks, rows, 0, limits.vocab_size - 1)
+    check_limit("picks in a row", group.picks.shape[1], MAX_SELECTED)
 
 
 def _check_lengths(batch: ForwardInput, limits: WorkerInfo) -> None:
     attention, sequences = batch.attention, batch.meta.num_sequences
-    _check_limit("sequences", sequences, limits.max_num_seqs)
-    _check("query_lens", attention.query_lens, sequences, 0, limits.max_model_len)
-    _check("cached_lens", attention.cached_lens, sequences, 0, limits.max_model_len)
-    _check("logit_rows", batch.logit_rows, sequences, 0, limits.max_model_len)
+    check_limit("sequences", sequences, limits.max_num_seqs)
+    check_range("query_lens", attention.query_lens, sequences, 0, limits.max_model_len)
+    check_range("cached_lens", attention.cached_lens, sequences, 0, limits.max_model_len)
+    check_range("logit_rows", batch.logit_rows, sequences, 0, limits.max_model_len)
     described = BatchMeta.describe(batch.meta.batch_id, attention)
     if batch.meta != described:
         raise ProtocolError(f"meta disagrees with the lengths, which give {described}")
-    _check_limit("tokens in one sequence", described.max_kv_len, limits.max_model_len)
+    check_limit("tokens in one sequence", described.max_kv_len, limits.max_model_len)
     # A stopped sequence may ask for one row, and gets zeros.
     if np.count_nonzero(batch.logit_rows > np.maximum(attention.query_lens, 1)):
         raise ProtocolError("logit_rows exceeds a sequence's query length")
@@ -90,10 +101,10 @@ def _check_lengths(batch: ForwardInput, limits: WorkerInfo) -> None:
 def _check_tokens(batch: ForwardInput, limits: WorkerInfo) -> None:
     query_lens = batch.attention.query_lens
     tokens = int(query_lens.sum())
-    _check_limit("tokens", tokens, limits.max_num_batched_tokens)
-    _check("positions", batch.positions, tokens, 0, limits.max_model_len - 1)
+    check_limit("tokens", tokens, limits.max_num_batched_tokens)
+    check_range("positions", batch.positions, tokens, 0, limits.max_model_len - 1)
     lowest = 0 if batch.logits_only else PENDING
-    _check("token_ids", batch.token_ids, tokens, lowest, limits.vocab_size - 1)
+    check_range("token_ids", batch.token_ids, tokens, lowest, limits.vocab_size - 1)
     if batch.meta.max_query_len > 1:
         pending = batch.token_ids == PENDING
         pending[(query_lens.cumsum() - query_lens)[query_lens > 0]] = False
@@ -107,21 +118,21 @@ def _check_speculation(
     sequences = batch.meta.num_sequences
     if batch.logits_only or not limits.max_drafts:
         raise ProtocolError("speculation needs a sampled batch and a worker that speculates")
-    _check("reach", group.reach, sequences, 1, limits.max_model_len)
+    check_range("reach", group.reach, sequences, 1, limits.max_model_len)
     if np.count_nonzero(group.reach < lengths):
         raise ProtocolError("reach is less than a sequence's length")
-    _check("admitted", group.admitted, min(len(group.admitted), sequences), 0, sequences - 1)
+    check_range("admitted", group.admitted, min(len(group.admitted), sequences), 0, sequences - 1)
     cached = int(batch.attention.cached_lens[group.admitted].sum()) if len(group.admitted) else 0
-    _check("prefix_ids", group.prefix_ids, cached, 0, limits.vocab_size - 1)
+    check_range("prefix_ids", group.prefix_ids, cached, 0, limits.vocab_size - 1)
 
 
 def _check_blocks(batch: ForwardInput, lengths: I32, limits: WorkerInfo) -> None:
     tables = batch.attention.block_tables
-    _check("block_tables", tables, batch.meta.num_sequences, 0, limits.num_blocks - 1)
+    check_range("block_tables", tables, batch.meta.num_sequences, 0, limits.num_blocks - 1)
     longest = lengths.item(lengths.argmax()) if len(lengths) else 0
     if tables.shape[1] * limits.block_size < longest:
         raise ProtocolError(f"block_tables is too narrow for {longest} tokens")
-    _check_limit("block_tables columns", tables.shape[1], limits.max_model_len)
+    check_limit("block_tables columns", tables.shape[1], limits.max_model_len)
     padding = tables == PADDING_BLOCK
     if np.count_nonzero(padding):
         first = padding.argmax(axis=1)
@@ -132,14 +143,14 @@ def _check_blocks(batch: ForwardInput, lengths: I32, limits: WorkerInfo) -> None
 
 def _check_sampling(batch: ForwardInput, group: Sampling, rows: int, limits: WorkerInfo) -> None:
     sequences = batch.meta.num_sequences
-    _check("targets", group.targets, rows, SAMPLE, limits.vocab_size - 1)
-    _check("slots", group.slots, sequences, 0, limits.max_num_seqs - 1)
-    _check("temperature", group.temperature, sequences, 0, _FLOAT32_MAX)
-    _check("top_k", group.top_k, sequences, 0, 2**31 - 1)
-    _check("top_p", group.top_p, sequences, 0, 1)
-    _check("min_p", group.min_p, sequences, 0, 1)
-    _check("seed", group.seed, sequences, -(2**63), 2**63 - 1)
-    _check("num_logprobs", group.num_logprobs, sequences, NO_LOGPROBS, MAX_LOGPROBS)
+    check_range("targets", group.targets, rows, SAMPLE, limits.vocab_size - 1)
+    check_range("slots", group.slots, sequences, 0, limits.max_num_seqs - 1)
+    check_range("temperature", group.temperature, sequences, 0, _FLOAT32_MAX)
+    check_range("top_k", group.top_k, sequences, 0, 2**31 - 1)
+    check_range("top_p", group.top_p, sequences, 0, 1)
+    check_range("min_p", group.min_p, sequences, 0, 1)
+    check_range("seed", group.seed, sequences, -(2**63), 2**63 - 1)
+    check_range("num_logprobs", group.num_logprobs, sequences, NO_LOGPROBS, MAX_LOGPROBS)
     if np.count_nonzero(np.bincount(group.slots)) < sequences:
         raise ProtocolError("slots names one slot twice")
     if batch.meta.max_query_len > 1:
@@ -151,9 +162,9 @@ def _check_sampling(batch: ForwardInput, group: Sampling, rows: int, limits: Wor
 
 def _check_block_copy(group: BlockCopy, limits: WorkerInfo) -> None:
     copies = len(group.sources)
-    _check_limit("block copies", copies, limits.max_num_seqs)
-    _check("sources", group.sources, copies, 1, limits.num_blocks - 1)
-    _check("destinations", group.destinations, copies, 1, limits.num_blocks - 1)
+    check_limit("block copies", copies, limits.max_num_seqs)
+    check_range("sources", group.sources, copies, 1, limits.num_blocks - 1)
+    check_range("destinations", group.destinations, copies, 1, limits.num_blocks - 1)
     if len(set(group.destinations.tolist()) - set(group.sources.tolist())) < copies:
         raise ProtocolError("destinations repeats a block, or overlaps sources")
 
@@ -162,27 +173,12 @@ def _check_guidance(batch: ForwardInput, group: Guidance, limits: WorkerInfo) ->
     sequences, guided = batch.meta.num_sequences, group.sequences
     if batch.logits_only:
         raise ProtocolError("guidance needs a sampled batch")
-    _check("guidance.sequences", guided, min(len(guided), sequences), 0, sequences - 1)
+    check_range("guidance.sequences", guided, min(len(guided), sequences), 0, sequences - 1)
     if np.count_nonzero(guided[1:] <= guided[:-1]) or not batch.attention.query_lens[guided].all():
         raise ProtocolError("guidance.sequences must rise, and name no stopped sequence")
     for start in group.starts:
         if not 0 <= start.sequence < sequences:
             raise ProtocolError(f"guidance starts sequence {start.sequence}, of {sequences}")
         cached = batch.attention.cached_lens.item(start.sequence)
-        _check("prefix_ids", start.prefix_ids, cached, 0, limits.vocab_size - 1)
+        check_range("prefix_ids", start.prefix_ids, cached, 0, limits.vocab_size - 1)
         check_rules(start.rules, limits)
-
-
-def _check_limit(what: str, count: int, limit: int) -> None:
-    if count > limit:
-        raise ProtocolError(f"the batch has {count} {what}; this worker's limit is {limit}")
-
-
-def _check(name: str, values: NDArray[Any], length: int, low: float, high: float) -> None:
-    if len(values) != length:
-        raise ProtocolError(f"{name} has {len(values)} entries instead of {length}")
-    if values.size:
-        # On short arrays argmin is several times faster than min. Both find a NaN.
-        for value in (values.item(values.argmin()), values.item(values.argmax())):
-            if not low <= value <= high:
-                raise ProtocolError(f"{name} holds {value}, outside {low} to {high}")

@@ -18,13 +18,14 @@ from onward_protocol.forward import (
 )
 from onward_protocol.guidance import Guidance, GuideStart
 from onward_protocol.requests import Reading
+from onward_scheduler.media import StepMedia
 from onward_scheduler.prefix_cache import Block, Tokens
 from onward_scheduler.sequence import Sequence
 from onward_scheduler.slots import SlotTable
 
-_ADMISSION_BYTES = 16 << 20
-"""For the prefixes and rules that newcomers bring, so that a batch fits in a frame."""
-_LEAST_RULE_BYTES = _ADMISSION_BYTES // 128
+_EXTRA_BYTES = 16 << 20
+"""For media, and the prefixes and rules that newcomers bring, so that a batch fits in a frame."""
+_LEAST_RULE_BYTES = _EXTRA_BYTES // 128
 """Charged for any rules, since each set also takes room in the message's header."""
 
 
@@ -33,10 +34,14 @@ class Batch:
         self.logits_only = logits_only
         self.tokens_left = limits.max_num_batched_tokens
         self.rows_left = limits.max_logit_rows
-        self.admission_bytes_left = _ADMISSION_BYTES
+        self.bytes_left = _EXTRA_BYTES
         self.sequences: list[Sequence] = []
         self.row_counts: list[int] = []
         self.copies: list[tuple[Block, Block]] = []
+        self.restores: list[tuple[int, int]] = []
+        self.saves: list[tuple[int, int]] = []
+        """Like `restores`, pairs of state ids: from, and to."""
+        self.media = StepMedia()
         self.chunks: list[range] = []
         """The positions of each piece of a prompt that it reads. They follow the decodes."""
         self.void: set[Sequence] = set()
@@ -57,16 +62,17 @@ class Batch:
         """The next sequence to be added is new to its slot."""
         index, prefix = len(self.sequences), sequence.tokens[: sequence.computed]
         self._admitted.append(index)
-        self.admission_bytes_left -= 2 * len(prefix) * prefix.itemsize
+        self.bytes_left -= 2 * len(prefix) * prefix.itemsize
         if self._speculative:
             self._prefix_ids += prefix
         if sequence.rules is not None:
             self._guide_starts.append(GuideStart(index, sequence.rules, _int32(prefix)))
-            self.admission_bytes_left -= max(sequence.rules.nbytes, _LEAST_RULE_BYTES)
+            self.bytes_left -= max(sequence.rules.nbytes, _LEAST_RULE_BYTES)
 
     def add_chunk(self, sequence: Sequence, most_tokens: int) -> None:
         start = sequence.computed
-        self.add(sequence, min(most_tokens, self.tokens_left))
+        to_saves = (point - start for point in sequence.save_points)
+        self.add(sequence, min(most_tokens, self.tokens_left, *to_saves))
         self.chunks.append(range(start, sequence.computed))
 
     def add_pending(self, sequences: list[Sequence]) -> None:
@@ -90,6 +96,10 @@ class Batch:
         start, tokens = sequence.computed, sequence.tokens
         affordable = min(start + most_tokens, sequence.next_row + self.rows_left)
         stop = min(len(tokens), sequence.end, affordable)
+        if sequence.media is not None:
+            place = (len(self.sequences), len(self._token_ids), range(start, stop))
+            stop, size = self.media.add(sequence.media, *place, self.bytes_left)
+            self.bytes_left -= size
         count, rows = stop - start, max(stop - sequence.next_row, 0)
         self._token_ids += tokens[start:stop]
         self._positions += range(start, stop)
@@ -109,7 +119,7 @@ class Batch:
     def build(self, batch_id: int, table: SlotTable) -> ForwardInput:
         slots = _int32(self._slots)
         query_lens, cached_lens = _int32(self._query_lens), _int32(self._cached_lens)
-        speculation, last = None, max(self._positions)
+        speculation, last = None, max(self._positions, default=0)
         if self._speculative:
             reach = table.reach.take(slots)
             speculation = Speculation(reach, _int32(self._admitted), _int32(self._prefix_ids))
@@ -134,6 +144,7 @@ class Batch:
             speculation=speculation,
             guidance=Guidance(guided, tuple(self._guide_starts)) if len(guided) else None,
             selection=self._selection() if self.logits_only else None,
+            multimodal=self.media.multimodal(),
         )
 
     def reading(self) -> Reading | None:

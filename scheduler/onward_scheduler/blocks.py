@@ -67,7 +67,7 @@ class BlockPool:
             return
         for index in range(sequence.published // size, -(-written // size)):
             block, parent = blocks[index], blocks[index - 1] if index else sequence.root
-            tokens = sequence.tokens[index * size : min((index + 1) * size, written)]
+            tokens = sequence.contents(index * size, min((index + 1) * size, written))
             block.unlink()  # It may be there with fewer tokens.
             twin, shared = parent.closest_child(tokens)
             if twin is not None and shared == size:

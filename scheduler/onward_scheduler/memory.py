@@ -4,6 +4,7 @@ from onward_protocol.control import WorkerInfo
 from onward_scheduler.batch import Batch
 from onward_scheduler.blocks import BlockPool
 from onward_scheduler.prefix_cache import Block, Roots, longest_match
+from onward_scheduler.saved_states import SavedStates
 from onward_scheduler.sequence import Sequence
 from onward_scheduler.slots import SlotTable
 
@@ -15,6 +16,8 @@ class Memory:
         self.pool, self.roots = BlockPool(limits), Roots()
         self.slots = SlotTable(limits)
         self._block_size = limits.block_size
+        self._caches_prefixes = limits.pooling is None
+        self._saved = SavedStates(limits) if limits.num_states else None
         self._prefilling: list[Sequence] = []
         self._upcoming: set[tuple[Block, bytes]] = set()
 
@@ -24,10 +27,13 @@ class Memory:
             return False
         pool, size = self.pool, self._block_size
         # A cached position yields no logits, so the match ends before the first wanted row.
-        reusable = sequence.tokens[: sequence.next_row]
+        reusable = sequence.contents(0, sequence.next_row if self._caches_prefixes else 0)
         shared, source, copied = longest_match(sequence.root, reusable, size)
         if len(reusable) // size > len(shared) and self._next(sequence, shared) in self._upcoming:
             return False  # One step from now, that block is a hit too.
+        matched = len(shared)
+        if self._saved:
+            shared, source = self._saved.usable(shared), None
         fresh = -(-min(len(sequence.tokens), sequence.end) // size) - len(shared)
         left = pool.available - fresh - sum(not block.users for block in shared) - spare_blocks
         if left < 0:
@@ -42,6 +48,8 @@ class Memory:
             fresh -= 1
         sequence.blocks += [pool.allocate() for _ in range(fresh)]
         self.slots.assign(sequence)
+        if self._saved:
+            self._saved.resume(sequence, matched, batch)
         return True
 
     def note_prefill(self, sequence: Sequence) -> None:
@@ -56,6 +64,8 @@ class Memory:
             self.pool.release(source)
         for sequence in self._prefilling:
             self._publish(sequence)
+            if self._saved:
+                self._saved.save(sequence, batch)
         self._prefilling.clear()
         self._upcoming.clear()
 
@@ -71,6 +81,8 @@ class Memory:
             self.pool.release(sequence.blocks.pop())
 
     def _publish(self, sequence: Sequence) -> None:
+        if not self._caches_prefixes:
+            return
         first = sequence.published // self._block_size
         self.pool.publish(sequence)
         self.slots.write_blocks(sequence, first)
@@ -78,5 +90,5 @@ class Memory:
     def _next(self, sequence: Sequence, blocks: list[Block]) -> tuple[Block, bytes]:
         """Names the contents of the block that follows `blocks` in this sequence."""
         start = len(blocks) * self._block_size
-        tokens = sequence.tokens[start : start + self._block_size]
+        tokens = sequence.contents(start, start + self._block_size)
         return blocks[-1] if blocks else sequence.root, tokens.tobytes()

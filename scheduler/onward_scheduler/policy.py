@@ -6,23 +6,33 @@ token go first, and tenants take turns with the rest.
 
 import itertools
 from collections import Counter, deque
+from dataclasses import replace
 
 import numpy as np
 
 from onward_protocol.control import WorkerInfo
 from onward_protocol.errors import ProtocolError
-from onward_protocol.forward import ForwardInput, ForwardOutput
-from onward_protocol.requests import Finish, Progress, RequestFailure, SchedulerStats, Submit
+from onward_protocol.forward import Experts, ForwardInput, ForwardOutput
+from onward_protocol.requests import (
+    ExpertLoad,
+    Finish,
+    Progress,
+    RequestFailure,
+    SchedulerStats,
+    Submit,
+)
 from onward_scheduler import results
 from onward_scheduler.batch import Batch
+from onward_scheduler.embedding import embedding_group, position_offsets
 from onward_scheduler.memory import Memory
 from onward_scheduler.pace import Pace
 from onward_scheduler.queues import Queues
 from onward_scheduler.sequence import Sequence, check_request
 
-Report = Progress | RequestFailure
+Report = Progress | RequestFailure | ExpertLoad
 
 _DRAFT_ROWS = 64
+_STEPS_PER_EXPERT_LOAD = 32
 _MOST_REFUSALS = 8
 """In one step. With the cache full, trying every tenant would only cost time."""
 
@@ -39,6 +49,7 @@ class Scheduler:
         self._scoring: list[Sequence] = []
         """Running for logits only. The two kinds never share a batch."""
         self._logits_turn = False
+        self._uncollected_steps = 0
         self._arrivals = itertools.count()
         self._counts = Counter[str]()
         """Named after the fields of SchedulerStats."""
@@ -77,12 +88,10 @@ class Scheduler:
             batch = Batch(self._limits, logits_only=logits_only)
             self._read_prompts(batch, self._decode(batch))
             if batch.sequences:
-                step = batch.build(self._counts["steps"], self.memory.slots)
-                self.memory.close(batch)
-                self.in_flight.append(batch)
-                self._counts["steps"] += 1
                 self._logits_turn = not logits_only
-                return step
+                return self._launch(batch)
+        if self._uncollected_steps and not self.sequences:
+            return self._launch(Batch(self._limits, logits_only=True))  # For the experts' load.
         return None
 
     def complete(self, output: ForwardOutput) -> list[Report]:
@@ -97,12 +106,27 @@ class Scheduler:
         finished = [] if progress is None else progress.request_ids[progress.finish > 0].tolist()
         for request_id in finished + [failure.request_id for failure in failures]:
             self.cancel(request_id)
-        return [*failures] if progress is None else [*failures, progress]
+        load = None if output.expert_load is None else ExpertLoad(output.expert_load)
+        return [report for report in (*failures, load, progress) if report is not None]
 
     def stats(self) -> SchedulerStats:
         waiting = self._queues.waiting
         usage = self.memory.pool.used / (self._limits.num_blocks - 1)
         return SchedulerStats(len(self.sequences) - waiting, waiting, usage, **self._counts)
+
+    def _launch(self, batch: Batch) -> ForwardInput:
+        step = batch.build(self._counts["steps"], self.memory.slots)
+        self.memory.close(batch)
+        self.in_flight.append(batch)
+        self._counts["steps"] += 1
+        if embedding := embedding_group(batch, self._limits):
+            step = replace(step, embedding=embedding)
+        if self._limits.takes_images:
+            step = replace(step, position_offsets=position_offsets(batch.sequences, step.attention))
+        self._uncollected_steps += self._limits.has_experts
+        if self._uncollected_steps == _STEPS_PER_EXPERT_LOAD or not batch.sequences:
+            step, self._uncollected_steps = replace(step, experts=Experts(collect_load=True)), 0
+        return step
 
     def _running(self, logits_only: bool) -> list[Sequence]:
         return self._scoring if logits_only else self._sampling
@@ -141,7 +165,9 @@ class Scheduler:
         share = 0.5 if self._scoring or batch.logits_only else 1
         heads, refusals = self._queues.heads(), 0
         while batch.tokens_left and batch.rows_left:
-            if not self.memory.slots.free or batch.admission_bytes_left <= 0:
+            if batch.bytes_left <= 0:
+                heads, prefilling = [], [s for s in prefilling if s.media is None]
+            if not self.memory.slots.free:
                 heads.clear()
             if not (prefilling or heads):
                 return
@@ -168,6 +194,8 @@ class Scheduler:
     def _admit(self, sequence: Sequence, batch: Batch) -> bool:
         # A preempted sequence has lost its slot, so it must wait to hear its last token.
         if sequence.logits_only != batch.logits_only or sequence.delivered < sequence.next_row:
+            return False
+        if self._limits.pooling and len(sequence.tokens) > batch.tokens_left:
             return False
         # Without a block to spare for each that generates, it would soon be preempted.
         if not self.memory.admit(sequence, batch, spare_blocks=len(self._sampling)):

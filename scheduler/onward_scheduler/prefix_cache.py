@@ -1,6 +1,7 @@
 """The prefix cache: a tree in which each block hangs under the one that precedes it.
 
-Blocks are compared by their tokens and never by a hash, so a hit is always exact.
+Blocks are compared by their tokens and never by a hash, so a hit is always exact. An image or
+an input embedding counts as tokens of its own.
 """
 
 from array import array
@@ -19,7 +20,7 @@ _tokens_of = attrgetter("tokens")
 class Block:
     """One page of the worker's KV cache. It is in the prefix cache while it has a parent."""
 
-    __slots__ = ("__weakref__", "children", "id", "parent", "tokens", "users")
+    __slots__ = ("__weakref__", "children", "id", "parent", "saved_state", "tokens", "users")
 
     def __init__(self, block_id: int) -> None:
         self.id = block_id
@@ -28,6 +29,8 @@ class Block:
         self.tokens: Tokens = array("i")
         self.children: list[Block] = []
         """Sorted by their tokens, and all different. Only a full block has any."""
+        self.saved_state = 0
+        """The id of a recurrent state saved at its end, if there is one."""
 
     def link(self, parent: "Block", tokens: Tokens) -> None:
         self.parent, self.tokens = parent, tokens
@@ -37,7 +40,7 @@ class Block:
         if self.parent is not None:
             siblings = self.parent.children
             del siblings[bisect_left(siblings, self.tokens, key=_tokens_of)]
-            self.parent = None
+            self.parent, self.saved_state = None, 0
 
     def closest_child(self, tokens: Tokens) -> tuple["Block | None", int]:
         """The child that starts with the most of these tokens, and how many that is."""

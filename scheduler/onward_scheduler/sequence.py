@@ -5,10 +5,12 @@ from array import array
 import numpy as np
 
 from onward_protocol.control import WorkerInfo
+from onward_protocol.embedding_validation import check_prompt_media
 from onward_protocol.errors import ProtocolError
 from onward_protocol.forward import MAX_LOGPROBS, NO_LOGPROBS, Selection
 from onward_protocol.requests import Submit
 from onward_protocol.validation import check_rules, check_selection
+from onward_scheduler.media import PromptMedia
 from onward_scheduler.prefix_cache import Block, Tokens
 
 
@@ -21,6 +23,9 @@ class Sequence:
         self.root = root
         """Of the prefix cache that it may use."""
         self.rules, self.query = request.rules, request.query
+        has_media = request.media or request.position_offsets is not None
+        self.media = PromptMedia(request) if has_media else None
+        self.second_text = request.second_text
         self.sampling = sampling = request.sampling
         self.logits_only = sampling is None
         self.stop_tokens = frozenset(() if sampling is None else sampling.stop_token_ids)
@@ -38,6 +43,8 @@ class Sequence:
         self.blocks: list[Block] = []
         self.slot = 0
         """Its own only while it holds blocks."""
+        self.save_points: list[int] = []
+        """Where its chunks must end, for its recurrent state to be saved."""
         self.resumed = False
         self.ended = False
 
@@ -45,6 +52,15 @@ class Sequence:
     def is_streaming(self) -> bool:
         """Whether it has been read, and has tokens still to come."""
         return len(self.tokens) - 1 <= self.computed and self.delivered < self.end - 1
+
+    @property
+    def state_id(self) -> int:
+        return 1 + self.slot
+
+    def contents(self, start: int, stop: int) -> Tokens:
+        """What the prefix cache knows these positions by."""
+        tokens = self.tokens[start:stop]
+        return tokens if self.media is None else self.media.overlay(tokens, start)
 
 
 def check_request(request: Submit, limits: WorkerInfo) -> None:
@@ -73,6 +89,9 @@ def check_request(request: Submit, limits: WorkerInfo) -> None:
             raise ProtocolError(f"{name} is {value}, outside {low} to {high}")
     if (request.rules if sampling is None else request.query) is not None:
         raise ProtocolError("rules need sampling, and a logit query excludes it")
+    if limits.pooling and (sampling or request.query or request.first_row < len(prompt) - 1):
+        raise ProtocolError("this model answers a text with one vector, and has no logits")
+    check_prompt_media(request, limits)
     if request.rules is not None:
         check_rules(request.rules, limits)
     if (query := request.query) is not None:

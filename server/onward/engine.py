@@ -17,7 +17,7 @@ from onward.supervisor import Supervisor
 from onward.ticket import Caller
 from onward_protocol.control import WorkerInfo
 from onward_protocol.errors import OnwardError
-from onward_protocol.requests import FromScheduler, SchedulerStats, StageTimes
+from onward_protocol.requests import ExpertLoad, FromScheduler, SchedulerStats, StageTimes
 
 _ROOM_FOR_LIGHT_TENANTS = 8192
 """Well above what a few requests, with all their choices, can overfill the queue by."""
@@ -106,6 +106,8 @@ class Engine:
             self._stats = message
         elif isinstance(message, StageTimes):
             self.metrics.record_stages(message)
+        elif isinstance(message, ExpertLoad):
+            self.metrics.record_expert_load(message)
         elif not isinstance(message, WorkerInfo):
             self._dispatcher.receive(message)
 

@@ -4,7 +4,7 @@ from typing import Any, TypeVar
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, disable_created_metrics
 
-from onward_protocol.requests import STAGES, SchedulerStats, StageTimes
+from onward_protocol.requests import STAGES, ExpertLoad, SchedulerStats, StageTimes
 
 _SECONDS = [float(f"{digits}e{power}") for power in range(-3, 3) for digits in (1, 2, 3, 5, 7.5)]
 _STAGE_SECONDS = [float(f"{digits}e{power}") for power in range(-5, 1) for digits in (1, 2, 5)]
@@ -47,6 +47,8 @@ class Metrics:
         about = ("onward:step_stage_seconds", "Seconds in each stage of a step.", "stage")
         stages = self._family(Histogram, *about, buckets=_STAGE_SECONDS)
         self._stages = [stages.labels(model_name, stage) for stage in STAGES]
+        about = ("onward:expert_tokens", "Tokens routed to each expert.", "layer")
+        self._experts = self._family(Counter, *about, "expert")
         self._responses = self._family(Counter, "onward:http_responses", "API replies.", "status")
         for status in _STATUSES:
             self._responses.labels(model_name, status)
@@ -61,6 +63,11 @@ class Metrics:
         for histogram, column in zip(self._stages, times.seconds.T.tolist(), strict=True):
             for seconds in column:
                 histogram.observe(seconds)
+
+    def record_expert_load(self, load: ExpertLoad) -> None:
+        for layer, counts in enumerate(load.tokens.tolist()):
+            for expert, count in enumerate(counts if any(counts) else ()):
+                self._experts.labels(self._model_name, layer, expert).inc(count)
 
     def record_response(self, status: int) -> None:
         self._responses.labels(self._model_name, status).inc()

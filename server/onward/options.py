@@ -81,6 +81,9 @@ class ModelOptions(WorkerOptions):
         str, Option(help="auto, off, or a fixed number of draft tokens.", metavar="MODE")
     ] = "auto"
     draft_model: Annotated[str | None, Option(help="A small model that drafts tokens.")] = None
+    allowed_media_domains: Annotated[
+        list[str] | None, Option(help="A host that images may be fetched from. Repeat for more.")
+    ] = None
 
     def __post_init__(self) -> None:
         super().__post_init__()

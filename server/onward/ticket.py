@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from onward_protocol.arrays import I32Matrix
 from onward_protocol.forward import ForwardOutput
 from onward_protocol.guidance import Rules
-from onward_protocol.requests import LogitQuery, SamplingParams, Submit
+from onward_protocol.requests import LogitQuery, Media, SamplingParams, Submit
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,6 +21,9 @@ class Job:
     sampling: SamplingParams | None
     rules: Rules | None = None
     query: LogitQuery | None = None
+    media: tuple[Media, ...] = ()
+    position_offsets: I32Matrix | None = None
+    second_text: int = 0
 
     @property
     def nbytes(self) -> int:
@@ -69,6 +73,9 @@ class Ticket:
             caller.tenant,
             caller.priority,
             cache_scope,
+            job.media,
+            job.position_offsets,
+            job.second_text,
         )
 
 

@@ -25,6 +25,9 @@ class LuckyDrafter:
             token = sample(context, int(batch.sampling.seed[chain.index]))
             chain.extend(history, token if self.random.random() < 0.8 else 3, Odds(0.5))
 
+    def follow(self, batch, launched):
+        pass
+
     def rewind(self, slot, position):
         pass
 

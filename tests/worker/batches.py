@@ -8,9 +8,9 @@ import torch
 from onward_protocol import AttentionInput, BatchMeta, ForwardInput, Sampling
 from onward_protocol.control import WorkerConfig
 from onward_protocol.forward import NO_LOGPROBS, SAMPLE
-from onward_worker.kernels.operands import BLOCK_SIZE, AttentionMetadata, Packing, SamplingRows
+from onward_worker.kernels import layout
+from onward_worker.kernels.operands import BLOCK_SIZE, Packing, SamplingRows
 from onward_worker.loading import load_runner
-from onward_worker.runner import derive
 
 
 def ints(values):
@@ -67,16 +67,14 @@ def _tensors(group, arrays, device, **others):
 
 def packing_of(query_lens, logit_rows, slots=None, device="cpu"):
     slots = range(len(query_lens)) if slots is None else slots
-    arrays = derive.packing(ints(query_lens), ints(logit_rows)) | {"slots": list(slots)}
+    arrays = layout.packing(ints(query_lens), ints(logit_rows)) | {"slots": list(slots)}
     return _tensors(Packing, arrays, device)
 
 
 def metadata_of(query_lens, cached, tables, device="cpu"):
-    batch = make_batch([[0] * n for n in query_lens], cached, tables)
-    arrays = derive.packing(batch.attention.query_lens, batch.logit_rows)
-    arrays |= derive.paged_layout(batch.attention, arrays, BLOCK_SIZE)
-    arrays["positions"] = batch.positions
-    return _tensors(AttentionMetadata, arrays, device, meta=batch.meta, host=batch.attention)
+    return layout.attention_metadata(
+        AttentionInput(*map(ints, (query_lens, cached, tables))), device
+    )
 
 
 def sampling_rows(count, device="cpu", **settings):

@@ -82,7 +82,7 @@ def attend(kernels, dtype, shape, sequences, steps, window=None):
         qkv = torch.cat(
             [rows[d : d + n] for rows, d, n in zip(sequences, done, counts, strict=True)]
         )
-        query = kernels("rotate_and_cache")(qkv, cos_sin, cache[:, 1], metadata)
+        query = kernels("rotate_and_cache")(qkv, cos_sin[metadata.positions], cache[:, 1], metadata)
         attended = kernels("attention")(query, cache[:, 1], metadata, window)
         assert attended.shape == (sum(counts), heads * head_dim)
         for output, part in zip(outputs, attended.split(counts), strict=True):

@@ -7,7 +7,6 @@ import json
 import numpy as np
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
 
 from bench.accuracy import Reference
 from onward_protocol import BlockCopy, ForwardInput, OnwardError
@@ -15,6 +14,7 @@ from onward_protocol.control import Quantization
 from onward_protocol.forward import PENDING
 from onward_worker.kernels.cpu import kernel_cache
 from tests.checkpoints import SMOL_135M, SMOL_360M, save_tiny_llama
+from tests.worker.agreement import PROMPTS, all_logits, assert_agrees
 from tests.worker.batches import block_tables, ints, load, make_batch, sampled
 
 LLAMA3_ROPE = {"rope_type": "llama3", "rope_theta": 5e5, "factor": 8.0, "low_freq_factor": 1.0}
@@ -29,7 +29,6 @@ VARIANTS = {
         "rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4}
     },
 }
-PROMPTS = [np.random.default_rng(n).integers(300, size=n).tolist() for n in (70, 1, 33)]
 
 
 def edit_config(folder, **changes):
@@ -37,39 +36,18 @@ def edit_config(folder, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
-def expected_logits(folder):
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    with torch.no_grad():
-        return torch.cat([model(torch.tensor([prompt])).logits[0] for prompt in PROMPTS]).numpy()
-
-
-def all_logits(runner):
-    return runner.run(ForwardInput.from_prompts(PROMPTS, 32, all_positions=True)).logits.copy()
-
-
 @pytest.fixture(scope="module")
 def tiny(tmp_path_factory):
     return save_tiny_llama(tmp_path_factory.mktemp("tiny"), vocab_size=300)
 
 
-@pytest.mark.parametrize("variant", [*VARIANTS, "mistral", "older config"])
+@pytest.mark.parametrize("variant", [*VARIANTS, "older config"])
 def test_logits_match_transformers(tmp_path, variant):
     save_tiny_llama(tmp_path, vocab_size=300, **VARIANTS.get(variant, {}))
-    if variant == "mistral":
-        edit_config(
-            tmp_path, architectures=["MistralForCausalLM"], model_type="mistral", sliding_window=9
-        )
     if variant == "older config":
         scaling = {"type": "linear", "factor": 3.0}
         edit_config(tmp_path, rope_parameters=None, rope_theta=500.0, rope_scaling=scaling)
-    expected = expected_logits(tmp_path)
-    for device, dtype, tolerance in [
-        ("portable", "float32", 1e-4),
-        ("cpu", "float32", 1e-4),
-        ("cpu", "auto", 0.04),
-    ]:
-        logits = all_logits(load(str(tmp_path), device=device, dtype=dtype))
-        np.testing.assert_allclose(logits, expected, atol=tolerance)
+    assert_agrees(tmp_path)
 
 
 @pytest.mark.parametrize("model", [SMOL_135M, SMOL_360M])
@@ -123,7 +101,7 @@ class TestSteps:
     ("changes", "message"),
     [
         ({"architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel, is not supported"),
-        ({"hidden_act": "gelu"}, "hidden_act"),
+        ({"hidden_act": "relu2"}, "hidden_act"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
         ({"rope_parameters": {"rope_type": "yarn"}}, "rope_type"),
         ({"rope_scaling": "linear"}, "rope"),

@@ -1,8 +1,10 @@
 """Fits the context and the KV cache to the memory at hand."""
 
 import gc
+import math
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 
@@ -11,7 +13,7 @@ from onward_protocol.errors import OnwardError
 from onward_worker import host
 from onward_worker.kernels.operands import BLOCK_SIZE
 from onward_worker.kernels.platforms import Platform
-from onward_worker.models.config import DecoderConfig
+from onward_worker.models.config import ModelConfig
 
 OUT_OF_MEMORY = (
     "the worker ran out of memory; lower --max-num-batched-tokens, --max-num-seqs, "
@@ -33,6 +35,7 @@ _CPU_CACHE_SHARE = 0.5
 """Of the memory left once the weights are loaded."""
 _RESIDENT_SHARE = 0.75
 """Of one context: what cached prefixes may keep resident when no request needs it."""
+_MOST_SAVED_STATES = 32
 _HEADROOM = 0.97
 """Of what other programs have left of an accelerator."""
 
@@ -40,17 +43,18 @@ _HEADROOM = 0.97
 class Sizing:
     """Made before the weights are loaded, to tell this worker's memory from others'."""
 
-    def __init__(self, config: WorkerConfig, model: DecoderConfig, platform: Platform) -> None:
+    def __init__(self, config: WorkerConfig, model: ModelConfig, platform: Platform) -> None:
         if (config.max_model_len or 0) > model.max_position_embeddings:
             raise OnwardError(
                 f"--max-model-len {config.max_model_len} is more than the model's context of "
                 f"{model.max_position_embeddings} tokens"
             )
         self._config, self._model, self._platform = config, model, platform
+        self._states = 1 if model.state_shape[0] else 0
         self._free_at_start = self._free()
         # The rotary table is built for this context before the cache is sized.
-        token_bytes = model.num_hidden_layers * model.kv_heads * model.head_size * _LEAST_PAIR_BYTES
-        affordable = max(self._free_at_start // token_bytes, _LEAST_CONTEXT)
+        token_bytes = model.kv_layers * model.kv_heads * model.head_size * _LEAST_PAIR_BYTES
+        affordable = max(self._free_at_start // max(token_bytes, 1), _LEAST_CONTEXT)
         self.context = config.max_model_len or min(model.max_position_embeddings, affordable)
 
     def check_weights(self, size: float) -> None:
@@ -66,8 +70,11 @@ class Sizing:
 
     def choose_limits(self, block_bytes: int, start: Callable[[WorkerInfo], object]) -> WorkerInfo:
         """`start` makes a runner that is ready to serve within the limits given."""
-        config, context = self._config, self.context
         budget = self._cache_budget(start)
+        if state_bytes := 4 * math.prod(self._model.state_shape):
+            self._make_room_for_states(budget // 2 // state_bytes)
+            budget -= self._states * state_bytes
+        config, context = self._config, self.context
         usable = min(budget // block_bytes - 1, config.max_num_seqs * _blocks(context))
         needed = config.max_model_len or min(context, _LEAST_CONTEXT)
         if usable < _blocks(needed):
@@ -82,6 +89,18 @@ class Sizing:
             context = usable * BLOCK_SIZE
             print(f"onward: memory limits the context to {context} tokens", file=sys.stderr)
         return self._limits(context, usable)
+
+    def _make_room_for_states(self, affordable: int) -> None:
+        saved = max(min(affordable // 4, _MOST_SAVED_STATES), 1)
+        if (slots := affordable - saved - 1) < 1:
+            raise OnwardError(
+                f"too little memory: half of the cache must hold 3 recurrent states, and holds "
+                f"{max(affordable, 0)}"
+            )
+        if slots < self._config.max_num_seqs:
+            self._config = replace(self._config, max_num_seqs=slots)
+            print(f"onward: memory limits a step to {slots} sequences", file=sys.stderr)
+        self._states = 1 + self._config.max_num_seqs + saved
 
     def _cache_budget(self, start: Callable[[WorkerInfo], object]) -> int:
         if wanted := self._config.kv_cache_memory_bytes:
@@ -128,6 +147,10 @@ class Sizing:
             max_num_batched_tokens=tokens,
             max_logit_rows=max(config.max_num_seqs, tokens if config.standalone else _LOGIT_ROWS),
             longest_step=_ACCELERATOR_STEP_SECONDS if accelerator else _CPU_STEP_SECONDS,
+            hidden_size=self._model.hidden_size,
+            takes_images=self._model.takes_images,
+            has_experts=bool(self._model.experts),
+            num_states=self._states,
         )
 
     def _free(self) -> int:

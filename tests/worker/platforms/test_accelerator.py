@@ -75,7 +75,11 @@ def test_the_hosts_allocators_are_recognized_when_they_refuse(allocate):
 def test_a_vast_context_is_capped_before_anything_is_built(toy, wanted, expected):
     gc.collect()  # Other tests' graphs.
     model = SimpleNamespace(
-        max_position_embeddings=10_000_000, num_hidden_layers=5, kv_heads=2, head_size=25
+        max_position_embeddings=10_000_000,
+        kv_layers=5,
+        state_shape=(0, 0),
+        kv_heads=2,
+        head_size=25,
     )
     config = WorkerConfig("", "", max_model_len=wanted)
     assert sizing.Sizing(config, model, platforms.detect("toy")).context == expected

@@ -123,7 +123,7 @@ def test_rotate_and_cache(query_lens, cached, shape, dtype):
     _, cache, metadata = attention_operands(query_lens, cached, shape, dtype)
     expected_cache = cache.nan_to_num_().float().clone()
     qkv = randn(sum(query_lens), (heads + 2 * kv_heads) * head_dim, dtype=dtype)
-    cos_sin = randn(70, head_dim)
+    cos_sin = randn(len(qkv), head_dim)
     expected = ops.rotate_and_cache.portable(qkv.float(), cos_sin, expected_cache, metadata)
     assert_close(kernels.rotate_and_cache(qkv, cos_sin, cache, metadata), expected)
     assert_close(cache, expected_cache)

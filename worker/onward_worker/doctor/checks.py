@@ -5,33 +5,23 @@ what reads them.
 """
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from onward_protocol.forward import MAX_LOGPROBS, SAMPLE
+from onward_worker.doctor import expert_checks, recurrent_checks
+from onward_worker.doctor.check import Check, Outcome, once
 from onward_worker.doctor.inputs import Inputs
 from onward_worker.doctor.peaks import Work
 from onward_worker.kernels import ops
 from onward_worker.kernels.operands import BLOCK_SIZE, CacheShape, SamplingRows
 from onward_worker.layers.rotary import RopeConfig, rotation_table
 
-Outcome = tuple[Tensor, Work]
-"""The rows to compare, and what to time."""
-
 _STREAMED_BYTES = 256 << 20
 """A decode step reads far more weights than a cache holds."""
-
-
-class Check(NamedTuple):
-    name: str
-    operations: tuple[str, ...]
-    run: Callable[[Inputs], Outcome]
-    tolerance: float | None = None
-    """None is the dtype's own."""
 
 
 def _store_tokens(given: Inputs) -> Outcome:
@@ -46,33 +36,58 @@ def _store_tokens(given: Inputs) -> Outcome:
 def _remove_padding(given: Inputs) -> Outcome:
     packing = given.packing()
     table = given.ints(100, len(packing.slots), given.sizes.tokens)
-    return _once(lambda: ops.remove_padding(table, packing), copies=3)
+    return once(lambda: ops.remove_padding(table, packing), copies=3)
 
 
 def _rebuild_padding(given: Inputs) -> Outcome:
     packing, hidden = given.packing(), given.activations(given.sizes.tokens, given.sizes.width)
-    return _once(lambda: ops.rebuild_padding(hidden, packing), copies=2)
+    return once(lambda: ops.rebuild_padding(hidden, packing), copies=2)
 
 
 def _embed(given: Inputs) -> Outcome:
     matrix = given.floats(given.sizes.tokens, given.sizes.width)
     table = ops.pack_weight(matrix, None, False, given.dtype)
     token_ids = given.ints(len(matrix), given.sizes.tokens)
-    return _once(lambda: ops.embed(table, token_ids), copies=1.5)
+    return once(lambda: ops.embed(table, token_ids), copies=1.5)
 
 
 def _add_rms_norm(given: Inputs) -> Outcome:
     shape = (given.sizes.tokens, given.sizes.width)
     update, residual = given.activations(*shape), given.floats(*shape)
     weight = given.floats(given.sizes.width)
-    normed, work = _once(lambda: ops.add_rms_norm(update, residual, weight, 1e-5, given.dtype))
+    normed, work = once(lambda: ops.add_rms_norm(update, residual, weight, 1e-5, given.dtype))
     size = 2 * (residual.nbytes + update.nbytes)
     return torch.cat([normed.float(), residual]), work._replace(bytes=size)
 
 
+def _add_layer_norm(given: Inputs) -> Outcome:
+    shape = (given.sizes.tokens, given.sizes.width)
+    update, residual = given.activations(*shape), given.floats(*shape) + 1
+    gains = (given.floats(given.sizes.width), given.floats(given.sizes.width))
+    normed, work = once(lambda: ops.add_layer_norm(update, residual, *gains, 1e-5, given.dtype))
+    size = 2 * (residual.nbytes + update.nbytes)
+    return torch.cat([normed.float(), residual]), work._replace(bytes=size)
+
+
+def _place_rows(given: Inputs) -> Outcome:
+    residual, rows = given.floats(2, given.sizes.tokens, given.sizes.width)
+    indices = given.tensor(np.arange(1, len(rows), 2))
+    work = Work(lambda: ops.place_rows(residual, indices, rows), rows.nbytes)
+    work.run()
+    return residual, work
+
+
+def _gather_angles(given: Inputs) -> Outcome:
+    tokens, head_dim = given.sizes.tokens, given.sizes.head_dim
+    table, axes = given.floats(200, head_dim), given.ints(3, head_dim)
+    places = (given.ints(100, tokens), given.ints(100, 3 * tokens))
+    plain, work = once(lambda: ops.gather_angles(table, *places), copies=2)
+    return torch.cat([plain, ops.gather_angles(table, *places, axes)]), work
+
+
 def _swiglu(given: Inputs) -> Outcome:
     both = given.activations(given.sizes.tokens, 2 * given.sizes.inner)
-    return _once(lambda: ops.swiglu(both), copies=3)
+    return once(lambda: ops.swiglu(both), copies=3)
 
 
 def _linear(given: Inputs, decode: bool) -> Outcome:
@@ -99,7 +114,7 @@ class _Cached:
         qkv = given.activations(sum(lens), (sizes.heads + 2 * sizes.kv_heads) * sizes.head_dim)
         cos_sin = rotation_table(RopeConfig.model_validate({}), sizes.head_dim, max(lens))
         metadata = given.metadata(lens, [0] * len(lens), self.tables)
-        arguments = (qkv, cos_sin.to(given.device), self.cache[:, 1], metadata)
+        arguments = (qkv, cos_sin.to(given.device)[metadata.positions], self.cache[:, 1], metadata)
         self.write = Work(lambda: ops.rotate_and_cache(*arguments), 2 * qkv.nbytes)
         self._given, self._lens, self.query = given, lens, ops.rotate_and_cache(*arguments)
 
@@ -109,7 +124,7 @@ class _Cached:
         sequences = self.query.split(self._lens)  # type: ignore[no-untyped-call]
         query = torch.cat([tokens[start:] for tokens, start in zip(sequences, cached, strict=True)])
         metadata, layer = self._given.metadata(new, cached, tables), self.cache[:, 1]
-        output, work = _once(lambda: ops.attention(query, layer, metadata), copies=2)
+        output, work = once(lambda: ops.attention(query, layer, metadata), copies=2)
         pairs = sum(n * start + n * (n + 1) // 2 for n, start in zip(new, cached, strict=True))
         size = work.bytes + sum(self._lens) * self.token_bytes
         return output, Work(work.run, size, 4 * pairs * output.shape[1])
@@ -167,7 +182,7 @@ def _sample(given: Inputs) -> Outcome:
         row_positions=given.ints(given.sizes.context, count),
         num_logprobs=cycle([0], torch.int32),
     )
-    tokens, work = _once(lambda: ops.sample(logits, rows))
+    tokens, work = once(lambda: ops.sample(logits, rows))
     return tokens, work._replace(bytes=logits.nbytes)
 
 
@@ -182,12 +197,6 @@ def _logprobs(given: Inputs) -> Outcome:
     return torch.cat([chosen[:, None], top_logprobs, top_logits], dim=1), work
 
 
-def _once(run: Callable[[], Tensor], copies: float = 1) -> Outcome:
-    """For work that moves this many times the bytes of its result."""
-    result = run()
-    return result, Work(run, int(copies * result.nbytes))
-
-
 _PRODUCT = ("pack_weight", "linear")
 _WRITE = ("allocate_cache", "rotate_and_cache")
 
@@ -197,6 +206,9 @@ CHECKS = (
     Check("rebuild_padding", ("rebuild_padding",), _rebuild_padding, tolerance=1e-6),
     Check("embed", ("embed",), _embed),
     Check("add_rms_norm", ("add_rms_norm",), _add_rms_norm),
+    Check("add_layer_norm", ("add_layer_norm",), _add_layer_norm),
+    Check("place_rows", ("place_rows",), _place_rows, tolerance=0),
+    Check("gather_angles", ("gather_angles",), _gather_angles, tolerance=0),
     Check("swiglu", ("swiglu",), _swiglu),
     Check("linear, decode", _PRODUCT, functools.partial(_linear, decode=True)),
     Check("linear, prefill", _PRODUCT, functools.partial(_linear, decode=False)),
@@ -212,4 +224,6 @@ CHECKS = (
     # Rounding may tip a near tie in one row.
     Check("sample", ("sample",), _sample, tolerance=1 / 32),
     Check("logprobs", ("logprobs",), _logprobs, tolerance=1e-4),
+    *expert_checks.CHECKS,
+    *recurrent_checks.CHECKS,
 )

@@ -7,10 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from onward_protocol.forward import AttentionInput, BatchMeta
-from onward_worker.kernels import ops
-from onward_worker.kernels.operands import BLOCK_SIZE, AttentionMetadata, Packing
-from onward_worker.runner import derive
+from onward_protocol.forward import AttentionInput
+from onward_worker.kernels import layout, ops
+from onward_worker.kernels.operands import AttentionMetadata, Packing
 
 Group = TypeVar("Group")
 
@@ -59,17 +58,12 @@ class Inputs:
         lens = np.array([self.sizes.tokens - 40, 1, 0, 5, 1, 33], np.int32)
         rows = np.array([1, 1, 1, 5, 1, 0], np.int32)
         slots = np.arange(len(lens))[::-1].copy()
-        return self._group(Packing, derive.packing(lens, rows) | {"slots": slots})
+        return self._group(Packing, layout.packing(lens, rows) | {"slots": slots})
 
     def metadata(self, new: list[int], cached: list[int], tables: Any) -> AttentionMetadata:
         host = AttentionInput(np.array(new, np.int32), np.array(cached, np.int32), tables)
-        arrays = derive.packing(host.query_lens, host.query_lens)
-        arrays |= derive.paged_layout(host, arrays, BLOCK_SIZE)
-        arrays["positions"] = host.cached_lens.repeat(new) + derive.columns(arrays)
-        return self._group(AttentionMetadata, arrays, meta=BatchMeta.describe(0, host), host=host)
+        return layout.attention_metadata(host, self.device)
 
-    def _group(self, kind: type[Group], arrays: derive.Arrays, **others: object) -> Group:
+    def _group(self, kind: type[Group], arrays: layout.Arrays) -> Group:
         fields = dataclasses.fields(kind)  # type: ignore[arg-type]
-        return kind(
-            **others, **{f.name: self.tensor(arrays[f.name]) for f in fields if f.name in arrays}
-        )
+        return kind(**{f.name: self.tensor(arrays[f.name]) for f in fields if f.name in arrays})

@@ -7,11 +7,12 @@ from onward_protocol.control import DoctorConfig
 from onward_protocol.errors import OnwardError
 from onward_worker import host
 from onward_worker.doctor import peaks
-from onward_worker.doctor.checks import CHECKS, Check
+from onward_worker.doctor.check import Check
+from onward_worker.doctor.checks import CHECKS
 from onward_worker.doctor.inputs import Inputs
 from onward_worker.kernels import dispatch, platforms
 from onward_worker.kernels.platforms import Platform
-from onward_worker.loading import choose_dtype
+from onward_worker.source import choose_dtype
 
 _ROW = "{:<20}{:>9}{:>9}{:>10}{:>9}{:>10}{:>10}  {}"
 

@@ -70,7 +70,7 @@ class GuidedRunner(TextRunner):
             return super().launch(batch)
         assert batch.sampling is not None
         guides = self._find_guides(batch, batch.guidance, batch.sampling.slots)
-        result = self.executor.run(batch)
+        result = self.execute(batch)
         self._read_samples()
         started = time.perf_counter()
         steering, last_rows = self._steer(batch, batch.sampling.targets, guides)
@@ -137,7 +137,8 @@ class GuidedRunner(TextRunner):
             ops.mask_logits(logits, upload(masked_rows), upload(np.stack(steering.masks)))
         rows = {f.name: getattr(tensors.sampling, f.name)[:count] for f in fields(SamplingRows)}
         sampling = SamplingRows(**rows | {"targets": upload(steering.targets)})
-        return self.step.choose(raw, logits, sampling, tensors.sample_cells[:count])
+        chosen = self.step.choose(raw, logits, sampling, tensors.sample_cells[:count])
+        return chosen._replace(hidden=result.hidden)
 
     def _read_samples(self) -> None:
         if self._unread is not None:
@@ -155,7 +156,7 @@ class GuidedRunner(TextRunner):
         rows = list(range(batch.logit_rows.sum()))
         masks = [np.ones(self._vocabulary.words, np.int32)] * len(rows)
         steering = _Steering(np.zeros(len(rows), np.int32), rows, masks)
-        self._sample_again(batch, self.executor.run(batch), steering, keep_raw=True)
+        self._sample_again(batch, self.execute(batch), steering, keep_raw=True)
 
 
 def _change(logits: Tensor, rows: Tensor, tokens: Tensor, scales: Tensor, shifts: Tensor) -> None:

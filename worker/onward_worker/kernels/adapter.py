@@ -39,7 +39,7 @@ def adapt(kernel: Callable[..., Any], portable: Function) -> Function:
         call = signature.bind(*args, **kwargs)
         call.apply_defaults()
         given = call.arguments
-        if any(given[option.name] is not option.default for option in lacking):
+        if any(given[option.name] != option.default for option in lacking):
             return portable(*args, **kwargs)
         return kernel(
             **{n: getattr(given[owners[n]], n) if n in owners else given[n] for n in names}

@@ -1,6 +1,7 @@
 """The groups of tensors that operations take. Indices are int32."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from enum import IntEnum
 from typing import NamedTuple
 
 import torch
@@ -9,6 +10,10 @@ from torch import Tensor
 from onward_protocol.forward import AttentionInput, BatchMeta
 
 BLOCK_SIZE = 32
+RECENT_TOKENS = 40
+"""A recurrent state keeps the inputs of this many tokens, each at its position modulo this."""
+MAX_STATE_LAG = 32
+"""So the inputs of the 8 tokens before those that a state lacks are always there too."""
 RULED_OUT = -1e30
 """Added to a logit. It is finite, because an infinite logit means that the model has failed."""
 
@@ -41,6 +46,26 @@ class AttentionMetadata:
 
 
 @dataclass(frozen=True)
+class StateRows:
+    """Per sequence. A state lags its tokens, so that those which are taken back leave no trace."""
+
+    state_ids: Tensor
+    held: Tensor
+    """How many tokens the state has taken in. With 0, its memory may hold anything."""
+    settled: Tensor
+    """How many it must have taken in after this step: from `held` up to the KV length."""
+
+
+@dataclass(frozen=True)
+class HeadNorms:
+    """RMS norms of each query head and each key head, before they are rotated."""
+
+    query: Tensor
+    key: Tensor
+    eps: float
+
+
+@dataclass(frozen=True)
 class SamplingRows:
     """The sampling group with one entry per logit row."""
 
@@ -60,6 +85,13 @@ class RowLogprobs(NamedTuple):
     top_logprobs: Tensor
 
 
+class Activation(IntEnum):
+    NONE = 0
+    SILU = 1
+    GELU = 2
+    GELU_TANH = 3
+
+
 @dataclass(frozen=True)
 class Weight:
     """A linear layer's parameters, in the form that the platform's `linear` reads."""
@@ -67,7 +99,9 @@ class Weight:
     matrix: Tensor
     bias: Tensor | None
     gated: bool
-    """The first half of the outputs gates the second, through `swiglu`."""
+    """The first half of the outputs gates the second."""
+    activation: Activation = field(default=Activation.NONE, kw_only=True)
+    """Of the gate if there is one, and otherwise of every output."""
 
 
 @dataclass(frozen=True)

@@ -15,8 +15,10 @@ from onward_worker.kernels.dispatch import Operation
 from onward_worker.kernels.operands import (
     BLOCK_SIZE,
     RULED_OUT,
+    Activation,
     AttentionMetadata,
     CacheShape,
+    HeadNorms,
     Packing,
     RowLogprobs,
     SamplingRows,
@@ -54,34 +56,80 @@ def rebuild_padding(hidden: Tensor, packing: Packing) -> Tensor:
 
 
 @Operation
-def embed(table: Weight, token_ids: Tensor) -> Tensor:
-    return table.matrix[token_ids].float()
+def embed(table: Weight, token_ids: Tensor, scale: float = 1.0) -> Tensor:
+    return table.matrix[token_ids].float() * scale
+
+
+@Operation
+def place_rows(residual: Tensor, indices: Tensor, rows: Tensor) -> None:
+    """Overwrite these rows of `residual` with the leading ones of `rows`."""
+    residual[indices] = rows[: len(indices)]
 
 
 @Operation
 def add_rms_norm(
-    update: Tensor | None, residual: Tensor, weight: Tensor, eps: float, dtype: torch.dtype
+    update: Tensor | None,
+    residual: Tensor,
+    weight: Tensor,
+    eps: float,
+    dtype: torch.dtype,
+    scale: float = 1.0,
 ) -> Tensor:
-    """Add `update` to `residual` in place, and return the normalised sum."""
+    """Add `update * scale` to `residual` in place, and return the normalised sum."""
+    if update is not None:
+        residual.add_(update, alpha=scale)
+    return functional.rms_norm(residual.float(), weight.shape, weight, eps).to(dtype)
+
+
+@Operation
+def add_layer_norm(
+    update: Tensor | None,
+    residual: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    eps: float,
+    dtype: torch.dtype,
+    replaces: bool = False,
+) -> Tensor:
+    """Like `add_rms_norm`. If it `replaces`, `residual` becomes the result instead of the sum."""
     if update is not None:
         residual += update
-    return functional.rms_norm(residual, weight.shape, weight, eps).to(dtype)
+    normed = functional.layer_norm(residual, weight.shape, weight, bias, eps)
+    if replaces:
+        residual.copy_(normed)
+    return normed.to(dtype)
 
 
 @Operation
 def pack_weight(
-    matrix: Tensor, bias: Tensor | None, gated: bool, dtype: torch.dtype, bits: int | None = None
+    matrix: Tensor,
+    bias: Tensor | None,
+    gated: bool,
+    dtype: torch.dtype,
+    bits: int | None = None,
+    activation: Activation = Activation.NONE,
 ) -> Weight:
-    """`bits` asks for integer weights of that width."""
+    """`bits` asks for integer weights of that width. A gate's activation is SiLU by default."""
     if bits is not None:
         raise OnwardError("this device cannot run --quantization: only the CPU kernels can")
-    return Weight(matrix.to(dtype), None if bias is None else bias.to(dtype), gated)
+    offsets = None if bias is None else bias.to(dtype)
+    return Weight(matrix.to(dtype), offsets, gated, activation=activation)
 
 
 @Operation
 def linear(x: Tensor, weight: Weight) -> Tensor:
-    product = functional.linear(x, weight.matrix, weight.bias)
-    return swiglu(product) if weight.gated else product
+    return activate(functional.linear(x, weight.matrix, weight.bias), weight)
+
+
+def activate(product: Tensor, weight: Weight) -> Tensor:
+    if weight.activation in (Activation.GELU, Activation.GELU_TANH):
+        gate, *value = product.chunk(1 + weight.gated, dim=-1)
+        form = "none" if weight.activation is Activation.GELU else "tanh"
+        active = functional.gelu(gate, approximate=form)
+        return active * value[0] if value else active
+    if weight.gated:
+        return swiglu(product)
+    return functional.silu(product) if weight.activation else product
 
 
 @Operation
@@ -104,47 +152,80 @@ def copy_blocks(cache: Tensor, sources: Tensor, destinations: Tensor) -> None:
 
 
 @Operation
+def gather_angles(
+    table: Tensor, positions: Tensor, offsets: Tensor, axes: Tensor | None = None
+) -> Tensor:
+    """Each token's row of a rotation table.
+
+    With `axes`, each column adds that one of the token's three `offsets` to the position.
+    """
+    if axes is None:
+        return table[positions]
+    return table.gather(0, (positions[:, None] + offsets.view(-1, 3)[:, axes]).long())
+
+
+@Operation
 def rotate_and_cache(
-    qkv: Tensor, cos_sin: Tensor, cache: Tensor, metadata: AttentionMetadata
+    qkv: Tensor,
+    cos_sin: Tensor | None,
+    cache: Tensor,
+    metadata: AttentionMetadata,
+    head_dim: int | None = None,
+    norms: HeadNorms | None = None,
 ) -> Tensor:
     """Rotate queries and keys, and write keys and values to one layer's cache.
 
-    Returns the queries as [tokens, heads, head_dim].
+    `cos_sin` has a row for each token. If it is narrower than a head, or absent, the head's other
+    elements stay as they are, and `head_dim` is needed. Returns [tokens, heads, head_dim] queries.
     """
-    kv_heads, head_dim = cache.shape[-2:]
-    heads = torch.unflatten(qkv, 1, (-1, head_dim))
-    cos, sin = cos_sin[metadata.positions, None].chunk(2, dim=-1)
-    low, high = heads[:, :-kv_heads].chunk(2, dim=-1)
-    rotated = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(qkv.dtype)
+    kv_heads = cache.shape[-2]
+    heads = torch.unflatten(qkv, 1, (-1, head_dim or cache.shape[-1]))
+    turned = heads[:, :-kv_heads].to(torch.float32, copy=True)
+    if norms is not None:
+        turned = functional.rms_norm(turned, norms.key.shape, eps=norms.eps)
+        turned[:, :-kv_heads] *= norms.query
+        turned[:, -kv_heads:] *= norms.key
+    if cos_sin is not None:
+        cos, sin = cos_sin[:, None].chunk(2, dim=-1)
+        part = turned[..., : cos_sin.shape[1]]
+        low, high = part.chunk(2, dim=-1)
+        part[:] = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
+    turned = turned.to(qkv.dtype)
     block, offset = metadata.cache_slots // BLOCK_SIZE, metadata.cache_slots % BLOCK_SIZE
-    cache[block, 0, offset] = rotated[:, -kv_heads:]
+    cache[block, 0, offset] = turned[:, -kv_heads:]
     cache[block, 1, offset] = heads[:, -kv_heads:]
-    return rotated[:, :-kv_heads]
+    return turned[:, :-kv_heads]
 
 
 @Operation
 def attention(
-    query: Tensor, cache: Tensor, metadata: AttentionMetadata, window: int | None = None
+    query: Tensor,
+    cache: Tensor,
+    metadata: AttentionMetadata,
+    window: int | None = None,
+    scale: float | None = None,
+    causal: bool = True,
 ) -> Tensor:
-    """Causal attention over one layer's cache. Returns [tokens, heads * head_dim].
+    """Attention over one layer's cache. Returns [tokens, heads * head_dim].
 
-    With a window, a query sees only that many keys, its own included.
+    With a window, a causal query sees only that many keys, its own included. Any other sees all of
+    its sequence's. Scores are scaled by `head_dim ** -0.5` unless `scale` is given.
     """
     host = metadata.host
     gathered = len(query) * metadata.meta.max_kv_len
     decoding = metadata.meta.forward_type is ForwardType.DECODE and host.query_lens.all()
     if decoding and gathered <= _MOST_GATHERED_KEYS:
-        return _decode_attention(query, cache, metadata, window)
+        return _decode_attention(query, cache, metadata, window, scale)
     output = torch.empty_like(query)
     first_token = first_page = 0
     for new, cached in zip(host.query_lens.tolist(), host.cached_lens.tolist(), strict=True):
         tokens, pages = slice(first_token, first_token + new), -(-(cached + new) // BLOCK_SIZE)
         blocks = metadata.indices[first_page : first_page + pages]
-        visible = append_mask(new, cached + new, query.device)
-        if window is not None:
+        visible = append_mask(new, cached + new, query.device) if causal else None
+        if visible is not None and window is not None:
             visible = visible.triu(cached - window + 1)
         keys, values = cache[blocks].transpose(0, 1).flatten(1, 2)[:, None, : cached + new]
-        output[tokens] = _attend(query[None, tokens], keys, values, visible)[0]
+        output[tokens] = _attend(query[None, tokens], keys, values, visible, scale)[0]
         first_token, first_page = tokens.stop, first_page + pages
     return output.flatten(1)
 
@@ -154,7 +235,11 @@ def append_mask(query_len: int, kv_len: int, device: torch.device) -> Tensor:
 
 
 def _decode_attention(
-    query: Tensor, cache: Tensor, metadata: AttentionMetadata, window: int | None
+    query: Tensor,
+    cache: Tensor,
+    metadata: AttentionMetadata,
+    window: int | None,
+    scale: float | None,
 ) -> Tensor:
     """Every sequence at once, padded to the longest."""
     first, end = metadata.indptr[:-1, None], metadata.indptr[1:, None]
@@ -167,12 +252,16 @@ def _decode_attention(
     visible = offsets < kv_lens
     if window is not None and window < metadata.meta.max_kv_len:
         visible &= offsets >= kv_lens - window
-    return _attend(query[:, None], keys, values, visible[:, None, None]).flatten(1)
+    return _attend(query[:, None], keys, values, visible[:, None, None], scale).flatten(1)
 
 
-def _attend(query: Tensor, keys: Tensor, values: Tensor, visible: Tensor) -> Tensor:
+def _attend(
+    query: Tensor, keys: Tensor, values: Tensor, visible: Tensor | None, scale: float | None
+) -> Tensor:
     query, keys, values = (tensor.transpose(1, 2) for tensor in (query, keys, values))
-    output = functional.scaled_dot_product_attention(query, keys, values, visible, enable_gqa=True)
+    output = functional.scaled_dot_product_attention(
+        query, keys, values, visible, scale=scale, enable_gqa=True
+    )
     return output.transpose(1, 2)
 
 

@@ -7,17 +7,38 @@ import torch
 from pydantic import AliasChoices, BaseModel, Field, PositiveFloat, PositiveInt
 from torch import Tensor
 
+from onward_protocol.errors import OnwardError
 
-class RopeConfig(BaseModel):
-    rope_type: Literal["default", "linear", "llama3"] = Field(
+
+class RopeConfig(BaseModel, frozen=True):
+    rope_type: Literal["default", "linear", "llama3", "mrope"] = Field(
         "default", validation_alias=AliasChoices("rope_type", "type")
     )
     rope_theta: PositiveFloat = 10_000.0
-    partial_rotary_factor: float = Field(1.0, ge=1.0, le=1.0)
+    partial_rotary_factor: float = Field(1.0, gt=0.0, le=1.0)
     factor: PositiveFloat = 1.0
     low_freq_factor: PositiveFloat = 1.0
     high_freq_factor: PositiveFloat = 4.0
     original_max_position_embeddings: PositiveInt = 8192
+    mrope_section: tuple[PositiveInt, PositiveInt, PositiveInt] | None = None
+    """How many frequencies follow an image's time, height and width."""
+
+    def rotated(self, head_dim: int) -> int:
+        return int(head_dim * self.partial_rotary_factor)
+
+
+class Rotation:
+    def __init__(
+        self, config: RopeConfig, head_dim: int, positions: int, device: torch.device
+    ) -> None:
+        self.table = rotation_table(config, config.rotated(head_dim), positions).to(device)
+        self.axes: Tensor | None = None
+        """For each column of the table."""
+        if config.mrope_section:
+            axes = [axis for axis, count in enumerate(config.mrope_section) for _ in range(count)]
+            if 2 * len(axes) != self.table.shape[1]:
+                raise OnwardError("mrope_section does not add up to half of the rotated head_dim")
+            self.axes = torch.tensor(axes * 2, dtype=torch.int32, device=device)
 
 
 def rotation_table(config: RopeConfig, head_dim: int, positions: int) -> Tensor:

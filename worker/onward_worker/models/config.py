@@ -1,27 +1,29 @@
-"""The fields of config.json that decoder families share."""
+"""The fields of config.json that families share."""
 
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 from pydantic import AliasChoices, BaseModel, Field, PositiveFloat, PositiveInt, model_validator
 
+from onward_worker.layers.attention import AttentionStyle
+from onward_worker.layers.dense import ActivationName
 from onward_worker.layers.rotary import RopeConfig
 
+_OUTER_FIELDS = ("architecture", "tie_word_embeddings", "quantization_config")
 
-class DecoderConfig(BaseModel):
+
+class ModelConfig(BaseModel):
     """A value that onward cannot honour fails validation, which names the field."""
 
+    takes_images: ClassVar[bool] = False
+
+    architecture: str
     vocab_size: PositiveInt
     hidden_size: PositiveInt
-    intermediate_size: PositiveInt
     num_hidden_layers: PositiveInt
     num_attention_heads: PositiveInt
     num_key_value_heads: PositiveInt | None = None
     head_dim: PositiveInt | None = None
     max_position_embeddings: PositiveInt = 2048
-    rms_norm_eps: PositiveFloat = 1e-6
-    tie_word_embeddings: bool = False
-    hidden_act: Literal["silu"] = "silu"
-    rope_parameters: RopeConfig
     dtype: str | None = Field(None, validation_alias=AliasChoices("dtype", "torch_dtype"))
     eos_token_id: int | list[int] | None = None
     quantization_config: None = None
@@ -35,9 +37,18 @@ class DecoderConfig(BaseModel):
         return self.head_dim or self.hidden_size // self.num_attention_heads
 
     @property
-    def window(self) -> int | None:
-        """How many keys a query sees, if not all."""
-        return None
+    def state_shape(self) -> tuple[int, int]:
+        """The layers that keep a recurrent state instead of pages, and the floats in each's."""
+        return 0, 0
+
+    @property
+    def kv_layers(self) -> int:
+        return self.num_hidden_layers - self.state_shape[0]
+
+    @property
+    def experts(self) -> int:
+        """In each layer that routes tokens."""
+        return 0
 
     @property
     def end_tokens(self) -> frozenset[int]:
@@ -46,8 +57,54 @@ class DecoderConfig(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _gather_rope(cls, fields: dict[str, Any]) -> dict[str, Any]:
-        """Before transformers 5, these stood at the top level and in `rope_scaling`."""
+    def _normalise(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        return cls.normalise(fields)
+
+    @classmethod
+    def normalise(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        """Brings the layouts that config.json has had into one."""
+        if not isinstance(text := fields.get("text_config"), dict):
+            return fields
+        return fields | text | {key: fields[key] for key in _OUTER_FIELDS if key in fields}
+
+    @model_validator(mode="after")
+    def _check_heads(self) -> Self:
+        if self.num_attention_heads % self.kv_heads:
+            raise ValueError("num_key_value_heads does not divide num_attention_heads")
+        return self
+
+
+class Scales(NamedTuple):
+    embedding: float = 1.0
+    update: float = 1.0
+    """Of what each block adds to the residual stream."""
+    logits: float = 1.0
+
+
+class DecoderConfig(ModelConfig):
+    rotates_in_part: ClassVar[bool] = False
+    """Whether the family has a `partial_rotary_factor`."""
+
+    intermediate_size: PositiveInt
+    rms_norm_eps: PositiveFloat = 1e-6
+    tie_word_embeddings: bool = False
+    hidden_act: ActivationName = "silu"
+    rope_parameters: RopeConfig
+    attention_bias: bool = False
+    mlp_bias: bool = False
+
+    @property
+    def scales(self) -> Scales:
+        return Scales()
+
+    def attention(self, layer: int) -> AttentionStyle:
+        sizes = (self.hidden_size, self.num_attention_heads, self.kv_heads, self.head_size)
+        return AttentionStyle(*sizes, self.rope_parameters, *[self.attention_bias] * 2)
+
+    @classmethod
+    def normalise(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        """Before transformers 5, the rotation stood at the top level and in `rope_scaling`."""
+        fields = super().normalise(fields)
         nested = fields.get("rope_scaling") or fields.get("rope_parameters") or {}
         if not isinstance(nested, dict):
             raise ValueError("rope_scaling and rope_parameters must be objects")
@@ -57,9 +114,9 @@ class DecoderConfig(BaseModel):
         return {**fields, "rope_parameters": outer | nested}
 
     @model_validator(mode="after")
-    def _check_heads(self) -> Self:
-        if self.num_attention_heads % self.kv_heads:
-            raise ValueError("num_key_value_heads does not divide num_attention_heads")
-        if self.head_size % 2:
-            raise ValueError("head_dim is odd")
+    def _check_rotation(self) -> Self:
+        if self.rope_parameters.partial_rotary_factor != 1 and not self.rotates_in_part:
+            raise ValueError("partial_rotary_factor must be 1")
+        if self.rope_parameters.rotated(self.head_size) % 2:
+            raise ValueError("the rotated part of head_dim is odd")
         return self

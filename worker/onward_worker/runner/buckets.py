@@ -5,6 +5,7 @@ import dataclasses
 import numpy as np
 
 from onward_protocol.control import WorkerInfo
+from onward_protocol.embedding import PADDING_STATE, Embedding, States
 from onward_protocol.forward import (
     NO_LOGPROBS,
     PADDING_BLOCK,
@@ -71,6 +72,8 @@ def as_decode(batch: ForwardInput, size: int, first_spare_slot: int) -> ForwardI
             seed=pad(group.seed[sequence]),
             num_logprobs=pad(group.num_logprobs[sequence], NO_LOGPROBS),
         )
+    states = States(pad(batch.states.ids[sequence], PADDING_STATE))
+    offsets = batch.position_offsets
     ones = np.ones(size, np.int32)
     cached = ((attention.cached_lens - firsts)[sequence] + np.arange(tokens)).astype(np.int32)
     tables = pad(attention.block_tables[sequence], PADDING_BLOCK)
@@ -82,4 +85,6 @@ def as_decode(batch: ForwardInput, size: int, first_spare_slot: int) -> ForwardI
         meta=decode_meta(batch.meta.batch_id, size, batch.meta.max_kv_len),
         attention=AttentionInput(ones, pad(cached), tables),
         sampling=sampling,
+        embedding=Embedding(states=states),
+        position_offsets=None if offsets is None else pad(offsets),
     )

@@ -1,37 +1,12 @@
-"""Derives a step's arrays from its `ForwardInput`, on the host."""
+"""Derives what each row and token of a step needs from its `ForwardInput`, on the host."""
 
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from onward_protocol.arrays import I32
-from onward_protocol.forward import NO_LOGPROBS, AttentionInput, ForwardInput, Sampling
-
-Arrays = dict[str, NDArray[Any]]
-
-
-def running_sum(counts: I32) -> I32:
-    sums = np.zeros(len(counts) + 1, np.int32)
-    counts.cumsum(out=sums[1:])
-    return sums
-
-
-def packing(query_lens: I32, logit_rows: I32) -> Arrays:
-    sequences = np.arange(len(query_lens), dtype=np.int32)
-    return {
-        "cu_seqlens_q": running_sum(query_lens),
-        "batch_id_per_token": sequences.repeat(query_lens),
-        "cu_seqlens_q_output": running_sum(logit_rows),
-        "batch_id_per_row": sequences.repeat(logit_rows),
-    }
-
-
-def columns(packed: Arrays) -> NDArray[Any]:
-    """Each token's index among its sequence's tokens in this step."""
-    sequence = packed["batch_id_per_token"]
-    indices: NDArray[Any] = np.arange(len(sequence)) - packed["cu_seqlens_q"][sequence]
-    return indices
+from onward_protocol.forward import NO_LOGPROBS, ForwardInput, Sampling
+from onward_worker.kernels.layout import Arrays
 
 
 def later_rows(packed: Arrays) -> NDArray[Any]:
@@ -43,21 +18,7 @@ def later_rows(packed: Arrays) -> NDArray[Any]:
     return counts
 
 
-def paged_layout(attention: AttentionInput, packed: Arrays, block_size: int) -> Arrays:
-    tables, sequence = attention.block_tables, packed["batch_id_per_token"]
-    kv_lens = attention.cached_lens + attention.query_lens
-    last_page, last_offset = np.divmod(kv_lens - 1, block_size)
-    page, offset = np.divmod(attention.cached_lens[sequence] + columns(packed), block_size)
-    return {
-        "cache_slots": tables[sequence, page] * block_size + offset,
-        "cu_seqlens_kv": running_sum(kv_lens),
-        "indptr": running_sum(last_page + 1),
-        "indices": tables[np.arange(tables.shape[1]) <= last_page[:, None]],
-        "last_page_len": last_offset + 1,
-    }
-
-
-def sampling_rows(batch: ForwardInput, packed: Arrays) -> Arrays:
+def sampling_rows(batch: ForwardInput, packed: Arrays, lookahead: int = 0) -> Arrays:
     sequence = packed["batch_id_per_row"]
     group = batch.sampling or idle_sampling(batch.meta.num_sequences, len(sequence))
     per_sequence = ("temperature", "top_k", "top_p", "min_p", "seed", "num_logprobs")
@@ -66,7 +27,7 @@ def sampling_rows(batch: ForwardInput, packed: Arrays) -> Arrays:
     positions = (batch.attention.cached_lens + batch.attention.query_lens)[sequence]
     if batch.meta.max_query_len > 1:
         positions -= later_rows(packed)
-    return {**rows, "targets": group.targets, "row_positions": positions}
+    return {**rows, "targets": group.targets, "row_positions": positions + lookahead}
 
 
 def idle_sampling(sequences: int, rows: int) -> Sampling:
@@ -82,3 +43,14 @@ def idle_sampling(sequences: int, rows: int) -> Sampling:
         seed=ints.astype(np.int64),
         num_logprobs=ints + NO_LOGPROBS,
     )
+
+
+def token_rows(batch: ForwardInput, packed: Arrays) -> Arrays:
+    """Each token's rotary offsets and type."""
+    tokens, offsets = len(batch.token_ids), batch.position_offsets
+    zeros = np.zeros(3 * tokens, np.int32)
+    types = zeros[:tokens]
+    if batch.embedding is not None and (starts := batch.embedding.second_texts) is not None:
+        start = starts[packed["batch_id_per_token"]]
+        types = ((start > 0) & (start <= batch.positions)).astype(np.int32)
+    return {"position_offsets": zeros if offsets is None else offsets.ravel(), "token_types": types}

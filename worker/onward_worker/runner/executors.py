@@ -10,9 +10,9 @@ from tqdm import tqdm
 from onward_protocol.control import WorkerConfig
 from onward_protocol.errors import OnwardError
 from onward_protocol.forward import ForwardInput
-from onward_worker.kernels import ops
+from onward_worker.kernels import layout, ops
 from onward_worker.kernels.platforms import Platform
-from onward_worker.runner import buckets, derive, trials
+from onward_worker.runner import buckets, trials
 from onward_worker.runner.step import StepResult, TextStep
 from onward_worker.runner.tensors import StepBuffer
 
@@ -28,7 +28,8 @@ class Executor(Protocol):
 def choose_executor(
     step: TextStep, buffer: StepBuffer, platform: Platform, config: WorkerConfig
 ) -> Executor:
-    if config.enforce_eager or not (platform.recorded or platform.graph_class):
+    replays = step.model.replayable and (platform.recorded or platform.graph_class)
+    if config.enforce_eager or not replays:
         return Eager(step, buffer)
     if platform.recorded:
         return Recorded(step, buffer)
@@ -80,7 +81,10 @@ class Graphs(Eager):
     def run(self, batch: ForwardInput) -> StepResult:
         tokens = len(batch.token_ids)
         fits = tokens <= self._sizes[-1] and batch.meta.max_kv_len <= self._context
-        if not (fits and buckets.can_decode(batch)):
+        # The rows of one chunk cannot advance a recurrent state side by side.
+        in_turn = self._step.limits.num_states and batch.meta.max_query_len > 1
+        given = len(self._step.feed.token_indices)
+        if in_turn or given or not (fits and buckets.can_decode(batch)):
             return super().run(batch)
         size = self._sizes[bisect.bisect_left(self._sizes, tokens)]
         self._buffer.load(self._padded_arrays(batch, size))
@@ -90,12 +94,12 @@ class Graphs(Eager):
         graph.replay()
         return result
 
-    def _padded_arrays(self, batch: ForwardInput, size: int) -> derive.Arrays:
+    def _padded_arrays(self, batch: ForwardInput, size: int) -> layout.Arrays:
         slots = self._step.slots
         arrays = self._step.arrays(buckets.as_decode(batch, size, slots.first_spare))
         if batch.meta.max_query_len > 1:
             # A chunk's first row reads the sequence's slot, but its last row must write it.
-            packed = derive.packing(batch.attention.query_lens, batch.logit_rows)
+            packed = layout.packing(batch.attention.query_lens, batch.logit_rows)
             cells = slots.cells(batch, packed)["sample_cells"]
             arrays["sample_cells"] = np.append(cells, np.full(size - len(cells), slots.nowhere))
         return arrays

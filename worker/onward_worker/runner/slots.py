@@ -9,6 +9,7 @@ import torch
 
 from onward_protocol.control import WorkerInfo
 from onward_protocol.forward import PENDING, SAMPLE, ForwardInput
+from onward_worker.kernels import layout
 from onward_worker.runner import buckets, derive
 
 
@@ -23,7 +24,7 @@ class SlotTable:
         self.nowhere = self.input_ids.numel() - 1
         """The cell that takes unwanted writes."""
 
-    def cells(self, batch: ForwardInput, packed: derive.Arrays) -> derive.Arrays:
+    def cells(self, batch: ForwardInput, packed: layout.Arrays) -> layout.Arrays:
         """Each sequence's slot, and where the known tokens and its last row's sample go."""
         rows = packed["batch_id_per_row"]
         if batch.sampling is None:
@@ -34,7 +35,7 @@ class SlotTable:
             if batch.meta.max_query_len > 1:
                 kept &= derive.later_rows(packed) == 0
         starts = slots * self._width
-        known = starts[packed["batch_id_per_token"]] + derive.columns(packed)
+        known = starts[packed["batch_id_per_token"]] + layout.columns(packed)
         return {
             "slots": slots,
             "token_cells": np.where(batch.token_ids == PENDING, self.nowhere, known),

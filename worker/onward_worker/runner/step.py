@@ -3,14 +3,18 @@
 from typing import NamedTuple
 
 import numpy as np
-from torch import Tensor, nn
+from torch import Tensor
 
 from onward_protocol.control import WorkerInfo
 from onward_protocol.forward import BlockCopy, ForwardInput
-from onward_worker.kernels import ops
+from onward_worker.kernels import layout, ops
 from onward_worker.kernels.operands import RowLogprobs, SamplingRows
+from onward_worker.layers.context import Context
+from onward_worker.models.base import Model
 from onward_worker.runner import derive
+from onward_worker.runner.feed import Feed
 from onward_worker.runner.slots import SlotTable
+from onward_worker.runner.states import StateTable
 from onward_worker.runner.tensors import StepTensors
 
 _NO_COPIES = BlockCopy(np.zeros(0, np.int32), np.zeros(0, np.int32))
@@ -22,26 +26,39 @@ class StepResult(NamedTuple):
     logits: Tensor
     tokens: Tensor
     logprobs: RowLogprobs
+    hidden: Tensor | None = None
+    """A row for each token, if the model shows them."""
+
+
+class Memory(NamedTuple):
+    """What a model keeps of the tokens that it has read."""
+
+    cache: Tensor
+    states: StateTable
 
 
 class TextStep:
-    def __init__(self, model: nn.Module, cache: Tensor, limits: WorkerInfo) -> None:
-        self.limits = limits
-        self.slots = SlotTable(limits, cache.device)
-        self._model, self._cache, self._layer_caches = model, cache, list(cache.unbind(1))
+    def __init__(self, model: Model, memory: Memory, limits: WorkerInfo) -> None:
+        self.model, self.limits, (self._cache, self.states) = model, limits, memory
+        self.slots = SlotTable(limits, self._cache.device)
+        self.feed = Feed(model, limits.max_num_batched_tokens, self._cache.device)
+        self._by_layer = list(self._cache.unbind(1)), list(self.states.memory.unbind(1))
 
-    def arrays(self, batch: ForwardInput) -> derive.Arrays:
-        packed = derive.packing(batch.attention.query_lens, batch.logit_rows)
+    def arrays(self, batch: ForwardInput) -> layout.Arrays:
+        packed = layout.packing(batch.attention.query_lens, batch.logit_rows)
         copies = batch.block_copy or _NO_COPIES
         return {
             "token_ids": batch.token_ids,
             "positions": batch.positions,
             "sources": copies.sources,
             "destinations": copies.destinations,
+            "given_tokens": self.feed.token_indices,
             **packed,
+            **self.states.rows(batch),
+            **derive.token_rows(batch, packed),
             **self.slots.cells(batch, packed),
-            **derive.paged_layout(batch.attention, packed, self.limits.block_size),
-            **derive.sampling_rows(batch, packed),
+            **layout.paged_layout(batch.attention, packed, self.limits.block_size),
+            **derive.sampling_rows(batch, packed, self.model.lookahead),
         }
 
     def __call__(self, tensors: StepTensors) -> StepResult:
@@ -52,11 +69,20 @@ class TextStep:
         ops.copy_blocks(self._cache, tensors.sources, tensors.destinations)
 
     def forward(self, tensors: StepTensors) -> StepResult:
-        input_ids, packing = self.slots.input_ids, tensors.packing
-        ops.store_tokens(input_ids, tensors.token_cells, tensors.token_ids)
-        token_ids = ops.remove_padding(input_ids, packing)
-        logits = self._model(token_ids, self._layer_caches, tensors.attention, packing)
-        return self.choose(logits, logits, tensors.sampling, tensors.sample_cells)
+        hidden, shown = self.read(tensors), self.model.shows_hidden
+        logits = self.model.head(ops.rebuild_padding(hidden, tensors.packing) if shown else hidden)
+        result = self.choose(logits, logits, tensors.sampling, tensors.sample_cells)
+        return result._replace(hidden=hidden) if shown else result
+
+    def read(self, tensors: StepTensors) -> Tensor:
+        """From tokens to hidden states."""
+        ops.store_tokens(self.slots.input_ids, tensors.token_cells, tensors.token_ids)
+        residual = self.model.embed(ops.remove_padding(self.slots.input_ids, tensors.packing))
+        ops.place_rows(residual, tensors.given_tokens, self.feed.rows)
+        groups = (tensors.packing, tensors.attention, tensors.states)
+        context = Context(*groups, tensors.position_offsets, tensors.token_types, *self._by_layer)
+        hidden: Tensor = self.model(residual, context)
+        return hidden
 
     def choose(self, raw: Tensor, steered: Tensor, rows: SamplingRows, cells: Tensor) -> StepResult:
         """Sample from `steered`, keep the tokens for the next step, and score them by `raw`."""

@@ -14,9 +14,9 @@ from torch import Tensor
 from onward_protocol.arrays import aligned
 from onward_protocol.control import WorkerInfo
 from onward_protocol.forward import ForwardInput
-from onward_worker.kernels.operands import AttentionMetadata, Packing, SamplingRows
+from onward_worker.kernels.layout import Arrays
+from onward_worker.kernels.operands import AttentionMetadata, Packing, SamplingRows, StateRows
 from onward_worker.runner.buckets import most_sequences
-from onward_worker.runner.derive import Arrays
 
 _DTYPES = {
     "temperature": torch.float32,
@@ -33,21 +33,29 @@ class StepTensors:
     sample_cells: Tensor
     sources: Tensor
     destinations: Tensor
+    given_tokens: Tensor
+    position_offsets: Tensor
+    token_types: Tensor
     packing: Packing
     attention: AttentionMetadata
     sampling: SamplingRows
+    states: StateRows
 
 
 def _capacities(limits: WorkerInfo) -> dict[str, int]:
     sequences = most_sequences(limits)
     per_row = [field.name for field in dataclasses.fields(SamplingRows)]
     per_token = ["token_ids", "token_cells", "positions", "cache_slots", "batch_id_per_token"]
+    per_token += ["given_tokens", "token_types"]
+    per_sequence = ["slots", "last_page_len", "sources", "destinations"]
+    per_sequence += [field.name for field in dataclasses.fields(StateRows)]
     bounds = ["cu_seqlens_q", "cu_seqlens_q_output", "cu_seqlens_kv", "indptr"]
     return {
-        **dict.fromkeys(["slots", "last_page_len", "sources", "destinations"], sequences),
+        **dict.fromkeys(per_sequence, sequences),
         **dict.fromkeys(bounds, sequences + 1),
         **dict.fromkeys([*per_row, "batch_id_per_row", "sample_cells"], limits.max_logit_rows),
         **dict.fromkeys(per_token, limits.max_num_batched_tokens),
+        "position_offsets": 3 * limits.max_num_batched_tokens,
         # Last, because it is large and mostly unused: a copy to the device stops at its live end.
         "indices": sequences * -(-limits.max_model_len // limits.block_size),
     }

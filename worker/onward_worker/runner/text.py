@@ -1,16 +1,17 @@
 """Runs steps of a text model."""
 
+import dataclasses
 from typing import Any, NamedTuple
 
-from torch import Tensor, nn
-
+from onward_protocol.arrays import F32Matrix
 from onward_protocol.control import WorkerConfig, WorkerInfo
 from onward_protocol.forward import NO_LOGPROBS, ForwardInput, ForwardOutput, Logprobs
 from onward_worker.kernels.platforms import Platform
+from onward_worker.models.base import Model
 from onward_worker.runner import trials
-from onward_worker.runner.executors import choose_executor
+from onward_worker.runner.executors import Recorded, choose_executor
 from onward_worker.runner.selection import select
-from onward_worker.runner.step import StepResult, TextStep
+from onward_worker.runner.step import Memory, StepResult, TextStep
 from onward_worker.runner.tensors import StagedBuffer, StepBuffer
 
 
@@ -19,6 +20,8 @@ class Launched(NamedTuple):
     """Its arrays are filled once `finished` has passed."""
     finished: Any
     """An event of the platform's runtime."""
+    hidden: F32Matrix | None = None
+    """A row for each token, if the model shows them."""
     draft_seconds: float = 0.0
     guide_seconds: float = 0.0
 
@@ -33,27 +36,28 @@ class Launched(NamedTuple):
 class TextRunner:
     def __init__(
         self,
-        model: nn.Module,
-        cache: Tensor,
+        model: Model,
+        memory: Memory,
         limits: WorkerInfo,
         platform: Platform,
         config: WorkerConfig,
     ) -> None:
-        self.limits, self.cache, self._runtime = limits, cache, platform.runtime
+        cache = self.cache = memory.cache
+        self.limits, self._runtime = limits, platform.runtime
         self.overlaps = platform.is_accelerator
         """Whether `launch` returns while the step is still running."""
         if platform.is_accelerator:
             self.buffer: StepBuffer = StagedBuffer(limits, cache.device, platform.runtime)
         else:
             self.buffer = StepBuffer(limits, cache.device)
-        self.step = TextStep(model, cache, limits)
+        self.step = TextStep(model, memory, limits)
         self.executor = choose_executor(self.step, self.buffer, platform, config)
         if platform.is_accelerator:
             for batch in trials.warm_up_batches(limits):
-                self.executor.run(batch).logits.float()  # A reply's copy is part of the peak.
+                self.execute(batch).logits.float()  # A reply's copy is part of the peak.
             platform.runtime.synchronize()
-        elif config.enforce_eager:  # A recording would have compiled the kernels.
-            self.executor.run(trials.batch([1], [0], [1], limits.block_size))
+        elif not isinstance(self.executor, Recorded):  # Which would have compiled the kernels.
+            self.execute(trials.batch([1], [0], [1], limits.block_size))
 
     def will_wait(self, batch: ForwardInput) -> bool:
         return False
@@ -64,13 +68,27 @@ class TextRunner:
 
     def launch(self, batch: ForwardInput) -> Launched:
         """Like `run`, but an accelerator only queues the step behind those before it."""
-        return self.report(batch, self.executor.run(batch))
+        return self.report(batch, self.execute(batch))
+
+    def execute(self, batch: ForwardInput) -> StepResult:
+        step = self.step
+        step.feed.load(batch, self.buffer)
+        step.states.restore(batch)
+        result = self.executor.run(batch)
+        step.states.advance(batch)
+        return result
 
     def report(self, batch: ForwardInput, result: StepResult) -> Launched:
-        output = self._fetch(batch, result)
+        output, hidden, load = self._fetch(batch, result), None, self.step.model.expert_load
+        if result.hidden is not None:
+            hidden = self.buffer.fetch(result.hidden.float(), len(batch.token_ids))
+        if batch.experts is not None and batch.experts.collect_load and load is not None:
+            counts = self.buffer.fetch(load.clone(), len(load))
+            output = dataclasses.replace(output, expert_load=counts)
+            load.zero_()
         finished = self._runtime.Event()
         finished.record()
-        return Launched(output, finished)
+        return Launched(output, finished, hidden)
 
     def _fetch(self, batch: ForwardInput, result: StepResult) -> ForwardOutput:
         batch_id, fetch = batch.meta.batch_id, self.buffer.fetch

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from onward_protocol.control import WorkerInfo
+from onward_protocol.embedding import PADDING_STATE, Embedding, States
 from onward_protocol.forward import (
     PADDING_BLOCK,
     AttentionInput,
@@ -24,7 +25,8 @@ def batch(
     attention = AttentionInput(new, cached, np.full((len(new), pages), PADDING_BLOCK, np.int32))
     zeros = np.zeros(new.sum(), np.int32)
     meta = BatchMeta.describe(0, attention)
-    return ForwardInput(zeros, zeros, np.array(rows, np.int32), meta, attention)
+    group = Embedding(states=States(np.full(len(new), PADDING_STATE, np.int32)))
+    return ForwardInput(zeros, zeros, np.array(rows, np.int32), meta, attention, embedding=group)
 
 
 def warm_up_batches(limits: WorkerInfo) -> Iterator[ForwardInput]:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from onward_protocol.embedding import Embedding, States
 from onward_protocol.forward import SAMPLE, AttentionInput, BatchMeta, ForwardInput, Sampling
 from onward_worker.speculation.history import History
 from onward_worker.speculation.odds import Odds
@@ -65,6 +66,10 @@ def chunks(batch: ForwardInput, history: History, spans: list[Span]) -> ForwardI
     attention = AttentionInput(np.array(stops, np.int32) - cached, cached, tables)
     settings = {name: getattr(batch.sampling, name)[indices] for name in _PER_SEQUENCE}
     positions = np.array([p for _, start, stop, _ in spans for p in range(start, stop)], np.int32)
+    # A sequence that decodes has one token in `batch`, and keeps its offsets from there on.
+    offsets = batch.position_offsets
+    if offsets is not None:
+        offsets = np.maximum(offsets[indices.repeat(attention.query_lens)], -positions[:, None])
     return ForwardInput(
         token_ids=history.tokens[settings["slots"].repeat(attention.query_lens), positions],
         positions=positions,
@@ -72,4 +77,6 @@ def chunks(batch: ForwardInput, history: History, spans: list[Span]) -> ForwardI
         meta=BatchMeta.describe(batch.meta.batch_id, attention),
         attention=attention,
         sampling=Sampling(targets=np.full(sum(rows), SAMPLE, np.int32), **settings),
+        embedding=Embedding(states=States(batch.states.ids[indices])),
+        position_offsets=offsets,
     )

@@ -3,37 +3,45 @@
 import bisect
 import math
 import time
-from typing import Protocol
+from abc import ABC, abstractmethod
 
 from onward_protocol.forward import ForwardInput
-from onward_worker.runner.text import TextRunner
+from onward_worker.runner.text import Launched, TextRunner
 from onward_worker.speculation.chains import Chain, Span, chunks
 from onward_worker.speculation.costs import StepCosts
 from onward_worker.speculation.history import History
 from onward_worker.speculation.odds import Odds
 
 
-class Drafter(Protocol):
+class Drafter(ABC):
+    @abstractmethod
     def chance(self, chain: Chain) -> float:
         """That its next draft for this chain would be accepted."""
 
     def seconds(self, chains: list[Chain]) -> float:
         """The time to draft one more token for each chain."""
+        return 0.0
 
     def preparation(self, chains: list[Chain]) -> float:
         """The time that it needs once, beforehand."""
+        return 0.0
 
+    @abstractmethod
     def extend(self, batch: ForwardInput, history: History, chains: list[Chain]) -> None:
         """Add one draft to each chain that it has one for."""
 
-    def rewind(self, slot: int, position: int) -> None:
+    def follow(self, batch: ForwardInput, launched: Launched) -> None:  # noqa: B027
+        """The model has been given this step."""
+
+    def rewind(self, slot: int, position: int) -> None:  # noqa: B027
         """The slot's tokens from here on are not those that it saw."""
 
+    @abstractmethod
     def doubt(self) -> None:
         """Its chance has not been tested lately."""
 
 
-class TextDrafter:
+class TextDrafter(Drafter):
     """Expects a phrase that the request already holds to go on as it did then."""
 
     def __init__(self, history: History) -> None:
@@ -45,18 +53,10 @@ class TextDrafter:
         guess = self._guess(chain)
         return guess[1].chance if guess else 0.0
 
-    def seconds(self, chains: list[Chain]) -> float:
-        return 0.0
-
-    preparation = seconds
-
     def extend(self, batch: ForwardInput, history: History, chains: list[Chain]) -> None:
         for chain in chains:
             if guess := self._guess(chain):
                 chain.extend(history, *guess)
-
-    def rewind(self, slot: int, position: int) -> None:
-        """It keeps nothing of its own."""
 
     def doubt(self) -> None:
         for odds in self._odds.values():
@@ -75,7 +75,7 @@ class TextDrafter:
 _CONFIDENCE_EDGES = [math.log(p) for p in (0.15, 0.3, 0.45, 0.6, 0.75, 0.9, 0.97)]
 
 
-class ModelDrafter:
+class ModelDrafter(Drafter):
     """Runs a cheaper model with the request's own noise, so that it draws what the target would.
 
     A coarse copy of the target shares the target's KV cache: validation overwrites all that it
@@ -109,7 +109,7 @@ class ModelDrafter:
             if not (left := left - (stop - start)):
                 break
         if spans:
-            self._run(batch, history, spans)
+            self._run(chunks(batch, history, spans), history, spans)
 
     def doubt(self) -> None:
         self._overall.doubt()
@@ -120,12 +120,12 @@ class ModelDrafter:
     def _start(self, chain: Chain) -> int:
         return max(self._computed[chain.slot], chain.position if self._shares_cache else 0)
 
-    def _run(self, batch: ForwardInput, history: History, spans: list[Span]) -> None:
+    def _run(self, step: ForwardInput, history: History, spans: list[Span]) -> Launched:
         started = time.perf_counter()
-        step = chunks(batch, history, spans)
         assert step.sampling is not None
         step.sampling.num_logprobs[:] = 0  # Its own confidence foretells acceptance.
-        output = self._runner.run(step)
+        launched = self._runner.launch(step)
+        output = launched.wait()
         assert output.tokens is not None
         assert output.logprobs is not None
         drafted = [span.chain for span in spans if span.rows]
@@ -135,3 +135,4 @@ class ModelDrafter:
             chain.extend(history, max(token, 0), odds, self._overall)
         keys = sum(self._costs.keys(start, stop - start - 1) for _, start, stop, _ in spans)
         self._costs.learn(len(step.token_ids), keys, time.perf_counter() - started)
+        return launched

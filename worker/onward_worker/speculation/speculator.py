@@ -24,6 +24,7 @@ from onward_worker.speculation.costs import StepCosts
 from onward_worker.speculation.drafters import Drafter, TextDrafter
 from onward_worker.speculation.history import History
 from onward_worker.speculation.planner import AutoPlanner, Planner
+from onward_worker.speculation.prediction import PredictionDrafter
 
 
 class Speculator:
@@ -35,7 +36,11 @@ class Speculator:
         end_tokens: frozenset[int],
     ) -> None:
         """Without a `draft_length`, it follows measured acceptance and cost."""
-        self.limits = dataclasses.replace(runner.limits, max_drafts=draft_length or MAX_DRAFTS)
+        self.limits = dataclasses.replace(
+            runner.limits,
+            max_drafts=draft_length or MAX_DRAFTS,
+            needs_next_tokens=any(isinstance(model, PredictionDrafter) for model in models),
+        )
         self._runner, self._history, self._end_tokens = runner, History(self.limits), end_tokens
         self._drafters = [TextDrafter(self._history), *models]
         self._planner = Planner(self._drafters)
@@ -53,7 +58,7 @@ class Speculator:
 
     def launch(self, batch: ForwardInput) -> Launched:
         if batch.speculation is None or batch.sampling is None:
-            return self._runner.launch(batch)
+            return self._step(batch)
         slots, group = batch.sampling.slots, batch.speculation
         if self.will_wait(batch):
             return self._speculate(batch, slots, group.reach)
@@ -63,10 +68,16 @@ class Speculator:
         if _only_decodes(batch):
             self._planner.skip(len(slots))
         batch = self._resolve(batch, slots, group.reach)
-        launched = self._runner.launch(batch)
+        launched = self._step(batch)
         # The batch's memory is the scheduler's again as soon as it is answered.
         self._unrecorded.append((batch if launched.is_done() else copy.deepcopy(batch), launched))
         self._record(wait=False)
+        return launched
+
+    def _step(self, batch: ForwardInput) -> Launched:
+        launched = self._runner.launch(batch)
+        for drafter in self._drafters:
+            drafter.follow(batch, launched)
         return launched
 
     def _resolve(self, batch: ForwardInput, slots: I32, reach: I32) -> ForwardInput:
@@ -106,9 +117,10 @@ class Speculator:
         self._draft(batch, chains)
 
         spans = [Span(c, c.position, c.end, rows=c.end - c.position) for c in chains]
-        validate = dataclasses.replace(chunks(batch, self._history, spans), guidance=batch.guidance)
+        validate = chunks(batch, self._history, spans)
+        validate = dataclasses.replace(validate, guidance=batch.guidance, experts=batch.experts)
         drafted_at = time.perf_counter()
-        launched = self._runner.launch(validate)
+        launched = self._step(validate)
         output = launched.wait()
         validating = time.perf_counter() - drafted_at
 
@@ -171,4 +183,5 @@ def _only_decodes(batch: ForwardInput) -> bool:
     sampled = np.count_nonzero(batch.sampling.targets == SAMPLE)
     one_each = 0 < len(batch.token_ids) == batch.meta.num_sequences == sampled
     started = batch.guidance is not None and batch.guidance.starts
-    return bool(one_each) and not (len(batch.speculation.admitted) or started)
+    given = batch.embedding is not None and batch.embedding.inputs is not None
+    return bool(one_each) and not (len(batch.speculation.admitted) or started or given)

@@ -3,9 +3,13 @@
 from onward_worker.kernels.cpu.attend import attention
 from onward_worker.kernels.cpu.cache import allocate_cache, copy_blocks, rotate_and_cache
 from onward_worker.kernels.cpu.embedding import embed
+from onward_worker.kernels.cpu.experts import *  # noqa: F403
+from onward_worker.kernels.cpu.norms import add_layer_norm, add_rms_norm
 from onward_worker.kernels.cpu.products import linear
+from onward_worker.kernels.cpu.recurrent import *  # noqa: F403
 from onward_worker.kernels.cpu.rows import (
-    add_rms_norm,
+    gather_angles,
+    place_rows,
     rebuild_padding,
     remove_padding,
     store_tokens,
@@ -14,15 +18,18 @@ from onward_worker.kernels.cpu.sampling import logprobs, mask_logits, sample
 from onward_worker.kernels.cpu.weights import pack_weight
 
 __all__ = [
+    "add_layer_norm",
     "add_rms_norm",
     "allocate_cache",
     "attention",
     "copy_blocks",
     "embed",
+    "gather_angles",
     "linear",
     "logprobs",
     "mask_logits",
     "pack_weight",
+    "place_rows",
     "rebuild_padding",
     "remove_padding",
     "rotate_and_cache",

@@ -4,8 +4,7 @@ Keys are taken in spans fixed by absolute position, and a span that a row cannot
 untouched. So a row's result does not depend on how its sequence was chunked or batched.
 """
 
-import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -59,17 +58,25 @@ class _Run(NamedTuple):
     group: int
     head_dim: int
     window: int
+    scale: Any
+    causal: int
 
 
 def attention(
-    query: Tensor, cache: Tensor, metadata: AttentionMetadata, window: int | None = None
+    query: Tensor,
+    cache: Tensor,
+    metadata: AttentionMetadata,
+    window: int | None = None,
+    scale: float | None = None,
+    causal: bool = True,
 ) -> Tensor:
     (_, heads, head_dim), kv_heads = query.shape, cache.shape[1]
     group = heads // kv_heads
     out = output(query, heads * head_dim)
     lengths = (metadata.batch_id_per_token, metadata.cu_seqlens_q, metadata.cu_seqlens_kv)
     pages = (metadata.indptr, metadata.indices, cache, cache.stride(0), cache.stride(1))
-    arguments = (query, *lengths, *pages, heads, group, head_dim, window or 2**30, out)
+    sight = (window or 2**30, LOG2_E * (scale or head_dim**-0.5), causal)
+    arguments = (query, *lengths, *pages, heads, group, head_dim, *sight, out)
     launch(_attend, query, *arguments, splits=kv_heads)
     return out
 
@@ -90,6 +97,8 @@ def _attend(
     group: int,
     head_dim: int,
     window: int,
+    scale: Pointer,
+    causal: int,
     out: Pointer,
 ) -> None:
     """One token and KV head. A token that begins a run does the work of the whole run."""
@@ -99,7 +108,7 @@ def _attend(
         return
     remaining = query_starts[sequence + 1] - token
     count = min(run, remaining)
-    end = kv_starts[sequence + 1] - kv_starts[sequence] - remaining + count
+    end = kv_starts[sequence + 1] - kv_starts[sequence] - (remaining - count) * causal
     start = max(end - count + 1 - window, 0)
     keys = _Keys(
         cache + kv_head * head_stride, indices + indptr[sequence], block_stride, start, end
@@ -112,9 +121,8 @@ def _attend(
     upcoming = _Keys(cache + head * head_stride, table, block_stride, 0, length)
 
     first = (token * heads + kv_head * group) * head_dim
-    _attend_run(
-        query + first, out + first, _Run(count, heads, group, head_dim, window), keys, upcoming
-    )
+    shape = _Run(count, heads, group, head_dim, window, scale[0], causal)
+    _attend_run(query + first, out + first, shape, keys, upcoming)
 
 
 @inline
@@ -131,7 +139,7 @@ def _from(keys: _Keys, start: int) -> _Keys:
 
 @subroutine
 def _attend_run(query: Pointer, out: Pointer, run: _Run, keys: _Keys, upcoming: _Keys) -> None:
-    (tokens, heads, group, head_dim, window), cache = run, keys.cache
+    (tokens, heads, group, head_dim, window, score_scale, causal), cache = run, keys.cache
     count, words, span = tokens * group, key_words(cache, head_dim), ROW_WORDS * per_word(cache)
     dims = words * per_word(cache)
     queries, weights = scratch(cache, count * ROW_WORDS), scratch(cache, count * ROW_WORDS)
@@ -143,15 +151,16 @@ def _attend_run(query: Pointer, out: Pointer, run: _Run, keys: _Keys, upcoming: 
     for row in range(count):
         head = query + _offset(row, heads, group) * head_dim
         scale = encode_head(head, head_dim, queries + row * ROW_WORDS, MAX_KEY)
-        rows.query_scale[row] = scale * np.float32(LOG2_E / math.sqrt(head_dim))
+        rows.query_scale[row] = scale * score_scale
         rows.peak[row], rows.mass[row] = NO_PEAK, 0
         for i in range(0, dims, LANES):
             store(results + row * dims + i, splat(0.0))
 
+    first_end, rows_per_key = (keys.end - tokens + 1, group) if causal else (keys.end, count)
     for start in range(keys.start // span * span, keys.end, span):
         here, tile = _from(keys, start), Span(min(span, keys.end - start), scales, scales + span)
         _score(scores, queries, count, words, here, tile)
-        weigh(scores, count, rows, tile, (keys.end - tokens + 1 - start, group, window), weights)
+        weigh(scores, count, rows, tile, (first_end - start, rows_per_key, window), weights)
         following = _from(keys, start + span) if start + span < keys.end else upcoming
         _gather(sums, weights, count, words, here, tile, following)
         for row in range(count):

@@ -6,6 +6,8 @@ Words are float32, or else pairs of int16. A block's pages are contiguous, so th
 grows with the blocks used.
 """
 
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -16,6 +18,7 @@ from onward_worker.kernels.cpu.compiler import inline
 from onward_worker.kernels.cpu.encoding import step_size
 from onward_worker.kernels.cpu.functions import magnitude, maximum, to_int16
 from onward_worker.kernels.cpu.launching import launch, output, task_rows
+from onward_worker.kernels.cpu.norms import rms_norm
 from onward_worker.kernels.cpu.primitive import LANES, Pointer
 from onward_worker.kernels.cpu.tile_primitives import ROW_WORDS
 from onward_worker.kernels.cpu.vectors import (
@@ -28,7 +31,7 @@ from onward_worker.kernels.cpu.vectors import (
     splat,
     store,
 )
-from onward_worker.kernels.operands import BLOCK_SIZE, AttentionMetadata, CacheShape
+from onward_worker.kernels.operands import BLOCK_SIZE, AttentionMetadata, CacheShape, HeadNorms
 
 assert BLOCK_SIZE == LANES, "a page's keys are one panel"
 
@@ -94,13 +97,20 @@ def encode_head(head: Pointer, head_dim: int, out: Pointer, max_value: float) ->
 
 
 def rotate_and_cache(
-    qkv: Tensor, cos_sin: Tensor, cache: Tensor, metadata: AttentionMetadata
+    qkv: Tensor,
+    cos_sin: Tensor | None,
+    cache: Tensor,
+    metadata: AttentionMetadata,
+    head_dim: int | None = None,
+    norms: HeadNorms | None = None,
 ) -> Tensor:
-    kv_heads, head_dim = cache.shape[1], cos_sin.shape[1]
+    angles = (qkv, 0) if cos_sin is None else (cos_sin, cos_sin.shape[1])
+    gains = (qkv, qkv, 0.0) if norms is None else (norms.query, norms.key, norms.eps)
+    kv_heads, head_dim = cache.shape[1], head_dim or angles[1]
     heads = qkv.shape[1] // head_dim - 2 * kv_heads
     query = output(qkv, heads, head_dim)
-    places = (metadata.positions, metadata.cache_slots, cache, cache.stride(0), cache.stride(1))
-    arguments = (qkv, cos_sin, *places, heads, kv_heads, head_dim, query)
+    places = (metadata.cache_slots, cache, cache.stride(0), cache.stride(1))
+    arguments = (qkv, *angles, *gains, *places, heads, kv_heads, head_dim, query)
     launch(_rotate_and_cache, qkv, *arguments, rows_per_task=_TOKENS, splits=kv_heads)
     return query
 
@@ -110,7 +120,10 @@ def _rotate_and_cache(
     tokens: int,
     qkv: Pointer,
     cos_sin: Pointer,
-    positions: Pointer,
+    rotated: int,
+    query_gain: Pointer,
+    key_gain: Pointer,
+    eps: Pointer,
     cache_slots: Pointer,
     cache: Pointer,
     block_stride: int,
@@ -124,12 +137,11 @@ def _rotate_and_cache(
     kv_head, group, words = task % kv_heads, heads // kv_heads, key_words(cache, head_dim)
     for token in task_rows(task // kv_heads, tokens, _TOKENS):
         row = qkv + token * (heads + 2 * kv_heads) * head_dim
-        angles = cos_sin + positions[token] * head_dim
+        turn = (cos_sin + token * rotated, rotated, eps[0])
         for head in range(kv_head * group, (kv_head + 1) * group):
-            _rotate(
-                row + head * head_dim, angles, head_dim, query + (token * heads + head) * head_dim
-            )
-        _rotate(row + (heads + kv_head) * head_dim, angles, head_dim, key)
+            into = query + (token * heads + head) * head_dim
+            _rotate(row + head * head_dim, head_dim, query_gain, turn, into)
+        _rotate(row + (heads + kv_head) * head_dim, head_dim, key_gain, turn, key)
 
         block, lane = divmod(cache_slots[token], BLOCK_SIZE)
         page = cache + block * block_stride + kv_head * head_stride
@@ -143,8 +155,16 @@ def _rotate_and_cache(
 
 
 @inline
-def _rotate(head: Pointer, cos_sin: Pointer, head_dim: int, out: Pointer) -> None:
-    half = head_dim // 2
+def _rotate(head: Pointer, head_dim: int, gain: Pointer, turn: Any, out: Pointer) -> None:
+    """An `eps` of 0 means that there is no norm."""
+    cos_sin, rotated, eps = turn
+    if eps:
+        rms_norm(head, gain, head_dim, eps, out)
+        head = out
+    else:
+        for i in range(rotated, head_dim, LANES):
+            store(out + i, load(head + i, head_dim - i), head_dim - i)
+    half = rotated // 2
     for i in range(0, half, LANES):
         cos, sin = load(cos_sin + i, half - i), load(cos_sin + half + i, half - i)
         low, high = load(head + i, half - i), load(head + half + i, half - i)

@@ -11,10 +11,10 @@ from onward_worker.kernels.cpu.vectors import copy, holds_floats, recast, scratc
 from onward_worker.kernels.cpu.weights import PackedWeight
 
 
-def embed(table: PackedWeight, token_ids: Tensor) -> Tensor:
+def embed(table: PackedWeight, token_ids: Tensor, scale: float = 1.0) -> Tensor:
     matrix, out = table.matrix, output(token_ids, table.inputs)
     arguments = (matrix, matrix.stride(0), Constant(table.bits), table.scales, table.inputs)
-    launch(_embed, out, *arguments, token_ids, out)
+    launch(_embed, out, *arguments, token_ids, float(scale), out)
     return out
 
 
@@ -27,16 +27,17 @@ def _embed(
     scales: Pointer,
     width: int,
     token_ids: Pointer,
+    factor: Pointer,
     out: Pointer,
 ) -> None:
     token, into = token_ids[row], out + row * width
     panel, lane = matrix + token // LANES * panel_stride, token % LANES
     if holds_floats(matrix):
         for i in range(width):
-            into[i] = panel[i * LANES + lane]
+            into[i] = panel[i * LANES + lane] * factor[0]
         return
     rotated, unit = scratch(out, padded(width)), scratch(token_ids, UNIT * LANES)
-    halves, scale = recast(unit + lane, np.int16), scales[token] / np.float32(GAIN)
+    halves, scale = recast(unit + lane, np.int16), scales[token] * factor[0] / np.float32(GAIN)
     for first in range(0, padded(width) // 2, UNIT):
         unpack_unit(unit, recast(panel, np.int32) + first // UNIT * bits * LANES, bits)
         for i in range(2 * UNIT):

@@ -6,6 +6,7 @@ from typing import Any
 from onward_worker.kernels.cpu.compiler import inline
 from onward_worker.kernels.cpu.primitive import Vector
 from onward_worker.kernels.cpu.vectors import bits_of, from_bits, multiply_add, to_floats, where
+from onward_worker.kernels.operands import Activation
 
 LOG2_E = math.log2(math.e)
 LOWEST = -3e38
@@ -13,6 +14,8 @@ LOWEST = -3e38
 _ROUNDER = 1.5 * 2**23
 """Adding this leaves the nearest integer in a float's low bits."""
 _SQRT_HALF_BITS = 0x3F3504F3
+_GELU, _GELU_TANH = Activation.GELU.value, Activation.GELU_TANH.value
+_TANH_SLOPE = 2 * math.sqrt(2 / math.pi)
 
 
 @inline
@@ -69,5 +72,31 @@ def log(x: Vector) -> Vector:
 
 
 @inline
+def gate(x: Vector, opening: Vector) -> Vector:
+    """x * sigmoid(opening)"""
+    return x / (1.0 + exp2(where(opening < -87.0, -87.0, opening) * -LOG2_E))
+
+
+@inline
 def silu(x: Vector) -> Vector:
-    return x / (1.0 + exp2(where(x < -87.0, -87.0, x) * -LOG2_E))
+    return gate(x, x)
+
+
+@inline
+def gelu(x: Vector) -> Vector:
+    """By formula 7.1.26 of Abramowitz and Stegun."""
+    size = magnitude(x)
+    t = 1.0 / multiply_add(size, 0.3275911 * math.sqrt(0.5), 1.0)
+    series = multiply_add(multiply_add(t, 1.061405429, -1.453152027), t, 1.421413741)
+    series = multiply_add(multiply_add(series, t, -0.284496736), t, 0.254829592) * t
+    return (x + size - size * series * exp2(x * x * (-0.5 * LOG2_E))) * 0.5
+
+
+@inline
+def activate(x: Vector, kind: int) -> Vector:
+    """`kind` is an `Activation`, of which SiLU is the default."""
+    if kind == _GELU:
+        return gelu(x)
+    if kind == _GELU_TANH:
+        return gate(x, x * multiply_add(x * x, 0.044715 * _TANH_SLOPE, _TANH_SLOPE))
+    return silu(x)

@@ -12,13 +12,12 @@ import subprocess
 import sys
 from collections.abc import Callable, Iterable
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import numba
 from tqdm import tqdm
 
-from onward_protocol import forward
-from onward_worker.kernels import noise, operands
 from onward_worker.kernels.cpu.compiler import Signature, compile_kernel
 from onward_worker.kernels.cpu.isa import TARGET
 
@@ -30,7 +29,7 @@ def load(kernel: Callable[..., None], signature: Signature) -> Any:
     """A C-callable version of the kernel, with `address` and `ctypes` attributes."""
     name, source = kernel.__name__.lstrip("_"), Path(kernel.__code__.co_filename)
     # A folder each: processes that compile side by side would mix up a shared index.
-    identity = repr((_environment(), signature, source, source.stat().st_mtime_ns))
+    identity = repr((_environment(kernel.__module__), signature, source, source.stat().st_mtime_ns))
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "onward" / "kernels"
     folder = home / f"{name}-{hashlib.sha256(identity.encode()).hexdigest()[:16]}"
     seal = folder / "checksum"
@@ -71,11 +70,20 @@ def _compile_elsewhere(kernel: Callable[..., None], signature: Signature, folder
 
 
 @functools.cache
-def _environment() -> object:
-    """All else that shapes the code. Numba notices edits to a kernel's own file only."""
-    constants = (Path(module.__file__ or "") for module in (forward, noise, operands))
-    sources = _checksum([*Path(__file__).parent.glob("*.py"), *constants])
-    return sources, TARGET, numba.__version__, sys.version
+def _environment(module: str) -> object:
+    """All else that shapes a module's kernels. Numba notices edits to their own file only."""
+    names, numbers = [module], []
+    for name in names:
+        for key, value in vars(sys.modules[name]).items():
+            if isinstance(value, int | float):
+                numbers.append((key, value))
+            elif isinstance(value, ModuleType):
+                if value.__name__.startswith("onward") and value.__name__ not in names:
+                    names.append(value.__name__)
+            elif (home := str(getattr(value, "__module__", ""))).startswith(str(__package__)):
+                names += {home} - set(names)
+    sources = _checksum(Path(sys.modules[name].__file__ or "") for name in names)
+    return sources, numbers, TARGET, numba.__version__, sys.version
 
 
 def _checksum(files: Iterable[Path]) -> bytes:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from onward_worker.kernels.cpu.compiler import inline
 from onward_worker.kernels.cpu.encoding import copy_row, padded, rotate_row, round_row, words_for
-from onward_worker.kernels.cpu.functions import silu
+from onward_worker.kernels.cpu.functions import activate
 from onward_worker.kernels.cpu.launching import Constant, launch, output, task_rows
 from onward_worker.kernels.cpu.primitive import LANES, Pointer
 from onward_worker.kernels.cpu.tile_primitives import ROW_WORDS, UNIT
@@ -51,7 +51,7 @@ def linear(x: Tensor, weight: PackedWeight) -> Tensor:
 
     out = output(x, weight.outputs)
     columns = (matrix, Constant(weight.bits), weight.scales, weight.surplus, weight.bias)
-    arguments = (*rows, *columns, weight.gated, words, out, weight.outputs)
+    arguments = (*rows, *columns, weight.gated, weight.activation, words, out, weight.outputs)
     strips = -(-weight.outputs // LANES)
     launch(_multiply, x, *arguments, rows_per_task=_BLOCK_ROWS, splits=strips, streams=matrix)
     return out
@@ -92,6 +92,7 @@ def _multiply(
     surplus: Pointer,
     bias: Pointer,
     gated: int,
+    activation: int,
     words: int,
     out: Pointer,
     outputs: int,
@@ -121,8 +122,10 @@ def _multiply(
             y = to_floats(bits_of(raw) - extra - row_surplus[row]) if crossed else to_floats(raw)
             y = multiply_add(y, scale * row_scales[row], offset)
             into = out + row * outputs + column
-            if gated:
-                y = y * load(into, outputs - column) if panel % 2 else silu(y)
+            if gated and panel % 2:
+                y = y * load(into, outputs - column)
+            elif gated or activation:
+                y = activate(y, activation)
             store(into, y, outputs - column)
 
 

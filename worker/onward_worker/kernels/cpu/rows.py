@@ -1,14 +1,12 @@
-"""The kernels that treat one row at a time: padding, the slot table and the norm."""
-
-import math
+"""The kernels that move rows: padding, the slot table and lookups."""
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from onward_worker.kernels.cpu.launching import launch, output, task_rows
-from onward_worker.kernels.cpu.primitive import LANES, Pointer
-from onward_worker.kernels.cpu.vectors import copy, load, multiply_add, recast, splat, store, total
+from onward_worker.kernels.cpu.primitive import Pointer
+from onward_worker.kernels.cpu.vectors import copy, recast
 from onward_worker.kernels.operands import Packing
 
 _ROWS = 16
@@ -89,37 +87,42 @@ def _rebuild_padding(
                 into[i] = 0
 
 
-def add_rms_norm(
-    update: Tensor | None, residual: Tensor, weight: Tensor, eps: float, dtype: torch.dtype
+def place_rows(residual: Tensor, indices: Tensor, rows: Tensor) -> None:
+    launch(_place_rows, indices, residual, indices, rows, rows.shape[1], rows_per_task=_ROWS)
+
+
+def _place_rows(
+    task: int, count: int, residual: Pointer, indices: Pointer, rows: Pointer, width: int
+) -> None:
+    for row in task_rows(task, count, _ROWS):
+        copy(residual + indices[row] * width, rows + row * width, 4 * width)
+
+
+def gather_angles(
+    table: Tensor, positions: Tensor, offsets: Tensor, axes: Tensor | None = None
 ) -> Tensor:
-    out = output(residual, len(weight))
-    addend = (residual, False) if update is None else (update, True)
-    launch(
-        _add_rms_norm, out, *addend, residual, weight, len(weight), eps, out, rows_per_task=_ROWS
-    )
+    out = output(positions, table.shape[1])
+    choice = (offsets, False) if axes is None else (axes, True)
+    arguments = (table, table.shape[1], positions, offsets, *choice, out)
+    launch(_gather_angles, out, *arguments, rows_per_task=_ALL_ROWS)
     return out
 
 
-def _add_rms_norm(
-    task: int,
-    rows: int,
-    update: Pointer,
-    has_update: int,
-    residual: Pointer,
-    weight: Pointer,
+def _gather_angles(
+    _: int,
+    tokens: int,
+    table: Pointer,
     width: int,
-    eps: Pointer,
+    positions: Pointer,
+    offsets: Pointer,
+    axes: Pointer,
+    has_axes: int,
     out: Pointer,
 ) -> None:
-    for row in task_rows(task, rows, _ROWS):
-        first, squares = row * width, splat(0.0)
-        for i in range(0, width, LANES):
-            x = load(residual + first + i, width - i)
-            if has_update:
-                x += load(update + first + i, width - i)
-                store(residual + first + i, x, width - i)
-            squares = multiply_add(x, x, squares)
-        scale = 1 / math.sqrt(total(squares) / width + eps[0])
-        for i in range(0, width, LANES):
-            x = load(residual + first + i, width - i) * scale
-            store(out + first + i, x * load(weight + i, width - i), width - i)
+    for token in range(tokens):
+        into, row = out + token * width, table + positions[token] * width
+        if has_axes:
+            for i in range(width):
+                into[i] = row[offsets[3 * token + axes[i]] * width + i]
+        else:
+            copy(into, row, 4 * width)

@@ -9,7 +9,7 @@ from numba.core import cgutils
 from onward_worker.kernels.cpu.isa import TARGET
 from onward_worker.kernels.cpu.primitive import I32, I64, Builder, Value, primitive
 
-MAX_ARGUMENTS = 16
+MAX_ARGUMENTS = 24
 
 
 @primitive(types.int64)

@@ -25,7 +25,7 @@ from onward_worker.kernels.cpu.vectors import (
     store,
     total,
 )
-from onward_worker.kernels.operands import Weight
+from onward_worker.kernels.operands import Activation, Weight
 
 DEFAULT_BITS = 10
 MAX_ACTIVATION = 2**15 - 2**12
@@ -49,7 +49,12 @@ class PackedWeight(Weight):
 
 
 def pack_weight(
-    matrix: Tensor, bias: Tensor | None, gated: bool, dtype: torch.dtype, bits: int | None = None
+    matrix: Tensor,
+    bias: Tensor | None,
+    gated: bool,
+    dtype: torch.dtype,
+    bits: int | None = None,
+    activation: Activation = Activation.NONE,
 ) -> Weight:
     exact, parts = dtype == torch.float32 and bits is None, 2 if gated else 1
     bits = UNIT if exact else bits or DEFAULT_BITS
@@ -71,7 +76,8 @@ def pack_weight(
         biases[:] = filled.view(parts, -1, LANES).transpose(0, 1).flatten(0, 1)
     # Rounding lengthens an input row by half a step in each direction at most.
     norm = 0.999 * 2**31 / math.sqrt(max(int(squares.max()), 1)) - math.sqrt(2 * words) / 2
-    return PackedWeight(packed, biases, gated, width, outputs, bits, scales, surplus, norm)
+    layout = (width, outputs, bits, scales, surplus, norm)
+    return PackedWeight(packed, biases, gated, *layout, activation=activation)
 
 
 def _pack(

@@ -2,7 +2,9 @@
 
 from onward_worker.kernels.triton.attend import attention
 from onward_worker.kernels.triton.cache import copy_blocks, rotate_and_cache
+from onward_worker.kernels.triton.experts import *  # noqa: F403
 from onward_worker.kernels.triton.padding import rebuild_padding, remove_padding, store_tokens
+from onward_worker.kernels.triton.recurrent import *  # noqa: F403
 from onward_worker.kernels.triton.rows import add_rms_norm, embed, swiglu
 from onward_worker.kernels.triton.sampling import sample
 from onward_worker.kernels.triton.scoring import logprobs

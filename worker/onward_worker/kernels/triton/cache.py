@@ -46,7 +46,6 @@ def rotate_and_cache(
     _rotate_and_cache[len(qkv), triton.cdiv(all_heads, _HEAD_TILE)](
         qkv.contiguous(),
         cos_sin,
-        metadata.positions,
         metadata.cache_slots,
         cache,
         query,
@@ -64,7 +63,6 @@ def rotate_and_cache(
 def _rotate_and_cache(
     qkv: tl.tensor,
     cos_sin: tl.tensor,
-    positions: tl.tensor,
     slots: tl.tensor,
     cache: tl.tensor,
     query: tl.tensor,
@@ -83,7 +81,7 @@ def _rotate_and_cache(
 
     source = qkv + (token * (HEADS + 2 * KV_HEADS) + head) * HEAD_DIM + dim
     x, y = tl.load(source, live).to(tl.float32), tl.load(source + HALF, live).to(tl.float32)
-    angles = cos_sin + tl.load(positions + token).to(tl.int64) * HEAD_DIM + dim
+    angles = cos_sin + token * HEAD_DIM + dim
     cos, sin = tl.load(angles, dim < HALF), tl.load(angles + HALF, dim < HALF)
     low, high = tl.where(is_value, x, x * cos - y * sin), tl.where(is_value, y, y * cos + x * sin)
 

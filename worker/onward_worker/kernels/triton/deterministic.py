@@ -38,7 +38,7 @@ def linear(x: Tensor, weight: Weight) -> Tensor:
     grid = (triton.cdiv(len(x), tile[0]) * triton.cdiv(outputs, tile[1]),)
     operands = (x.contiguous(), weight.matrix.contiguous(), weight.bias, out)
     _multiply[grid](*operands, len(x), outputs, inputs, *tile, num_stages=pipeline_stages(4))
-    return ops.swiglu(out) if weight.gated else out
+    return ops.activate(out, weight)
 
 
 @kernel

@@ -1,0 +1,44 @@
+"""Holds a family to transformers, on a tiny random checkpoint."""
+
+import numpy as np
+import torch
+from transformers import AutoModelForCausalLM
+
+from onward_protocol import ForwardInput
+from tests.worker.batches import block_tables, load, make_batch
+
+PROMPTS = [np.random.default_rng(n).integers(300, size=n).tolist() for n in (70, 1, 33)]
+SETTINGS = [("portable", "float32", 1e-4), ("cpu", "float32", 1e-4), ("cpu", "auto", 0.04)]
+
+
+def expected_logits(folder):
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    with torch.no_grad():
+        return torch.cat([model(torch.tensor([prompt])).logits[0] for prompt in PROMPTS]).numpy()
+
+
+def all_logits(runner, prompts=PROMPTS):
+    return runner.run(ForwardInput.from_prompts(prompts, 32, all_positions=True)).logits.copy()
+
+
+def mixed_logits(runner):
+    """Steps in which one prompt decodes, one goes on in chunks and one has yet to begin."""
+    tables, done, rows = block_tables(list(map(len, PROMPTS))), [0, 0, 0], [[], [], []]
+    for counts in ([37, 0, 31], [31, 1, 1], [1, 0, 1], [1, 0, 0]):
+        chunks = [prompt[at : at + n] for prompt, at, n in zip(PROMPTS, done, counts, strict=True)]
+        logits = runner.run(make_batch(chunks, done, tables)).logits.copy()
+        for own, part in zip(rows, np.split(logits, np.cumsum(counts)[:-1]), strict=True):
+            own.append(part)
+        done = np.add(done, counts).tolist()
+    return np.concatenate([part for own in rows for part in own])
+
+
+def assert_agrees(folder, expected=None, settings=SETTINGS):
+    """Each prompt alone, and all in mixed batches. On the CPU kernels the two are the same bits."""
+    expected = expected_logits(folder) if expected is None else expected
+    for device, dtype, tolerance in settings:
+        runner = load(str(folder), device=device, dtype=dtype)
+        alone = np.concatenate([all_logits(runner, [prompt]) for prompt in PROMPTS])
+        mixed = mixed_logits(runner)
+        np.testing.assert_allclose(alone, expected, atol=tolerance)
+        np.testing.assert_allclose(mixed, alone, rtol=0, atol=0 if device == "cpu" else tolerance)

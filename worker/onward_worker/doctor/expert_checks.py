@@ -1,0 +1,5 @@
+"""Checks of the expert operations."""
+
+from onward_worker.doctor.check import Check
+
+CHECKS: tuple[Check, ...] = ()

@@ -1,0 +1,81 @@
+"""Chooses and loads the model that drafts for another."""
+
+import copy
+from dataclasses import dataclass, replace
+
+from onward_protocol.control import Quantization, WorkerConfig, WorkerInfo
+from onward_protocol.errors import OnwardError
+from onward_worker.kernels.platforms import Platform
+from onward_worker.layers import formats
+from onward_worker.models.base import Model
+from onward_worker.runner.step import Memory
+from onward_worker.runner.text import TextRunner
+from onward_worker.sizing import Sizing
+from onward_worker.source import Source, choose_bits
+from onward_worker.speculation.drafters import Drafter, ModelDrafter
+from onward_worker.speculation.prediction import PredictionDrafter
+
+_COPY_ROWS = 16
+
+
+@dataclass(frozen=True)
+class Draft:
+    model: Model
+    source: Source | None
+    """Of its own cache. A coarse copy has none: it shares the target's."""
+
+    @property
+    def block_bytes(self) -> int:
+        return self.source.allocate_cache(self.model.config, 1).nbytes if self.source else 0
+
+    def start(
+        self, target: Memory, limits: WorkerInfo, platform: Platform, config: WorkerConfig
+    ) -> Drafter:
+        if self.source:
+            memory = self.source.allocate(self.model.config, limits)
+        else:
+            memory = Memory(target.cache, copy.copy(target.states))
+            memory.states.settles = False
+            # It never reads a prompt, so its buffers can be small.
+            rows = min(limits.max_num_batched_tokens, _COPY_ROWS)
+            limits = replace(limits, max_num_batched_tokens=rows, max_logit_rows=rows)
+        if self.model.lookahead and platform.is_accelerator:
+            config = replace(config, enforce_eager=True)  # No graph takes input embeddings.
+        runner = TextRunner(self.model, memory, limits, platform, config)
+        if self.model.lookahead:
+            return PredictionDrafter(runner)
+        return ModelDrafter(runner, shares_cache=self.source is None)
+
+
+def named_source(config: WorkerConfig, platform: Platform, target: Source) -> Source | None:
+    if not config.draft_model:
+        return None
+    source = Source(replace(config, model=config.draft_model, revision=None), platform)
+    if source.config.vocab_size != target.config.vocab_size:
+        raise OnwardError(f"{config.draft_model} and {config.model} differ in vocabulary size")
+    if source.config.kv_layers < source.config.num_hidden_layers:
+        raise OnwardError(f"{config.draft_model} has recurrent layers, and so cannot draft")
+    return source
+
+
+def load(
+    config: WorkerConfig,
+    platform: Platform,
+    sizing: Sizing,
+    target: Source,
+    model: Model,
+    named: Source | None,
+) -> Draft | None:
+    """The named model, or else the checkpoint's prediction layer, or else a coarse copy."""
+    bits = choose_bits(config, platform)
+    if named:
+        return Draft(named.build(sizing, bits), named)
+    if predictor := model.load_predictor(target.checkpoint):
+        model.shows_hidden = True
+        return Draft(predictor, target)
+    # Reading weights bounds a CPU's decoding, so there a coarse copy is a cheap drafter.
+    pays = platform.recorded and model.replayable and config.quantization != Quantization.INT4
+    if pays and sizing.has_room_for(target.checkpoint.elements):
+        coarse = formats.DRAFT._replace(embedding=bits.embedding)  # So that it is shared.
+        return Draft(target.build(sizing, coarse, "Making the draft copy"), None)
+    return None

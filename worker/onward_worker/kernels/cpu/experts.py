@@ -1,0 +1,3 @@
+"""The kernels of the expert operations."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""The kernels of the recurrent operations."""
+
+__all__: list[str] = []

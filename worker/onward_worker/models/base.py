@@ -1,0 +1,56 @@
+"""What a runner needs of a model."""
+
+from collections.abc import Callable
+from typing import ClassVar
+
+from torch import Tensor, nn
+
+from onward_worker.layers.checkpoint import Checkpoint
+from onward_worker.layers.context import Context
+from onward_worker.models.config import ModelConfig
+
+
+class Model(nn.Module):
+    """A step is `embed`, then `forward`, then `head`, over dispatched operations only."""
+
+    architectures: ClassVar[tuple[str, ...]] = ()
+    """As in config.json, without an ending such as ForCausalLM."""
+    config_class: ClassVar[type[ModelConfig]]
+    replayable: ClassVar[bool] = True
+    """False if a step runs other torch operations too, and so cannot be recorded or captured."""
+    lookahead: ClassVar[int] = 0
+    """How many tokens beyond the next one its logits are for."""
+
+    head: Callable[[Tensor], Tensor]
+    shows_hidden = False
+    """Whether `forward` returns every token's row, and not only those that need logits."""
+    expert_load: Tensor | None = None
+    """By layer and expert: tokens routed there since the runner last cleared it."""
+
+    def __init__(self, config: ModelConfig, checkpoint: Checkpoint, max_model_len: int) -> None:
+        super().__init__()
+        self.config = config
+
+    def load_head(self, checkpoint: Checkpoint) -> None:
+        """Sets `head`. A model whose hidden states are pooled needs none."""
+        raise NotImplementedError
+
+    def load_predictor(self, checkpoint: Checkpoint) -> "Model | None":
+        """The checkpoint's own prediction layer, if it has one."""
+        return None
+
+    def embed(self, token_ids: Tensor) -> Tensor:
+        """The start of the float32 residual stream."""
+        raise NotImplementedError
+
+    def forward(self, residual: Tensor, context: Context) -> Tensor:
+        """The hidden states, after the last norm."""
+        raise NotImplementedError
+
+    def embed_inputs(self, token_ids: Tensor, rows: Tensor) -> Tensor:
+        """What `embed` would give, from a batch's input embeddings. It runs before the step."""
+        return rows
+
+    def embed_image(self, pixels: Tensor) -> Tensor:
+        """A row for each of the tokens of a uint8 [height, width, 3] image, before the step."""
+        raise NotImplementedError

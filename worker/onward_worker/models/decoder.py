@@ -1,0 +1,105 @@
+"""The pre-norm decoder. A family overrides the parts in which it differs."""
+
+import functools
+from collections.abc import Callable
+from typing import ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+
+from onward_worker.kernels import ops
+from onward_worker.layers.attention import Attention, Mixer
+from onward_worker.layers.checkpoint import Checkpoint
+from onward_worker.layers.context import Context
+from onward_worker.layers.dense import Embedding, GatedMLP, Linear, RMSNorm
+from onward_worker.layers.rotary import Rotation
+from onward_worker.models.base import Model
+from onward_worker.models.config import DecoderConfig, ModelConfig
+
+_ROOTS = ("model.", "", "model.language_model.", "model.text_model.", "language_model.model.")
+"""Where checkpoints put the decoder's tensors."""
+
+
+class Layer(NamedTuple):
+    mixer_norm: RMSNorm
+    mixer: Mixer
+    mlp_norm: RMSNorm
+    mlp: Callable[[Tensor], Tensor]
+
+
+class Decoder(Model):
+    config_class: ClassVar[type[ModelConfig]] = DecoderConfig
+    config: DecoderConfig
+    norm_offset: ClassVar[float] = 0.0
+    """Added to every norm's stored weights."""
+
+    def __init__(self, config: DecoderConfig, checkpoint: Checkpoint, max_model_len: int) -> None:
+        super().__init__(config, checkpoint, max_model_len)
+        self.root = next((r for r in _ROOTS if f"{r}embed_tokens.weight" in checkpoint), _ROOTS[0])
+        # Layers that rotate alike share a table.
+        self.rotation = functools.cache(
+            functools.partial(Rotation, positions=max_model_len, device=checkpoint.device)
+        )
+        if config.experts:  # With a row to spare, for a prediction layer.
+            shape = (config.num_hidden_layers + 1, config.experts)
+            self.expert_load = torch.zeros(shape, dtype=torch.int32, device=checkpoint.device)
+        sizes = (config.vocab_size, config.hidden_size, config.scales.embedding)
+        self.embedding = Embedding(checkpoint, f"{self.root}embed_tokens", *sizes)
+        self.layers = [self.load_layer(checkpoint, i) for i in range(config.num_hidden_layers)]
+        self.norm = self.load_norm(checkpoint, f"{self.root}norm")
+
+    def load_layer(self, checkpoint: Checkpoint, index: int) -> Layer:
+        name = f"{self.root}layers.{index}"
+        return Layer(
+            self.load_norm(checkpoint, f"{name}.input_layernorm"),
+            self.load_mixer(checkpoint, name, index),
+            self.load_norm(checkpoint, f"{name}.post_attention_layernorm"),
+            self.load_mlp(checkpoint, name, index),
+        )
+
+    def load_norm(self, checkpoint: Checkpoint, name: str) -> RMSNorm:
+        width, eps = self.config.hidden_size, self.config.rms_norm_eps
+        return RMSNorm(checkpoint, name, width, eps, self.norm_offset, self.config.scales.update)
+
+    def load_mixer(self, checkpoint: Checkpoint, layer: str, index: int) -> Mixer:
+        style = self.config.attention(index)
+        rotation = self.rotation(style.rope, style.head_dim)
+        return Attention(checkpoint, f"{layer}.self_attn", style, rotation, self.norm_offset)
+
+    def load_mlp(
+        self, checkpoint: Checkpoint, layer: str, index: int
+    ) -> Callable[[Tensor], Tensor]:
+        config = self.config
+        sizes = (config.hidden_size, config.intermediate_size)
+        return GatedMLP(checkpoint, f"{layer}.mlp", *sizes, config.hidden_act, config.mlp_bias)
+
+    def load_head(self, checkpoint: Checkpoint) -> None:
+        config = self.config
+        name = "language_model.lm_head" if self.root.startswith("language_model") else "lm_head"
+        if config.tie_word_embeddings and f"{name}.weight" not in checkpoint:
+            name = f"{self.root}embed_tokens"
+        self.head = Linear(checkpoint, config.hidden_size, {name: config.vocab_size}, "vocabulary")
+        self.norm.weight *= config.scales.logits
+
+    def embed(self, token_ids: Tensor) -> Tensor:
+        rows: Tensor = self.embedding(token_ids)
+        return rows
+
+    def forward(self, residual: Tensor, context: Context) -> Tensor:
+        return decode(self.layers, self.norm, residual, context, self.shows_hidden)
+
+
+def decode(
+    layers: list[Layer], norm: RMSNorm, residual: Tensor, context: Context, all_rows: bool
+) -> Tensor:
+    pages, states, update = iter(context.caches), iter(context.states), None
+    for layer in layers:
+        cache = next(states if layer.mixer.is_recurrent else pages)
+        mixed = layer.mixer(layer.mixer_norm(update, residual), cache, context)
+        if layer is layers[-1] and not all_rows:
+            # Every key and value is cached by now, so only rows that need logits go on.
+            mixed = ops.rebuild_padding(mixed, context.packing)
+            residual = ops.rebuild_padding(residual, context.packing)
+        update = layer.mlp(layer.mlp_norm(layer.mixer.out(mixed), residual))
+    hidden: Tensor = norm(update, residual)
+    return hidden

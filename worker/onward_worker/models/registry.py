@@ -1,0 +1,47 @@
+"""Which family runs which checkpoint."""
+
+import functools
+import importlib
+import pkgutil
+import re
+
+from pydantic import ValidationError
+
+from onward_protocol.errors import OnwardError
+from onward_protocol.model_files import ModelFiles, read_json
+from onward_worker.models import families
+from onward_worker.models.base import Model
+from onward_worker.models.config import ModelConfig
+
+_TASK = re.compile("(ForCausalLM|ForConditionalGeneration|ForSequenceClassification|Model)$")
+
+
+@functools.cache
+def known_families() -> dict[str, type[Model]]:
+    modules = pkgutil.iter_modules(families.__path__, f"{families.__name__}.")
+    return {
+        architecture: member
+        for module in modules
+        for member in vars(importlib.import_module(module.name)).values()
+        if isinstance(member, type)
+        for architecture in vars(member).get("architectures", ())
+    }
+
+
+def identify(files: ModelFiles) -> tuple[type[Model], ModelConfig]:
+    fields = read_json(files.require("config.json"))
+    architecture = str(next(iter(fields.get("architectures") or ()), "unnamed"))
+    family = known_families().get(_TASK.sub("", architecture))
+    if family is None:
+        raise OnwardError(
+            f"the architecture of {files.name}, {architecture}, is not supported; "
+            f"onward runs {', '.join(known_families())}"
+        )
+    try:
+        return family, family.config_class.model_validate(fields | {"architecture": architecture})
+    except ValidationError as error:
+        fault = error.errors()[0]
+        field = ".".join(map(str, fault["loc"])) or "a value"
+        raise OnwardError(
+            f"{field} in the config.json of {files.name} is not supported: {fault['msg']}"
+        ) from None

@@ -1,0 +1,83 @@
+"""One model's files, from which it can be built at several precisions."""
+
+import functools
+
+import torch
+from tqdm import tqdm
+
+from onward_protocol.control import LoadFormat, WorkerConfig, WorkerInfo
+from onward_protocol.errors import OnwardError
+from onward_protocol.model_files import ModelFiles
+from onward_worker.kernels import ops, platforms
+from onward_worker.kernels.operands import CacheShape
+from onward_worker.layers import formats
+from onward_worker.layers.checkpoint import Checkpoint, RandomCheckpoint, StoredCheckpoint
+from onward_worker.models.base import Model
+from onward_worker.models.config import ModelConfig
+from onward_worker.models.registry import identify
+from onward_worker.runner.states import StateTable
+from onward_worker.runner.step import Memory
+from onward_worker.sizing import Sizing
+
+_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+_DTYPES |= {"float": torch.float32, "half": torch.float16}
+
+
+class Source:
+    def __init__(self, config: WorkerConfig, platform: platforms.Platform) -> None:
+        self._worker, self._device = config, torch.device(platform.device_type)
+        self.files = ModelFiles(config.model, config.revision)
+        self._family, self.config = identify(self.files)
+        self._dtype = choose_dtype(config.dtype, self.config.dtype)
+
+    @functools.cached_property
+    def checkpoint(self) -> Checkpoint:
+        """Downloads the weights, so it waits until the settings have been checked."""
+        if self._worker.load_format == LoadFormat.DUMMY:
+            return RandomCheckpoint(self._device, self._dtype)
+        return StoredCheckpoint(self.files, self._device, self._dtype)
+
+    def build(
+        self, sizing: Sizing, bits: formats.WeightBits, task: str = "Loading weights"
+    ) -> Model:
+        checkpoint = self.checkpoint
+        element_bytes = bits.down / 8 if bits.down else self._dtype.itemsize
+        sizing.check_weights(checkpoint.elements * element_bytes)
+        with tqdm(total=checkpoint.elements, desc=task, unit="", unit_scale=True) as bar:
+
+            def on_read(count: int) -> None:
+                # A tied tensor is read twice, and random ones have no total to check beforehand.
+                bar.update(min(count, bar.total - bar.n) if bar.total else count)
+                sizing.check_weights(bar.n * element_bytes)
+
+            checkpoint.on_read, checkpoint.bits = on_read, bits
+            model = self._family(self.config, checkpoint, sizing.context)
+            model.load_head(checkpoint)
+            return model
+
+    def allocate_cache(self, config: ModelConfig, blocks: int) -> torch.Tensor:
+        shape = CacheShape(config.kv_layers, config.kv_heads, config.head_size, self._dtype)
+        return ops.allocate_cache(shape, blocks, self._device)
+
+    def allocate(self, config: ModelConfig, limits: WorkerInfo) -> Memory:
+        count = limits.num_states if config.state_shape[0] else 0
+        states = StateTable(count, config.state_shape, self._device)
+        return Memory(self.allocate_cache(config, limits.num_blocks), states)
+
+
+def choose_bits(config: WorkerConfig, platform: platforms.Platform) -> formats.WeightBits:
+    if config.quantization:
+        return formats.QUANTIZED[config.quantization]
+    if platform.recorded and choose_dtype(config.dtype) != torch.float32:
+        return formats.CPU_DEFAULT
+    return formats.WeightBits()
+
+
+def choose_dtype(wanted: str, stored: str | None = None) -> torch.dtype:
+    if wanted == "auto":
+        return torch.float16 if stored == "float16" else torch.bfloat16
+    if wanted not in _DTYPES:
+        raise OnwardError(
+            f"unknown dtype {wanted!r}; the supported ones are auto, {', '.join(_DTYPES)}"
+        )
+    return _DTYPES[wanted]
