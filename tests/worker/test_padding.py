@@ -54,7 +54,7 @@ def test_rebuild_padding(tuned, dtype, lens, rows, expected):
 
 
 def test_metadata_of_a_mixed_batch(monkeypatch):
-    monkeypatch.setattr("tests.worker.batches.BLOCK_SIZE", 4)
+    monkeypatch.setattr("onward_worker.kernels.layout.BLOCK_SIZE", 4)
     metadata = metadata_of([3, 1], cached=[3, 7], tables=[[5, 2], [7, 3]])
     expected = {
         "positions": [3, 4, 5, 7],

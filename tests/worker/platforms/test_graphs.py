@@ -181,6 +181,6 @@ def test_a_capture_failure_is_reported(toy, tiny_model, monkeypatch):
         load_toy(tiny_model)
 
 
-def _reads(table, token_ids):
+def _reads(table, token_ids, scale):
     assert torch.all(token_ids >= 0)
-    return table.matrix[token_ids].float()
+    return table.matrix[token_ids].float() * scale
