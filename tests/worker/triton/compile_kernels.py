@@ -17,7 +17,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from onward_worker.kernels import triton as kernels
-from onward_worker.kernels.operands import BLOCK_SIZE, Weight
+from onward_worker.kernels.operands import BLOCK_SIZE, Activation, HeadNorms, Weight
 from onward_worker.kernels.triton import deterministic
 from tests.worker.batches import block_tables, metadata_of, packing_of, sampling_rows
 
@@ -79,6 +79,20 @@ def run_step(model, query_lens, cached, window=None):
     kernels.logprobs(logits, kernels.sample(logits, rows), rows.num_logprobs)
 
 
+def run_options():
+    """What only some families ask for, with the widest heads."""
+    dtype, head_dim, metadata = torch.bfloat16, 256, metadata_of([2], [0], [[1]])
+    cache, qkv = empty(3, 2, BLOCK_SIZE, 1, head_dim, dtype=dtype), empty(2, 1536, dtype=dtype)
+    gain, positions = empty(1536), metadata.positions
+    angles = kernels.gather_angles(empty(9, 64), positions, positions, positions)
+    kernels.rotate_and_cache(qkv, angles, cache, metadata, head_dim, HeadNorms(gain, gain, 1e-6))
+    query = kernels.rotate_and_cache(qkv, None, cache, metadata, head_dim)
+    kernels.attention(query, cache, metadata, scale=0.1, causal=False)
+    kernels.add_layer_norm(qkv, empty(2, 1536), gain, gain, 1e-5, dtype, replaces=True)
+    for gated, activation in enumerate((Activation.GELU, Activation.GELU_TANH)):
+        kernels.linear(qkv, Weight(qkv.new_empty(4096, 1536), None, gated, activation=activation))
+
+
 def declared():
     """Kernels return nothing, unlike the functions that they inline."""
     names = (f"{kernels.__name__}.{found.name}" for found in pkgutil.iter_modules(kernels.__path__))
@@ -127,6 +141,7 @@ def main(target):
         run_step(LLAMA_8B, *batch, window or None)
     narrow = [variant.name for variant in variants.values() if has_narrow_loads(variant)]
     late = [variant.name for variant in list(variants.values())[warm:]]
+    run_options()
     for model in OTHERS:
         for batch in WARM_UP:
             run_tiled(model, *batch)

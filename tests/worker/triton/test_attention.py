@@ -32,10 +32,11 @@ BATCHES = {
 }
 
 
-def check(query, cache, metadata, window=None, attention=kernels.attention):
-    actual = attention(query, cache, metadata, window)
+def check(query, cache, metadata, window=None, attention=kernels.attention, **options):
+    actual = attention(query, cache, metadata, window, **options)
     assert actual.dtype == query.dtype
-    assert_close(actual, ops.attention.portable(query.float(), cache.float(), metadata, window))
+    expected = ops.attention.portable(query.float(), cache.float(), metadata, window, **options)
+    assert_close(actual, expected)
 
 
 @each_dtype
@@ -47,6 +48,15 @@ def test_each_kind_of_batch(batch, dtype):
 @pytest.mark.parametrize("batch", ["mixed", "all stopped", "empty"])
 def test_deterministic_attention_matches_the_reference(batch):
     check(*attention_operands(*BATCHES[batch], (2, 1, 16)), 50, deterministic.attention)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("path", ["paged", "deterministic", "flash"])
+def test_a_scale_and_sight_of_later_keys(monkeypatch, path, causal):
+    monkeypatch.setattr(attend, "LONG_PROMPT", 1)
+    operands = attention_operands([70, 0, 2], [0, 0, 0 if path == "flash" else 131], (2, 1, 16))
+    attention = deterministic.attention if path == "deterministic" else kernels.attention
+    check(*operands, attention=attention, scale=0.7, causal=causal)
 
 
 @each_dtype

@@ -12,6 +12,7 @@ from onward_worker.kernels.operands import BLOCK_SIZE, AttentionMetadata
 from onward_worker.kernels.triton.paged import (
     KEYS_PER_SPLIT,
     LEAST_TILE,
+    Sight,
     choose_tiling,
     paged_attention,
 )
@@ -28,11 +29,16 @@ _APPEND = (128, 256)
 
 
 def attention(
-    query: Tensor, cache: Tensor, metadata: AttentionMetadata, window: int | None = None
+    query: Tensor,
+    cache: Tensor,
+    metadata: AttentionMetadata,
+    window: int | None = None,
+    scale: float | None = None,
+    causal: bool = True,
 ) -> Tensor:
-    meta = metadata.meta
+    meta, sight = metadata.meta, Sight(window, scale, causal)
     if meta.forward_type is ForwardType.PREFILL and _suits_flash(query, cache, metadata, window):
-        return _flash_attention(query, cache, metadata)
+        return _flash_attention(query, cache, metadata, sight)
     rows, enough = _DECODE if meta.forward_type is ForwardType.DECODE else _APPEND
     tiling = choose_tiling(query, cache, rows, _MAX_SPLITS)
     programs = max(tiling.row_tiles(query, metadata) * cache.shape[-2], 1)
@@ -42,7 +48,7 @@ def attention(
     if meta.forward_type in (ForwardType.DECODE, ForwardType.MIXED):
         wanted = triton.cdiv(min(meta.max_kv_len, window or meta.max_kv_len), KEYS_PER_SPLIT)
         long_splits = min(wanted, _MAX_SPLITS, _MAX_PARTIALS // max(len(query), 1))
-    return paged_attention(query, cache, metadata, window, tiling, max(splits, 1), long_splits)
+    return paged_attention(query, cache, metadata, sight, tiling, max(splits, 1), long_splits)
 
 
 def _suits_flash(
@@ -57,7 +63,9 @@ def _suits_flash(
     )
 
 
-def _flash_attention(query: Tensor, cache: Tensor, metadata: AttentionMetadata) -> Tensor:
+def _flash_attention(
+    query: Tensor, cache: Tensor, metadata: AttentionMetadata, sight: Sight
+) -> Tensor:
     outputs, first_page = [], 0
     # Left to choose, torch may take cuDNN, which compiles for every new length.
     with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
@@ -65,8 +73,9 @@ def _flash_attention(query: Tensor, cache: Tensor, metadata: AttentionMetadata) 
             pages = triton.cdiv(len(prompt), BLOCK_SIZE)
             blocks = metadata.indices[first_page : first_page + pages]
             keys, values = (half[blocks].flatten(0, 1)[: len(prompt)] for half in cache.unbind(1))
+            operands = (_by_head(prompt), _by_head(keys), _by_head(values))
             output = functional.scaled_dot_product_attention(
-                _by_head(prompt), _by_head(keys), _by_head(values), is_causal=True, enable_gqa=True
+                *operands, is_causal=sight.causal, scale=sight.scale, enable_gqa=True
             )
             outputs.append(output[0].transpose(0, 1).flatten(1))
             first_page += pages

@@ -4,8 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from onward_worker.kernels.operands import BLOCK_SIZE, AttentionMetadata
-from onward_worker.kernels.triton.compiler import kernel, program
+from onward_worker.kernels.operands import BLOCK_SIZE, AttentionMetadata, HeadNorms
+from onward_worker.kernels.triton.compiler import inline, kernel, program
 
 PAGE = tl.constexpr(BLOCK_SIZE)
 
@@ -38,23 +38,31 @@ def _copy_blocks(
 
 
 def rotate_and_cache(
-    qkv: Tensor, cos_sin: Tensor, cache: Tensor, metadata: AttentionMetadata
+    qkv: Tensor,
+    cos_sin: Tensor | None,
+    cache: Tensor,
+    metadata: AttentionMetadata,
+    head_dim: int | None = None,
+    norms: HeadNorms | None = None,
 ) -> Tensor:
     kv_heads, head_dim = cache.shape[-2:]
     all_heads = qkv.shape[1] // head_dim
     query = qkv.new_empty(len(qkv), all_heads - 2 * kv_heads, head_dim)
+    gains = (None, None, 0.0) if norms is None else (norms.query, norms.key, norms.eps)
     _rotate_and_cache[len(qkv), triton.cdiv(all_heads, _HEAD_TILE)](
         qkv.contiguous(),
-        cos_sin,
+        None if cos_sin is None else cos_sin.contiguous(),
         metadata.cache_slots,
         cache,
         query,
+        *gains,
         BLOCK_STRIDE=cache.stride(0),
         HEADS=query.shape[1],
         KV_HEADS=kv_heads,
         HEAD_DIM=head_dim,
+        HALF=0 if cos_sin is None else cos_sin.shape[1] // 2,
         HEAD_TILE=_HEAD_TILE,
-        HALF_TILE=triton.next_power_of_2(head_dim // 2),
+        DIMS=triton.next_power_of_2(head_dim),
     )
     return query
 
@@ -66,32 +74,47 @@ def _rotate_and_cache(
     slots: tl.tensor,
     cache: tl.tensor,
     query: tl.tensor,
+    query_gain: tl.tensor,
+    key_gain: tl.tensor,
+    eps: float,
     BLOCK_STRIDE: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
+    HALF: tl.constexpr,
     HEAD_TILE: tl.constexpr,
-    HALF_TILE: tl.constexpr,
+    DIMS: tl.constexpr,
 ) -> None:
-    HALF: tl.constexpr = HEAD_DIM // 2
-    token, dim = program(0), tl.arange(0, HALF_TILE)[None, :]
+    """`HALF` is half of the elements of a head that are rotated."""
+    token, dim = program(0), tl.arange(0, DIMS)[None, :]
     head = tl.program_id(1) * HEAD_TILE + tl.arange(0, HEAD_TILE)[:, None]
-    live = (head < HEADS + 2 * KV_HEADS) & (dim < HALF)
-    is_value = head >= HEADS + KV_HEADS
+    live = (head < HEADS + 2 * KV_HEADS) & (dim < HEAD_DIM)
+    is_query, is_value = head < HEADS, head >= HEADS + KV_HEADS
 
-    source = qkv + (token * (HEADS + 2 * KV_HEADS) + head) * HEAD_DIM + dim
-    x, y = tl.load(source, live).to(tl.float32), tl.load(source + HALF, live).to(tl.float32)
-    angles = cos_sin + token * HEAD_DIM + dim
-    cos, sin = tl.load(angles, dim < HALF), tl.load(angles + HALF, dim < HALF)
-    low, high = tl.where(is_value, x, x * cos - y * sin), tl.where(is_value, y, y * cos + x * sin)
+    source = qkv + (token * (HEADS + 2 * KV_HEADS) + head) * HEAD_DIM
+    x = tl.load(source + dim, live, other=0.0).to(tl.float32)
+    if query_gain is not None:
+        factor = tl.rsqrt(tl.sum(x * x, 1) / HEAD_DIM + eps)[:, None]
+        gain = _gain(query_gain, key_gain, dim, dim < HEAD_DIM, is_query)
+        x = tl.where(is_value, x, x * factor * gain)
+    if cos_sin is not None:
+        turns, partner = dim < 2 * HALF, dim + tl.where(dim < HALF, HALF, -HALF)
+        y = tl.load(source + partner, live & turns & ~is_value).to(tl.float32)
+        if query_gain is not None:
+            y = y * factor * _gain(query_gain, key_gain, partner, turns, is_query)
+        angles = cos_sin + token * 2 * HALF + dim - tl.where(dim < HALF, 0, HALF)
+        cos, sin = tl.load(angles, turns), tl.load(angles + HALF, turns)
+        x = tl.where(turns & ~is_value, x * cos + y * tl.where(dim < HALF, -sin, sin), x)
 
-    into = query + (token * HEADS + head) * HEAD_DIM + dim
-    tl.store(into, low, live & (head < HEADS))
-    tl.store(into + HALF, high, live & (head < HEADS))
-
+    tl.store(query + (token * HEADS + head) * HEAD_DIM + dim, x, live & is_query)
     slot = tl.load(slots + token).to(tl.int64)
     # Values lie a page of keys further on, and their heads are numbered after the keys'.
     row = slot % PAGE * KV_HEADS + head - HEADS + tl.where(is_value, (PAGE - 1) * KV_HEADS, 0)
-    into = cache + slot // PAGE * BLOCK_STRIDE + row * HEAD_DIM + dim
-    tl.store(into, low, live & (head >= HEADS))
-    tl.store(into + HALF, high, live & (head >= HEADS))
+    tl.store(cache + slot // PAGE * BLOCK_STRIDE + row * HEAD_DIM + dim, x, live & ~is_query)
+
+
+@inline
+def _gain(
+    query_gain: tl.tensor, key_gain: tl.tensor, dim: tl.tensor, live: tl.tensor, is_query: tl.tensor
+) -> tl.tensor:
+    return tl.where(is_query, tl.load(query_gain + dim, live), tl.load(key_gain + dim, live))

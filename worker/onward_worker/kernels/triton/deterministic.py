@@ -8,10 +8,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from onward_worker.kernels import ops
 from onward_worker.kernels.operands import AttentionMetadata, Weight
 from onward_worker.kernels.triton.compiler import kernel, pipeline_stages
-from onward_worker.kernels.triton.paged import choose_tiling, paged_attention
+from onward_worker.kernels.triton.paged import Sight, choose_tiling, paged_attention
+from onward_worker.kernels.triton.rows import activate
 
 __all__ = ["attention", "linear"]
 
@@ -25,10 +25,15 @@ _BAND = tl.constexpr(8)
 
 
 def attention(
-    query: Tensor, cache: Tensor, metadata: AttentionMetadata, window: int | None = None
+    query: Tensor,
+    cache: Tensor,
+    metadata: AttentionMetadata,
+    window: int | None = None,
+    scale: float | None = None,
+    causal: bool = True,
 ) -> Tensor:
     tiling = choose_tiling(query, cache, _ATTENTION_ROWS, _SPLITS)
-    return paged_attention(query, cache, metadata, window, tiling, _SPLITS)
+    return paged_attention(query, cache, metadata, Sight(window, scale, causal), tiling, _SPLITS)
 
 
 def linear(x: Tensor, weight: Weight) -> Tensor:
@@ -38,7 +43,7 @@ def linear(x: Tensor, weight: Weight) -> Tensor:
     grid = (triton.cdiv(len(x), tile[0]) * triton.cdiv(outputs, tile[1]),)
     operands = (x.contiguous(), weight.matrix.contiguous(), weight.bias, out)
     _multiply[grid](*operands, len(x), outputs, inputs, *tile, num_stages=pipeline_stages(4))
-    return ops.activate(out, weight)
+    return activate(out, weight)
 
 
 @kernel

@@ -27,6 +27,14 @@ _NO_WINDOW = 2**30
 _SEARCH_TILE = tl.constexpr(256)
 
 
+class Sight(NamedTuple):
+    """Which keys a query sees, and how it scores them. As in `ops.attention`."""
+
+    window: int | None
+    scale: float | None
+    causal: bool
+
+
 class Tiling(NamedTuple):
     tokens: int
     rows: int
@@ -53,7 +61,7 @@ def paged_attention(
     query: Tensor,
     cache: Tensor,
     metadata: AttentionMetadata,
-    window: int | None,
+    sight: Sight,
     tiling: Tiling,
     least_splits: int,
     long_splits: int = 1,
@@ -76,10 +84,11 @@ def paged_attention(
         partials,
         log_masses,
         len(metadata.cu_seqlens_q) - 1,
-        min(window or _NO_WINDOW, _NO_WINDOW),
+        min(sight.window or _NO_WINDOW, _NO_WINDOW) if sight.causal else _NO_WINDOW,
         least_splits,
         SPLIT_KEYS=KEYS_PER_SPLIT,
-        SCALE=math.log2(math.e) / math.sqrt(head_dim),
+        SCALE=math.log2(math.e) * (sight.scale or head_dim**-0.5),
+        CAUSAL=sight.causal,
         BLOCK_STRIDE=cache.stride(0),
         KV_HEADS=kv_heads,
         GROUP=heads // kv_heads,
@@ -111,6 +120,7 @@ def _attend(
     least_splits: int,
     SPLIT_KEYS: tl.constexpr,
     SCALE: tl.constexpr,
+    CAUSAL: tl.constexpr,
     BLOCK_STRIDE: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -137,7 +147,7 @@ def _attend(
     live, position = token < end_token, (kv_len - stop + token)[:, None]
     head = (token.to(tl.int64) * KV_HEADS + kv_head) * GROUP + row % GROUP
     first_key = tl.maximum(kv_len - stop + first_token - window + 1, 0)
-    end_key = kv_len - stop + end_token
+    end_key = kv_len - stop + end_token if CAUSAL else kv_len
     used = tl.minimum(tl.maximum(tl.cdiv(end_key - first_key, SPLIT_KEYS), least_splits), splits)
     part = head * splits + split
     if split >= used:
@@ -163,7 +173,8 @@ def _attend(
         values = tl.load(at + PAGE * KV_HEADS * HEAD_DIM, wanted, other=0.0)
 
         scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * SCALE
-        visible = (key[None, :] <= position) & (key[None, :] > position - window)
+        last = position if CAUSAL else kv_len - 1
+        visible = (key[None, :] <= last) & (key[None, :] > position - window)
         scores = tl.where(visible, scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         weights, decay = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)

@@ -1,88 +1,181 @@
-"""The kernels that treat each token alone: the embedding, the norm and the gate."""
+"""The kernels that treat each token alone: the lookups, the norms and the activations."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from torch.nn import functional
 
-from onward_worker.kernels.operands import Weight
-from onward_worker.kernels.triton.compiler import kernel, program
+from onward_worker.kernels.operands import Activation, Weight
+from onward_worker.kernels.triton.compiler import inline, kernel, program
 
 _TILE = 1024
+_GELU, _GELU_TANH = tl.constexpr(Activation.GELU.value), tl.constexpr(Activation.GELU_TANH.value)
 
 
-def embed(table: Weight, token_ids: Tensor) -> Tensor:
-    rows, width = len(token_ids), table.matrix.shape[1]
-    out = table.matrix.new_empty(rows, width, dtype=torch.float32)
-    _embed[rows, triton.cdiv(width, _TILE)](table.matrix, token_ids, out, width, _TILE)
-    return out
+def embed(table: Weight, token_ids: Tensor, scale: float = 1.0) -> Tensor:
+    return _look_up(table.matrix, token_ids, float(scale))
 
 
-@kernel
-def _embed(
-    table: tl.tensor, token_ids: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, TILE: tl.constexpr
-) -> None:
-    row, column = program(0), tl.program_id(1) * TILE + tl.arange(0, TILE)
-    token = tl.load(token_ids + row).to(tl.int64)
-    values = tl.load(table + token * WIDTH + column, column < WIDTH)
-    tl.store(out + row * WIDTH + column, values.to(tl.float32), column < WIDTH)
-
-
-def add_rms_norm(
-    update: Tensor | None, residual: Tensor, weight: Tensor, eps: float, dtype: torch.dtype
+def gather_angles(
+    table: Tensor, positions: Tensor, offsets: Tensor, axes: Tensor | None = None
 ) -> Tensor:
-    rows, width = residual.shape
-    out = residual.new_empty(rows, width, dtype=dtype)
-    addend = None if update is None else update.contiguous()
-    tile = triton.next_power_of_2(width)
-    warps = 8 if tile > 2048 else 4
-    _add_rms_norm[(rows,)](addend, residual, weight, out, eps, width, tile, num_warps=warps)
+    return _look_up(table, positions, 1.0, None if axes is None else offsets, axes)
+
+
+def _look_up(
+    table: Tensor,
+    indices: Tensor,
+    scale: float,
+    offsets: Tensor | None = None,
+    axes: Tensor | None = None,
+) -> Tensor:
+    rows, width = len(indices), table.shape[1]
+    out = table.new_empty(rows, width, dtype=torch.float32)
+    tile = min(triton.next_power_of_2(width), _TILE)
+    _gather[rows, triton.cdiv(width, tile)](table, indices, offsets, axes, out, scale, width, tile)
     return out
 
 
 @kernel
-def _add_rms_norm(
-    update: tl.tensor,
-    residual: tl.tensor,
-    weight: tl.tensor,
+def _gather(
+    table: tl.tensor,
+    indices: tl.tensor,
+    offsets: tl.tensor,
+    axes: tl.tensor,
     out: tl.tensor,
-    eps: float,
+    scale: float,
     WIDTH: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    column = tl.arange(0, TILE)
-    live, at = column < WIDTH, program(0) * WIDTH + column
-    x = tl.load(residual + at, live, other=0.0)
-    gain = tl.load(weight + column, live)
-    if update is not None:
-        x += tl.load(update + at, live, other=0.0).to(tl.float32)
-        tl.debug_barrier()  # In a short row, several warps read the same element.
-        tl.store(residual + at, x, live)
-    tl.store(out + at, x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * gain, live)
+    row, column = program(0), tl.program_id(1) * TILE + tl.arange(0, TILE)
+    live, source = column < WIDTH, tl.load(indices + row).to(tl.int64)
+    if axes is not None:
+        source = source + tl.load(offsets + 3 * row + tl.load(axes + column, live, other=0))
+    values = tl.load(table + source * WIDTH + column, live)
+    tl.store(out + row * WIDTH + column, values.to(tl.float32) * scale, live)
 
 
-def swiglu(x: Tensor, y: Tensor | None = None) -> Tensor:
-    if y is None:
-        stride = x.shape[-1]
-        x, y = x.contiguous().chunk(2, dim=-1)
-    else:
-        stride, x, y = x.shape[-1], x.contiguous(), y.contiguous()
-    out, width = x.new_empty(x.shape), x.shape[-1]
-    _swiglu[x.shape[:-1].numel(), triton.cdiv(width, _TILE)](x, y, out, stride, width, _TILE)
+def add_rms_norm(
+    update: Tensor | None,
+    residual: Tensor,
+    weight: Tensor,
+    eps: float,
+    dtype: torch.dtype,
+    scale: float = 1.0,
+) -> Tensor:
+    return _normalise(update, residual, weight, None, eps, dtype, float(scale), replaces=False)
+
+
+def add_layer_norm(
+    update: Tensor | None,
+    residual: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    eps: float,
+    dtype: torch.dtype,
+    replaces: bool = False,
+) -> Tensor:
+    return _normalise(update, residual, weight, bias, eps, dtype, 1.0, replaces)
+
+
+def _normalise(
+    update: Tensor | None,
+    residual: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    eps: float,
+    dtype: torch.dtype,
+    scale: float,
+    replaces: bool,
+) -> Tensor:
+    rows, width = residual.shape
+    out = residual.new_empty(rows, width, dtype=dtype)
+    operands = (None if update is None else update.contiguous(), residual, weight, bias, out)
+    tile = triton.next_power_of_2(width)
+    warps = 8 if tile > 2048 else 4
+    _add_norm[(rows,)](*operands, scale, eps, replaces, width, tile, num_warps=warps)
     return out
 
 
 @kernel
-def _swiglu(
+def _add_norm(
+    update: tl.tensor,
+    residual: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    scale: float,
+    eps: float,
+    REPLACES: tl.constexpr,
+    WIDTH: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    """A layer norm if there is a bias, and otherwise an RMS norm."""
+    column = tl.arange(0, TILE)
+    live, at = column < WIDTH, program(0) * WIDTH + column
+    x = tl.load(residual + at, live, other=0.0).to(tl.float32)
+    gain = tl.load(weight + column, live)
+    if update is not None:
+        x += tl.load(update + at, live, other=0.0).to(tl.float32) * scale
+    y = x if bias is None else tl.where(live, x - tl.sum(x) / WIDTH, 0.0)
+    y = y * tl.rsqrt(tl.sum(y * y) / WIDTH + eps) * gain
+    if bias is not None:
+        y += tl.load(bias + column, live)
+    if REPLACES or update is not None:
+        tl.debug_barrier()  # In a short row, several warps read the same element.
+        tl.store(residual + at, y if REPLACES else x, live)
+    tl.store(out + at, y, live)
+
+
+def linear(x: Tensor, weight: Weight) -> Tensor:
+    return activate(functional.linear(x, weight.matrix, weight.bias), weight)
+
+
+def activate(product: Tensor, weight: Weight) -> Tensor:
+    if not weight.gated and not weight.activation:
+        return product
+    gate, *value = product.contiguous().chunk(1 + weight.gated, dim=-1)
+    return _apply(weight.activation, gate, value[0] if value else None, product.shape[-1])
+
+
+def swiglu(x: Tensor, y: Tensor | None = None) -> Tensor:
+    gate, value = x.contiguous().chunk(2, dim=-1) if y is None else (x.contiguous(), y.contiguous())
+    return _apply(Activation.SILU, gate, value, x.shape[-1])
+
+
+def _apply(function: Activation, x: Tensor, y: Tensor | None, stride: int) -> Tensor:
+    out, width = x.new_empty(x.shape), x.shape[-1]
+    grid = (x.shape[:-1].numel(), triton.cdiv(width, _TILE))
+    _activate[grid](x, y, out, (function or Activation.SILU).value, stride, width, _TILE)
+    return out
+
+
+@kernel
+def _activate(
     x: tl.tensor,
     y: tl.tensor,
     out: tl.tensor,
+    FUNCTION: tl.constexpr,
     STRIDE: tl.constexpr,
     WIDTH: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
     row, column = program(0), tl.program_id(1) * TILE + tl.arange(0, TILE)
     live = column < WIDTH
-    gate = tl.load(x + row * STRIDE + column, live).to(tl.float32)
-    value = tl.load(y + row * STRIDE + column, live).to(tl.float32)
-    tl.store(out + row * WIDTH + column, gate / (1 + tl.exp(-gate)) * value, live)
+    result = activation(tl.load(x + row * STRIDE + column, live).to(tl.float32), FUNCTION)
+    if y is not None:
+        result *= tl.load(y + row * STRIDE + column, live).to(tl.float32)
+    tl.store(out + row * WIDTH + column, result, live)
+
+
+@inline
+def activation(x: tl.tensor, FUNCTION: tl.constexpr) -> tl.tensor:
+    """A GELU, by its value in `Activation`, or else SiLU."""
+    if FUNCTION == _GELU:
+        result = x / 2 * (1 + tl.erf(x * 0.5**0.5))
+    else:
+        # (1 + tanh z) / 2 is the sigmoid of 2z.
+        z = 1.5957691216 * (x + 0.044715 * x * x * x) if FUNCTION == _GELU_TANH else x
+        result = x / (1 + tl.exp(-z))
+    return result
