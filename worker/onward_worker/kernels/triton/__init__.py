@@ -5,15 +5,25 @@ from onward_worker.kernels.triton.cache import copy_blocks, rotate_and_cache
 from onward_worker.kernels.triton.experts import *  # noqa: F403
 from onward_worker.kernels.triton.padding import rebuild_padding, remove_padding, store_tokens
 from onward_worker.kernels.triton.recurrent import *  # noqa: F403
-from onward_worker.kernels.triton.rows import add_rms_norm, embed, swiglu
+from onward_worker.kernels.triton.rows import (
+    add_layer_norm,
+    add_rms_norm,
+    embed,
+    gather_angles,
+    linear,
+    swiglu,
+)
 from onward_worker.kernels.triton.sampling import sample
 from onward_worker.kernels.triton.scoring import logprobs
 
 __all__ = [
+    "add_layer_norm",
     "add_rms_norm",
     "attention",
     "copy_blocks",
     "embed",
+    "gather_angles",
+    "linear",
     "logprobs",
     "rebuild_padding",
     "remove_padding",
