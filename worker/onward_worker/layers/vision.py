@@ -1,0 +1,94 @@
+"""What vision towers share: patches in, pre-norm blocks, and pages for one layer at a time."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from onward_protocol.errors import OnwardError
+from onward_protocol.forward import AttentionInput
+from onward_worker.kernels import layout, ops
+from onward_worker.kernels.operands import BLOCK_SIZE, AttentionMetadata, CacheShape
+from onward_worker.layers.attention import EncoderAttention
+from onward_worker.layers.checkpoint import Checkpoint
+from onward_worker.layers.dense import LayerNorm, RMSNorm, pack
+
+
+def in_groups(grid: Tensor, side: int) -> Tensor:
+    """From [rows, columns, ...] to [squares, side * side, ...], each in reading order."""
+    rows, columns, *rest = grid.shape
+    squares = grid.reshape(rows // side, side, columns // side, side, *rest).transpose(1, 2)
+    return squares.reshape(-1, side * side, *rest)
+
+
+class PatchEmbedding:
+    def __init__(
+        self, checkpoint: Checkpoint, kernel: Tensor, bias: Tensor | None, settings: dict[str, Any]
+    ) -> None:
+        """`kernel` is [width, 3, side, side], and `settings` are the image processor's."""
+        self._side = kernel.shape[-1]
+        self._weight = pack(checkpoint, kernel.permute(0, 2, 3, 1).flatten(1), bias, "embedding")
+        stored = self._weight.matrix.dtype
+        self._dtype = stored if stored.is_floating_point else torch.float32
+        factor = settings.get("rescale_factor", 1 / 255) if settings.get("do_rescale", True) else 1
+        given = settings["image_mean"], settings["image_std"]
+        try:
+            mean, std = (
+                torch.tensor(values, dtype=torch.float32, device=checkpoint.device).expand(3)
+                for values in (given if settings.get("do_normalize", True) else (0, 1))
+            )
+            self._scale, self._shift = factor / std, -mean / std
+        except (RuntimeError, TypeError, ValueError) as error:
+            raise OnwardError(f"cannot normalise images as the processor says: {error}") from error
+
+    def __call__(self, pixels: Tensor) -> Tensor:
+        """[rows, columns, width], in float32. Pixels that fill no whole patch are left out."""
+        rows, columns = (length // self._side for length in pixels.shape[:2])
+        patches = in_groups(pixels[: rows * self._side, : columns * self._side], self._side)
+        x = patches.float().mul_(self._scale).add_(self._shift).flatten(1).to(self._dtype)
+        return ops.linear(x, self._weight).float().view(rows, columns, -1)
+
+
+class Block(NamedTuple):
+    attention_norm: LayerNorm | RMSNorm
+    attention: EncoderAttention
+    mlp_norm: LayerNorm | RMSNorm
+    mlp: Callable[[Tensor], Tensor]
+
+
+class Encoder:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        blocks: list[Block],
+        norm: LayerNorm | RMSNorm,
+        heads: int,
+        head_dim: int,
+    ) -> None:
+        self._blocks, self._norm, self._device = blocks, norm, checkpoint.device
+        self._shape = CacheShape(1, heads, head_dim, checkpoint.dtype)
+        self._pages = ops.allocate_cache(self._shape, 1, self._device)[:, 0]
+
+    def divide(self, lengths: list[int]) -> AttentionMetadata:
+        """Runs of patches, each of which sees only itself. The pages grow to hold them."""
+        width = -(-max(lengths) // BLOCK_SIZE)
+        tables = np.arange(1, 1 + len(lengths) * width, dtype=np.int32).reshape(-1, width)
+        if len(self._pages) <= tables.size:
+            self._pages = ops.allocate_cache(self._shape, 1 + tables.size, self._device)[:, 0]
+        lens = np.array(lengths, np.int32)
+        host = AttentionInput(lens, np.zeros_like(lens), tables)
+        return layout.attention_metadata(host, self._device)
+
+    def __call__(
+        self, residual: Tensor, runs: Iterable[AttentionMetadata], angles: Tensor | None = None
+    ) -> Tensor:
+        """`runs` has an entry from `divide` for each block."""
+        update = None
+        for block, metadata in zip(self._blocks, runs, strict=True):
+            x = block.attention_norm(update, residual)
+            mixed = block.attention.out(block.attention(x, self._pages, metadata, angles))
+            update = block.mlp(block.mlp_norm(mixed, residual))
+        hidden: Tensor = self._norm(update, residual)
+        return hidden
