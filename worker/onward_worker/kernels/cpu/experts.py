@@ -1,3 +1,88 @@
-"""The kernels of the expert operations."""
+"""The products of a mixture of experts, and their sum. The inner kernel is the dense layers'."""
 
-__all__: list[str] = []
+from torch import Tensor
+
+from onward_worker.kernels.cpu.encoding import padded
+from onward_worker.kernels.cpu.launching import launch, output, task_rows
+from onward_worker.kernels.cpu.primitive import LANES, Pointer
+from onward_worker.kernels.cpu.products import EncodedRows, encode_row, multiply_rows
+from onward_worker.kernels.cpu.routing import CountedRoutes, route, sort_routes
+from onward_worker.kernels.cpu.tile_primitives import ROW_WORDS
+from onward_worker.kernels.cpu.vectors import copy, load, multiply_add, scratch, splat, store
+from onward_worker.kernels.cpu.weights import PackedWeight
+
+__all__ = ["combine_experts", "expert_linear", "route", "sort_routes"]
+
+_TOKENS = 4
+
+
+def expert_linear(x: Tensor, weight: PackedWeight, routes: CountedRoutes) -> Tensor:
+    choices = routes.places.shape[1]
+    rows = EncodedRows.allocate(x, weight, choices)
+    source = (x, weight.inputs, int(weight.max_input_norm), x.ndim == 2, routes.places, choices)
+    launch(_encode_choices, x, *source, weight.words, *rows, rows_per_task=_TOKENS)
+    out = output(x, choices, weight.outputs)
+    multiply_rows(rows, weight, out, routes.tiles, routes.tile_count)
+    return out
+
+
+def _encode_choices(
+    task: int,
+    tokens: int,
+    x: Pointer,
+    width: int,
+    max_norm: int,
+    by_token: int,
+    places: Pointer,
+    choices: int,
+    words: int,
+    encoded: Pointer,
+    block_stride: int,
+    scales: Pointer,
+    surplus: Pointer,
+) -> None:
+    """A token's row is encoded once, and copied to the places of its other choices."""
+    rotated, into = scratch(x, padded(width)), (encoded, block_stride, scales, surplus)
+    for token in task_rows(task, tokens, _TOKENS):
+        cell = token * choices
+        if not by_token:
+            for row in range(cell, cell + choices):
+                encode_row(x + row * width, width, max_norm, rotated, into, row)
+            continue
+        first = places[cell]
+        encode_row(x + token * width, width, max_norm, rotated, into, first)
+        for choice in range(1, choices):
+            place = places[cell + choice]
+            scales[place], surplus[place] = scales[first], surplus[first]
+            for done in range(0, words, ROW_WORDS):
+                block = encoded + done // ROW_WORDS * block_stride
+                size = 4 * min(ROW_WORDS, words - done)
+                copy(block + place * ROW_WORDS, block + first * ROW_WORDS, size)
+
+
+def combine_experts(rows: Tensor, places: Tensor, shares: Tensor, shared: Tensor | None) -> Tensor:
+    _, choices, width = rows.shape
+    out, addend = output(rows, width), (rows, False) if shared is None else (shared, True)
+    launch(_combine, out, rows, places, shares, choices, width, *addend, out, rows_per_task=_TOKENS)
+    return out
+
+
+def _combine(
+    task: int,
+    tokens: int,
+    rows: Pointer,
+    places: Pointer,
+    shares: Pointer,
+    choices: int,
+    width: int,
+    shared: Pointer,
+    has_shared: int,
+    out: Pointer,
+) -> None:
+    for token in task_rows(task, tokens, _TOKENS):
+        for i in range(0, width, LANES):
+            at, left = token * width + i, width - i
+            sums = load(shared + at, left) if has_shared else splat(0.0)
+            for cell in range(token * choices, (token + 1) * choices):
+                sums = multiply_add(load(rows + places[cell] * width + i, left), shares[cell], sums)
+            store(out + at, sums, left)

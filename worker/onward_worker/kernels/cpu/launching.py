@@ -95,8 +95,15 @@ def output(like: Tensor, *row_shape: int, dtype: torch.dtype = torch.float32) ->
     if _recording is None:
         return torch.empty(shape, dtype=dtype)
     tensor = memory.as_tensor(_recording.borrow(math.prod(shape) * dtype.itemsize), shape, dtype)
-    _recording.counters[tensor.data_ptr()] = _recording.counters[like.data_ptr()]
+    _recording.counters[tensor.data_ptr()] = live_rows(like)
     return tensor
+
+
+def live_rows(tensor: Tensor) -> Tensor:
+    """The int64 scalar that counts them."""
+    if _recording is None:
+        return torch.tensor(len(tensor))
+    return _recording.counters[tensor.data_ptr()]
 
 
 def launch(
@@ -110,14 +117,13 @@ def launch(
     """Run `splits` tasks for every `rows_per_task` live rows of `over`.
 
     Tensors arrive as pointers, and a float as a pointer to one float32. `streams` is memory that
-    the tasks read in order, which idle threads may fetch beforehand.
+    the tasks read in order, which idle threads may fetch beforehand. If `over` is an int64 scalar,
+    which an earlier launch may work out, that is the number of rows.
     """
     values = [np.array(a, np.float32) if isinstance(a, float) else a for a in arguments]
     kinds, words = zip(*map(_lower, values), strict=True)
     address = kernel_cache.load(kernel, (None, None, *kinds)).address
-    counter = (
-        torch.tensor(len(over)) if _recording is None else _recording.counters[over.data_ptr()]
-    )
+    counter = live_rows(over) if over.ndim else over
     stream = (0, 0) if streams is None else (streams.data_ptr(), streams.nbytes)
     row = [address, counter.data_ptr(), rows_per_task, splits, *stream, 0, *words]
     row += [0] * (threads.LAUNCH_WORDS - len(row))

@@ -1,13 +1,13 @@
 """Linear layers: encode the rows, then multiply them by each panel of weights."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from onward_worker.kernels.cpu.compiler import inline
-from onward_worker.kernels.cpu.encoding import copy_row, padded, rotate_row, round_row, words_for
+from onward_worker.kernels.cpu.encoding import copy_row, padded, rotate_row, round_row
 from onward_worker.kernels.cpu.functions import activate
 from onward_worker.kernels.cpu.launching import Constant, launch, output, task_rows
 from onward_worker.kernels.cpu.primitive import LANES, Pointer
@@ -34,27 +34,51 @@ from onward_worker.kernels.cpu.vectors import (
 )
 from onward_worker.kernels.cpu.weights import MAX_ACTIVATION, PackedWeight
 
-_BLOCK_ROWS = 132
+BLOCK_ROWS = 132
 """Rows that share one unpacking of the weights, and stay in the core's own cache."""
 _ENCODE_ROWS = 8
 _PREFETCH_BYTES = 6144
 
 
-def linear(x: Tensor, weight: PackedWeight) -> Tensor:
-    matrix, width = weight.matrix, x.shape[1]
-    words = words_for(width, exact=matrix.dtype == torch.float32)
-    # One more block than needed, for the extra row that `multiply_packed` may read.
-    encoded = output(x, (-(-words // ROW_WORDS) + 1) * ROW_WORDS, dtype=matrix.dtype)
-    scales, surplus = output(x), output(x, dtype=torch.int32)
-    rows = (encoded, len(x) * ROW_WORDS, scales, surplus)
-    launch(_encode, x, x, width, int(weight.max_input_norm), *rows, rows_per_task=_ENCODE_ROWS)
+class EncodedRows(NamedTuple):
+    words: Tensor
+    block_stride: int
+    scales: Tensor
+    surplus: Tensor
 
+    @classmethod
+    def allocate(cls, like: Tensor, weight: PackedWeight, copies: int = 1) -> "EncodedRows":
+        # One more block than needed, for the extra row that `multiply_packed` may read.
+        blocks, stride = -(-weight.words // ROW_WORDS) + 1, copies * ROW_WORDS
+        words = output(like, blocks * stride, dtype=weight.matrix.dtype)
+        scales, surplus = output(like, copies), output(like, copies, dtype=torch.int32)
+        return cls(words, len(like) * stride, scales, surplus)
+
+
+def linear(x: Tensor, weight: PackedWeight) -> Tensor:
+    rows, norm = EncodedRows.allocate(x, weight), int(weight.max_input_norm)
+    launch(_encode, x, x, x.shape[1], norm, *rows, rows_per_task=_ENCODE_ROWS)
     out = output(x, weight.outputs)
-    columns = (matrix, Constant(weight.bits), weight.scales, weight.surplus, weight.bias)
-    arguments = (*rows, *columns, weight.gated, weight.activation, words, out, weight.outputs)
-    strips = -(-weight.outputs // LANES)
-    launch(_multiply, x, *arguments, rows_per_task=_BLOCK_ROWS, splits=strips, streams=matrix)
+    multiply_rows(rows, weight, out)
     return out
+
+
+def multiply_rows(
+    rows: EncodedRows,
+    weight: PackedWeight,
+    out: Tensor,
+    tiles: Tensor | None = None,
+    tile_count: Tensor | None = None,
+) -> None:
+    """For a stack of matrices, each of the `tiles` names a matrix, a first row and a count."""
+    matrix, strips = weight.matrix, -(-weight.outputs // LANES)
+    columns = (matrix, Constant(weight.bits), weight.scales, weight.surplus, weight.bias)
+    job = (*rows, *columns, weight.gated, weight.activation, weight.words, out, weight.outputs)
+    if tile_count is None:
+        dense = (*job, rows.surplus, False)
+        launch(_multiply, out, *dense, rows_per_task=BLOCK_ROWS, splits=strips, streams=matrix)
+    else:
+        launch(_multiply, tile_count, *job, tiles, True, splits=strips)
 
 
 def _encode(
@@ -68,15 +92,29 @@ def _encode(
     scales: Pointer,
     surplus: Pointer,
 ) -> None:
-    rotated = scratch(x, padded(width))
+    rotated, into = scratch(x, padded(width)), (encoded, block_stride, scales, surplus)
     for row in task_rows(task, rows, _ENCODE_ROWS):
-        source, into = x + row * width, encoded + row * ROW_WORDS
-        if holds_floats(encoded):
-            copy_row(source, width, into, block_stride)
-            scales[row] = 1
-        else:
-            step = rotate_row(source, width, rotated, float(MAX_ACTIVATION), float(max_norm))
-            scales[row], surplus[row] = round_row(rotated, width, step, into, block_stride)
+        encode_row(x + row * width, width, max_norm, rotated, into, row)
+
+
+@inline
+def encode_row(
+    x: Pointer, width: int, max_norm: int, rotated: Pointer, into: Any, row: int
+) -> None:
+    encoded, block_stride, scales, surplus = into
+    words = encoded + row * ROW_WORDS
+    if holds_floats(encoded):
+        copy_row(x, width, words, block_stride)
+        scales[row] = 1
+    else:
+        step = rotate_row(x, width, rotated, float(MAX_ACTIVATION), float(max_norm))
+        scales[row], surplus[row] = round_row(rotated, width, step, words, block_stride)
+
+
+@inline
+def block_height(rows: int) -> int:
+    """Shares the rows evenly among as few blocks as can hold them."""
+    return -(-rows // (TILE_ROWS * -(-rows // BLOCK_ROWS))) * TILE_ROWS
 
 
 def _multiply(
@@ -96,24 +134,34 @@ def _multiply(
     words: int,
     out: Pointer,
     outputs: int,
+    tiles: Pointer,
+    stacked: int,
 ) -> None:
-    """One block of rows by 32 outputs. The rows are shared evenly among the blocks."""
-    block, strip = divmod(task, -(-outputs // LANES))
-    blocks, parts = -(-rows // _BLOCK_ROWS), 1 + gated
-    height = -(-rows // (TILE_ROWS * blocks)) * TILE_ROWS
-    first = block * height
-    count = min(height, rows - first)
+    """One block of rows by 32 outputs. With `stacked` matrices, `rows` counts the blocks."""
+    strips, parts = -(-outputs // LANES), 1 + gated
+    block, strip = divmod(task, strips)
+    panel_size, column = words // UNIT * bits * LANES, strip * LANES
+    if stacked:
+        tile = tiles + 3 * block
+        if strip == strips - 1 and block + 1 < rows:  # The stream is about to jump.
+            upcoming = recast(matrix + tile[3] * strips * parts * panel_size, np.uint8)
+            for line in range(0, _PREFETCH_BYTES, 64):
+                prefetch(upcoming + line)
+        strip, first, count = tile[0] * strips + strip, tile[1], tile[2]
+    else:
+        first = block * block_height(rows)
+        count = min(block_height(rows), rows - first)
     if count <= 0:
         return
     x = encoded + first * ROW_WORDS
-    sums, unpacked = scratch(matrix, _BLOCK_ROWS * LANES), scratch(matrix, ROW_WORDS * LANES)
+    sums, unpacked = scratch(matrix, BLOCK_ROWS * LANES), scratch(matrix, ROW_WORDS * LANES)
     for panel in range(strip * parts, (strip + 1) * parts):
-        column, cell = strip * LANES, panel * LANES
+        cell = panel * LANES
         for i in range(cell, cell + LANES, LANES // 2):
             prefetch(scales + i)
             prefetch(surplus + i)
             prefetch(bias + i)
-        stored = matrix + panel * words // UNIT * bits * LANES
+        stored = matrix + panel * panel_size
         crossed = _multiply_panel(sums, x, block_stride, count, stored, words, bits, unpacked)
 
         scale, extra, offset = load(scales + cell), load(surplus + cell), load(bias + cell)

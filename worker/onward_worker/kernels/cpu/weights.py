@@ -36,7 +36,10 @@ _MAX_WEIGHT_NORM = 46_000.0
 
 @dataclass(frozen=True)
 class PackedWeight(Weight):
-    """`matrix` is [panels, vectors, 32]. A gated layer's panels alternate, gate first."""
+    """`matrix` is [panels, vectors, 32]. A gated layer's panels alternate, gate first.
+
+    Of a stack of matrices, each has `outputs`, in panels of its own.
+    """
 
     inputs: int
     outputs: int
@@ -46,6 +49,10 @@ class PackedWeight(Weight):
     surplus: Tensor
     max_input_norm: float
     """By Cauchy-Schwarz, no sum can overflow with an encoded input row no longer than this."""
+
+    @property
+    def words(self) -> int:
+        return words_for(self.inputs, exact=self.matrix.dtype == torch.float32)
 
 
 def pack_weight(
@@ -58,8 +65,9 @@ def pack_weight(
 ) -> Weight:
     exact, parts = dtype == torch.float32 and bits is None, 2 if gated else 1
     bits = UNIT if exact else bits or DEFAULT_BITS
-    outputs, width = len(matrix) // parts, matrix.shape[1]
-    panels, words = -(-outputs // LANES) * parts, words_for(width, exact)
+    outputs, width = matrix.shape[-2] // parts, matrix.shape[-1]
+    panels = matrix.shape[:-2].numel() * -(-outputs // LANES) * parts
+    words = words_for(width, exact)
     shape = (panels, words // UNIT * bits, LANES)
     packed = memory.permanent(shape, torch.float32 if exact else torch.int32)
     # Small lasting tensors on the heap would keep the large passing ones from being reused.
@@ -95,9 +103,10 @@ def _pack(
     squares: Pointer,
 ) -> None:
     rows, rotated = scratch(packed, LANES * words), scratch(scales, 2 * words)
+    layer, strip = divmod(panel // parts, -(-outputs // LANES))
     for lane in range(LANES):
         # A last panel is filled up by repeating the last output.
-        output = panel % parts * outputs + min(panel // parts * LANES + lane, outputs - 1)
+        output = (layer * parts + panel % parts) * outputs + min(strip * LANES + lane, outputs - 1)
         source, into, cell = matrix + output * width, rows + lane * words, panel * LANES + lane
         if holds_floats(packed):
             copy_row(source, width, into, ROW_WORDS)

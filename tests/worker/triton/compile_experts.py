@@ -1,0 +1,18 @@
+"""The expert kernels' part of compile_kernels.py, at the sizes of GLM-4.5."""
+
+import torch
+
+from onward_worker.kernels import triton as kernels
+from onward_worker.kernels.expert_ops import Routing
+from onward_worker.kernels.triton.experts import multiply_experts
+
+ROUTING = Routing(8, scale=2.5, sigmoid=True, groups=8, kept_groups=4)
+
+
+def run_experts(x):
+    logits = x.new_empty(len(x), 160, dtype=torch.float32)
+    experts, shares = kernels.route(logits, logits.new_empty(160), ROUTING)
+    routes = kernels.sort_routes(experts, experts.new_empty(160))
+    inner = multiply_experts(x, x.new_empty(160, 1536, x.shape[1]), routes)
+    rows = multiply_experts(inner, x.new_empty(160, x.shape[1], 1536), routes)
+    kernels.combine_experts(rows, routes.places, shares, x)
