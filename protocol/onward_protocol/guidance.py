@@ -24,6 +24,8 @@ class Rules:
     """Allowed only after `min_tokens`, and where the grammar is complete."""
     grammar: U8 | None = None
     """In llguidance's format, as UTF-8."""
+    prompt_is_text: bool = True
+    """False if its tokens only hold the places of embeddings, and so count for no penalty."""
 
     @property
     def nbytes(self) -> int:

@@ -22,13 +22,14 @@ class Penalties:
         self._biases = dict(zip(rules.bias_tokens.tolist(), rules.biases.tolist(), strict=True))
         self._stop_tokens = frozenset(rules.stop_tokens.tolist() if rules.min_tokens else ())
         self._entries: dict[int, int] = {}
+        self._prompt_is_text = rules.prompt_is_text
         self._in_prompt: set[int] = set()
         self._counts, self._generated = Counter[int](), 0
         for token in (*self._biases, *self._stop_tokens):
             self._update(token)
 
     def read_prompt(self, tokens: list[int]) -> None:
-        if self._repetition != 1:
+        if self._repetition != 1 and self._prompt_is_text:
             for token in set(tokens) - self._in_prompt:
                 self._in_prompt.add(token)
                 self._update(token)
