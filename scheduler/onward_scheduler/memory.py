@@ -17,7 +17,7 @@ class Memory:
         self.slots = SlotTable(limits)
         self._block_size = limits.block_size
         self._caches_prefixes = limits.pooling is None
-        self._saved = SavedStates(limits) if limits.num_states else None
+        self._saved = SavedStates(limits) if limits.num_states and self._caches_prefixes else None
         self._prefilling: list[Sequence] = []
         self._upcoming: set[tuple[Block, bytes]] = set()
 

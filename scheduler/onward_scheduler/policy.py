@@ -195,8 +195,10 @@ class Scheduler:
         # A preempted sequence has lost its slot, so it must wait to hear its last token.
         if sequence.logits_only != batch.logits_only or sequence.delivered < sequence.next_row:
             return False
-        if self._limits.pooling and len(sequence.tokens) > batch.tokens_left:
-            return False
+        if (pooling := self._limits.pooling) and batch.sequences:
+            spent = self._limits.max_num_batched_tokens - batch.tokens_left
+            if spent + len(sequence.tokens) > pooling.step_tokens:
+                return False
         # Without a block to spare for each that generates, it would soon be preempted.
         if not self.memory.admit(sequence, batch, spare_blocks=len(self._sampling)):
             return False

@@ -14,7 +14,7 @@ from onward.offline.requests import Request, whole_request
 from onward.options import ModelOptions
 from onward_protocol.errors import OnwardError
 
-MAX_LINE_CHARACTERS = 8 << 20
+MAX_LINE_CHARACTERS = 32 << 20
 ID_PREFIX = "batch_req_onward_"
 _KINDS: dict[str, type[Request]] = {
     "/v1/chat/completions": ChatRequest,

@@ -95,14 +95,14 @@ class ChatTemplate:
 
     def _mark(self, value: Any) -> Any:
         if isinstance(value, str):
-            return self._mark_text(value)
+            return self.mark_text(value)
         if isinstance(value, dict):
             return {self._mark_key(key): self._mark(entry) for key, entry in value.items()}
         if isinstance(value, list):
             return [self._mark(entry) for entry in value]
         return value
 
-    def _mark_text(self, text: str) -> str:
+    def mark_text(self, text: str) -> str:
         cuts = [0]
         for start in range(0, len(text), _SEARCH_CHARACTERS):
             end = start + _SEARCH_CHARACTERS
