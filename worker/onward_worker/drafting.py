@@ -69,7 +69,7 @@ def load(
     """The named model, or else the checkpoint's prediction layer, or else a coarse copy."""
     bits = choose_bits(config, platform)
     if named:
-        return Draft(named.build(sizing, bits), named)
+        return Draft(named.build(sizing, bits, drafts=True), named)
     if predictor := model.load_predictor(target.checkpoint):
         model.shows_hidden = True
         return Draft(predictor, target)
@@ -77,5 +77,5 @@ def load(
     pays = platform.recorded and model.replayable and config.quantization != Quantization.INT4
     if pays and sizing.has_room_for(target.checkpoint.elements):
         coarse = formats.DRAFT._replace(embedding=bits.embedding)  # So that it is shared.
-        return Draft(target.build(sizing, coarse, "Making the draft copy"), None)
+        return Draft(target.build(sizing, coarse, "Making the draft copy", drafts=True), None)
     return None

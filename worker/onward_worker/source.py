@@ -7,6 +7,7 @@ from tqdm import tqdm
 
 from onward_protocol.control import LoadFormat, WorkerConfig, WorkerInfo
 from onward_protocol.errors import OnwardError
+from onward_protocol.image_settings import read_image_settings
 from onward_protocol.model_files import ModelFiles
 from onward_worker.kernels import ops, platforms
 from onward_worker.kernels.operands import CacheShape
@@ -38,7 +39,13 @@ class Source:
         return StoredCheckpoint(self.files, self._device, self._dtype)
 
     def build(
-        self, sizing: Sizing, bits: formats.WeightBits, task: str = "Loading weights"
+        self,
+        sizing: Sizing,
+        bits: formats.WeightBits,
+        task: str = "Loading weights",
+        *,
+        with_head: bool = True,
+        drafts: bool = False,
     ) -> Model:
         checkpoint = self.checkpoint
         element_bytes = bits.down / 8 if bits.down else self._dtype.itemsize
@@ -52,7 +59,10 @@ class Source:
 
             checkpoint.on_read, checkpoint.bits = on_read, bits
             model = self._family(self.config, checkpoint, sizing.context)
-            model.load_head(checkpoint)
+            if with_head:
+                model.load_head(checkpoint)
+            if self.config.takes_images and not drafts:
+                model.load_tower(checkpoint, read_image_settings(self.files))
             return model
 
     def allocate_cache(self, config: ModelConfig, blocks: int) -> torch.Tensor:

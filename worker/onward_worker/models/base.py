@@ -1,7 +1,7 @@
 """What a runner needs of a model."""
 
 from collections.abc import Callable
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
@@ -33,6 +33,10 @@ class Model(nn.Module):
 
     def load_head(self, checkpoint: Checkpoint) -> None:
         """Sets `head`. A model whose hidden states are pooled needs none."""
+        raise NotImplementedError
+
+    def load_tower(self, checkpoint: Checkpoint, settings: dict[str, Any]) -> None:
+        """What `embed_image` needs, with the image processor's settings. A drafter needs none."""
         raise NotImplementedError
 
     def load_predictor(self, checkpoint: Checkpoint) -> "Model | None":

@@ -1,6 +1,7 @@
 """Granite: Llama with four constant factors."""
 
 from pydantic import PositiveFloat
+from torch import Tensor
 
 from onward_worker.layers.attention import AttentionStyle
 from onward_worker.models.config import DecoderConfig, Scales
@@ -24,3 +25,7 @@ class GraniteConfig(DecoderConfig):
 class Granite(Decoder):
     architectures = ("Granite",)
     config_class = GraniteConfig
+
+    def embed_inputs(self, token_ids: Tensor, rows: Tensor) -> Tensor:
+        """As in transformers, the factor applies to ready embeddings too."""
+        return rows * self.config.scales.embedding
