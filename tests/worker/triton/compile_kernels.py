@@ -20,6 +20,7 @@ from onward_worker.kernels import triton as kernels
 from onward_worker.kernels.operands import BLOCK_SIZE, Activation, HeadNorms, Weight
 from onward_worker.kernels.triton import deterministic
 from tests.worker.batches import block_tables, metadata_of, packing_of, sampling_rows
+from tests.worker.triton.compile_experts import run_experts
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
@@ -75,6 +76,7 @@ def run_step(model, query_lens, cached, window=None):
     for hidden in (update, residual):
         kernels.rebuild_padding(hidden, packing)
     kernels.swiglu(empty(len(update), 2 * 14336, dtype=dtype))
+    run_experts(update)
     logits, rows = empty(len(query_lens), vocab, dtype=dtype), sampling_rows(len(query_lens))
     kernels.logprobs(logits, kernels.sample(logits, rows), rows.num_logprobs)
 
