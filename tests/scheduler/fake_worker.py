@@ -6,7 +6,7 @@ import numpy as np
 
 from onward_protocol.control import WorkerInfo
 from onward_protocol.forward import DEFERRED, NOT_FINITE, PENDING, SAMPLE, ForwardOutput, Logprobs
-from onward_protocol.requests import Finish, Progress, SamplingParams, Submit
+from onward_protocol.requests import Finish, Progress, RequestFailure, SamplingParams, Submit
 from onward_protocol.validation import validate
 
 VOCAB_SIZE = 6
@@ -75,7 +75,7 @@ class Inbox:
         for report in reports:
             if isinstance(report, Progress):
                 self._take_progress(report)
-            else:
+            elif isinstance(report, RequestFailure):
                 assert report.request_id not in self.endings
                 self.endings[report.request_id] = report.reason
 
