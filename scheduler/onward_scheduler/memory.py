@@ -34,6 +34,9 @@ class Memory:
         matched = len(shared)
         if self._saved:
             shared, source = self._saved.usable(shared), None
+            stateless = range(len(shared) * size, matched * size)
+            if self._saved.is_coming(sequence, stateless, self._prefilling):
+                return False
         fresh = -(-min(len(sequence.tokens), sequence.end) // size) - len(shared)
         left = pool.available - fresh - sum(not block.users for block in shared) - spare_blocks
         if left < 0:

@@ -24,6 +24,15 @@ class SavedStates:
         ends = (index + 1 for index, block in enumerate(matched) if block.saved_state)
         return matched[: max(ends, default=0)]
 
+    def is_coming(self, sequence: Sequence, span: range, prefilling: list[Sequence]) -> bool:
+        """Whether one of these is on its way to saving the state that ends a block of `span`."""
+        return any(
+            other.root is sequence.root and other.contents(0, point) == sequence.contents(0, point)
+            for other in prefilling
+            for point in other.save_points
+            if point - 1 in span
+        )
+
     def resume(self, sequence: Sequence, matched: int, batch: Batch) -> None:
         """The sequence has just been admitted, and `matched` of its blocks were in the cache."""
         size = self._block_size
@@ -40,8 +49,15 @@ class SavedStates:
             return
         block = sequence.blocks[sequence.save_points.pop(0) // self._block_size - 1]
         if not block.saved_state and len(batch.saves) < len(self._owners):
-            state, former = self._owners.popitem(last=False)
-            if former is not None and former.saved_state == state:
+            state = self._least_useful()
+            if (former := self._owners.pop(state)) and former.saved_state == state:
                 former.saved_state = 0
             self._owners[state], block.saved_state = block, state
             batch.saves.append((sequence.state_id, state))
+
+    def _least_useful(self) -> int:
+        """First one whose block has left the cache: its memory is resident, and holds nothing."""
+        lost = (
+            state for state, block in self._owners.items() if block and block.saved_state != state
+        )
+        return next(lost, next(iter(self._owners)))
