@@ -1,0 +1,56 @@
+"""The mixers of hybrid models: linear attention, and full attention behind a gate."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from onward_worker.kernels import recurrent_ops
+from onward_worker.kernels.recurrent_ops import DeltaRule, DeltaShape
+from onward_worker.layers.attention import Attention, Mixer
+from onward_worker.layers.checkpoint import Checkpoint
+from onward_worker.layers.context import Context
+from onward_worker.layers.dense import Linear, Product, pack, read_vector
+
+
+class GatedDeltaNet(Mixer):
+    is_recurrent = True
+
+    def __init__(
+        self, checkpoint: Checkpoint, name: str, width: int, shape: DeltaShape, eps: float
+    ) -> None:
+        super().__init__()
+        heads = shape.value_heads
+        parts = {"qkv": shape.convolved, "b": heads, "a": heads, "z": shape.values}
+        sizes = {f"{name}.in_proj_{part}": size for part, size in parts.items()}
+        self._inputs = Linear(checkpoint, width, sizes, "attention")
+        self.out = Linear(checkpoint, shape.values, {f"{name}.out_proj": width}, "attention")
+        taps = checkpoint.read(f"{name}.conv1d.weight", shape.convolved, 1, shape.taps)
+        self._rule = DeltaRule(
+            shape,
+            convolution=torch.stack(taps[:, 0].float().unbind(1)),
+            decay_rates=read_vector(checkpoint, f"{name}.A_log", heads).exp(),
+            step_bias=read_vector(checkpoint, f"{name}.dt_bias", heads),
+            gain=read_vector(checkpoint, f"{name}.norm.weight", shape.value_dim),
+            eps=eps,
+        )
+
+    def forward(self, x: Tensor, cache: Tensor, context: Context) -> Tensor:
+        rows = (context.state_rows, context.attention)
+        return recurrent_ops.delta_rule(self._inputs(x), cache, self._rule, *rows)
+
+
+class GatedAttention(Attention):
+    def load_qkv(self, checkpoint: Checkpoint, name: str) -> Callable[[Tensor], Tensor]:
+        """In `q_proj`, each head's query is followed by the gate of its output."""
+        width, heads, kv_heads, head_dim = self.style[:4]
+        paired = checkpoint.read(f"{name}.q_proj.weight", 2 * heads * head_dim, width)
+        query, gate = paired.view(heads, 2, head_dim, width).transpose(0, 1).flatten(1, 2)
+        rest = [
+            checkpoint.read(f"{name}.{p}_proj.weight", kv_heads * head_dim, width) for p in "kv"
+        ]
+        self._gate = Product(pack(checkpoint, gate.clone(), None, "attention"))
+        return Product(pack(checkpoint, torch.cat([query, *rest]), None, "attention"))
+
+    def forward(self, x: Tensor, cache: Tensor, context: Context) -> Tensor:
+        return recurrent_ops.sigmoid_gate(super().forward(x, cache, context), self._gate(x))
