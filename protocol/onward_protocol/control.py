@@ -24,6 +24,13 @@ class LoadFormat(StrEnum):
     """Random weights, of the shapes that config.json gives."""
 
 
+class RunnerKind(StrEnum):
+    AUTO = "auto"
+    GENERATE = "generate"
+    POOLING = "pooling"
+    """Answers each text with a vector."""
+
+
 @dataclass(frozen=True, slots=True)
 class WorkerConfig:
     """None leaves the choice to the worker, which knows the model and the device."""
@@ -31,6 +38,7 @@ class WorkerConfig:
     model: str
     address: str
     revision: str | None = None
+    runner: RunnerKind = RunnerKind.AUTO
     device: str = "auto"
     dtype: str = "auto"
     max_model_len: int | None = None

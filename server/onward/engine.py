@@ -9,7 +9,7 @@ import uuid
 from typing import NoReturn
 
 from onward.dispatcher import Dispatcher
-from onward.errors import OverloadedError, UnavailableError
+from onward.errors import OverloadedError, RequestError, UnavailableError
 from onward.metrics import Metrics
 from onward.replica import Replica, ReplicaLost
 from onward.session import Session
@@ -21,6 +21,14 @@ from onward_protocol.requests import ExpertLoad, FromScheduler, SchedulerStats, 
 
 _ROOM_FOR_LIGHT_TENANTS = 8192
 """Well above what a few requests, with all their choices, can overfill the queue by."""
+_GIVES_NO_VECTORS = (
+    "this model is serving text generation; for embeddings or reranking, serve a model made for "
+    "them, or this one with --runner pooling"
+)
+_GIVES_NO_TOKENS = (
+    "this model gives vectors or scores, and no text or logits: use /v1/embeddings or /v1/rerank "
+    "(in Python, embed or score), or serve a language model with --runner generate"
+)
 
 _log = logging.getLogger("onward")
 
@@ -65,10 +73,15 @@ class Engine:
         if reason := self._refusal or self._trouble:
             raise UnavailableError(reason)
 
-    def check_room(self, tenant: str) -> None:
-        """Raises unless a session could open now. During a recovery it can, and waits."""
+    def check_room(self, tenant: str, *, pools: bool = False) -> None:
+        """Raises unless a session could open now. During a recovery it can, and waits.
+
+        One that `pools` asks for vectors, and any other for tokens or logits.
+        """
         if self._refusal:
             raise UnavailableError(self._refusal)
+        if pools != (self.limits().pooling is not None):
+            raise RequestError(_GIVES_NO_VECTORS if pools else _GIVES_NO_TOKENS)
         loads, total = self._dispatcher.tenant_loads, len(self._dispatcher.sessions)
         room = self.limits().max_num_seqs + self._max_queued
         # Whoever filled the queue must not lock out a tenant that has less than its share.
@@ -78,9 +91,9 @@ class Engine:
             wait = min(math.ceil((time.monotonic() - oldest.created) / 10), 30)
             raise OverloadedError(f"the queue is full, with {total} sequences open", wait)
 
-    def session(self, caller: Caller) -> Session:
+    def session(self, caller: Caller, *, pools: bool = False) -> Session:
         """Once open, a session is never refused for lack of room."""
-        self.check_room(caller.tenant)
+        self.check_room(caller.tenant, pools=pools)
         scope = json.dumps([caller.tenant, caller.cache_salt])
         return Session(
             self._dispatcher, caller, scope if self._prefix_caching else uuid.uuid4().hex

@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 from onward.replica import ReplicaConfig
 from onward.text.answer.formats import TOOL_FORMATS
-from onward_protocol.control import LoadFormat, Quantization, Transport, WorkerConfig
+from onward_protocol.control import LoadFormat, Quantization, RunnerKind, Transport, WorkerConfig
 from onward_protocol.errors import OnwardError
 from onward_protocol.forward import MAX_DRAFTS
 
@@ -32,6 +32,9 @@ class WorkerOptions:
 
     model: Annotated[str, Argument(help="A Hugging Face Hub name, or a folder.")]
     revision: Annotated[str | None, Option(help="A branch, tag or commit on the hub.")] = None
+    runner: Annotated[RunnerKind, Option(help="pooling serves embeddings instead of text.")] = (
+        _DEFAULT.runner
+    )
     device: Device = _DEFAULT.device
     dtype: Dtype = _DEFAULT.dtype
     quantization: Annotated[

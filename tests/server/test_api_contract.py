@@ -97,6 +97,14 @@ def test_others_are_served_while_a_huge_text_is_tokenized(small):
     assert served > 5
 
 
+def test_a_generating_model_says_how_to_get_embeddings(small):
+    bodies = {"/v1/embeddings": {"input": "Hi"}, "/v1/rerank": {"query": "", "documents": ["Hi"]}}
+    for path, body in bodies.items():
+        response = small.http.post(path, json=body)
+        assert response.status_code == 400
+        assert "--runner pooling" in response.json()["error"]["message"]
+
+
 def test_the_schema_admits_what_the_server_does(small):
     document = small.http.get("/openapi.json").json()
     schema = document | {"$ref": "#/components/schemas/ChatRequest"}

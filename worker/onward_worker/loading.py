@@ -3,12 +3,16 @@
 import sys
 import time
 
-from onward_protocol.control import WorkerConfig, WorkerInfo
+from onward_protocol.control import RunnerKind, WorkerConfig, WorkerInfo
 from onward_protocol.errors import OnwardError
 from onward_worker import drafting
 from onward_worker.guidance.grammar import Vocabulary
 from onward_worker.guidance.runner import GuidedRunner
 from onward_worker.kernels import dispatch, platforms
+from onward_worker.models.encoder import EncoderConfig
+from onward_worker.pooling.loading import load_pooling
+from onward_worker.pooling.recipe import MODULES
+from onward_worker.pooling.runner import PoolingRunner
 from onward_worker.runner.text import TextRunner
 from onward_worker.sizing import OUT_OF_MEMORY, Sizing, is_out_of_memory
 from onward_worker.source import Source, choose_bits
@@ -16,7 +20,7 @@ from onward_worker.speculation.speculator import Speculator
 
 _GENERATORS = ("ForCausalLM", "ForConditionalGeneration", "LMHeadModel")
 
-Runner = TextRunner | Speculator
+Runner = TextRunner | Speculator | PoolingRunner
 
 
 def load_runner(config: WorkerConfig) -> Runner:
@@ -33,19 +37,33 @@ def load_runner(config: WorkerConfig) -> Runner:
         from onward_worker.kernels.cpu import kernel_cache  # Only this platform needs Numba.
 
         kernel_cache.dismiss_compiler()
-    capacity = (runner.limits.num_blocks - 1) * runner.limits.block_size
     print(
         f"onward: loaded {config.model} on {platform.name} in {time.monotonic() - started:.1f} s; "
-        f"the KV cache holds {capacity:,} tokens",
+        + _describe(runner.limits),
         file=sys.stderr,
     )
     return runner
 
 
+def _describe(limits: WorkerInfo) -> str:
+    if limits.pooling is None:
+        return f"the KV cache holds {(limits.num_blocks - 1) * limits.block_size:,} tokens"
+    work = "scores pairs" if limits.pooling.scores_pairs else "embeds texts"
+    return f"it {work} of up to {limits.max_model_len:,} tokens"
+
+
 def _load(config: WorkerConfig, platform: platforms.Platform) -> Runner:
     target = Source(config, platform)
-    if not target.config.architecture.endswith(_GENERATORS):
-        raise OnwardError(f"{target.config.architecture} is not supported: it generates no text")
+    architecture, is_encoder = target.config.architecture, isinstance(target.config, EncoderConfig)
+    generates = architecture.endswith(_GENERATORS) and not is_encoder
+    if config.runner == RunnerKind.AUTO:
+        pools = not generates or target.files.find(MODULES) is not None
+    else:
+        pools = config.runner == RunnerKind.POOLING
+    if pools:
+        return load_pooling(config, platform, target)
+    if not generates:
+        raise OnwardError(f"{architecture} generates no text: leave out --runner generate")
     sizing = Sizing(config, target.config, platform)
     vocabulary = Vocabulary(target.files, target.config.vocab_size, target.config.end_tokens)
     speculates = config.draft_length != 0 and not config.standalone

@@ -10,6 +10,7 @@ import torch
 
 from onward_protocol.control import WorkerConfig, WorkerInfo
 from onward_protocol.errors import OnwardError
+from onward_protocol.pooling import Pooling
 from onward_worker import host
 from onward_worker.kernels.operands import BLOCK_SIZE
 from onward_worker.kernels.platforms import Platform
@@ -56,6 +57,8 @@ class Sizing:
         token_bytes = model.kv_layers * model.kv_heads * model.head_size * _LEAST_PAIR_BYTES
         affordable = max(self._free_at_start // max(token_bytes, 1), _LEAST_CONTEXT)
         self.context = config.max_model_len or min(model.max_position_embeddings, affordable)
+        usual = _ACCELERATOR_TOKENS if platform.is_accelerator else _CPU_TOKENS
+        self.step_tokens = config.max_num_batched_tokens or usual
 
     def check_weights(self, size: float) -> None:
         if size > self._free_at_start:
@@ -89,6 +92,26 @@ class Sizing:
             context = usable * BLOCK_SIZE
             print(f"onward: memory limits the context to {context} tokens", file=sys.stderr)
         return self._limits(context, usable)
+
+    def pooling_limits(self, block_bytes: int, pooling: Pooling) -> WorkerInfo:
+        """Nothing is kept between steps, so the cache need only hold the two that are in flight."""
+        if state_bytes := 4 * math.prod(self._model.state_shape):
+            self._make_room_for_states(self._free() // 4 // state_bytes)
+        limits = self._limits(self.context, usable=0)
+        tokens = max(self.step_tokens, self.context)
+        usable = 2 * (_blocks(tokens) + limits.max_num_seqs)
+        if usable * block_bytes > self._free():
+            raise OnwardError(OUT_OF_MEMORY)
+        return replace(
+            limits,
+            num_blocks=usable + 1,
+            resident_blocks=usable,
+            max_num_batched_tokens=tokens,
+            max_logit_rows=limits.max_num_seqs,
+            takes_images=False,
+            has_experts=False,
+            pooling=pooling,
+        )
 
     def _make_room_for_states(self, affordable: int) -> None:
         saved = max(min(affordable // 4, _MOST_SAVED_STATES), 1)
@@ -130,11 +153,9 @@ class Sizing:
 
     def _limits(self, context: int, usable: int) -> WorkerInfo:
         config, accelerator = self._config, self._platform.is_accelerator
-        if config.standalone:
-            default = min(context, _ACCELERATOR_LOGIT_ROWS) if accelerator else context
-        else:
-            default = _ACCELERATOR_TOKENS if accelerator else _CPU_TOKENS
-        tokens = config.max_num_batched_tokens or default
+        tokens = self.step_tokens
+        if config.standalone and not config.max_num_batched_tokens:
+            tokens = min(context, _ACCELERATOR_LOGIT_ROWS) if accelerator else context
         # Only on a CPU does a block cost nothing until it is used.
         committed = accelerator or config.kv_cache_memory_bytes
         return WorkerInfo(

@@ -8,6 +8,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from onward.api.completions import complete_chat, complete_text
+from onward.api.embeddings import embed, rerank
 from onward.api.logits import compute_logits
 from onward.api.openapi import describe_api
 from onward.api.probes import PROBES
@@ -28,6 +29,9 @@ def create_app(model: ServedModel) -> FastAPI:
     app.add_route("/v1/completions", complete_text, ["POST"])
     app.add_route("/v1/chat/completions", complete_chat, ["POST"])
     app.add_route("/v1/logits", compute_logits, ["POST"])
+    app.add_route("/v1/embeddings", embed, ["POST"])
+    app.add_route("/v1/rerank", rerank, ["POST"])
+    app.add_route("/v2/rerank", rerank, ["POST"])  # Where Cohere's newer client looks.
     app.add_route("/tokenize", tokenize, ["POST"])
     app.add_route("/detokenize", detokenize, ["POST"])
     app.add_route("/v1/models", _list_models)

@@ -6,6 +6,7 @@ from importlib.metadata import version
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
+from onward.bodies.embeddings import EmbeddingRequest
 from onward.bodies.logits import LogitsRequest
 from onward.bodies.requests import (
     ChatRequest,
@@ -14,15 +15,20 @@ from onward.bodies.requests import (
     TokenizeChatRequest,
     TokenizeTextRequest,
 )
+from onward.bodies.rerank import RerankRequest
 from onward.bodies.schema import Json
 
 _REFERENCE = "#/components/schemas/{model}"
 _JSON, _EVENTS, _BINARY = "application/json", "text/event-stream", "application/octet-stream"
 _COMPLETION = ["id", "object", "created", "model", "choices", "usage"]
+_RANKING = ["id", "model", "results", "usage"]
 _BODIES: dict[str, list[type[BaseModel]]] = {
     "/v1/chat/completions": [ChatRequest],
     "/v1/completions": [CompletionRequest],
     "/v1/logits": [LogitsRequest],
+    "/v1/embeddings": [EmbeddingRequest],
+    "/v1/rerank": [RerankRequest],
+    "/v2/rerank": [RerankRequest],
     "/tokenize": [TokenizeTextRequest, TokenizeChatRequest],
     "/detokenize": [DetokenizeRequest],
 }
@@ -42,6 +48,9 @@ def describe_api(model_name: str) -> Json:
         "/v1/chat/completions": _operation("The next assistant message", _COMPLETION, _EVENTS),
         "/v1/completions": _operation("A continuation of each prompt", _COMPLETION, _EVENTS),
         "/v1/logits": _operation("Logits at a range of positions", ["token_ids", "start"], _BINARY),
+        "/v1/embeddings": _operation("A vector for each input", ["data", "model", "usage"]),
+        "/v1/rerank": _operation("Documents by relevance to a query", _RANKING),
+        "/v2/rerank": _operation("The same as /v1/rerank", _RANKING),
         "/tokenize": _operation("The tokens of a text or a chat", ["count", "tokens"]),
         "/detokenize": _operation("The text of tokens", ["prompt"]),
         "/v1/models": _operation("The served model", ["object", "data"]),

@@ -9,7 +9,9 @@ from pathlib import Path
 from tqdm import tqdm
 
 from onward.bench.stream import printable
+from onward.bodies.embeddings import EmbeddingRequest, embedding_reply
 from onward.bodies.failure import Failure
+from onward.bodies.rerank import RerankRequest, rerank_reply
 from onward.errors import UnavailableError
 from onward.offline.batch_input import Line, read_lines
 from onward.offline.batch_output import Results, open_results
@@ -17,6 +19,7 @@ from onward.offline.batch_queue import BatchQueue
 from onward.offline.requests import reply_to
 from onward.offline.running import for_each, loaded_model
 from onward.options import ModelOptions
+from onward.served_model import ServedModel
 from onward_protocol.errors import OnwardError
 
 _FAILURES_SHOWN = 20
@@ -66,8 +69,7 @@ class _Run:
     async def _answer_all(self, options: ModelOptions) -> None:
         async def answer(line: Line) -> None:
             try:
-                reply = await reply_to(model, line.request())
-                self._results.add(line, await reply.whole())
+                self._results.add(line, await _answer(model, line))
             except UnavailableError:
                 raise  # No later line could succeed.
             except OnwardError as error:
@@ -87,6 +89,16 @@ class _Run:
             _say(_describe(line, failure))
         elif self._failed == _FAILURES_SHOWN + 1:
             _say("further failures are only in the output")
+
+
+async def _answer(model: ServedModel, line: Line) -> bytes:
+    match request := line.request():
+        case EmbeddingRequest():
+            return await (await embedding_reply(model, request)).whole()
+        case RerankRequest():
+            return await (await rerank_reply(model, request)).whole()
+        case _:
+            return await (await reply_to(model, request)).whole()
 
 
 def _describe(line: Line, failure: Failure) -> str:

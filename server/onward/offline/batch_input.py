@@ -7,7 +7,9 @@ from typing import NamedTuple, TextIO
 
 from pydantic_core import to_json
 
+from onward.bodies.embeddings import EmbeddingRequest
 from onward.bodies.requests import ChatRequest, CompletionRequest
+from onward.bodies.rerank import RerankRequest
 from onward.bodies.schema import Json, Schema, parse_json, validate
 from onward.errors import RequestError, UnknownModelError
 from onward.offline.requests import Request, whole_request
@@ -19,6 +21,10 @@ ID_PREFIX = "batch_req_onward_"
 _KINDS: dict[str, type[Request]] = {
     "/v1/chat/completions": ChatRequest,
     "/v1/completions": CompletionRequest,
+}
+_POOLING_KINDS: dict[str, type[EmbeddingRequest | RerankRequest]] = {
+    "/v1/embeddings": EmbeddingRequest,
+    "/v1/rerank": RerankRequest,
 }
 
 
@@ -36,14 +42,16 @@ class Line(NamedTuple):
     custom_id: str | None
     content: bytes
 
-    def request(self) -> Request:
+    def request(self) -> Request | EmbeddingRequest | RerankRequest:
         """Raises RequestError."""
         envelope = validate(_Envelope, parse_json(self.content, "the line"))
         if envelope.method.upper() != "POST":
             raise RequestError("method must be POST", "method")
-        if not (kind := _KINDS.get(envelope.url.strip().lower())):
-            raise RequestError(f"url must be {' or '.join(_KINDS)}", "url")
-        return whole_request(kind, envelope.body)
+        if (url := envelope.url.strip().lower()) in _POOLING_KINDS:
+            return validate(_POOLING_KINDS[url], envelope.body)
+        if url not in _KINDS:
+            raise RequestError(f"url must be {' or '.join([*_KINDS, *_POOLING_KINDS])}", "url")
+        return whole_request(_KINDS[url], envelope.body)
 
 
 def read_lines(path: Path, options: ModelOptions) -> Iterator[tuple[Line, RequestError | None]]:

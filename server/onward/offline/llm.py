@@ -16,10 +16,13 @@ from collections.abc import (
 from contextlib import ExitStack, contextmanager
 from typing import Any, Self, TypeVar
 
+import numpy as np
 from pydantic import TypeAdapter, ValidationError
 from tqdm import tqdm
 
+from onward.bodies.embeddings import EmbeddingReply
 from onward.bodies.reply import Reply
+from onward.bodies.rerank import RerankReply
 from onward.bodies.schema import Json
 from onward.errors import RequestError
 from onward.offline.background import Background
@@ -31,6 +34,7 @@ from onward.offline.outputs import (
     whole_logits,
     whole_output,
 )
+from onward.offline.pooling import prepare_embedding, prepare_scores
 from onward.offline.requests import (
     Params,
     as_json,
@@ -42,6 +46,7 @@ from onward.offline.requests import (
 from onward.offline.running import for_each
 from onward.options import ModelOptions
 from onward.served_model import ServedModel
+from onward_protocol.arrays import F32, F32Matrix
 from onward_protocol.errors import OnwardError
 
 Prompt = str | Sequence[int] | Mapping[str, Any]
@@ -98,6 +103,27 @@ class LLM:
         """The logits at each prompt's last position, or at those that `fields` choose."""
         each = _one_or_many(as_json(prompts, "prompts"), part=int)
         return self._run(prepare_logits, whole_logits, each, params, fields, use_tqdm)
+
+    def embed(
+        self,
+        prompts: str | Sequence[int] | Iterable[str | Sequence[int]],
+        params: Params = None,
+        *,
+        use_tqdm: bool = False,
+        **fields: Any,
+    ) -> F32Matrix:
+        """A row for each text or list of token ids."""
+        each = _one_or_many(as_json(prompts, "prompts"), part=int)
+        rows = self._run(
+            prepare_embedding, EmbeddingReply.embeddings, each, params, fields, use_tqdm
+        )
+        return np.concatenate(rows) if rows else np.empty((0, 0), np.float32)
+
+    def score(self, query: str, documents: str | Iterable[str], **fields: Any) -> F32:
+        """Each document's relevance to the query, in the order given."""
+        each = _one_or_many(as_json(documents, "documents"), part=int)
+        texts = {"query": as_json(query, "query"), "documents": each}
+        return self._run(prepare_scores, RerankReply.scores, [texts], None, fields, False)[0]
 
     def stream(self, prompt: Prompt, sampling_params: Params = None, **fields: Any) -> Stream:
         """`generate` for one prompt, in parts. Closing or dropping the stream cancels it."""

@@ -3,7 +3,7 @@
 import codecs
 import json
 import re
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -13,6 +13,7 @@ from transformers import PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from onward.text.chat_template import ChatTemplate
+from onward.text.frame import Frame
 from onward.text.generation_config import read_defaults, read_stop_token_ids
 from onward_protocol.errors import OnwardError
 from onward_protocol.model_files import ModelFiles, read_json
@@ -20,6 +21,8 @@ from onward_protocol.model_files import ModelFiles, read_json
 _CHARACTER_OF_BYTE = bytes_to_unicode()  # type: ignore[no-untyped-call]
 _BYTE_OF_CHARACTER = {character: byte for byte, character in _CHARACTER_OF_BYTE.items()}
 _BYTE_TOKEN = re.compile("<0x([0-9A-Fa-f]{2})>")
+_CHARACTERS_PER_TOKEN = 8
+"""More than ordinary text has."""
 _FILES = (
     "added_tokens.json",
     "chat_template.jinja",
@@ -46,10 +49,34 @@ class Tokenizer:
         self.chat_template = ChatTemplate(pretrained, chat_template)
         self.token_bytes = cache(self._token_bytes)
 
+    @cached_property
+    def single_frame(self) -> Frame:
+        return Frame.of(self._backend.encode("a"))
+
+    @cached_property
+    def pair_frame(self) -> Frame:
+        return Frame.of(self._backend.encode("a", "a"))
+
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         [encoding] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         token_ids: list[int] = encoding.ids
         return token_ids
+
+    def encode_each(self, texts: list[str]) -> list[list[int]]:
+        """Side by side, and without special tokens."""
+        encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
+        return [encoding.ids for encoding in encodings]
+
+    def opening(self, text: str, tokens: int) -> str:
+        """The text, or else a start of it that has well over this many tokens.
+
+        Tokenizing takes up to 200 bytes a character, so a long text must earn each doubling.
+        """
+        size = _CHARACTERS_PER_TOKEN * tokens
+        # A cut can add tokens, but it cannot double them.
+        while size < len(text) and len(self.encode(text[:size])) <= 2 * tokens:
+            size *= 2
+        return text[:size]
 
     def decode(self, token_ids: list[int]) -> str:
         """A whole text, control tokens included."""

@@ -1,0 +1,90 @@
+"""A request for embeddings, in OpenAI's shape, and its reply."""
+
+import base64
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
+
+from pydantic import Field, field_validator
+from pydantic_core import to_json
+
+from onward.bodies.requests import QueuedRequest
+from onward.bodies.schema import Items, Json
+from onward.errors import RequestError
+from onward.offload import offload
+from onward.pooling.inputs import WHOLE_CONTEXT, Inputs
+from onward.pooling.vectors import Vectors, normalize
+from onward.served_model import ServedModel
+from onward_protocol.arrays import F32, F32Matrix
+
+MAX_INPUTS = 2048
+
+
+class PoolingRequest(QueuedRequest):
+    truncate_prompt_tokens: int | None = Field(None, ge=WHOLE_CONTEXT)
+
+
+class EmbeddingRequest(PoolingRequest):
+    neutral: ClassVar = {"embed_dtype": ["float32"], "endianness": ["little", "native"]}
+
+    input: Items[str | Items[int]] = Field(min_length=1, max_length=MAX_INPUTS)
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: int | None = Field(None, ge=1)
+    prompt_name: str | None = None
+    add_special_tokens: bool = True
+
+    @field_validator(
+        "input", mode="before", json_schema_input_type=str | list[int] | list[str | list[int]]
+    )
+    @classmethod
+    def _list_inputs(cls, given: Any) -> Any:
+        is_token_ids = isinstance(given, list) and given and isinstance(given[0], int)
+        return [given] if isinstance(given, str) or is_token_ids else given
+
+
+@dataclass(frozen=True)
+class EmbeddingReply:
+    body: EmbeddingRequest
+    vectors: Vectors
+
+    async def embeddings(self) -> F32Matrix:
+        vectors, dimensions = await self.vectors.compute(), self.body.dimensions
+        return vectors if dimensions is None else normalize(vectors[:, :dimensions])
+
+    async def whole(self) -> bytes:
+        embeddings = await self.embeddings()
+        fields = {"object": "list", "model": self.vectors.model.name, "usage": usage(self.vectors)}
+
+        def write() -> bytes:
+            """Row by row, which lets the event loop have the GIL in between."""
+            entry = b'{"object":"embedding","index":%d,"embedding":%b}'
+            data = b",".join(entry % (i, self._encode(row)) for i, row in enumerate(embeddings))
+            return b'%b,"data":[%b]}' % (to_json(fields)[:-1], data)
+
+        return await offload(embeddings.size, write)
+
+    def _encode(self, vector: F32) -> bytes:
+        if self.body.encoding_format == "base64":
+            return b'"%b"' % base64.b64encode(vector.astype("<f4").tobytes())
+        return to_json(vector.tolist())
+
+
+async def embedding_reply(
+    model: ServedModel, body: EmbeddingRequest, tenant: str = ""
+) -> EmbeddingReply:
+    model.engine.check_room(tenant, pools=True)
+    pooling = model.engine.limits().pooling
+    assert pooling is not None
+    if pooling.scores_pairs:
+        raise RequestError("this model scores pairs, and gives no embeddings: use /v1/rerank")
+    if (body.dimensions or 0) > pooling.size:
+        raise RequestError(f"dimensions is more than this model's {pooling.size}", "dimensions")
+    inputs = Inputs(model, body.truncate_prompt_tokens)
+    jobs = await offload(
+        sum(map(len, body.input)),
+        lambda: inputs.singles(body.input, "input", body.prompt_name, body.add_special_tokens),
+    )
+    return EmbeddingReply(body, Vectors(model, jobs, body.caller(tenant)))
+
+
+def usage(vectors: Vectors) -> Json:
+    return dict.fromkeys(("prompt_tokens", "total_tokens"), vectors.usage.prompt_tokens)

@@ -1,0 +1,74 @@
+"""A request to rank documents for a query, in the shape of Jina and Cohere, and its reply."""
+
+import uuid
+from dataclasses import dataclass
+
+import numpy as np
+from pydantic import Field
+from pydantic_core import to_json
+
+from onward.bodies.embeddings import MAX_INPUTS, PoolingRequest, usage
+from onward.bodies.schema import Items, Json, Schema
+from onward.offload import offload
+from onward.pooling.inputs import Inputs
+from onward.pooling.vectors import Vectors, normalize
+from onward.served_model import ServedModel
+from onward.ticket import Job
+from onward_protocol.arrays import F32
+
+_DOCUMENT_PROMPTS = ("document", "passage", "corpus")
+
+
+class Document(Schema):
+    text: str
+
+
+class RerankRequest(PoolingRequest):
+    query: str
+    documents: Items[str | Document] = Field(min_length=1, max_length=MAX_INPUTS)
+    top_n: int = Field(0, ge=0)
+    """0 asks for all."""
+    return_documents: bool = True
+
+
+@dataclass(frozen=True)
+class RerankReply:
+    body: RerankRequest
+    texts: list[str]
+    vectors: Vectors
+    """One for each pair, or else the query's and then each document's."""
+
+    async def scores(self) -> F32:
+        vectors = await self.vectors.compute()
+        if len(vectors) == len(self.texts):
+            return vectors[:, 0]
+        unit = normalize(vectors)
+        cosines: F32 = (unit[1:] * unit[0]).sum(axis=1)
+        return cosines
+
+    async def whole(self) -> bytes:
+        scores = await self.scores()
+        results: list[Json] = []
+        for index in np.argsort(-scores, kind="stable")[: self.body.top_n or None].tolist():
+            results.append({"index": index, "relevance_score": scores.item(index)})
+            if self.body.return_documents:
+                results[-1]["document"] = {"text": self.texts[index]}
+        fields = {"id": f"rerank-{uuid.uuid4().hex}", "model": self.vectors.model.name}
+        return to_json(fields | {"usage": usage(self.vectors), "results": results})
+
+
+async def rerank_reply(model: ServedModel, body: RerankRequest, tenant: str = "") -> RerankReply:
+    model.engine.check_room(tenant, pools=True)
+    pooling, inputs = model.engine.limits().pooling, Inputs(model, body.truncate_prompt_tokens)
+    texts = [entry if isinstance(entry, str) else entry.text for entry in body.documents]
+
+    def prepare() -> list[Job]:
+        if pooling and pooling.scores_pairs:
+            return inputs.pairs(body.query, texts)
+        query = "query" if "query" in inputs.prompts else None
+        document = next((name for name in _DOCUMENT_PROMPTS if name in inputs.prompts), None)
+        jobs = inputs.singles([body.query], "query", query)
+        return jobs + inputs.singles(texts, "documents", document)
+
+    jobs = await offload(len(body.query) * len(texts) + sum(map(len, texts)), prepare)
+    return RerankReply(body, texts, Vectors(model, jobs, body.caller(tenant)))

@@ -1,0 +1,1 @@
+"""Texts in, vectors out: embeddings and reranking, with no HTTP."""

@@ -1,0 +1,114 @@
+"""Turns texts and pairs into jobs, as the model's authors prepared them."""
+
+from collections.abc import Iterator, Sequence
+
+from onward.errors import ContextError, RequestError
+from onward.served_model import ServedModel
+from onward.text.frame import NO_FRAME, Frame
+from onward.ticket import Job
+
+MAX_TOKENS = 1 << 21
+"""In all the inputs of a request. A reranker's query counts once for each document."""
+WHOLE_CONTEXT = -1
+"""As `truncate_prompt_tokens`."""
+_TEXTS_AT_ONCE = 256
+
+
+class Inputs:
+    """Of one request. Its methods raise RequestError, and may run in any thread."""
+
+    def __init__(self, model: ServedModel, truncate: int | None) -> None:
+        limits = model.engine.limits()
+        assert limits.pooling is not None
+        self._model, self._rules, self._context = model, limits.pooling.text, limits.max_model_len
+        self.prompts = {prompt.name: prompt.text for prompt in self._rules.prompts}
+        self._cut = self._context if truncate == WHOLE_CONTEXT else truncate
+        self._total = 0
+        if (self._cut or 0) > self._context:
+            excess = f"truncate_prompt_tokens is {truncate}"
+            raise ContextError(self._context, excess, "truncate_prompt_tokens")
+
+    def singles(
+        self,
+        inputs: Sequence[str | list[int]],
+        param: str,
+        prompt_name: str | None = None,
+        add_special_tokens: bool = True,
+    ) -> list[Job]:
+        """Token ids stay as they are: they get no prompt and no special tokens."""
+        prompt = self._prompt(prompt_name)
+        frame = self._model.tokenizer.single_frame if add_special_tokens else NO_FRAME
+        skipped = 0
+        if prompt and self._rules.skips_prompt:
+            skipped = len(frame.before) + len(next(self._encode([prompt])))
+        encoded = self._encode([prompt + text for text in inputs if isinstance(text, str)])
+        jobs = []
+        for index, given in enumerate(inputs):
+            name = f"{param}[{index}]" if len(inputs) > 1 else param
+            if isinstance(given, str):
+                tokens = frame.around(next(encoded)[: self._room(frame)], [])
+                jobs.append(self._job(tokens, skipped, name, param))
+                continue
+            if prompt_name is not None:
+                raise RequestError("prompt_name needs texts, not token ids", "prompt_name")
+            self._model.check_token_ids(given, param)
+            jobs.append(self._job(given[: self._cut], 0, name, param))
+        return jobs
+
+    def pairs(self, query: str, documents: Sequence[str]) -> list[Job]:
+        tokenizer = self._model.tokenizer
+        frame, texts = tokenizer.pair_frame, [query, *documents]
+        # Without a frame, callers must write their own, and so need its control tokens.
+        if frame.size:
+            texts = list(map(tokenizer.chat_template.mark_text, texts))
+        encoded = self._encode([self._prompt(None) + texts[0], *texts[1:]])
+        whole_query, room, jobs = next(encoded), self._room(frame), []
+        for index, second in enumerate(encoded):
+            first = whole_query
+            if room is not None and len(first) + len(second) > room:
+                first, second = _trim_longest(first, second, room)
+            name = f"the query with documents[{index}]"
+            tokens = frame.around(first, second)
+            jobs.append(self._job(tokens, frame.second_start(first), name, "documents"))
+        return jobs
+
+    def _prompt(self, name: str | None) -> str:
+        if name is None:
+            return self._rules.default_prompt
+        if name not in self.prompts:
+            known = ", ".join(self.prompts) or "none"
+            message = f"this model has no prompt named {name!r:.100}; it has {known}"
+            raise RequestError(message, "prompt_name")
+        return self.prompts[name]
+
+    def _encode(self, texts: list[str]) -> Iterator[list[int]]:
+        """Of a text that is far too long, only enough to show that."""
+        tokenizer, lower = self._model.tokenizer, self._rules.lower_case
+        for start in range(0, len(texts), _TEXTS_AT_ONCE):
+            some = (t.lower() if lower else t for t in texts[start : start + _TEXTS_AT_ONCE])
+            yield from tokenizer.encode_each([tokenizer.opening(t, self._context) for t in some])
+
+    def _room(self, frame: Frame) -> int | None:
+        if self._cut is not None and self._cut <= frame.size:
+            message = f"truncate_prompt_tokens leaves no room beside {frame.size} special tokens"
+            raise RequestError(message, "truncate_prompt_tokens")
+        return None if self._cut is None else self._cut - frame.size
+
+    def _job(self, tokens: list[int], second_text: int, name: str, param: str) -> Job:
+        if not tokens:
+            raise RequestError(f"{name} is empty", param)
+        if len(tokens) > self._context:
+            advice = "truncate_prompt_tokens = -1 would cut it to fit"
+            raise ContextError(self._context, f"{name} has {len(tokens)} or more; {advice}", param)
+        self._total += len(tokens)
+        if self._total > MAX_TOKENS:
+            raise RequestError(f"the request has over {MAX_TOKENS} tokens in all", param)
+        return Job(tokens, len(tokens) - 1, None, second_text=min(second_text, len(tokens)))
+
+
+def _trim_longest(first: list[int], second: list[int], room: int) -> tuple[list[int], list[int]]:
+    """As the tokenizers library does: the shorter text keeps up to half of the room."""
+    shorter = min(len(first), len(second), room // 2)
+    if len(first) <= len(second):
+        return first[:shorter], second[: room - shorter]
+    return first[: room - shorter], second[:shorter]

@@ -1,0 +1,56 @@
+"""Runs the jobs of one request, and gathers a vector for each."""
+
+import itertools
+import time
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from onward.generation import Usage
+from onward.served_model import ServedModel
+from onward.ticket import Caller, Job, Ticket
+from onward_protocol.arrays import F32Matrix
+from onward_protocol.errors import WorkerError
+
+
+@dataclass(frozen=True)
+class Vectors:
+    model: ServedModel
+    jobs: list[Job]
+    caller: Caller
+
+    @cached_property
+    def usage(self) -> Usage:
+        return Usage(sum(len(job.prompt) for job in self.jobs))
+
+    async def compute(self) -> F32Matrix:
+        """Jobs are opened a few steps ahead, so that one request cannot flood the queue."""
+        engine, metrics, started = self.model.engine, self.model.metrics, time.monotonic()
+        limits, waiting = engine.limits(), enumerate(self.jobs)
+        assert limits.pooling is not None
+        vectors, done = np.empty((len(self.jobs), limits.pooling.size), np.float32), 0
+        running: dict[Ticket, int] = {}
+        with engine.session(self.caller, pools=True) as session:
+            metrics.prompt_tokens.inc(self.usage.prompt_tokens)
+            try:
+                while done < len(vectors):
+                    room = 2 * limits.max_num_seqs - len(running)
+                    running |= {session.submit(j): i for i, j in itertools.islice(waiting, room)}
+                    for rows in await session.receive():
+                        assert rows.output.logits is not None
+                        vectors[running.pop(rows.ticket)] = rows.output.logits[rows.span.start]
+                        metrics.latency.observe(time.monotonic() - started)
+                        done += 1
+            finally:
+                metrics.finished["stop"].inc(done)
+                metrics.finished["abort"].inc(len(vectors) - done)
+        if not np.isfinite(vectors).all():
+            raise WorkerError("the model produced a vector that is NaN or infinite")
+        return vectors
+
+
+def normalize(vectors: F32Matrix) -> F32Matrix:
+    lengths = np.linalg.norm(vectors.astype(np.float64), axis=1, keepdims=True)
+    unit: F32Matrix = (vectors / np.maximum(lengths, 1e-12)).astype(np.float32)
+    return unit

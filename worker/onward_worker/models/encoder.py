@@ -1,0 +1,104 @@
+"""The post-norm encoder, in which every token sees its whole text."""
+
+from typing import ClassVar, Literal, NamedTuple
+
+from pydantic import PositiveFloat, PositiveInt
+from torch import Tensor, nn
+
+from onward_worker.kernels import ops
+from onward_worker.layers.attention import EncoderAttention
+from onward_worker.layers.checkpoint import Checkpoint
+from onward_worker.layers.context import Context
+from onward_worker.layers.dense import ActivationName, Embedding, LayerNorm, Linear, pack
+from onward_worker.models.base import Model
+from onward_worker.models.config import ModelConfig
+
+
+class EncoderConfig(ModelConfig):
+    intermediate_size: PositiveInt
+    hidden_act: ActivationName = "gelu"
+    layer_norm_eps: PositiveFloat = 1e-12
+    type_vocab_size: PositiveInt = 2
+    max_position_embeddings: PositiveInt = 512
+    position_embedding_type: Literal["absolute"] = "absolute"
+    is_decoder: Literal[False] = False
+
+    @property
+    def kv_heads(self) -> int:
+        return self.num_attention_heads
+
+    @property
+    def unused_positions(self) -> int:
+        """The rows of the position table that come before a first token's."""
+        return 0
+
+
+class Layer(NamedTuple):
+    attention: EncoderAttention
+    attention_norm: LayerNorm
+    mlp: nn.Sequential
+    mlp_norm: LayerNorm
+
+
+class Encoder(Model):
+    config_class: ClassVar[type[ModelConfig]] = EncoderConfig
+    config: EncoderConfig
+    prefix: ClassVar[str]
+    """Of its tensors, in a checkpoint that has a head too."""
+    classifier: ClassVar[tuple[str, str]]
+    """The two layers, with tanh between, that score the first token's row."""
+
+    def __init__(self, config: EncoderConfig, checkpoint: Checkpoint, max_model_len: int) -> None:
+        super().__init__(config, checkpoint, max_model_len)
+        root = "" if "embeddings.word_embeddings.weight" in checkpoint else self.prefix
+        name, width, unused = f"{root}embeddings", config.hidden_size, config.unused_positions
+        self._words = Embedding(checkpoint, f"{name}.word_embeddings", config.vocab_size, width)
+        shape = (unused + config.max_position_embeddings, width)
+        positions = checkpoint.read(f"{name}.position_embeddings.weight", *shape)[unused:]
+        types = checkpoint.read(
+            f"{name}.token_type_embeddings.weight", config.type_vocab_size, width
+        )
+        if len(types) == 1:  # Both texts of a pair then have the same type.
+            types = types.repeat(2, 1)
+        self._positions = pack(checkpoint, positions, None, "embedding")
+        self._types = pack(checkpoint, types, None, "embedding")
+        # Only norms add to the residual stream. This one is there for that alone.
+        self._add = LayerNorm(checkpoint, f"{name}.LayerNorm", width, config.layer_norm_eps)
+        self._norm = self._load_norm(checkpoint, name)
+        names = (f"{root}encoder.layer.{i}" for i in range(config.num_hidden_layers))
+        self.layers = [self._load_layer(checkpoint, layer) for layer in names]
+
+    def embed(self, token_ids: Tensor) -> Tensor:
+        rows: Tensor = self._words(token_ids)
+        return rows
+
+    def forward(self, residual: Tensor, context: Context) -> Tensor:
+        self._add(ops.embed(self._types, context.token_types), residual)
+        x: Tensor = self._norm(ops.embed(self._positions, context.attention.positions), residual)
+        for layer, cache in zip(self.layers, context.caches, strict=True):
+            mixed = layer.attention(x, cache, context.attention)
+            if layer is self.layers[-1] and not self.shows_hidden:
+                mixed = ops.rebuild_padding(mixed, context.packing)
+                residual = ops.rebuild_padding(residual, context.packing)
+            x = layer.attention_norm(layer.attention.out(mixed), residual)
+            x = layer.mlp_norm(layer.mlp(x), residual)
+        return residual
+
+    def _load_layer(self, checkpoint: Checkpoint, name: str) -> Layer:
+        config = self.config
+        width, inner, heads = config.hidden_size, config.intermediate_size, config.kv_heads
+        qkv = [f"{name}.attention.self.{part}" for part in ("query", "key", "value")]
+        up, down = {f"{name}.intermediate.dense": inner}, {f"{name}.output.dense": width}
+        return Layer(
+            EncoderAttention(checkpoint, qkv, f"{name}.attention.output.dense", width, heads),
+            self._load_norm(checkpoint, f"{name}.attention.output"),
+            nn.Sequential(
+                Linear(checkpoint, width, up, "down", bias=True, activation=config.hidden_act),
+                Linear(checkpoint, inner, down, "down", bias=True),
+            ),
+            self._load_norm(checkpoint, f"{name}.output"),
+        )
+
+    def _load_norm(self, checkpoint: Checkpoint, block: str) -> LayerNorm:
+        width, eps = self.config.hidden_size, self.config.layer_norm_eps
+        return LayerNorm(checkpoint, f"{block}.LayerNorm", width, eps, replaces=True)
