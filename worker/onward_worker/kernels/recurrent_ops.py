@@ -1,5 +1,6 @@
 """The operations of hybrid models, each with its portable torch version."""
 
+import itertools
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -85,11 +86,11 @@ def delta_rule(
     shape, lens = rule.shape, metadata.host.query_lens.tolist()
     # The last row takes what the tokens that are replayed, and the padding, give.
     out = x.new_zeros(len(x) + 1, shape.value_heads, shape.value_dim, dtype=torch.float32)
-    groups = [slice(index, index + 1) for index in range(len(lens))]
-    if metadata.meta.max_query_len <= _CHUNK - MAX_STATE_LAG:
-        groups = [slice(None)]  # The same work for every decode step, so a graph can hold it.
-    for group in groups:
-        if longest := max(lens[group], default=0):
+    # Only long chunks go alone. So every decode step is the same work, which a graph can hold.
+    long = [index for index, count in enumerate(lens) if MAX_STATE_LAG + count > _CHUNK]
+    edges = sorted({0, len(lens), *long, *(index + 1 for index in long)})
+    for group in itertools.starmap(slice, itertools.pairwise(edges)):
+        if longest := max(lens[group]):
             _Sequences(x, states, rule, rows, metadata, group).run(longest, out)
     normed = functional.rms_norm(out[:-1], rule.gain.shape, rule.gain, rule.eps).flatten(1)
     return (normed * functional.silu(x[:, shape.remembered :].float())).to(x.dtype)
