@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from onward_worker.kernels import cpu, ops
-from onward_worker.kernels.operands import CacheShape
+from onward_worker.kernels.operands import Activation, CacheShape, HeadNorms
 from onward_worker.layers.rotary import RopeConfig, rotation_table
 from tests.worker.batches import block_tables, metadata_of
 
@@ -18,9 +18,17 @@ def error(actual, expected):
     return float((actual - expected).norm() / expected.norm().clamp(min=1e-30))
 
 
-def reference_linear(x, matrix, bias=None, gated=False):
-    product = torch.nn.functional.linear(x, matrix, bias)
-    return ops.swiglu.portable(product) if gated else product
+def reference_linear(x, weight):
+    product = torch.nn.functional.linear(x, weight.matrix, weight.bias)
+    return ops.activate(product, weight)
+
+
+def tuned(name):
+    return getattr(cpu, name)
+
+
+def portable(name):
+    return getattr(ops, name).portable
 
 
 @pytest.mark.parametrize(
@@ -33,14 +41,16 @@ def reference_linear(x, matrix, bias=None, gated=False):
     inputs=st.sampled_from([64, 40, 100, 192, 385, 960]),
     outputs=st.sampled_from([32, 31, 100]),
     gated=st.booleans(),
+    activation=st.sampled_from(Activation),
 )
-def test_linear(dtype, bits, tolerance, rows, inputs, outputs, gated):
+def test_linear(dtype, bits, tolerance, rows, inputs, outputs, gated, activation):
     torch.manual_seed(0)
     x, matrix = torch.randn(rows, inputs), torch.randn(outputs * (1 + gated), inputs)
     bias = torch.randn(len(matrix))
-    weight = cpu.pack_weight(matrix, bias, gated, dtype, bits)
+    weight = cpu.pack_weight(matrix, bias, gated, dtype, bits, activation)
     product = cpu.linear(x, weight)
-    assert error(product, reference_linear(x, matrix, bias, gated)) < tolerance
+    exact = ops.pack_weight.portable(matrix, bias, gated, EXACT, None, activation)
+    assert error(product, reference_linear(x, exact)) < tolerance
     assert torch.equal(product[-1:], cpu.linear(x[-1:], weight))
 
 
@@ -67,7 +77,7 @@ def test_outliers_zeros_and_nan_stay_in_their_rows():
         assert error(product[row].double(), (x[row] @ matrix.T).double()) < 6e-3
 
 
-def attend(kernels, dtype, shape, sequences, steps, window=None):
+def attend(kernels, dtype, shape, sequences, steps, window=None, rotated=1, norms=None, **options):
     """Feeds each sequence's rows in these steps, and returns each sequence's output."""
     heads, kv_heads, head_dim = shape
     tables = block_tables([len(rows) for rows in sequences])
@@ -75,15 +85,16 @@ def attend(kernels, dtype, shape, sequences, steps, window=None):
         CacheShape(2, kv_heads, head_dim, dtype), tables.max() + 1, CPU
     )
     cache.view(torch.float32).fill_(torch.nan)  # What earlier requests may have left.
-    cos_sin = rotation_table(RopeConfig(), head_dim, 1024)
+    table = rotation_table(RopeConfig(), int(head_dim * rotated), 1024)
     done, outputs = [0] * len(sequences), [[] for _ in sequences]
     for counts in steps:
         metadata = metadata_of(counts, done, tables)
         qkv = torch.cat(
             [rows[d : d + n] for rows, d, n in zip(sequences, done, counts, strict=True)]
         )
-        query = kernels("rotate_and_cache")(qkv, cos_sin[metadata.positions], cache[:, 1], metadata)
-        attended = kernels("attention")(query, cache[:, 1], metadata, window)
+        cos_sin = table[metadata.positions] if rotated else None
+        query = kernels("rotate_and_cache")(qkv, cos_sin, cache[:, 1], metadata, head_dim, norms)
+        attended = kernels("attention")(query, cache[:, 1], metadata, window, **options)
         assert attended.shape == (sum(counts), heads * head_dim)
         for output, part in zip(outputs, attended.split(counts), strict=True):
             output.append(part)
@@ -106,16 +117,36 @@ def test_attention(dtype, tolerance, shape, steps, window):
     torch.manual_seed(0)
     lengths = [sum(counts) for counts in zip(*steps, strict=True)]
     sequences = [2 * torch.randn(n, (shape[0] + 2 * shape[1]) * shape[2]) for n in lengths]
-    tuned = lambda name: getattr(cpu, name)  # noqa: E731
-    portable = lambda name: getattr(ops, name).portable  # noqa: E731
     chunked = attend(tuned, dtype, shape, sequences, steps, window)
     assert error(chunked, attend(portable, EXACT, shape, sequences, steps, window)) < tolerance
     assert torch.equal(chunked, attend(tuned, dtype, shape, sequences, [lengths], window))
 
 
+@settings(max_examples=40)
+@given(
+    head=st.sampled_from([(EXACT, 24), (EXACT, 192), (PACKED, 72), (PACKED, 256)]),
+    lengths=st.lists(st.sampled_from([1, 2, 33, 390]), min_size=1, max_size=2),
+    rotated=st.sampled_from([0, 0.25, 1]),
+    normed=st.booleans(),
+    scale=st.sampled_from([None, 0.03]),
+    causal=st.booleans(),
+)
+def test_attention_options(head, lengths, rotated, normed, scale, causal):
+    torch.manual_seed(0)
+    dtype, head_dim = head
+    shape, sequences = (4, 2, head_dim), [torch.randn(n, 8 * head_dim) for n in lengths]
+    norms = HeadNorms(*torch.randn(2, head_dim), 0.1) if normed else None
+    options = {"rotated": rotated, "norms": norms, "scale": scale, "causal": causal}
+    together = attend(tuned, dtype, shape, sequences, [lengths], **options)
+    expected = attend(portable, EXACT, shape, sequences, [lengths], **options)
+    assert error(together, expected) < (1e-5 if dtype == EXACT else 1e-3)
+    alone = attend(tuned, dtype, shape, sequences[:1], [lengths[:1]], **options)
+    assert torch.equal(together[: len(alone)], alone)
+
+
 def test_flat_attention_over_equal_values_does_not_overflow():
     qkv = torch.cat([torch.zeros(800, 128), torch.ones(800, 64)], dim=1)
-    attended = attend(lambda name: getattr(cpu, name), PACKED, (1, 1, 64), [qkv], [[800]])
+    attended = attend(tuned, PACKED, (1, 1, 64), [qkv], [[800]])
     torch.testing.assert_close(attended, torch.ones(800, 64), atol=1e-3, rtol=0)
 
 
@@ -136,6 +167,35 @@ def test_embedding_and_norm(rows, width):
             cpu.add_rms_norm(update, residual, weight, 1e-5, EXACT), expected
         )
         assert torch.equal(residual, reference)
+
+
+@settings(max_examples=30)
+@given(
+    rows=st.sampled_from([0, 1, 35]),
+    width=st.sampled_from([7, 64, 100]),
+    updated=st.booleans(),
+    replaces=st.booleans(),
+    scale=st.sampled_from([0.22, 12]),
+)
+def test_scales_layer_norms_and_angles(rows, width, updated, replaces, scale):
+    torch.manual_seed(0)
+    table, (weight, bias) = torch.randn(50, width) + 3, torch.randn(2, width)
+    update = torch.randn(rows, width) if updated else None
+    ids, offsets = (torch.randint(25, (n,), dtype=torch.int32) for n in (rows, 3 * rows))
+    axes = torch.randint(3, (width,), dtype=torch.int32)
+
+    def run(kernels):
+        residual = kernels("embed")(kernels("pack_weight")(table, None, False, EXACT), ids, scale)
+        return [
+            kernels("add_rms_norm")(update, residual, weight, 0.1, EXACT, scale),
+            kernels("add_layer_norm")(update, residual, weight, bias, 0.1, EXACT, replaces),
+            residual,
+            *(kernels("gather_angles")(table, ids, offsets, each) for each in (None, axes)),
+        ]
+
+    torch.testing.assert_close(run(tuned), run(portable), atol=1e-4, rtol=1e-5)
+    packed = cpu.embed(cpu.pack_weight(table, None, False, PACKED), ids, scale)
+    assert error(packed, table[ids] * scale) < 6e-3
 
 
 def test_copy_blocks():

@@ -5,6 +5,7 @@ what reads them.
 """
 
 import functools
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
@@ -12,13 +13,12 @@ import torch
 from torch import Tensor
 
 from onward_protocol.forward import MAX_LOGPROBS, SAMPLE
-from onward_worker.doctor import expert_checks, recurrent_checks
+from onward_worker.doctor import attention_checks, expert_checks, recurrent_checks
 from onward_worker.doctor.check import Check, Outcome, once
 from onward_worker.doctor.inputs import Inputs
 from onward_worker.doctor.peaks import Work
 from onward_worker.kernels import ops
-from onward_worker.kernels.operands import BLOCK_SIZE, CacheShape, SamplingRows
-from onward_worker.layers.rotary import RopeConfig, rotation_table
+from onward_worker.kernels.operands import Activation, SamplingRows
 
 _STREAMED_BYTES = 256 << 20
 """A decode step reads far more weights than a cache holds."""
@@ -48,7 +48,8 @@ def _embed(given: Inputs) -> Outcome:
     matrix = given.floats(given.sizes.tokens, given.sizes.width)
     table = ops.pack_weight(matrix, None, False, given.dtype)
     token_ids = given.ints(len(matrix), given.sizes.tokens)
-    return once(lambda: ops.embed(table, token_ids), copies=1.5)
+    rows, work = once(lambda: ops.embed(table, token_ids), copies=1.5)
+    return torch.cat([rows, ops.embed(table, token_ids, 3.0)]), work
 
 
 def _add_rms_norm(given: Inputs) -> Outcome:
@@ -56,8 +57,9 @@ def _add_rms_norm(given: Inputs) -> Outcome:
     update, residual = given.activations(*shape), given.floats(*shape)
     weight = given.floats(given.sizes.width)
     normed, work = once(lambda: ops.add_rms_norm(update, residual, weight, 1e-5, given.dtype))
+    scaled = ops.add_rms_norm(update, residual, weight, 1e-5, given.dtype, 0.25)
     size = 2 * (residual.nbytes + update.nbytes)
-    return torch.cat([normed.float(), residual]), work._replace(bytes=size)
+    return torch.cat([normed, scaled, residual]), work._replace(bytes=size)
 
 
 def _add_layer_norm(given: Inputs) -> Outcome:
@@ -65,8 +67,10 @@ def _add_layer_norm(given: Inputs) -> Outcome:
     update, residual = given.activations(*shape), given.floats(*shape) + 1
     gains = (given.floats(given.sizes.width), given.floats(given.sizes.width))
     normed, work = once(lambda: ops.add_layer_norm(update, residual, *gains, 1e-5, given.dtype))
+    replaced = residual.clone()
+    ops.add_layer_norm(None, replaced, *gains, 1e-5, given.dtype, replaces=True)
     size = 2 * (residual.nbytes + update.nbytes)
-    return torch.cat([normed.float(), residual]), work._replace(bytes=size)
+    return torch.cat([normed, residual, replaced]), work._replace(bytes=size)
 
 
 def _place_rows(given: Inputs) -> Outcome:
@@ -102,58 +106,14 @@ def _linear(given: Inputs, decode: bool) -> Outcome:
     return ops.linear(x, weights[0]), work
 
 
-class _Cached:
-    """Sequences of these lengths, written to scattered blocks of a cache's second layer."""
-
-    def __init__(self, given: Inputs, lens: list[int]) -> None:
-        sizes, pages = given.sizes, -(-max(lens) // BLOCK_SIZE)
-        self.tables = 1 + np.random.default_rng(0).permutation(len(lens) * pages).reshape(-1, pages)
-        shape = CacheShape(2, sizes.kv_heads, sizes.head_dim, given.dtype)
-        self.cache = ops.allocate_cache(shape, 1 + 2 * self.tables.size, given.device)
-        self.token_bytes = self.cache[0, 1].nbytes // BLOCK_SIZE
-        qkv = given.activations(sum(lens), (sizes.heads + 2 * sizes.kv_heads) * sizes.head_dim)
-        cos_sin = rotation_table(RopeConfig.model_validate({}), sizes.head_dim, max(lens))
-        metadata = given.metadata(lens, [0] * len(lens), self.tables)
-        arguments = (qkv, cos_sin.to(given.device)[metadata.positions], self.cache[:, 1], metadata)
-        self.write = Work(lambda: ops.rotate_and_cache(*arguments), 2 * qkv.nbytes)
-        self._given, self._lens, self.query = given, lens, ops.rotate_and_cache(*arguments)
-
-    def attend(self, new: list[int], tables: np.ndarray) -> Outcome:
-        """From each sequence's last `new` tokens."""
-        cached = [length - count for length, count in zip(self._lens, new, strict=True)]
-        sequences = self.query.split(self._lens)  # type: ignore[no-untyped-call]
-        query = torch.cat([tokens[start:] for tokens, start in zip(sequences, cached, strict=True)])
-        metadata, layer = self._given.metadata(new, cached, tables), self.cache[:, 1]
-        output, work = once(lambda: ops.attention(query, layer, metadata), copies=2)
-        pairs = sum(n * start + n * (n + 1) // 2 for n, start in zip(new, cached, strict=True))
-        size = work.bytes + sum(self._lens) * self.token_bytes
-        return output, Work(work.run, size, 4 * pairs * output.shape[1])
-
-
-def _rotate_and_cache(given: Inputs) -> Outcome:
-    cached = _Cached(given, [given.sizes.tokens])
-    return cached.query, cached.write
-
-
-def _attention(given: Inputs, kind: str) -> Outcome:
-    tokens, sequences, context = given.sizes[:3]
-    lens, new = {
-        "prefill": ([tokens], [tokens]),
-        "mixed": ([tokens, 65, 32, 7], [tokens // 2 + 1, 1, 5, 7]),
-        "decode": ([context - index for index in range(sequences)], [1] * sequences),
-    }[kind]
-    cached = _Cached(given, lens)
-    return cached.attend(new, cached.tables)
-
-
-def _copy_blocks(given: Inputs) -> Outcome:
-    cached = _Cached(given, [given.sizes.tokens])
-    copies = cached.tables + cached.tables.size
-    sources, destinations = given.tensor(cached.tables[0]), given.tensor(copies[0])
-    size = 2 * len(sources) * cached.cache[0].nbytes
-    work = Work(lambda: ops.copy_blocks(cached.cache, sources, destinations), size)
-    work.run()
-    return cached.attend([1], copies)[0], work
+def _activations(given: Inputs) -> Outcome:
+    x, results = given.activations(16, given.sizes.width), []
+    matrix = given.floats(256, given.sizes.width) / 32
+    for gated, activation in itertools.product((False, True), Activation):
+        weight = ops.pack_weight(matrix, None, gated, given.dtype, activation=activation)
+        result, work = once(functools.partial(ops.linear, x, weight))
+        results.append(result[:, :128])
+    return torch.cat(results), work
 
 
 def _mask_logits(given: Inputs) -> Outcome:
@@ -198,7 +158,6 @@ def _logprobs(given: Inputs) -> Outcome:
 
 
 _PRODUCT = ("pack_weight", "linear")
-_WRITE = ("allocate_cache", "rotate_and_cache")
 
 CHECKS = (
     Check("store_tokens", ("store_tokens",), _store_tokens, tolerance=0),
@@ -212,14 +171,8 @@ CHECKS = (
     Check("swiglu", ("swiglu",), _swiglu),
     Check("linear, decode", _PRODUCT, functools.partial(_linear, decode=True)),
     Check("linear, prefill", _PRODUCT, functools.partial(_linear, decode=False)),
-    Check("rotate_and_cache", _WRITE, _rotate_and_cache),
-    *(
-        Check(
-            f"attention, {kind}", (*_WRITE, "attention"), functools.partial(_attention, kind=kind)
-        )
-        for kind in ("prefill", "mixed", "decode")
-    ),
-    Check("copy_blocks", (*_WRITE, "copy_blocks", "attention"), _copy_blocks),
+    Check("linear, activated", _PRODUCT, _activations),
+    *attention_checks.CHECKS,
     Check("mask_logits", ("mask_logits",), _mask_logits, tolerance=0),
     # Rounding may tip a near tie in one row.
     Check("sample", ("sample",), _sample, tolerance=1 / 32),

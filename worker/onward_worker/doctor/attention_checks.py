@@ -1,0 +1,103 @@
+"""Checks of the operations on the KV cache."""
+
+import functools
+from typing import Any
+
+import numpy as np
+import torch
+
+from onward_worker.doctor.check import Check, Outcome, once
+from onward_worker.doctor.inputs import Inputs
+from onward_worker.doctor.peaks import Work
+from onward_worker.kernels import ops
+from onward_worker.kernels.operands import BLOCK_SIZE, CacheShape, HeadNorms
+from onward_worker.layers.rotary import RopeConfig, rotation_table
+
+
+class _Cached:
+    """Sequences of these lengths, written to scattered blocks of a cache's second layer."""
+
+    def __init__(
+        self, given: Inputs, lens: list[int], rotated: float = 1, norms: HeadNorms | None = None
+    ) -> None:
+        """`rotated` is a share of each head."""
+        sizes, pages = given.sizes, -(-max(lens) // BLOCK_SIZE)
+        self.tables = 1 + np.random.default_rng(0).permutation(len(lens) * pages).reshape(-1, pages)
+        shape = CacheShape(2, sizes.kv_heads, sizes.head_dim, given.dtype)
+        self.cache = ops.allocate_cache(shape, 1 + 2 * self.tables.size, given.device)
+        self.token_bytes = self.cache[0, 1].nbytes // BLOCK_SIZE
+        qkv = given.activations(sum(lens), (sizes.heads + 2 * sizes.kv_heads) * sizes.head_dim)
+        metadata = given.metadata(lens, [0] * len(lens), self.tables)
+        cos_sin = None
+        if width := int(sizes.head_dim * rotated):
+            table = rotation_table(RopeConfig.model_validate({}), width, max(lens))
+            cos_sin = table.to(given.device)[metadata.positions]
+        head_dim = None if rotated == 1 else sizes.head_dim
+        arguments = (qkv, cos_sin, self.cache[:, 1], metadata, head_dim, norms)
+        self.write = Work(lambda: ops.rotate_and_cache(*arguments), 2 * qkv.nbytes)
+        self._given, self._lens, self.query = given, lens, ops.rotate_and_cache(*arguments)
+
+    def attend(self, new: list[int], tables: np.ndarray, **options: Any) -> Outcome:
+        """From each sequence's last `new` tokens."""
+        cached = [length - count for length, count in zip(self._lens, new, strict=True)]
+        sequences = self.query.split(self._lens)  # type: ignore[no-untyped-call]
+        query = torch.cat([tokens[start:] for tokens, start in zip(sequences, cached, strict=True)])
+        metadata, layer = self._given.metadata(new, cached, tables), self.cache[:, 1]
+        output, work = once(lambda: ops.attention(query, layer, metadata, **options), copies=2)
+        pairs = sum(n * start + n * (n + 1) // 2 for n, start in zip(new, cached, strict=True))
+        size = work.bytes + sum(self._lens) * self.token_bytes
+        return output, Work(work.run, size, 4 * pairs * output.shape[1])
+
+
+def _rotate_and_cache(given: Inputs) -> Outcome:
+    cached = _Cached(given, [given.sizes.tokens])
+    return cached.query, cached.write
+
+
+def _attention(given: Inputs, kind: str) -> Outcome:
+    tokens, sequences, context = given.sizes[:3]
+    lens, new = {
+        "prefill": ([tokens], [tokens]),
+        "mixed": ([tokens, 65, 32, 7], [tokens // 2 + 1, 1, 5, 7]),
+        "decode": ([context - index for index in range(sequences)], [1] * sequences),
+    }[kind]
+    cached = _Cached(given, lens)
+    return cached.attend(new, cached.tables)
+
+
+def _options(given: Inputs) -> Outcome:
+    """Norms on the heads, a rotation of part of each, a window and a scale."""
+    query, key = 1 + given.floats(2, given.sizes.head_dim) / 8
+    cached = _Cached(given, [150, 65, 7], rotated=0.25, norms=HeadNorms(query, key, 1e-6))
+    return cached.attend([70, 1, 7], cached.tables, window=100, scale=0.07)
+
+
+def _encoder(given: Inputs) -> Outcome:
+    lens = [150, 65, 1, 7]
+    cached = _Cached(given, lens, rotated=0)
+    return cached.attend(lens, cached.tables, causal=False)
+
+
+def _copy_blocks(given: Inputs) -> Outcome:
+    cached = _Cached(given, [given.sizes.tokens])
+    copies = cached.tables + cached.tables.size
+    sources, destinations = given.tensor(cached.tables[0]), given.tensor(copies[0])
+    size = 2 * len(sources) * cached.cache[0].nbytes
+    work = Work(lambda: ops.copy_blocks(cached.cache, sources, destinations), size)
+    work.run()
+    return cached.attend([1], copies)[0], work
+
+
+_WRITE = ("allocate_cache", "rotate_and_cache")
+_READ = (*_WRITE, "attention")
+
+CHECKS = (
+    Check("rotate_and_cache", _WRITE, _rotate_and_cache),
+    *(
+        Check(f"attention, {kind}", _READ, functools.partial(_attention, kind=kind))
+        for kind in ("prefill", "mixed", "decode")
+    ),
+    Check("attention, options", _READ, _options),
+    Check("attention, encoder", _READ, _encoder),
+    Check("copy_blocks", (*_READ, "copy_blocks"), _copy_blocks),
+)
