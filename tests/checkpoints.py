@@ -1,6 +1,8 @@
 """Models for tests: real ones by name, and tiny random ones in the real file format."""
 
+import json
 import shutil
+from pathlib import Path
 
 import torch
 from transformers import LlamaForCausalLM
@@ -40,3 +42,9 @@ def save_tiny(folder, kind, *, dtype=torch.bfloat16, max_shard_size="1GB", **con
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copy(ModelFiles(SMOL_135M).require(name), folder)
     return str(folder)
+
+
+def rewrite_config(folder, without=(), **changes):
+    path = Path(folder, "config.json")
+    fields = json.loads(path.read_text()) | changes
+    path.write_text(json.dumps({key: fields[key] for key in fields if key not in without}))

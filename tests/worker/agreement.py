@@ -9,6 +9,7 @@ from tests.worker.batches import block_tables, load, make_batch
 
 PROMPTS = [np.random.default_rng(n).integers(300, size=n).tolist() for n in (70, 1, 33)]
 SETTINGS = [("portable", "float32", 1e-4), ("cpu", "float32", 1e-4), ("cpu", "auto", 0.04)]
+EXACT_ON_CPU = SETTINGS[1:2]
 
 
 def expected_logits(folder):

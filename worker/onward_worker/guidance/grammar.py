@@ -4,6 +4,7 @@ import os
 import threading
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer
@@ -23,6 +24,7 @@ class Vocabulary:
 
     def __init__(self, files: ModelFiles, size: int, end_tokens: frozenset[int]) -> None:
         self.words = -(-size // 32)
+        self.in_model = _as_mask(np.arange(size, dtype=np.int32), self.words)
         self.threads = ThreadPoolExecutor(_THREADS, "grammar", _lower_priority)
         # Indexing holds the GIL for a second or so, which must not fall on a request.
         self.tokenizer = self.threads.submit(_index_tokens, files, size, sorted(end_tokens))
@@ -70,6 +72,7 @@ class Grammar:
         if not self._move_to(matcher, generated) and not matcher.is_error():
             return None
         mask = np.frombuffer(matcher.compute_bitmask(), np.int32)[: self._vocabulary.words]
+        mask = mask & self._vocabulary.in_model
         seconds = time.thread_time() - started
         self._recent_seconds = max(seconds, _FORGETTING * self._recent_seconds)
         if matcher.is_error():  # It would stay so, though these tokens may be only drafts.
@@ -92,7 +95,7 @@ class Grammar:
 
 def _as_mask(tokens: I32 | list[int], words: int) -> I32:
     allowed = np.zeros(words * 32, bool)
-    allowed[tokens] = True
+    allowed[np.extract(np.less(tokens, len(allowed)), tokens).astype(int)] = True
     return np.packbits(allowed, bitorder="little").view(np.int32)
 
 
@@ -100,7 +103,10 @@ def _index_tokens(files: ModelFiles, size: int, end_tokens: list[int]) -> LLToke
     """None for a model whose tokens cannot be read, which can still do all but grammars."""
     try:
         definition = files.require("tokenizer.json").read_text("utf-8-sig")
-        return LLTokenizer(definition, size, end_tokens or None)
+        with suppress(ValueError):
+            return LLTokenizer(definition, size, end_tokens or None)
+        # The size may not be less than the tokenizer's, as Gemma 3's is.
+        return LLTokenizer(definition, None, end_tokens or None)
     except (OnwardError, ValueError):
         return None
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from onward_protocol.errors import OnwardError
 from onward_protocol.model_files import ModelFiles, read_json
 from onward_worker.kernels.operands import Weight
+from onward_worker.layers import fp8
 from onward_worker.layers.formats import WeightBits
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
@@ -27,9 +28,17 @@ class Checkpoint(ABC):
         self.packed: dict[tuple[object, ...], Weight] = {}
         """By names and bits, so that tied layers and a draft copy share what they can."""
         self._joined = torch.empty(0, device=device)
-        self.elements = 0
-        """As many as are known before any is read."""
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        """Of the tensors that are known before any is read."""
         self.on_read: Callable[[int], None] = lambda elements: None
+
+    @property
+    def elements(self) -> int:
+        return sum(map(math.prod, self.shapes.values()))
+
+    def __contains__(self, name: str) -> bool:
+        """Whether a tensor that config.json does not call for is there anyway."""
+        return name in self.shapes
 
     def join_briefly(self, parts: list[Tensor]) -> Tensor:
         """Valid until the next call. Reusing memory saves a third of the loading time."""
@@ -39,19 +48,12 @@ class Checkpoint(ABC):
         return torch.cat(parts, out=self._joined)
 
     @abstractmethod
-    def __contains__(self, name: str) -> bool:
-        """Whether a tensor that config.json does not call for is there anyway."""
-
-    @abstractmethod
     def read(self, name: str, *shape: int) -> Tensor:
-        """In its stored dtype. On a CPU it may map a file: copy what must be kept."""
+        """As stored, or float32 for FP8. On a CPU it may map a file: copy what must be kept."""
 
 
 class RandomCheckpoint(Checkpoint):
     """For timing a model's shape without its files. Every start draws the same weights."""
-
-    def __contains__(self, name: str) -> bool:
-        return False
 
     def read(self, name: str, *shape: int) -> Tensor:
         self.on_read(math.prod(shape))
@@ -62,8 +64,15 @@ class RandomCheckpoint(Checkpoint):
 
 
 class StoredCheckpoint(Checkpoint):
-    def __init__(self, files: ModelFiles, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(
+        self,
+        files: ModelFiles,
+        device: torch.device,
+        dtype: torch.dtype,
+        quantization: fp8.Fp8Config | None = None,
+    ) -> None:
         super().__init__(device, dtype)
+        self._quantization = quantization
         entry = files.require("model.safetensors", "model.safetensors.index.json")
         shards = [entry]
         if entry.suffix == ".json":
@@ -75,22 +84,33 @@ class StoredCheckpoint(Checkpoint):
                 with safe_open(shard, "pt") as file:
                     for name in file.keys():  # noqa: SIM118
                         self._shards[name] = shard
-                        self.elements += torch.Size(file.get_slice(name).get_shape()).numel()
+                        self.shapes[name] = tuple(file.get_slice(name).get_shape())
             except (OSError, SafetensorError) as error:
                 raise OnwardError(f"cannot read {shard}: {error}") from error
-
-    def __contains__(self, name: str) -> bool:
-        return name in self._shards
 
     def read(self, name: str, *shape: int) -> Tensor:
         if name not in self:
             raise OnwardError(f"the checkpoint has no tensor {name}")
+        check_shape(name, self.shapes[name], shape)
+        self.on_read(math.prod(shape))
+        scales = next((name + end for end in fp8.SCALE_ENDINGS if name + end in self), None)
+        if self._quantization is None or scales is None or len(shape) < 2:
+            return self._load(name, _FLOATS)
+        weight = self._load(name, _FLOATS + fp8.DTYPES)
+        return fp8.dequantize(name, weight, self._load(scales, _FLOATS), self._quantization)
+
+    def _load(self, name: str, dtypes: tuple[torch.dtype, ...]) -> Tensor:
         # Opened anew each time, so that pages already read leave this process's memory.
         with safe_open(self._shards[name], "pt") as file:
             tensor: Tensor = file.get_tensor(name)
-        if tensor.shape != shape:
-            raise OnwardError(f"{name} has shape {tuple(tensor.shape)}; config.json gives {shape}")
-        if tensor.dtype not in _FLOATS:
-            raise OnwardError(f"{name} is stored as {tensor.dtype}, which is not supported")
-        self.on_read(tensor.numel())
+        if tensor.dtype not in dtypes:
+            fault = "which is not supported"
+            if tensor.dtype in fp8.DTYPES:
+                fault = "which needs scales, and a quantization_config in config.json"
+            raise OnwardError(f"{name} is stored as {tensor.dtype}, {fault}")
         return tensor.to(self.device)
+
+
+def check_shape(name: str, stored: tuple[int, ...], expected: tuple[int, ...]) -> None:
+    if stored != expected:
+        raise OnwardError(f"{name} has shape {tuple(stored)}; config.json gives {tuple(expected)}")

@@ -11,15 +11,20 @@ from onward_protocol.errors import OnwardError
 
 
 class RopeConfig(BaseModel, frozen=True):
-    rope_type: Literal["default", "linear", "llama3", "mrope"] = Field(
+    rope_type: Literal["default", "linear", "llama3", "yarn", "mrope"] = Field(
         "default", validation_alias=AliasChoices("rope_type", "type")
     )
-    rope_theta: PositiveFloat = 10_000.0
+    rope_theta: float = Field(10_000.0, gt=1.0)
     partial_rotary_factor: float = Field(1.0, gt=0.0, le=1.0)
     factor: PositiveFloat = 1.0
     low_freq_factor: PositiveFloat = 1.0
     high_freq_factor: PositiveFloat = 4.0
     original_max_position_embeddings: PositiveInt = 8192
+    beta_fast: PositiveFloat = 32.0
+    beta_slow: PositiveFloat = 1.0
+    truncate: bool = True
+    attention_factor: PositiveFloat | None = None
+    mscale: None = None
     mrope_section: tuple[PositiveInt, PositiveInt, PositiveInt] | None = None
     """How many frequencies follow an image's time, height and width."""
 
@@ -44,6 +49,7 @@ class Rotation:
 def rotation_table(config: RopeConfig, head_dim: int, positions: int) -> Tensor:
     """[positions, head_dim]: each position's cosines, then its sines."""
     frequencies = 1 / config.rope_theta ** (torch.arange(0, head_dim, 2).float() / head_dim)
+    length = 1.0
     if config.rope_type == "linear":
         frequencies = frequencies / config.factor
     elif config.rope_type == "llama3":
@@ -51,5 +57,21 @@ def rotation_table(config: RopeConfig, head_dim: int, positions: int) -> Tensor:
         turns = config.original_max_position_embeddings * frequencies / (2 * math.pi)
         kept = (turns - config.low_freq_factor) / (config.high_freq_factor - config.low_freq_factor)
         frequencies = torch.lerp(frequencies / config.factor, frequencies, kept.clamp(0, 1))
+    elif config.rope_type == "yarn":
+        frequencies = torch.lerp(frequencies, frequencies / config.factor, _ramp(config, head_dim))
+        length = config.attention_factor or 1 + 0.1 * math.log(max(config.factor, 1))
     angles = torch.outer(torch.arange(positions).float(), frequencies)
-    return torch.cat([angles.cos(), angles.sin()], dim=1)
+    return torch.cat([angles.cos(), angles.sin()], dim=1).mul_(length)
+
+
+def _ramp(config: RopeConfig, head_dim: int) -> Tensor:
+    """How much of YaRN's stretch each frequency gets: 0 above `beta_fast` turns, 1 below slow."""
+    context = config.original_max_position_embeddings
+    low, high = (
+        head_dim / 2 * math.log(context / (2 * math.pi * turns), config.rope_theta)
+        for turns in (config.beta_fast, config.beta_slow)
+    )
+    if config.truncate:
+        low, high = math.floor(low), math.ceil(high)
+    low, high = max(low, 0), min(high, head_dim - 1)
+    return ((torch.arange(head_dim // 2) - low) / (high - low or 1e-3)).clamp(0, 1)

@@ -1,14 +1,18 @@
 """The fields of config.json that families share."""
 
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import AliasChoices, BaseModel, Field, PositiveFloat, PositiveInt, model_validator
 
 from onward_worker.layers.attention import AttentionStyle
 from onward_worker.layers.dense import ActivationName
+from onward_worker.layers.fp8 import Fp8Config
 from onward_worker.layers.rotary import RopeConfig
 
 _OUTER_FIELDS = ("architecture", "tie_word_embeddings", "quantization_config")
+_OUTER_ROPE_FIELDS = ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
+
+LayerType = Literal["full_attention", "sliding_attention"]
 
 
 class ModelConfig(BaseModel):
@@ -26,7 +30,8 @@ class ModelConfig(BaseModel):
     max_position_embeddings: PositiveInt = 2048
     dtype: str | None = Field(None, validation_alias=AliasChoices("dtype", "torch_dtype"))
     eos_token_id: int | list[int] | None = None
-    quantization_config: None = None
+    quantization_config: Fp8Config | None = None
+    per_layer_config: dict[str, Any] | None = Field(None, max_length=0)
 
     @property
     def kv_heads(self) -> int:
@@ -92,6 +97,7 @@ class DecoderConfig(ModelConfig):
     rope_parameters: RopeConfig
     attention_bias: bool = False
     mlp_bias: bool = False
+    is_causal: Literal[True] = True
 
     @property
     def scales(self) -> Scales:
@@ -106,12 +112,20 @@ class DecoderConfig(ModelConfig):
         """Before transformers 5, the rotation stood at the top level and in `rope_scaling`."""
         fields = super().normalise(fields)
         nested = fields.get("rope_scaling") or fields.get("rope_parameters") or {}
-        if not isinstance(nested, dict):
-            raise ValueError("rope_scaling and rope_parameters must be objects")
-        outer = {
-            key: fields[key] for key in ("rope_theta", "partial_rotary_factor") if key in fields
-        }
-        return {**fields, "rope_parameters": outer | nested}
+        if not isinstance(nested, dict) or any(isinstance(v, dict) for v in nested.values()):
+            raise ValueError("rope_scaling and rope_parameters must be objects of plain values")
+        context = fields.get(key := "max_position_embeddings", cls.model_fields[key].default)
+        outer = {key: fields.get(key) for key in _OUTER_ROPE_FIELDS}
+        given = [("original_max_position_embeddings", context), *outer.items(), *nested.items()]
+        return {**fields, "rope_parameters": {k: v for k, v in given if v is not None}}
+
+    @model_validator(mode="after")
+    def _extend_context(self) -> Self:
+        """Qwen's instructions add YaRN to config.json, and leave the context there as it was."""
+        if (rope := self.rope_parameters).rope_type == "yarn":
+            stretched = int(rope.factor * rope.original_max_position_embeddings)
+            self.max_position_embeddings = max(self.max_position_embeddings, stretched)
+        return self
 
     @model_validator(mode="after")
     def _check_rotation(self) -> Self:
@@ -119,4 +133,24 @@ class DecoderConfig(ModelConfig):
             raise ValueError("partial_rotary_factor must be 1")
         if self.rope_parameters.rotated(self.head_size) % 2:
             raise ValueError("the rotated part of head_dim is odd")
+        return self
+
+
+class WindowedConfig(DecoderConfig):
+    """Of a family whose layers may see only a window of tokens."""
+
+    sliding_window: PositiveInt | None = 4096
+    layer_types: list[LayerType] | None = None
+
+    def slides(self, layer: int) -> bool:
+        return self.layer_types is None or self.layer_types[layer] == "sliding_attention"
+
+    def attention(self, layer: int) -> AttentionStyle:
+        window = self.sliding_window if self.slides(layer) else None
+        return super().attention(layer)._replace(window=window)
+
+    @model_validator(mode="after")
+    def _check_layer_types(self) -> Self:
+        if self.layer_types is not None and len(self.layer_types) != self.num_hidden_layers:
+            raise ValueError("layer_types must have num_hidden_layers entries")
         return self

@@ -2,18 +2,15 @@
 
 from pydantic import PositiveInt
 
-from onward_worker.layers.attention import AttentionStyle
-from onward_worker.models.config import DecoderConfig
+from onward_worker.models.config import WindowedConfig
 from onward_worker.models.decoder import Decoder
 
 
-class MistralConfig(DecoderConfig):
-    sliding_window: PositiveInt | None = 4096
-
-    def attention(self, layer: int) -> AttentionStyle:
-        return super().attention(layer)._replace(window=self.sliding_window)
+class MistralConfig(WindowedConfig):
+    num_key_value_heads: PositiveInt | None = 8
+    max_position_embeddings: PositiveInt = 131_072
 
 
 class Mistral(Decoder):
-    architectures = ("Mistral",)
+    architectures = ("Mistral", "Ministral")
     config_class = MistralConfig

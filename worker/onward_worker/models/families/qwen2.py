@@ -2,12 +2,15 @@
 
 from typing import Literal
 
+from pydantic import PositiveInt
+
 from onward_worker.layers.attention import AttentionStyle
 from onward_worker.models.config import DecoderConfig
 from onward_worker.models.decoder import Decoder
 
 
 class QwenConfig(DecoderConfig):
+    max_position_embeddings: PositiveInt = 32_768
     use_sliding_window: Literal[False] = False
 
 

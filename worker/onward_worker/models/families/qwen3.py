@@ -1,5 +1,7 @@
 """Qwen3: Llama with a norm on each query and key head."""
 
+from pydantic import PositiveInt
+
 from onward_worker.layers.attention import AttentionStyle
 from onward_worker.models.decoder import Decoder
 from onward_worker.models.families.qwen2 import QwenConfig
@@ -10,6 +12,10 @@ class Qwen3Config(QwenConfig):
         return super().attention(layer)._replace(head_norm_eps=self.rms_norm_eps)
 
 
+class _DenseConfig(Qwen3Config):
+    head_dim: PositiveInt | None = 128
+
+
 class Qwen3(Decoder):
     architectures = ("Qwen3",)
-    config_class = Qwen3Config
+    config_class = _DenseConfig
