@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import json
 
 import numpy as np
 import pytest
@@ -13,7 +12,7 @@ from onward_protocol import BlockCopy, ForwardInput, OnwardError
 from onward_protocol.control import Quantization
 from onward_protocol.forward import PENDING
 from onward_worker.kernels.cpu import kernel_cache
-from tests.checkpoints import SMOL_135M, SMOL_360M, save_tiny_llama
+from tests.checkpoints import SMOL_135M, SMOL_360M, rewrite_config, save_tiny_llama
 from tests.worker.agreement import PROMPTS, all_logits, assert_agrees
 from tests.worker.batches import block_tables, ints, load, make_batch, sampled
 
@@ -31,11 +30,6 @@ VARIANTS = {
 }
 
 
-def edit_config(folder, **changes):
-    path = folder / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
-
-
 @pytest.fixture(scope="module")
 def tiny(tmp_path_factory):
     return save_tiny_llama(tmp_path_factory.mktemp("tiny"), vocab_size=300)
@@ -46,7 +40,7 @@ def test_logits_match_transformers(tmp_path, variant):
     save_tiny_llama(tmp_path, vocab_size=300, **VARIANTS.get(variant, {}))
     if variant == "older config":
         scaling = {"type": "linear", "factor": 3.0}
-        edit_config(tmp_path, rope_parameters=None, rope_theta=500.0, rope_scaling=scaling)
+        rewrite_config(tmp_path, rope_parameters=None, rope_theta=500.0, rope_scaling=scaling)
     assert_agrees(tmp_path)
 
 
@@ -100,10 +94,17 @@ class TestSteps:
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel, is not supported"),
+        ({"architectures": ["T5ForConditionalGeneration"]}, "T5ForConditionalGeneration, is not"),
+        ({"architectures": ["GPT2LMHeadModel"]}, "model_type of GPT2LMHeadModel is not llama"),
+        ({"is_causal": False}, "is_causal"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"per_layer_config": {"1": {"rms_norm_eps": 1}}}, "per_layer_config"),
+        ({"quantization_config": {"quant_method": "awq"}}, "awq"),
+        ({"rope_parameters": {"full_attention": {"rope_theta": 5}}}, "rope_parameters"),
+        ({"rope_scaling": {"type": "yarn", "factor": 2, "mscale": 0.7}}, "mscale"),
         ({"hidden_act": "relu2"}, "hidden_act"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
-        ({"rope_parameters": {"rope_type": "yarn"}}, "rope_type"),
+        ({"rope_parameters": {"rope_type": "longrope"}}, "rope_type = longrope"),
         ({"rope_scaling": "linear"}, "rope"),
         ({"num_key_value_heads": 3}, "does not divide"),
         ({"num_hidden_layers": 3}, "no tensor model.layers.2"),
@@ -112,7 +113,7 @@ class TestSteps:
 )
 def test_what_cannot_be_honoured_is_refused_by_name(tmp_path, changes, message):
     save_tiny_llama(tmp_path, vocab_size=300)
-    edit_config(tmp_path, **changes)
+    rewrite_config(tmp_path, **changes)
     with pytest.raises(OnwardError, match=message):
         load(str(tmp_path))
 

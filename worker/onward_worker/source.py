@@ -29,6 +29,11 @@ class Source:
         self._worker, self._device = config, torch.device(platform.device_type)
         self.files = ModelFiles(config.model, config.revision)
         self._family, self.config = identify(self.files)
+        if config.deterministic and platform.is_accelerator and not self._family.replayable:
+            raise OnwardError(
+                f"--deterministic cannot be honoured for {self.config.architecture}, which runs "
+                "through transformers' code"
+            )
         self._dtype = choose_dtype(config.dtype, self.config.dtype)
 
     @functools.cached_property
@@ -36,7 +41,8 @@ class Source:
         """Downloads the weights, so it waits until the settings have been checked."""
         if self._worker.load_format == LoadFormat.DUMMY:
             return RandomCheckpoint(self._device, self._dtype)
-        return StoredCheckpoint(self.files, self._device, self._dtype)
+        quantization = self.config.quantization_config
+        return StoredCheckpoint(self.files, self._device, self._dtype, quantization)
 
     def build(
         self,

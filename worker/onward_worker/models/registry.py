@@ -31,17 +31,28 @@ def known_families() -> dict[str, type[Model]]:
 def identify(files: ModelFiles) -> tuple[type[Model], ModelConfig]:
     fields = read_json(files.require("config.json"))
     architecture = str(next(iter(fields.get("architectures") or ()), "unnamed"))
-    family = known_families().get(_TASK.sub("", architecture))
+    family = known_families().get(_TASK.sub("", architecture)) or _fallback(architecture)
     if family is None:
         raise OnwardError(
             f"the architecture of {files.name}, {architecture}, is not supported; "
-            f"onward runs {', '.join(known_families())}"
+            f"onward runs {', '.join(known_families())} and the decoders in transformers"
         )
     try:
         return family, family.config_class.model_validate(fields | {"architecture": architecture})
     except ValidationError as error:
         fault = error.errors()[0]
         field = ".".join(map(str, fault["loc"])) or "a value"
+        reason = fault["msg"].removeprefix("Value error, ")
+        if isinstance(fault["input"], str | float | int):
+            field += f" = {fault['input']}"
         raise OnwardError(
-            f"{field} in the config.json of {files.name} is not supported: {fault['msg']}"
+            f"{field} in the config.json of {files.name} is not supported: {reason}"
         ) from None
+
+
+def _fallback(architecture: str) -> type[Model] | None:
+    # Importing transformers takes seconds, which the families need not pay.
+    from onward_worker.models.fallback.config import is_implemented
+    from onward_worker.models.fallback.model import Fallback
+
+    return Fallback if is_implemented(architecture) else None

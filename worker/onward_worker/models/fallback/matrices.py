@@ -1,0 +1,75 @@
+"""Stand-ins for a model's large parameters, which hand their products to `ops.linear`."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from onward_protocol.errors import OnwardError
+from onward_worker.kernels import ops
+from onward_worker.kernels.operands import Weight
+
+_DESCRIPTIONS = frozenset({"__get__", "__len__", "__repr__", "dim", "size", "is_floating_point"})
+_CASTS = (Tensor.to, Tensor.type, Tensor.float)
+
+
+def working_dtype(stored: Tensor) -> torch.dtype:
+    """What the kernels take beside these weights or this cache. Integer formats take float32."""
+    return stored.dtype if stored.is_floating_point() else torch.float32
+
+
+class Matrix(nn.Parameter):
+    """Looks like a float32 tensor, but holds only packed weights: one, or one for each expert."""
+
+    packed: "Weight | list[Matrix]"
+    label: str
+
+    @classmethod
+    def of(cls, packed: "Weight | list[Matrix]", like: Tensor, label: str) -> "Matrix":
+        shell = torch.full((), torch.nan, device=like.device).expand(like.shape)
+        matrix = Tensor._make_subclass(cls, shell)
+        matrix.packed, matrix.label = packed, label
+        return matrix
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        match args:
+            case (x, Matrix(packed=Weight() as weight), *bias) if func is functional.linear:
+                return _multiply(x, weight, *bias, **kwargs or {})
+            case (bias, x, Matrix(packed=Weight() as weight)) if func is torch.addmm:
+                return _multiply(x, weight, bias)  # A Conv1D, which was packed transposed.
+            case (ids, Matrix(packed=Weight() as weight), *_) if func is functional.embedding:
+                return ops.embed(weight, ids.flatten().int()).view(*ids.shape, args[1].shape[1])
+            case (Matrix(packed=list() as experts), index) if func is Tensor.__getitem__:
+                return experts[index]
+            case (Matrix(packed=Weight() as weight),) if func == Tensor.T.__get__:
+                return _Transposed(weight)
+            case (Matrix() as matrix, *_) if func in _CASTS:
+                return matrix
+        if func.__name__ in _DESCRIPTIONS:
+            with torch._C.DisableTorchFunctionSubclass():
+                if not isinstance(description := func(*args, **kwargs or {}), Tensor):
+                    return description
+        label = next((arg.label for arg in args if isinstance(arg, Matrix)), "a weight")
+        raise OnwardError(f"it passes {label} to {func.__name__}, and not to a linear layer")
+
+
+class _Transposed(NamedTuple):
+    """For `x @ matrix.T`."""
+
+    weight: Weight
+
+    def __rmatmul__(self, x: Tensor) -> Tensor:
+        return _multiply(x, self.weight)
+
+
+def _multiply(x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
+    rows = x.reshape(-1, x.shape[-1]).to(working_dtype(weight.matrix)).contiguous()
+    product = ops.linear(rows, weight).float()
+    if bias is not None:
+        product += bias
+    return product.view(*x.shape[:-1], product.shape[1])

@@ -1,0 +1,64 @@
+"""transformers' model behind our `Model`. What lies between its products runs in float32."""
+
+import sys
+
+import torch
+from torch import Tensor, nn
+
+from onward_protocol.errors import OnwardError
+from onward_worker.kernels import ops
+from onward_worker.layers.checkpoint import Checkpoint
+from onward_worker.layers.context import Context
+from onward_worker.models.base import Model
+from onward_worker.models.fallback import weights
+from onward_worker.models.fallback.attention import on_pages, run
+from onward_worker.models.fallback.config import FallbackConfig
+from onward_worker.models.fallback.probe import probe
+
+
+class Fallback(Model):
+    config_class = FallbackConfig
+    replayable = False
+
+    def __init__(self, config: FallbackConfig, checkpoint: Checkpoint, max_model_len: int) -> None:
+        super().__init__(config, checkpoint, max_model_len)
+        self._gives_logits = False
+        try:
+            self._native = weights.build_empty(config)
+            weights.fill(self._native, checkpoint)
+            sizes = (config.vocab_size, max_model_len, checkpoint.device)
+            heads = probe(self._native, self.embed, *sizes)
+        except Exception as error:  # Code that we have never seen may fail in any way.
+            reason = error if isinstance(error, OnwardError) else f"its code raised {error!r}"
+            raise OnwardError(f"cannot run {config.architecture}: {reason}") from error
+        self.config = config.model_copy(update=heads._asdict())
+        print(
+            f"onward: {config.architecture} runs through transformers' code, which is slower than "
+            "the families that onward implements",
+            file=sys.stderr,
+        )
+
+    def load_head(self, checkpoint: Checkpoint) -> None:
+        """Many models scale or cap their logits, so `forward` runs their own code to the end."""
+        self._gives_logits, self.head = True, nn.Identity()
+
+    @torch.no_grad()
+    def embed(self, token_ids: Tensor) -> Tensor:
+        rows: Tensor = self._native.get_input_embeddings()(token_ids[None].long())
+        return rows[0]
+
+    def forward(self, residual: Tensor, context: Context) -> Tensor:
+        def select(hidden: Tensor) -> Tensor:
+            if self.shows_hidden:
+                return hidden
+            return ops.rebuild_padding(hidden.contiguous(), context.packing)
+
+        if len(residual) == 0:
+            width = self.config.vocab_size if self._gives_logits else self.config.hidden_size
+            return select(residual.new_empty(0, width))
+        step = (context.attention.positions.long(), on_pages(context))
+        if not self._gives_logits:
+            return select(run(self._native.base_model, *step, inputs_embeds=residual[None]))
+        head = self._native.get_output_embeddings()
+        with head.register_forward_pre_hook(lambda _, inputs: select(inputs[0][0])[None]):
+            return run(self._native, *step, inputs_embeds=residual[None])
