@@ -17,7 +17,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from onward_worker.kernels import triton as kernels
-from onward_worker.kernels.operands import BLOCK_SIZE, Activation, HeadNorms, Weight
+from onward_worker.kernels.operands import BLOCK_SIZE, Activation, HeadNorms, StateRows, Weight
+from onward_worker.kernels.recurrent_ops import DeltaRule, DeltaShape
 from onward_worker.kernels.triton import deterministic
 from tests.worker.batches import block_tables, metadata_of, packing_of, sampling_rows
 from tests.worker.triton.compile_experts import run_experts
@@ -95,6 +96,14 @@ def run_options():
         kernels.linear(qkv, Weight(qkv.new_empty(4096, 1536), None, gated, activation=activation))
 
 
+def run_hybrid():
+    shape, metadata = DeltaShape(16, 32, 128, 128, 4), metadata_of([2], [0], [[1]])
+    rule = DeltaRule(shape, empty(4, shape.convolved), empty(32), empty(32), empty(128), 1e-6)
+    x, states = empty(2, 12352, dtype=torch.bfloat16), empty(3, shape.state_floats)
+    out = kernels.delta_rule(x, states, rule, StateRows(*[metadata.last_page_len] * 3), metadata)
+    kernels.sigmoid_gate(out, out)
+
+
 def declared():
     """Kernels return nothing, unlike the functions that they inline."""
     names = (f"{kernels.__name__}.{found.name}" for found in pkgutil.iter_modules(kernels.__path__))
@@ -144,6 +153,7 @@ def main(target):
     narrow = [variant.name for variant in variants.values() if has_narrow_loads(variant)]
     late = [variant.name for variant in list(variants.values())[warm:]]
     run_options()
+    run_hybrid()
     for model in OTHERS:
         for batch in WARM_UP:
             run_tiled(model, *batch)
