@@ -13,6 +13,7 @@ from onward_worker.kernels.operands import Weight
 
 _DESCRIPTIONS = frozenset({"__get__", "__len__", "__repr__", "dim", "size", "is_floating_point"})
 _CASTS = (Tensor.to, Tensor.type, Tensor.float)
+_TRANSPOSE = vars(torch._C.TensorBase)["T"].__get__
 
 
 def working_dtype(stored: Tensor) -> torch.dtype:
@@ -46,7 +47,7 @@ class Matrix(nn.Parameter):
                 return ops.embed(weight, ids.flatten().int()).view(*ids.shape, args[1].shape[1])
             case (Matrix(packed=list() as experts), index) if func is Tensor.__getitem__:
                 return experts[index]
-            case (Matrix(packed=Weight() as weight),) if func == Tensor.T.__get__:
+            case (Matrix(packed=Weight() as weight),) if func == _TRANSPOSE:
                 return _Transposed(weight)
             case (Matrix() as matrix, *_) if func in _CASTS:
                 return matrix
