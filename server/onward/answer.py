@@ -1,9 +1,11 @@
 """Carries out a plan: runs its choices in one session, and counts what they use."""
 
+import asyncio
 import time
 from collections import deque
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager
+from dataclasses import replace
 
 from onward.beams import Search
 from onward.choice import Choice
@@ -15,6 +17,7 @@ from onward.ticket import Ticket
 
 _MOST_OPEN_BYTES = 8 << 20
 """Each job's prompt and rules are copied, so past this the other choices wait here."""
+_MOST_OPEN_BYTES_WITH_MEDIA = 128 << 20
 
 
 class Answer:
@@ -36,12 +39,10 @@ class Answer:
 
         The first batch, usually empty, comes as soon as the request has been accepted.
         """
-        plan, echoed = self.plan, self.plan.generations[0].text.echo * self.usage.prompt_tokens
-        choices = await offload(echoed * plan.n, self._create_choices)
-        with self.model.engine.session(plan.caller) as session:
+        async with self._open() as (session, choices):
             self._metrics.prompt_tokens.inc(self.usage.prompt_tokens)
-            if plan.beams:
-                steps = self._search(session, choices, plan.beams)
+            if self.plan.beams:
+                steps = self._search(session, choices, self.plan.beams)
             else:
                 steps = self._sample(session, choices)
             try:
@@ -51,14 +52,38 @@ class Answer:
                 await steps.aclose()
                 self._metrics.finished["abort"].inc(sum(not c.finish_reason for c in choices))
 
-    def _create_choices(self) -> list[Choice]:
-        generations = [g for g in self.plan.generations for _ in range(self.plan.n)]
+    @asynccontextmanager
+    async def _open(self) -> AsyncIterator[tuple[Session, list[Choice]]]:
+        async with AsyncExitStack() as stack:
+            plan = self.plan
+            if plan.generations[0].prompt.images:
+                plan = await self._decode_images(stack)
+            echoed = plan.generations[0].text.echo * self.usage.prompt_tokens
+            choices = await offload(echoed * plan.n, lambda: self._create_choices(plan))
+            yield stack.enter_context(self.model.engine.session(plan.caller)), choices
+
+    async def _decode_images(self, stack: AsyncExitStack) -> Plan:
+        """Their pixels count against the budget until the stack closes."""
+        [generation], caller, started = self.plan.generations, self.plan.caller, time.monotonic()
+        try:
+            async with asyncio.timeout(caller.timeout and caller.timeout - caller.spent):
+                prompt = await stack.enter_async_context(
+                    self.model.pixels.decoded(generation.prompt)
+                )
+        except TimeoutError:
+            raise caller.missed_deadline() from None
+        caller = replace(caller, spent=caller.spent + time.monotonic() - started)
+        return replace(self.plan, generations=[replace(generation, prompt=prompt)], caller=caller)
+
+    def _create_choices(self, plan: Plan) -> list[Choice]:
+        generations = [g for g in plan.generations for _ in range(plan.n)]
         return [Choice(index, g, self.model.tokenizer) for index, g in enumerate(generations)]
 
     async def _sample(
         self, session: Session, choices: list[Choice]
     ) -> AsyncGenerator[list[Choice]]:
-        waiting, room = deque(choices), _MOST_OPEN_BYTES
+        waiting, has_media = deque(choices), choices[0].generation.prompt.media
+        room = _MOST_OPEN_BYTES_WITH_MEDIA if has_media else _MOST_OPEN_BYTES
         running: dict[Ticket, Choice] = {}
         changed: dict[Choice, None] = {}
         while True:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from onward.choice import read_score
 from onward.generation import BeamSearch, Generation, Score
 from onward.session import Session
-from onward.ticket import Job, Ticket
+from onward.ticket import Ticket
 from onward_protocol.requests import SamplingParams
 
 
@@ -54,10 +54,9 @@ class Search:
         return finished
 
     def _submit(self, beams: list[Beam]) -> None:
-        prompt = self._generation.prompt.token_ids
-        jobs = [
-            Job(prompt + b.tokens, len(prompt) + len(b.tokens) - 1, self._sampling) for b in beams
-        ]
+        prompt = self._generation.prompt
+        last = len(prompt.token_ids) - 1
+        jobs = [prompt.job(b.tokens, last + len(b.tokens), self._sampling) for b in beams]
         self._open = dict(zip(map(self._session.submit, jobs), beams, strict=True))
 
     async def _candidates(self, length: int) -> list[tuple[float, Beam, int, Score]]:

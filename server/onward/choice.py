@@ -37,14 +37,14 @@ class Choice:
 
     def job(self, draw: int) -> Job | None:
         """None if the model is not needed. Each `draw` from one prompt has its own noise."""
-        prompt, sampling = self.generation.prompt.token_ids, self.generation.sampling
+        prompt, sampling = self.generation.prompt, self.generation.sampling
         if not (sampling.max_tokens or self._unscored_offsets):
             return None
         if draw:  # Not seed + draw, or requests with neighbouring seeds would share choices.
             digest = hashlib.sha256(b"%d %d" % (sampling.seed, draw)).digest()
             sampling = replace(sampling, seed=int.from_bytes(digest[:8], signed=True))
-        first_row = len(prompt) - 1 - len(self._unscored_offsets)
-        return Job(prompt, first_row, sampling, self.generation.rules)
+        first_row = len(prompt.token_ids) - 1 - len(self._unscored_offsets)
+        return prompt.job([], first_row, sampling, self.generation.rules)
 
     def advance(self, rows: Rows) -> None:
         _, output, span, finish = rows

@@ -1,18 +1,48 @@
 """What a request asks the model to generate, and the parts in which its answer comes."""
 
+import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from numpy.typing import NDArray
+
+from onward.images.cuts import Cut
+from onward.images.picture import Picture
 from onward.text.answer.form import AnswerForm
-from onward.ticket import Caller
+from onward.ticket import Caller, Job
+from onward_protocol.arrays import I32Matrix
 from onward_protocol.guidance import Rules
-from onward_protocol.requests import SamplingParams
+from onward_protocol.requests import Media, SamplingParams
+
+
+class PlacedImage(NamedTuple):
+    picture: Picture
+    cut: Cut
+    offsets: list[int]
+    """Of the first token of each encoder input."""
 
 
 class Prompt(NamedTuple):
     token_ids: list[int]
     text: str | None = None
+    images: tuple[PlacedImage, ...] = ()
+    media: tuple[Media, ...] = ()
+    """Ready embeddings, or the images once they have been decoded."""
+    position_offsets: I32Matrix | None = None
+
+    def job(
+        self, more: list[int], first_row: int, sampling: SamplingParams, rules: Rules | None = None
+    ) -> Job:
+        """For the prompt with `more` tokens after it."""
+        token_ids = self.token_ids + more if more else self.token_ids
+        return Job(token_ids, first_row, sampling, rules, None, self.media, self.position_offsets)
+
+
+def digest(content: NDArray[Any]) -> str:
+    state = hashlib.sha256(f"{content.dtype}{content.shape}".encode())
+    state.update(content.data)
+    return state.hexdigest()
 
 
 @dataclass(frozen=True, slots=True)

@@ -14,9 +14,9 @@ _ONE_AT_A_TIME = ThreadPoolExecutor(1)
 Result = TypeVar("Result")
 
 
-async def offload(size: int, work: Callable[[], Result]) -> Result:
+async def offload(size: int, work: Callable[[], Result], *, inline: bool = True) -> Result:
     """`size` counts what the work goes through: characters, bytes or tokens."""
-    if size < _INLINE_SIZE:
+    if inline and size < _INLINE_SIZE:
         return work()
     threads = _ONE_AT_A_TIME if size >= _HUGE_SIZE else None
     return await asyncio.get_running_loop().run_in_executor(threads, work)

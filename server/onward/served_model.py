@@ -6,7 +6,10 @@ from typing import Any, NamedTuple
 from onward.engine import Engine
 from onward.errors import ContextError, RequestError, UnknownModelError
 from onward.generation import Prompt
+from onward.images.pixels import PixelBudget
+from onward.images.reader import ImageLink, ImageReader, Planned
 from onward.offload import offload
+from onward.text.chat_template import image_order
 from onward.text.dialect import Dialect
 from onward.text.grammar.compiler import GrammarCompiler
 from onward.text.tokenizer import Tokenizer
@@ -25,16 +28,25 @@ class Chat(NamedTuple):
     new_turn: bool = True
     continue_turn: bool = False
     add_special_tokens: bool = False
+    images: Sequence[ImageLink] = ()
+    """The messages' contents refer to them with `image_mark`."""
 
 
 class ServedModel:
     def __init__(
-        self, name: str, engine: Engine, tokenizer: Tokenizer, tool_format: str | None = None
+        self,
+        name: str,
+        engine: Engine,
+        tokenizer: Tokenizer,
+        tool_format: str | None = None,
+        images: ImageReader | None = None,
+        pixels: PixelBudget | None = None,
     ) -> None:
         self.name, self.engine, self.tokenizer = name, engine, tokenizer
         self.metrics = engine.metrics
         self.dialect = Dialect(tokenizer.chat_template, tool_format)
         self.grammars = GrammarCompiler()
+        self._images, self.pixels = images, pixels or PixelBudget(may_refuse=False)
 
     def check_name(self, name: str | None) -> None:
         if name is not None and name != self.name:
@@ -58,16 +70,34 @@ class ServedModel:
         return await offload(sum(map(len, prompts)), lambda: list(map(encode, prompts)))
 
     async def encode_chat(self, chat: Chat, *, must_fit: bool = True) -> Prompt:
+        """Its images are not decoded yet."""
+        reader, images = self._images, list[Planned]()
+        if chat.images:
+            if reader is None:
+                message = f"image_url is not supported: {self.name} takes no images"
+                raise RequestError(message, "messages")
+            images = await reader.read(chat.images)
+
         def encode() -> Prompt:
+            messages, tools = self.dialect.adapt(chat.messages, chat.tools)
             text = self.tokenizer.chat_template.render(
-                *self.dialect.adapt(chat.messages, chat.tools),
+                messages,
+                tools,
                 chat.kwargs,
                 new_turn=chat.new_turn,
                 continue_turn=chat.continue_turn,
             )
-            return self._encode(text, "messages", chat.add_special_tokens, must_fit)
+            if not (reader and images):
+                return self._encode(text, "messages", chat.add_special_tokens, must_fit)
+            ordered = [images[index] for index in image_order(messages)]
+            text = reader.spell_out(text, ordered)
+            short = self._encode(text, "messages", chat.add_special_tokens, must_fit=False)
+            prompt = reader.place(short, ordered)
+            if must_fit:
+                self._check_prompt(prompt.token_ids, "messages")
+            return prompt
 
-        return await offload(len(str(chat)), encode)
+        return await offload(len(str(chat._replace(images=()))), encode, inline=not images)
 
     def check_token_ids(self, token_ids: Collection[int], param: str) -> None:
         vocab_size = self.engine.limits().vocab_size

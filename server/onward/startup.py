@@ -7,13 +7,17 @@ from contextlib import asynccontextmanager, closing
 from dataclasses import dataclass
 
 from onward.engine import Engine
+from onward.images.cuts import find_cutter
+from onward.images.pixels import PixelBudget
+from onward.images.reader import ImageReader
+from onward.images.sources import Sources
 from onward.options import ModelOptions
 from onward.served_model import ServedModel
 from onward.supervisor import Supervisor
 from onward.text.chat_template import ChatTemplateError
 from onward.text.tokenizer import Tokenizer
 from onward_protocol.errors import OnwardError
-from onward_protocol.model_files import ModelFiles
+from onward_protocol.model_files import ModelFiles, read_json
 
 VERDICT_SECONDS = 15
 
@@ -34,24 +38,40 @@ async def start_model(
     supervisor: Supervisor, options: ModelOptions, max_queued: float = math.inf
 ) -> AsyncIterator[Running]:
     """The block begins once the tokenizer has loaded, which may be before the weights have."""
+    sources = Sources(options.allowed_media_domains or ())
     engine = Engine(supervisor, options.name, options.enable_prefix_caching, max_queued)
     task = asyncio.create_task(engine.run())
     try:
         worker = supervisor.config.worker
         try:
-            tokenizer = Tokenizer(ModelFiles(worker.model, worker.revision), options.chat_template)
+            files = ModelFiles(worker.model, worker.revision)
+            cutter = find_cutter(files)
+            template = options.chat_template or (processor_template(files) if cutter else None)
+            tokenizer = Tokenizer(files, template)
         except ChatTemplateError:
             raise
         except OnwardError:
             # The worker's account of the same fault says more, such as that the model is unknown.
             await _loaded(engine, task, VERDICT_SECONDS)
             raise
-        model = ServedModel(options.name, engine, tokenizer, options.tool_call_parser)
+        images = ImageReader(cutter, tokenizer, sources) if cutter else None
+        pixels = PixelBudget(may_refuse=max_queued < math.inf)
+        model = ServedModel(
+            options.name, engine, tokenizer, options.tool_call_parser, images, pixels
+        )
         with closing(model.grammars):
             yield Running(model, task)
     finally:
         task.cancel()
         await asyncio.wait([task])
+
+
+def processor_template(files: ModelFiles) -> str | None:
+    """The one in tokenizer_config.json may know nothing of images."""
+    path = files.find("chat_template.json", "chat_template.jinja")
+    if path and path.suffix == ".json":
+        return str(read_json(path).get("chat_template") or "") or None
+    return str(path) if path else None
 
 
 async def _loaded(engine: Engine, task: asyncio.Task[None], timeout: float | None = None) -> None:

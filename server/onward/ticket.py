@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from onward.errors import DeadlineError
 from onward_protocol.arrays import I32Matrix
 from onward_protocol.forward import ForwardOutput
 from onward_protocol.guidance import Rules
@@ -27,7 +28,9 @@ class Job:
 
     @property
     def nbytes(self) -> int:
-        return 4 * len(self.prompt) + (self.rules.nbytes if self.rules else 0)
+        contents = (content for m in self.media for content in (m.pixels, m.embeddings))
+        parts = (self.rules, self.position_offsets, *contents)
+        return 4 * len(self.prompt) + sum(part.nbytes for part in parts if part is not None)
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,6 +44,9 @@ class Caller:
     """Divides a tenant's prefix cache further."""
     spent: float = 0
     """Seconds of the timeout that went on preparing the request."""
+
+    def missed_deadline(self) -> DeadlineError:
+        return DeadlineError(f"the request's timeout of {self.timeout:g} s has passed")
 
 
 class Ticket:

@@ -158,10 +158,13 @@ def test_other_refusals(server):
     assert "Content-Type" in error_of(post("/v1/completions", content=body))["message"]
     page = JSON | {"origin": "http://page.invalid"}
     error_of(post("/v1/completions", content=body, headers=page), 403)
-    error_of(post("/v1/completions", content=iter([b" " * 2**20] * 9), headers=JSON), 413)
+    error_of(post("/v1/completions", content=iter([b" " * 2**20] * 33), headers=JSON), 413)
+    assert (
+        "commas" in error_of(post("/v1/completions", content=b"," * 2**23, headers=JSON))["message"]
+    )
     error_of(server.http.get("/v1/completions"), 405)
     error_of(server.http.get("/docs"), 404)
-    with pytest.raises(openai.BadRequestError, match="image_url"):
+    with pytest.raises(openai.BadRequestError, match=r"image_url.*takes no images"):
         server.chat([{"role": "user", "content": [IMAGE]}])
     with pytest.raises(openai.BadRequestError, match="the limit is 1000000"):
         server.complete([[5] * 8000] * 6, echo=True, logprobs=20)

@@ -12,7 +12,10 @@ from onward.errors import OverloadedError, RequestError
 from onward.offload import offload
 from onward.served_model import ServedModel
 
-MAX_BODY_BYTES = 8 << 20
+MAX_BODY_BYTES = 32 << 20
+"""Room for a few photographs in base64."""
+MAX_COMMAS = 4 << 20
+"""Parsing holds the GIL, and values cost far more time than the bytes of one long string."""
 MAX_UPLOAD_BYTES = 256 << 20
 """Of all the bodies that one tenant is sending."""
 _JSON = "application/json"
@@ -44,8 +47,14 @@ async def read_body(request: Request, convert: Callable[[Json], Body]) -> Body:
                 raise HTTPException(413, f"the body is larger than {MAX_BODY_BYTES >> 20} MiB")
             if uploads[tenant] > MAX_UPLOAD_BYTES:
                 raise OverloadedError(f"over {MAX_UPLOAD_BYTES >> 20} MiB of bodies are unread", 1)
-        return await offload(len(content), lambda: convert(parse_json(content)))
+        return await offload(len(content), lambda: convert(_parse(content)))
     finally:
         uploads[tenant] -= len(content)
         if not uploads[tenant]:
             del uploads[tenant]
+
+
+def _parse(content: bytearray) -> Json:
+    if (commas := content.count(b",")) > MAX_COMMAS:
+        raise RequestError(f"the body has {commas} commas; the limit is {MAX_COMMAS}")
+    return parse_json(content)

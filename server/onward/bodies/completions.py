@@ -1,11 +1,13 @@
 """From a completion or chat request to a reply that has yet to be generated."""
 
 from onward.answer import Answer
+from onward.bodies.embeds import read_embeds
 from onward.bodies.formats import ChatFormat, TextFormat
 from onward.bodies.planning import make_plan
 from onward.bodies.reply import Reply
 from onward.bodies.requests import ChatRequest, CompletionRequest
 from onward.errors import RequestError
+from onward.offload import offload
 from onward.served_model import ServedModel
 from onward.text.answer.form import AnswerForm
 from onward_protocol.forward import NO_LOGPROBS
@@ -16,7 +18,9 @@ MAX_ECHOED = 1_000_000
 
 async def text_reply(model: ServedModel, body: CompletionRequest, tenant: str = "") -> Reply:
     model.engine.check_room(tenant)  # Before the cost of tokenizing.
-    prompts = await model.encode(body.prompt, add_special_tokens=body.add_special_tokens)
+    embeds = body.prompt_embeds
+    prompts = await offload(sum(map(len, embeds)), lambda: [read_embeds(model, e) for e in embeds])
+    prompts += await model.encode(body.prompt, add_special_tokens=body.add_special_tokens)
     num_logprobs = NO_LOGPROBS if body.logprobs is None else body.logprobs
     if body.echo or body.return_token_ids:
         per_token = 1 + (body.logprobs or 0) * body.echo

@@ -9,7 +9,9 @@ from pydantic_core import from_json
 from onward.bodies.schema import Items, Json, ModelRequest, Schema
 from onward.bodies.tools import ToolRequest
 from onward.errors import RequestError
+from onward.images.reader import ImageLink
 from onward.served_model import Chat
+from onward.text.chat_template import image_mark
 
 MAX_MESSAGES = 10_000
 
@@ -26,7 +28,24 @@ class RefusalPart(Schema):
     text: str = Field(alias="refusal")
 
 
-Part = Annotated[TextPart | RefusalPart, Field(discriminator="type")]
+class ImageUrl(Schema):
+    url: str
+    detail: Literal["auto", "low", "high"] = "auto"
+
+
+class ImagePart(Schema):
+    harmless = TextPart.harmless
+
+    type: Literal["image_url"]
+    image_url: ImageUrl
+
+    @field_validator("image_url", mode="before", json_schema_input_type=str | ImageUrl)
+    @classmethod
+    def _wrap_url(cls, image: Any) -> Any:
+        return {"url": image} if isinstance(image, str) else image
+
+
+Part = Annotated[TextPart | RefusalPart | ImagePart, Field(discriminator="type")]
 
 
 class Function(Schema):
@@ -68,7 +87,7 @@ class Message(Schema):
     @classmethod
     def _list_parts(cls, content: Any) -> Any:
         if not isinstance(content, str | list):
-            raise RequestError("content must be a string or a list of text parts", "messages")
+            raise RequestError("content must be a string or a list of parts", "messages")
         return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
     @model_validator(mode="after")
@@ -77,16 +96,24 @@ class Message(Schema):
             raise RequestError(f"a {self.role} message needs content", "messages")
         return self
 
-    def for_template(self) -> Json:
+    def for_template(self, images: list[ImageLink]) -> Json:
+        """Its own images are added to `images`."""
         extras = self.model_dump(exclude={"role", "content", "refusal"}, exclude_none=True)
         reasoning = self.reasoning or self.reasoning_content  # Templates read either name.
         extras |= {"reasoning": reasoning, "reasoning_content": reasoning}
-        texts = [part.text for part in self.content or []]
+        texts, separator = [], "\n"
+        for part in self.content or []:
+            if isinstance(part, ImagePart):
+                texts.append(image_mark(len(images)))
+                images.append(ImageLink(part.image_url.url, part.image_url.detail == "low"))
+                separator = ""  # As a template for images joins them.
+            else:
+                texts.append(part.text)
         if self.refusal:
             texts = [*filter(None, texts), self.refusal]
         return {
             "role": "system" if self.role == "developer" else self.role,
-            "content": "\n".join(texts),
+            "content": separator.join(texts),
             **{name: value for name, value in extras.items() if value},
         }
 
@@ -102,11 +129,13 @@ class Conversation(ModelRequest, ToolRequest):
         if self.continue_final_message and self.add_generation_prompt:
             message = "continue_final_message excludes add_generation_prompt"
             raise RequestError(message, "continue_final_message")
+        images: list[ImageLink] = []
         return Chat(
-            [message.for_template() for message in self.messages],
+            [message.for_template(images) for message in self.messages],
             tools=self.tools_for_template(),
             kwargs=self.chat_template_kwargs,
             new_turn=self.add_generation_prompt is not False and not self.continue_final_message,
             continue_turn=self.continue_final_message,
             add_special_tokens=self.add_special_tokens,
+            images=images,
         )

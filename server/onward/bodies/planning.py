@@ -87,7 +87,8 @@ async def make_plan(
             num_logprobs=num_logprobs,
             stop_token_ids=stop_tokens,
         )
-        own_rules = rules and replace(rules, prompt_length=len(prompt.token_ids))
+        length, is_text = len(prompt.token_ids), all(m.embeddings is None for m in prompt.media)
+        own_rules = rules and replace(rules, prompt_length=length, prompt_is_text=is_text)
         return Generation(prompt, sampling, own_rules, text)
 
     generations = list(map(generation, prompts))

@@ -1,9 +1,9 @@
 """The request bodies: OpenAI's fields, and the extensions of vLLM and llama.cpp."""
 
 import time
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, PrivateAttr, field_validator
+from pydantic import Field, PrivateAttr, field_validator, model_validator
 
 from onward.bodies.constraints import ConstrainedRequest
 from onward.bodies.messages import Conversation
@@ -131,7 +131,8 @@ class GenerationRequest(QueuedRequest, ConstrainedRequest):
 
 
 class CompletionRequest(GenerationRequest):
-    prompt: Items[str | Items[int]] = Field(min_length=1, max_length=MAX_PROMPTS)
+    prompt: Items[str | Items[int]] = Field([], max_length=MAX_PROMPTS)
+    prompt_embeds: Items[str] = Field([], max_length=MAX_PROMPTS)
     add_special_tokens: bool = True
     echo: bool = False
     logprobs: NumLogprobs | None = None
@@ -143,6 +144,24 @@ class CompletionRequest(GenerationRequest):
     def _list_prompts(cls, prompt: Any) -> Any:
         is_token_ids = isinstance(prompt, list) and prompt and isinstance(prompt[0], int)
         return [prompt] if isinstance(prompt, str) or is_token_ids else prompt
+
+    @field_validator("prompt_embeds", mode="before", json_schema_input_type=str | list[str])
+    @classmethod
+    def _list_embeds(cls, embeds: Any) -> Any:
+        return [embeds] if isinstance(embeds, str) else embeds
+
+    @model_validator(mode="after")
+    def _check_prompts(self) -> Self:
+        if not self.prompt_embeds:
+            if not self.prompt:
+                raise RequestError("the request needs a prompt, or prompt_embeds", "prompt")
+            return self
+        for name in ("echo", "return_token_ids"):
+            if getattr(self, name):
+                raise RequestError(f"{name} needs a prompt's tokens; prompt_embeds has none", name)
+        if self.prompt == [""]:  # OpenAI's clients insist on a prompt.
+            self.prompt = []
+        return self
 
 
 class ChatRequest(GenerationRequest, Conversation):

@@ -1,8 +1,11 @@
 """From Python's values and batch files to the server's own request classes."""
 
+import base64
 from collections.abc import Iterable, Mapping
+from io import BytesIO
 from typing import Any
 
+import numpy as np
 from pydantic_core import to_json, to_jsonable_python
 
 from onward.bodies.completions import chat_reply, text_reply
@@ -65,6 +68,11 @@ def fields_for_each(count: int, params: Params, keywords: Json) -> list[Json]:
 
 
 async def prepare_text(model: ServedModel, prompt: Any, fields: Json) -> Reply:
+    if isinstance(prompt, dict) and prompt.keys() == {"prompt_embeds"}:  # vLLM's `EmbedsPrompt`.
+        fields = _with("prompt_embeds", [_saved(prompt["prompt_embeds"])], fields)
+        prompt = ""
+    elif "prompt_embeds" in fields:
+        raise RequestError('give embeddings as a prompt: {"prompt_embeds": ...}', "prompt_embeds")
     return await _prepare(model, CompletionRequest, _with("prompt", [_unwrap(prompt)], fields))
 
 
@@ -109,6 +117,17 @@ def _unwrap(prompt: Any) -> Any:
     if others := prompt.keys() - {"prompt", "prompt_token_ids"}:
         raise RequestError(f"{min(others):.100} is not supported in a prompt", "prompt")
     return prompt.get("prompt_token_ids", prompt.get("prompt"))
+
+
+def _saved(rows: Any) -> str:
+    """As a request over HTTP has them."""
+    try:
+        np.save(file := BytesIO(), np.array(rows, np.float32))
+    except (TypeError, ValueError) as error:
+        raise RequestError(
+            f"prompt_embeds is no matrix: {error!s:.100}", "prompt_embeds"
+        ) from error
+    return base64.b64encode(file.getbuffer()).decode()
 
 
 def _with(name: str, value: Any, fields: Json) -> Json:

@@ -21,12 +21,24 @@ from onward.errors import RequestError
 from onward_protocol.errors import OnwardError
 
 _MARK = f"{secrets.randbits(128):039d}"  # Digits survive a template's filters, such as `upper`.
+_IMAGE = f"{secrets.randbits(128):039d}"
+_IMAGE_MARK = re.compile(f"\0{_IMAGE}([0-9]+)\0")
 _SEARCH_CHARACTERS = 1 << 15
 """At a time, since a search holds the GIL."""
+_PROBE = "Compile now, not during a request."
 
 
 class ChatTemplateError(OnwardError):
     """The template cannot be read or compiled."""
+
+
+def image_mark(index: int) -> str:
+    """Stands for an image in a message's content, which can so stay a string until rendered."""
+    return f"\0{_IMAGE}{index}\0"
+
+
+def image_order(messages: list[dict[str, Any]]) -> list[int]:
+    return [int(index) for m in messages for index in _IMAGE_MARK.findall(m["content"])]
 
 
 class ChatTemplate:
@@ -50,12 +62,9 @@ class ChatTemplate:
         arguments = inspect.signature(type(pretrained).apply_chat_template).parameters
         self._reserved = {*arguments, *pretrained.special_tokens_map, "conversations", "messages"}
         _drop_marks(pretrained.backend_tokenizer, any(token.normalized for token in controls))
-        try:
-            self.render([{"role": "user", "content": "Compile now, not during a request."}])
-        except RequestError as error:
-            if isinstance(error.__cause__, jinja2.TemplateSyntaxError):
-                message = f"the chat template is invalid: {error.__cause__}"
-                raise ChatTemplateError(message) from error
+        # Some templates for images read only lists of parts, and skip a string in silence.
+        self._wants_parts = False
+        self._wants_parts = not self._shows(_PROBE) and self._shows([_text_part(_PROBE)])
 
     def render(
         self,
@@ -81,7 +90,7 @@ class ChatTemplate:
             )
         try:
             prompt = self._pretrained.apply_chat_template(
-                self._mark(messages),
+                [self._with_parts(message) for message in self._mark(messages)],
                 tools=self._mark(tools or None),
                 add_generation_prompt=new_turn,
                 continue_final_message=continue_turn,
@@ -92,6 +101,24 @@ class ChatTemplate:
             reason = str(error).replace(_MARK, "")
             raise RequestError(f"the chat template failed: {reason:.300}", "messages") from error
         return str(prompt)
+
+    def _shows(self, content: object) -> bool:
+        try:
+            return _PROBE in self.render([{"role": "user", "content": content}])
+        except RequestError as error:
+            if isinstance(error.__cause__, jinja2.TemplateSyntaxError):
+                message = f"the chat template is invalid: {error.__cause__}"
+                raise ChatTemplateError(message) from error
+            return False
+
+    def _with_parts(self, message: dict[str, Any]) -> dict[str, Any]:
+        content = message.get("content")
+        if not isinstance(content, str) or not (self._wants_parts or _IMAGE in content):
+            return message
+        parts = []
+        for text in _IMAGE_MARK.split(content)[::2]:
+            parts += [{"type": "image"}, _text_part(text)] if text else [{"type": "image"}]
+        return message | {"content": parts[1:] or [_text_part("")]}
 
     def _mark(self, value: Any) -> Any:
         if isinstance(value, str):
@@ -113,6 +140,10 @@ class ChatTemplate:
     def _mark_key(self, key: str) -> Any:
         """Some templates write a schema's keys as `<key>`, which could complete a spelling."""
         return key[0] + _MARK + key[1:] if key in self._tag_names else self._mark(key)
+
+
+def _text_part(text: str) -> dict[str, str]:
+    return {"type": "text", "text": text}
 
 
 def _branches(words: Iterable[str]) -> list[tuple[str, str]]:

@@ -1,0 +1,245 @@
+"""From a URL to pixels, with no model: fetching, decoding, cutting, and the budget for pixels."""
+
+import asyncio
+import base64
+import struct
+import threading
+import zlib
+from contextlib import suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from io import BytesIO
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from PIL import Image, ImageOps
+from transformers import Idefics3ImageProcessorPil, Qwen2VLImageProcessorPil
+
+from onward.errors import OverloadedError, RequestError
+from onward.generation import PlacedImage, Prompt
+from onward.images import pixels, sources
+from onward.images.cuts import MAX_GRID_TOKENS, Grid, Tiles
+from onward.images.picture import Picture
+from onward.images.pixels import PixelBudget
+from onward.images.sources import Sources
+from onward_protocol.errors import OnwardError
+from tests.image_models import file_of, picture
+
+SMALL = picture(24, 16)
+PNG = file_of(SMALL)
+RAW = {"do_rescale": False, "do_normalize": False}
+sizes = st.tuples(st.integers(1, 200), st.integers(1, 200))
+
+
+def decoded(content):
+    return np.asarray(Picture(0, content).decode())
+
+
+@settings(max_examples=60)
+@given(sizes, st.sampled_from([31, 64, 100]), st.booleans())
+def test_tiles_are_those_of_transformers(size, edge, low):
+    given = {"size": {"longest_edge": edge}, "max_image_size": {"longest_edge": 32}}
+    processor = Idefics3ImageProcessorPil(**given, **RAW, do_image_splitting=not low)
+    tower = {"vision_config": {"image_size": 32, "patch_size": 4}}
+    cut = Tiles.model_validate(given | tower).cut(size, "<image>", low_detail=low)
+    tiles = np.stack(cut.apply(image := picture(*size)))
+    expected = processor(image, return_row_col_info=True)
+    np.testing.assert_array_equal(tiles.transpose(0, 3, 1, 2), expected.pixel_values[0])
+    assert cut.nbytes == tiles.nbytes
+    assert not cut.boxes or f"<row_{expected.rows[0][0]}_col_{expected.cols[0][0]}>" in cut.text
+
+
+@settings(max_examples=60)
+@given(sizes)
+def test_a_grid_is_that_of_transformers(size):
+    given = {"min_pixels": 3136, "max_pixels": 20_000}
+    processor, image = Qwen2VLImageProcessorPil(**given, **RAW), picture(*size)
+    [whole] = Grid.model_validate(given).cut(size, "", low_detail=False).apply(image)
+    ours, expected = processor(whole, do_resize=False), processor(image)
+    np.testing.assert_array_equal(ours.image_grid_thw, expected.image_grid_thw)
+    np.testing.assert_array_equal(ours.pixel_values, expected.pixel_values)
+
+
+def test_a_grid_is_bounded_whatever_the_checkpoint_allows():
+    cutter = Grid.model_validate({"max_pixels": 12_845_056})
+    assert cutter.cut((1920, 1080), "", low_detail=False).grid == (69, 39)
+    for low, most in ((False, MAX_GRID_TOKENS), (True, 256)):
+        assert 0.9 * most < np.prod(cutter.cut((8000, 6000), "", low_detail=low).grid) <= most
+
+
+@pytest.mark.parametrize("kind", ["PNG", "JPEG", "WEBP"])
+@pytest.mark.parametrize("orientation", range(10))
+def test_exif_rotation(kind, orientation):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    content = file_of(SMALL, kind, exif=exif)
+    expected = ImageOps.exif_transpose(Image.open(BytesIO(content)))
+    assert Picture(0, content).size == expected.size
+    np.testing.assert_array_equal(decoded(content), expected)
+
+
+@pytest.mark.parametrize(
+    ("mode", "colour", "kind", "options", "expected"),
+    [
+        ("RGBA", (0, 0, 255, 51), "PNG", {}, (204, 204, 255)),
+        ("RGBA", (9, 9, 9, 0), "WEBP", {"lossless": True}, (255, 255, 255)),
+        ("RGB", (1, 2, 3), "PNG", {"transparency": (1, 2, 3)}, (255, 255, 255)),
+        ("P", (10, 20, 30), "PNG", {}, (10, 20, 30)),
+        ("P", (10, 20, 30), "PNG", {"transparency": 0}, (255, 255, 255)),
+        ("1", 1, "PNG", {}, (255, 255, 255)),
+        ("L", 70, "JPEG", {}, (70, 70, 70)),
+        ("LA", (0, 51), "PNG", {}, (204, 204, 204)),
+        ("I;16", 70 * 257, "PNG", {}, (70, 70, 70)),
+        ("I;16", 999, "PNG", {"transparency": 999}, (255, 255, 255)),
+        ("CMYK", (255, 0, 0, 0), "JPEG", {}, (0, 255, 255)),
+        ("RGB", (0, 0, 0), "JPEG", {"exif": b"Exif\0\0broken"}, (0, 0, 0)),
+    ],
+)
+def test_colours(mode, colour, kind, options, expected):
+    content = file_of(Image.new(mode, (8, 8), colour), kind, **options)
+    np.testing.assert_array_equal(decoded(content), np.full((8, 8, 3), expected))
+
+
+def claiming(width, height):
+    header = b"IHDR" + struct.pack(">II", width, height) + PNG[24:29]
+    return PNG[:12] + header + struct.pack(">I", zlib.crc32(header)) + PNG[33:]
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"", "not a PNG, JPEG or WebP"),
+        (file_of(SMALL, "GIF"), "not a PNG, JPEG or WebP"),
+        (claiming(100_000, 100_000), "100000 by 100000 pixels; the limit"),
+        (claiming(2010, 10), "aspect ratio"),
+        (claiming(0, 0), "corrupt PNG"),
+        (file_of(SMALL, "JPEG") + b"\xff\xda" * 1000, "JPEG scans"),
+    ],
+    ids=range(6),
+)
+def test_a_header_is_enough_to_refuse(content, cause):
+    with pytest.raises(RequestError, match=f"image 3 .*{cause}"):
+        Picture(2, content)
+
+
+@given(st.sampled_from(["PNG", "JPEG", "WEBP"]), st.floats(0, 0.9), st.integers(0, 255))
+def test_damage_is_refused_or_leaves_the_promised_size(kind, share, byte):
+    content = file_of(SMALL, kind)
+    at = int(share * len(content))
+    with pytest.raises(RequestError):
+        decoded(content[:at])
+    with suppress(RequestError):
+        damaged = Picture(0, content[:at] + bytes([byte]) + content[at + 1 :])
+        assert damaged.decode().size == damaged.size
+
+
+def read(url, *domains):
+    return asyncio.run(Sources(domains).read([url]))
+
+
+def test_data_urls():
+    text = base64.b64encode(content := b"\xfb\xff\xfe" * 40 + b"a").decode()
+    wrapped, escaped = base64.encodebytes(content).decode(), text.replace("+", "%2B")
+    for payload in (text, text.rstrip("="), wrapped, escaped):
+        assert read(f"data:image/jpeg;base64,{payload}") == [content]
+    for url in ("data:image/png,abc", "data:;base64,a*b=", "data:;base64,é", "data:"):
+        with pytest.raises(RequestError, match="base64"):
+            read(url)
+
+
+class Host(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.server.seen.append(self.headers)
+        path, _, target = self.path.partition("?")
+        self.send_response({"/to": 302, "/loop": 307, "/missing": 404}.get(path, 200))
+        self.send_header("Location", target or path)
+        self.send_header("Set-Cookie", "a=b")
+        self.end_headers()
+        with suppress(OSError):
+            if path == "/stall":
+                self.rfile.read()
+            self.wfile.write(bytes(2 << 20) if path == "/large" else PNG)
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def hosts():
+    servers = [ThreadingHTTPServer(("127.0.0.1", 0), Host) for _ in range(2)]
+    for server in servers:
+        server.seen, server.name = [], f"127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+    yield servers
+    for server in servers:
+        server.shutdown()
+        server.server_close()
+
+
+def test_fetching_takes_nothing_from_the_environment(hosts, monkeypatch, tmp_path):
+    listed, proxy = hosts
+    (tmp_path / "netrc").write_text("machine 127.0.0.1 login me password mine")
+    monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
+    monkeypatch.setenv("http_proxy", f"http://{proxy.name}")
+    monkeypatch.setenv("no_proxy", "")
+    assert read(f"http://{listed.name}/to?/a.png", "127.0.0.1") == [PNG]
+    assert [(h["authorization"], h["cookie"]) for h in listed.seen] == [(None, None)] * 2
+    assert not proxy.seen
+
+
+@pytest.mark.parametrize(
+    ("url", "cause"),
+    [
+        ("http://{other}/a.png", "does not list"),
+        ("http://{listed}/to?http://{other}/a.png", "redirected to .* does not list"),
+        ("http://{listed}/to?//{other}/a.png", "does not list"),
+        ("http://{listed}@{other}/a.png", "credentials"),
+        ("http://{listed}/to?ftp://{listed}/a.png", "data, http or https"),
+        ("file://{folder}/a.png", "data, http or https"),
+        ("{folder}/a.png", "data, http or https"),
+        ("http://[", "invalid URL"),
+        ("http://{listed}/loop", "more than 5 times"),
+        ("http://{listed}/missing", "answered 404"),
+        ("http://{listed}/large", "past 1 MiB"),
+        ("http://{listed}/stall", "not fetched within"),
+    ],
+)
+def test_refused_urls(hosts, monkeypatch, tmp_path, url, cause):
+    listed, other = hosts
+    monkeypatch.setattr(sources, "MAX_FETCHED_BYTES", 1 << 20)
+    monkeypatch.setattr(sources, "MAX_FETCH_SECONDS", 0.1 if "stall" in url else 60)
+    with pytest.raises(RequestError, match=cause):
+        read(url.format(listed=listed.name, other=other.name, folder=tmp_path), listed.name)
+    assert not other.seen
+
+
+@pytest.mark.parametrize("domain", ["", "https://a.invalid", "*.a.invalid", "a.invalid,b.invalid"])
+def test_a_listed_domain_is_one_host(domain):
+    with pytest.raises(OnwardError, match="one host"):
+        Sources([domain])
+
+
+def test_requests_wait_for_room_for_their_pixels(monkeypatch):
+    cut = Grid().cut(SMALL.size, "", low_detail=False)
+    prompt = Prompt([0], images=(PlacedImage(Picture(0, PNG), cut, [0]),))
+    monkeypatch.setattr(pixels, "MAX_HELD_BYTES", 2 * cut.nbytes)
+    monkeypatch.setattr(pixels, "MAX_WAITING_BYTES", 3 << 20)
+
+    async def run():
+        budget, holding, full = PixelBudget(may_refuse=True), [], asyncio.Barrier(2)
+
+        async def hold():
+            async with budget.decoded(prompt) as ready:
+                holding.append(ready)
+                await full.wait()
+                assert len(holding) <= 2
+                holding.pop()
+
+        tasks = [asyncio.create_task(hold()) for _ in range(6)]
+        await asyncio.sleep(0)
+        tasks[3].cancel()
+        return await asyncio.gather(*tasks, return_exceptions=True)
+
+    kinds = [type(result) for result in asyncio.run(run()) if result is not None]
+    assert kinds == [asyncio.CancelledError, OverloadedError]
