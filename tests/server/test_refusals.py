@@ -148,7 +148,7 @@ def test_an_empty_stop_counts_as_absent():
 
 
 def test_both_forms_of_content_are_named(server):
-    with pytest.raises(openai.BadRequestError, match="a string or a list of text parts"):
+    with pytest.raises(openai.BadRequestError, match="a string or a list of parts"):
         server.chat([USER | {"content": 5}])
 
 

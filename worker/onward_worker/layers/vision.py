@@ -23,6 +23,11 @@ def in_groups(grid: Tensor, side: int) -> Tensor:
     return squares.reshape(-1, side * side, *rest)
 
 
+def trial_image(checkpoint: Checkpoint, side: int) -> Tensor:
+    """For a tower to read as it loads. Compiling its kernels later would look like a freeze."""
+    return torch.zeros(side, side, 3, dtype=torch.uint8, device=checkpoint.device)
+
+
 class PatchEmbedding:
     def __init__(
         self, checkpoint: Checkpoint, kernel: Tensor, bias: Tensor | None, settings: dict[str, Any]

@@ -11,7 +11,7 @@ from onward_worker.layers.attention import EncoderAttention
 from onward_worker.layers.checkpoint import Checkpoint
 from onward_worker.layers.dense import ActivationName, GatedMLP, Linear, RMSNorm
 from onward_worker.layers.rotary import RopeConfig, rotation_table
-from onward_worker.layers.vision import Block, Encoder, PatchEmbedding, in_groups
+from onward_worker.layers.vision import Block, Encoder, PatchEmbedding, in_groups, trial_image
 from onward_worker.models.decoder import Decoder
 from onward_worker.models.families.qwen2 import Qwen2Config
 
@@ -78,6 +78,7 @@ class Qwen2_5VL(Decoder):
             Linear(checkpoint, merged, {f"{name}.0": merged}, "down", bias=True, activation="gelu"),
             Linear(checkpoint, merged, {f"{name}.2": self.config.hidden_size}, "down", bias=True),
         )
+        self.embed_image(trial_image(checkpoint, patch * tower.spatial_merge_size))
 
     def embed_image(self, pixels: Tensor) -> Tensor:
         tower = self.config.vision_config

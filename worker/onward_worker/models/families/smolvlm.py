@@ -10,7 +10,7 @@ from onward_protocol.errors import ProtocolError
 from onward_worker.layers.attention import EncoderAttention
 from onward_worker.layers.checkpoint import Checkpoint
 from onward_worker.layers.dense import ActivationName, LayerNorm, Linear
-from onward_worker.layers.vision import Block, Encoder, PatchEmbedding, in_groups
+from onward_worker.layers.vision import Block, Encoder, PatchEmbedding, in_groups, trial_image
 from onward_worker.models.config import DecoderConfig
 from onward_worker.models.decoder import Decoder
 
@@ -62,16 +62,24 @@ class SmolVLM(Decoder):
         blocks = [_block(checkpoint, tower, index) for index in range(tower.num_hidden_layers)]
         norm = LayerNorm(checkpoint, f"{_TOWER}.post_layernorm", width, tower.layer_norm_eps)
         self._encoder = Encoder(checkpoint, blocks, norm, heads, width // heads)
-        self._runs = [self._encoder.divide([side * side])] * len(blocks)
         projection = {"model.connector.modality_projection.proj": self.config.hidden_size}
         self._projection = Linear(checkpoint, merged * width, projection, "down")
+        self._embed(trial_image(checkpoint, patch * self.config.scale_factor))
 
     def embed_image(self, pixels: Tensor) -> Tensor:
         if pixels.shape[:2] != (side := self.config.vision_config.image_size, side):
             raise ProtocolError(f"this model takes images in tiles of {side} by {side} pixels")
+        return self._embed(pixels)
+
+    def _embed(self, pixels: Tensor) -> Tensor:
+        grid = self._patches(pixels)
+        grid += self._places[: len(grid), : len(grid)]
         # With each token's patches side by side, merging them is only a change of shape.
-        groups = in_groups(self._patches(pixels).add_(self._places), self.config.scale_factor)
-        hidden = self._encoder(groups.flatten(0, 1), self._runs)
+        groups = in_groups(grid, self.config.scale_factor)
+        runs = [
+            self._encoder.divide([len(grid) ** 2])
+        ] * self.config.vision_config.num_hidden_layers
+        hidden = self._encoder(groups.flatten(0, 1), runs)
         rows: Tensor = self._projection(hidden.view(len(groups), -1))
         return rows
 
