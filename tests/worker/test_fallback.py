@@ -8,8 +8,10 @@ import torch
 import transformers
 
 from onward_protocol import ForwardInput, OnwardError
-from onward_protocol.control import LoadFormat, Quantization
+from onward_protocol.control import LoadFormat, Quantization, RunnerKind, WorkerConfig
 from onward_protocol.embedding import Embedding, InputEmbeddings
+from onward_worker.kernels.platforms import PLATFORMS
+from onward_worker.source import Source
 from tests.checkpoints import rewrite_config, save_tiny
 from tests.worker.agreement import (
     EXACT_ON_CPU,
@@ -48,9 +50,9 @@ REFUSED = {
     "Gemma2ForCausalLM": ({}, "attn_logit_softcapping"),
     "GptOssForCausalLM": ({"num_local_experts": 4}, "attention sinks"),
     "FalconForCausalLM": ({"alibi": True}, "alibi"),
-    "MptForCausalLM": ({}, "max_position_embeddings|attention interface"),
+    "MptForCausalLM": ({}, "attention interface"),
     "Lfm2ForCausalLM": ({"layer_types": ["conv", "full_attention"]}, "layer_types.0 = conv"),
-    "RobertaForCausalLM": ({"is_decoder": True}, "positions do not start at 0"),
+    "Data2VecTextForCausalLM": ({"is_decoder": True}, "positions do not start at 0"),
     "BertLMHeadModel": ({}, "neither causal nor a sliding window"),
     "BartForCausalLM": ({"decoder_layers": 1, "decoder_ffn_dim": 8}, "ignores position_ids"),
 }
@@ -89,6 +91,20 @@ def test_a_checkpoints_own_code_never_runs(tmp_path):
     rewrite_config(tmp_path, architectures=["OwnForCausalLM"])
     with pytest.raises(OnwardError, match="OwnForCausalLM, is not supported"):
         load(str(tmp_path))
+
+
+def test_deterministic_is_refused_on_an_accelerator(gpt2):
+    config = WorkerConfig(gpt2, "", deterministic=True)
+    with pytest.raises(OnwardError, match="--deterministic cannot be honoured"):
+        Source(config, next(each for each in PLATFORMS if each.name == "cuda"))
+
+
+def test_it_can_be_pooled(gpt2):
+    runner = load(gpt2, dtype="float32", runner=RunnerKind.POOLING)
+    native = transformers.AutoModel.from_pretrained(gpt2, dtype=torch.float32)
+    last = torch.cat([native(torch.tensor([p])).last_hidden_state[:, -1] for p in PROMPTS])
+    vectors = runner.run(ForwardInput.from_prompts(PROMPTS, 32)).logits
+    np.testing.assert_allclose(vectors, torch.nn.functional.normalize(last).detach(), atol=1e-4)
 
 
 def test_longrope_keeps_to_its_original_context_and_the_log_says_what_runs(tmp_path, capsys):

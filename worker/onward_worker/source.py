@@ -1,6 +1,7 @@
 """One model's files, from which it can be built at several precisions."""
 
 import functools
+import sys
 
 import torch
 from tqdm import tqdm
@@ -29,11 +30,11 @@ class Source:
         self._worker, self._device = config, torch.device(platform.device_type)
         self.files = ModelFiles(config.model, config.revision)
         self._family, self.config = identify(self.files)
-        if config.deterministic and platform.is_accelerator and not self._family.replayable:
-            raise OnwardError(
-                f"--deterministic cannot be honoured for {self.config.architecture}, which runs "
-                "through transformers' code"
-            )
+        if not self._family.replayable:
+            fact = f"{self.config.architecture} runs through transformers' code"
+            if config.deterministic and platform.is_accelerator:
+                raise OnwardError(f"--deterministic cannot be honoured: {fact}")
+            print(f"onward: {fact}, which is slower than a family of onward's", file=sys.stderr)
         self._dtype = choose_dtype(config.dtype, self.config.dtype)
 
     @functools.cached_property

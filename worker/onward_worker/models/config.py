@@ -10,7 +10,7 @@ from onward_worker.layers.fp8 import Fp8Config
 from onward_worker.layers.rotary import RopeConfig
 
 _OUTER_FIELDS = ("architecture", "tie_word_embeddings", "quantization_config")
-_OUTER_ROPE_FIELDS = ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
+_ORIGINAL = "original_max_position_embeddings"
 
 LayerType = Literal["full_attention", "sliding_attention"]
 
@@ -115,8 +115,9 @@ class DecoderConfig(ModelConfig):
         if not isinstance(nested, dict) or any(isinstance(v, dict) for v in nested.values()):
             raise ValueError("rope_scaling and rope_parameters must be objects of plain values")
         context = fields.get(key := "max_position_embeddings", cls.model_fields[key].default)
-        outer = {key: fields.get(key) for key in _OUTER_ROPE_FIELDS}
-        given = [("original_max_position_embeddings", context), *outer.items(), *nested.items()]
+        outer = [(key, fields.get(key)) for key in ("rope_theta", "partial_rotary_factor")]
+        # Later ones prevail, as in transformers.
+        given = [(_ORIGINAL, context), *outer, *nested.items(), (_ORIGINAL, fields.get(_ORIGINAL))]
         return {**fields, "rope_parameters": {k: v for k, v in given if v is not None}}
 
     @model_validator(mode="after")

@@ -44,6 +44,8 @@ class FallbackConfig(ModelConfig):
         kind = getattr(transformers, architecture)
         if (model_type := fields.get("model_type")) != kind.config_class.model_type:
             raise ValueError(f"the model_type of {architecture} is not {model_type}")
+        if not kind._can_set_attn_implementation():
+            raise ValueError(f"{architecture} does not use transformers' attention interface")
         try:
             native = kind.config_class.from_dict(
                 kind.config_class._decode_special_floats(fields | {"quantization_config": None})

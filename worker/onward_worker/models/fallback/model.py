@@ -1,7 +1,5 @@
 """transformers' model behind our `Model`. What lies between its products runs in float32."""
 
-import sys
-
 import torch
 from torch import Tensor, nn
 
@@ -32,11 +30,6 @@ class Fallback(Model):
             reason = error if isinstance(error, OnwardError) else f"its code raised {error!r}"
             raise OnwardError(f"cannot run {config.architecture}: {reason}") from error
         self.config = config.model_copy(update=heads._asdict())
-        print(
-            f"onward: {config.architecture} runs through transformers' code, which is slower than "
-            "the families that onward implements",
-            file=sys.stderr,
-        )
 
     def load_head(self, checkpoint: Checkpoint) -> None:
         """Many models scale or cap their logits, so `forward` runs their own code to the end."""

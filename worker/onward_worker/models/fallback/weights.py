@@ -28,8 +28,6 @@ def build_empty(config: FallbackConfig) -> Any:
         return None if parameter.is_meta else nn.Parameter(parameter.to("meta"), False)
 
     kind, native = getattr(transformers, config.architecture), copy.deepcopy(config.native)
-    if not kind._can_set_attn_implementation():
-        raise OnwardError("it does not use transformers' attention interface")
     native._attn_implementation, native._experts_implementation = IMPLEMENTATION, "eager"
     with register_module_parameter_registration_hook(hollow):
         model = kind(native).eval()
@@ -89,7 +87,7 @@ def _place(model: Any, name: str, tensor: Tensor, checkpoint: Checkpoint, stored
         elif isinstance(module, nn.Linear | Conv1D) or module is model.get_input_embeddings():
             matrix = tensor.T if isinstance(module, Conv1D) else tensor
             value = _pack(matrix, checkpoint, _kind(model, module, name), stored)
-    elif tensor.ndim == 3 and path.endswith("experts"):
+    elif tensor.ndim == 3 and "Experts" in type(module).__name__:
         kind = _kind(model, module, name)
         experts = [_pack(one, checkpoint, kind, f"{stored}.{i}") for i, one in enumerate(tensor)]
         value = Matrix.of(experts, tensor, name)

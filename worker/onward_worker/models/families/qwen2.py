@@ -12,6 +12,7 @@ from onward_worker.models.decoder import Decoder
 class QwenConfig(DecoderConfig):
     max_position_embeddings: PositiveInt = 32_768
     use_sliding_window: Literal[False] = False
+    dual_chunk_attention_config: None = None
 
 
 class Qwen2Config(QwenConfig):
