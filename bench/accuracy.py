@@ -5,11 +5,14 @@ Usage: python bench/accuracy.py [MODEL]
 
 import copy
 import sys
+from collections.abc import Callable
 from pydoc_data.topics import topics
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import linear
+from torch.overrides import TorchFunctionMode
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from onward_protocol import ForwardInput
@@ -50,6 +53,20 @@ class Accuracy(NamedTuple):
     same_top_token: float
 
 
+class _Products(TorchFunctionMode):
+    """Stands in for every `linear`, and is given its input, its weight and any bias."""
+
+    def __init__(self, multiply: Callable[..., Tensor]) -> None:
+        self._multiply = multiply
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if func is linear:
+            return self._multiply(*(operand for operand in args if operand is not None))
+        return func(*args, **(kwargs or {}))
+
+
 class Reference:
     def __init__(self, model: str) -> None:
         files = ModelFiles(model)
@@ -61,7 +78,7 @@ class Reference:
         texts += [topics[name] for name in ("execmodel", "exceptions", "types")]
         self._prompts = [tokenizer.encode(text[:4000])[:_TOKENS] for text in texts]
         self.positions = sum(map(len, self._prompts))
-        self._model = AutoModelForCausalLM.from_pretrained(self._folder, dtype=torch.float32)
+        self._model = self._load(torch.float32)
         self._expected = self._run(self._model).log_softmax(1)
 
     def of_onward(self, **options: Any) -> Accuracy:
@@ -74,24 +91,30 @@ class Reference:
         return self._score(torch.from_numpy(runner.run(batch).logits))
 
     def of_bfloat16(self) -> Accuracy:
-        model = AutoModelForCausalLM.from_pretrained(self._folder, dtype=torch.bfloat16)
+        model = self._load(torch.bfloat16)
         # torch sums bfloat16 products in float32 too, but on AVX2 it takes six times as long.
-        for layer in model.modules():
-            if isinstance(layer, torch.nn.Linear):
-                layer.weight = torch.nn.Parameter(layer.weight.detach().float())
-                layer.float().register_forward_pre_hook(lambda _, inputs: inputs[0].float())
-                layer.register_forward_hook(lambda _, __, output: output.bfloat16())
-        return self._score(self._run(model))
+        with _Products(lambda *operands: linear(*(t.float() for t in operands)).bfloat16()):
+            return self._score(self._run(model))
 
     def of_ggml(self, kind: str) -> Accuracy:
-        """llama.cpp's Q8_0 or Q4_0 arithmetic, simulated. Both keep the output layer in Q8_0."""
-        model = copy.deepcopy(self._model)
-        for layer in model.modules():
-            if isinstance(layer, torch.nn.Linear):
-                rounding = _q4_0 if kind == "Q4_0" and layer is not model.lm_head else _q8_0
-                layer.weight = torch.nn.Parameter(rounding(layer.weight.detach()))
-                layer.register_forward_pre_hook(lambda _, inputs: _q8_0(inputs[0]))
-        return self._score(self._run(model))
+        """llama.cpp's Q8_0 or Q4_0 arithmetic, simulated.
+
+        Both keep the output layer in Q8_0, and routers as they are.
+        """
+        model, routers = copy.deepcopy(self._model), set()
+        model.lm_head.weight = torch.nn.Parameter(_q8_0(model.lm_head.weight.detach()))
+        for name, weight in model.base_model.layers.named_parameters():
+            if name.endswith((".router.weight", ".gate.weight")):
+                routers.add(weight)
+            elif weight.ndim > 1:
+                weight.data = (_q4_0 if kind == "Q4_0" else _q8_0)(weight.data)
+        with _Products(lambda x, w, *bias: linear(x if w in routers else _q8_0(x), w, *bias)):
+            return self._score(self._run(model))
+
+    def _load(self, dtype: torch.dtype) -> Any:
+        """Eager experts multiply through `linear`, like the other layers."""
+        options = {"dtype": dtype, "experts_implementation": "eager"}
+        return AutoModelForCausalLM.from_pretrained(self._folder, **options)
 
     def _run(self, model: Any) -> Tensor:
         with torch.no_grad():
