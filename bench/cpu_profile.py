@@ -17,13 +17,17 @@ from onward_protocol.model_files import ModelFiles
 from onward_worker.doctor import peaks
 from onward_worker.kernels import platforms
 from onward_worker.kernels.cpu.isa import ISA
+from onward_worker.kernels.cpu.weights import PackedWeight
 from onward_worker.kernels.operands import BLOCK_SIZE
+from onward_worker.layers.dense import Product
 from onward_worker.loading import load_runner
 from onward_worker.models.registry import identify
 
 SHAPES = ["1,1,64", "1,4,64", "32,1,128", "1,512,0", "1,512,512", "1,1,4000"]
 _ORDINARY_WORD = 0x3A830A83
 """Harmless both as a scale and as two integers."""
+_EXPERT_PRODUCT = ("multiply", 0)
+"""Its label: a recording cannot know which weights it will stream."""
 
 
 def make_batch(sequences: int, new: int, cached: int) -> ForwardInput:
@@ -47,14 +51,15 @@ class Profiler:
         # Untouched cache pages would all be the kernel's one page of zeros.
         self._runner.cache[: sequences * -(-(new + cached) // BLOCK_SIZE) + 1].fill_(_ORDINARY_WORD)
         limits = peaks.measure(platforms.detect("cpu"), torch.bfloat16)
-        seconds = self._time(make_batch(sequences, new, cached))
+        batch = make_batch(sequences, new, cached)
+        seconds = self._time(batch)
         step = sum(seconds.values())
         print(
             f"\n{sequences} x {new} new tokens after {cached}: {step * 1e3:.1f} ms, "
             f"{sequences * new / step:.0f} tokens/s. Limits: {limits.bytes_per_second / 1e9:.0f} "
             f"GB/s, {limits.operations_per_second / 1e9:.0f} GOP/s"
         )
-        work = self._work(sequences, new, cached)
+        work = self._work(sequences, new, cached) | self._expert_work(batch)
         for name, taken in sorted(seconds.items(), key=lambda item: -item[1]):
             share = (
                 f"{limits.least_seconds(*work[name]) / taken:5.0%} of its limit"
@@ -70,10 +75,8 @@ class Profiler:
             started = time.perf_counter()
             self._runner.run(batch)
             run = defaultdict(float, python=time.perf_counter() - started)
-            for (name, _), taken in zip(
-                self._recording.labels, self._recording.seconds(), strict=True
-            ):
-                run[name] += taken
+            for label, taken in zip(self._recording.labels, self._recording.seconds(), strict=True):
+                run["experts" if label == _EXPERT_PRODUCT else label[0]] += taken
                 run["python"] -= taken
             runs.append(run)
         return {name: statistics.median(run[name] for run in runs) for name in runs[0]}
@@ -87,15 +90,39 @@ class Profiler:
             model.num_attention_heads * model.head_size,
         )
         qkv = width * (queries + 2 * model.kv_heads * model.head_size)
-        rest = width * (queries + 3 * model.intermediate_size)
-        products = tokens * (layers * qkv + (layers - 1) * rest)
-        products += sequences * (rest + width * model.vocab_size)
+        *earlier, last = (
+            width * queries + _dense_weights(layer.mlp) for layer in self._runner.step.model.layers
+        )
+        products = tokens * (layers * qkv + sum(earlier))
+        products += sequences * (last + width * model.vocab_size)
         token_bytes = self._runner.cache[0].nbytes // BLOCK_SIZE
         pairs = tokens * (cached + (new + 1) // 2)
         return {
             "multiply": (sum(size for _, size in self._recording.labels), 2 * products),
             "attend": (sequences * (cached + new) * token_bytes, 4 * pairs * layers * queries),
         }
+
+    def _expert_work(self, batch: ForwardInput) -> dict[str, tuple[int, int]]:
+        """The bytes of the experts that the batch chooses, and the operations of their rows."""
+        model, size, products = self._runner.step.model, 0, 0
+        if model.expert_load is None:
+            return {}
+        model.expert_load.zero_()
+        self._runner.run(batch)
+        for layer, load in zip(model.layers, model.expert_load, strict=False):
+            for weight in layer.mlp.stacks if load.any() else ():
+                size += weight.matrix.nbytes * int(load.count_nonzero()) // len(load)
+                products += int(load.sum()) * _elements(weight)
+        print(f"  The chosen experts hold {size / 1e6:,.0f} MB")
+        return {"experts": (size, 2 * products)}
+
+
+def _dense_weights(mlp: torch.nn.Module) -> int:
+    return sum(_elements(part.weight) for part in mlp.modules() if isinstance(part, Product))
+
+
+def _elements(weight: PackedWeight) -> int:
+    return weight.inputs * weight.outputs * (1 + weight.gated)
 
 
 def main() -> None:

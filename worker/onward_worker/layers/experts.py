@@ -10,7 +10,7 @@ from onward_worker.kernels import expert_ops, ops
 from onward_worker.kernels.expert_ops import Routes, Routing
 from onward_worker.kernels.operands import Weight
 from onward_worker.layers.checkpoint import Checkpoint
-from onward_worker.layers.dense import ActivationName, pack, read_vector
+from onward_worker.layers.dense import ActivationName, Product, pack, read_vector
 from onward_worker.layers.formats import Kind
 
 
@@ -32,7 +32,7 @@ class Router(nn.Module):
         if (key := (name, None)) not in checkpoint.packed:
             matrix = checkpoint.read(f"{name}.weight", style.experts, style.width).clone()
             checkpoint.packed[key] = ops.pack_weight(matrix, None, False, torch.float32)
-        self._weight, self._routing = checkpoint.packed[key], style.routing
+        self._logits, self._routing = Product(checkpoint.packed[key]), style.routing
         self._correction = (
             read_vector(checkpoint, f"{name}.e_score_correction_bias", style.experts)
             if corrected
@@ -41,7 +41,7 @@ class Router(nn.Module):
 
     def forward(self, x: Tensor) -> Routes:
         exact = x if x.dtype == torch.float32 else x.float()  # A recording allows no conversion.
-        return expert_ops.route(ops.linear(exact, self._weight), self._correction, self._routing)
+        return expert_ops.route(self._logits(exact), self._correction, self._routing)
 
 
 class Experts(nn.Module):
@@ -64,14 +64,16 @@ class Experts(nn.Module):
             gate_up = [f"{e}.{part}_proj.weight" for e in experts for part in ("gate", "up")]
             down = [f"{e}.down_proj.weight" for e in experts]
         count, width, inner, activation, _ = style
-        self._gate_up = _stack(checkpoint, gate_up, (count, 2 * inner, width), "gated", activation)
-        self._down = _stack(checkpoint, down, (count, width, inner), "down")
+        self.stacks = (
+            _stack(checkpoint, gate_up, (count, 2 * inner, width), "gated", activation),
+            _stack(checkpoint, down, (count, width, inner), "down"),
+        )
 
     def forward(self, x: Tensor) -> Tensor:
         experts, shares = self._router(x)
-        routes = expert_ops.sort_routes(experts, self._load)
-        inner = expert_ops.expert_linear(x, self._gate_up, routes)
-        rows = expert_ops.expert_linear(inner, self._down, routes)
+        routes, rows = expert_ops.sort_routes(experts, self._load), x
+        for stack in self.stacks:
+            rows = expert_ops.expert_linear(rows, stack, routes)
         shared = self._shared(x) if self._shared else None
         return expert_ops.combine_experts(rows, routes.places, shares, shared)
 
