@@ -1,15 +1,18 @@
 """The kernels of a mixture of experts."""
 
+import numpy as np
 import pytest
 import torch
 
-from onward_worker.kernels import ops
+from onward_worker.kernels import expert_ops, ops, platforms
 from onward_worker.kernels import triton as kernels
-from tests.worker.mixtures import Mixture, assert_routes, each_routing
-from tests.worker.triton.device import DEVICE, each_dtype
-from tests.worker.triton.test_generation import rows_alike  # noqa: F401
+from tests.worker.agreement import all_logits
+from tests.worker.batches import load
+from tests.worker.mixtures import Mixture, assert_routes, each_routing, save_mixture
+from tests.worker.triton.device import DEVICE, ON_GPU, each_dtype
+from tests.worker.triton.test_generation import INTERPRETED, rows_alike  # noqa: F401
 
-pytestmark = pytest.mark.triton
+pytestmark = [pytest.mark.triton, pytest.mark.usefixtures("rows_alike")]
 
 
 @each_routing
@@ -18,7 +21,6 @@ def test_route(count, routing):
 
 
 @each_dtype
-@pytest.mark.usefixtures("rows_alike")
 @pytest.mark.parametrize("tokens", [0, 1, 90])
 def test_the_products(tokens, dtype):
     mixture = Mixture(tokens, 72, 40, device=DEVICE)
@@ -38,3 +40,16 @@ def test_a_sort_of_several_chunks():
     assert routes.tokens.flatten().tolist() == (order // 2).tolist()
     covered = [(e, first + i) for e, first, count in routes.tiles.tolist() for i in range(count)]
     assert covered == [(e, row) for row, e in enumerate(experts.flatten()[order].tolist())]
+
+
+def test_a_deterministic_model_gives_a_prompt_the_same_bits_in_any_batch(tmp_path, monkeypatch):
+    sizes = {"vocab_size": 50, "num_hidden_layers": 1, "first_k_dense_replace": 0}
+    folder, prompts = save_mixture(tmp_path, "Glm4Moe", **sizes), [[5, 6, 7], [8, 9]]
+    expected = all_logits(load(folder, device="portable", dtype="float32"), prompts)
+    if not ON_GPU:
+        monkeypatch.setattr(platforms, "PLATFORMS", (INTERPRETED,))
+    runner = load(folder, device="auto", dtype="float32", deterministic=True, max_num_seqs=2)
+    assert expert_ops.expert_linear.kernel is kernels.expert_linear
+    together = all_logits(runner, prompts)
+    np.testing.assert_allclose(together, expected, atol=1e-4)
+    np.testing.assert_array_equal(together[3:], all_logits(runner, prompts[1:]))

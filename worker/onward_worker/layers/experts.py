@@ -90,6 +90,6 @@ def _stack(
         each = shape if len(names) == 1 else (shape[0] * shape[1] // len(names), shape[2])
         parts = [checkpoint.read(name, *each) for name in names]
         # Integer weights are a new copy, so what they are packed from need not last.
-        stack = (checkpoint.join_briefly if bits else torch.cat)(parts).view(shape)
+        stack = parts[0] if bits and len(parts) == 1 else torch.cat(parts).view(shape)
         checkpoint.packed[key] = pack(checkpoint, stack, None, kind, activation)
     return checkpoint.packed[key]

@@ -1,0 +1,21 @@
+"""The portable expert operations in a device's graphs."""
+
+from onward_protocol.forward import PENDING
+from tests.worker.batches import block_tables, make_batch, sampled
+from tests.worker.mixtures import save_mixture
+from tests.worker.platforms.test_graphs import SETTINGS, assert_same, fill, load_toy, replays
+
+
+def test_a_graph_follows_the_routes_of_each_step(toy, tmp_path):
+    folder, lens = save_mixture(tmp_path, "Glm4Moe", vocab_size=512), [3, 9, 5]
+    graphs, eager = (
+        load_toy(folder, max_num_seqs=4, max_num_batched_tokens=9, enforce_eager=choice)
+        for choice in (False, True)
+    )
+    tables = block_tables([12] * 3)
+    fill((graphs, eager), lens, tables)
+    replays(toy)
+    for step in range(2):
+        batch = sampled(make_batch([[PENDING]] * 3, [n + step for n in lens], tables), **SETTINGS)
+        assert_same(graphs.run(batch), eager.run(batch))
+    assert replays(toy) == [4, 4]
