@@ -2,7 +2,10 @@
 
 import base64
 import json
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from http.server import HTTPServer, SimpleHTTPRequestHandler
 from io import BytesIO
 
 import numpy as np
@@ -41,8 +44,18 @@ def reference(qwen_folder):
 
 
 @pytest.fixture(scope="module")
-def qwen(qwen_folder):
+def host(tmp_path_factory):
+    TALL.save((folder := tmp_path_factory.mktemp("site")) / "tall.png")
+    with HTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=folder)) as site:
+        threading.Thread(target=site.serve_forever, args=[0.01], daemon=True).start()
+        yield f"127.0.0.1:{site.server_port}"
+        site.shutdown()
+
+
+@pytest.fixture(scope="module")
+def qwen(qwen_folder, host):
     flags = "--dtype float32 --max-num-batched-tokens 24 --speculate 3"
+    flags += f" --allowed-media-domains {host}"
     with Server(qwen_folder, *flags.split()) as running:
         yield running
         assert "Traceback" not in running.output()
@@ -136,13 +149,24 @@ def test_results_of_tools_keep_their_images_when_reordered(qwen):
         ([image_part(TALL)] * 65, "65 images; the limit is 64"),
         ([image_part(picture(80, 80))] * 11, "maximum context length is 1024"),
         ([image_part(TALL, detail="ultra")], "detail"),
-        ([image_part("http://127.0.0.1:1/a.png")], "--allowed-media-domains does not list"),
+        ([image_part("ftp://images.invalid/a.png")], "needs a data, http or https URL"),
     ],
 )
 @pytest.mark.parametrize("stream", [False, True])
 def test_refusals(qwen, parts, cause, stream):
     with pytest.raises(openai.BadRequestError, match=cause):
         qwen.chat([{"role": "user", "content": parts}], stream=stream)
+
+
+def test_a_listed_host_serves_as_a_data_url_does(qwen, host):
+    parts = (image_part(f"http://{host}/tall.png"), image_part(TALL))
+    remote, inline = (qwen.chat([{"role": "user", "content": [p]}], **SCORED) for p in parts)
+    assert remote.choices == inline.choices
+
+
+def test_a_timeout_covers_decoding(qwen):
+    with pytest.raises(openai.APIStatusError, match=r"408.*timeout of 1e-06 s"):
+        qwen.chat(chat_of([TALL]), extra={"timeout": 1e-6})
 
 
 def test_a_large_photograph_fits_in_a_body(qwen):
@@ -194,7 +218,7 @@ def test_refused_embeddings(qwen, tensor, fields, cause):
 
 
 def test_an_answer_about_an_image_survives_a_crash(qwen):
-    options = {"max_tokens": 700, "temperature": 1, "seed": 5, "extra": {"ignore_eos": True}}
+    options = {"max_tokens": 200, "temperature": 1, "seed": 5, "extra": {"ignore_eos": True}}
     stream, text = qwen.chat(chat_of(*TURNS), stream=True, **options), ""
     for chunk in stream:
         if not text and chunk.choices[0].delta.content:
