@@ -57,7 +57,8 @@ class Metrics:
         for field, gauge in self._gauges.items():
             gauge.set(getattr(stats, field))
         for field, counter in self._counters.items():
-            counter.inc(getattr(stats, field) - getattr(previous, field))
+            if increase := getattr(stats, field) - getattr(previous, field):
+                counter.inc(increase)
 
     def record_stages(self, times: StageTimes) -> None:
         for histogram, column in zip(self._stages, times.seconds.T.tolist(), strict=True):

@@ -53,15 +53,13 @@ class Encoder(Model):
         root = "" if "embeddings.word_embeddings.weight" in checkpoint else self.prefix
         name, width, unused = f"{root}embeddings", config.hidden_size, config.unused_positions
         self._words = Embedding(checkpoint, f"{name}.word_embeddings", config.vocab_size, width)
-        shape = (unused + config.max_position_embeddings, width)
-        positions = checkpoint.read(f"{name}.position_embeddings.weight", *shape)[unused:]
-        types = checkpoint.read(
-            f"{name}.token_type_embeddings.weight", config.type_vocab_size, width
-        )
-        if len(types) == 1:  # Both texts of a pair then have the same type.
-            types = types.repeat(2, 1)
-        self._positions = pack(checkpoint, positions, None, "embedding")
-        self._types = pack(checkpoint, types, None, "embedding")
+        rows = unused + config.max_position_embeddings
+        positions = checkpoint.read(f"{name}.position_embeddings.weight", rows, width)
+        self._positions = pack(checkpoint, positions[unused:].clone(), None, "embedding")
+        rows = config.type_vocab_size
+        types = checkpoint.read(f"{name}.token_type_embeddings.weight", rows, width)
+        # With only one type, both texts of a pair have it.
+        self._types = pack(checkpoint, types[[0, min(rows - 1, 1)]], None, "embedding")
         # Only norms add to the residual stream. This one is there for that alone.
         self._add = LayerNorm(checkpoint, f"{name}.LayerNorm", width, config.layer_norm_eps)
         self._norm = self._load_norm(checkpoint, name)

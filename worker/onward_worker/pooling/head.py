@@ -13,6 +13,7 @@ from torch.nn import functional
 from onward_protocol.model_files import ModelFiles
 from onward_worker.kernels import ops
 from onward_worker.layers.checkpoint import Checkpoint, StoredCheckpoint
+from onward_worker.layers.dense import read_vector
 from onward_worker.models.base import Model
 from onward_worker.models.encoder import Encoder
 from onward_worker.pooling.recipe import Dense, Recipe
@@ -48,8 +49,8 @@ class Head:
     def _add_dense(
         self, source: Checkpoint, name: str, outputs: int, activation: ActivationName, bias: bool
     ) -> None:
-        matrix = source.read(f"{name}.weight", outputs, self.size)
-        offsets = source.read(f"{name}.bias", outputs) if bias else None
+        matrix = source.read(f"{name}.weight", outputs, self.size).clone()
+        offsets = read_vector(source, f"{name}.bias", outputs) if bias else None
         weight = ops.pack_weight(matrix, offsets, False, torch.float32)
         activate = getattr(nn, activation)()
         self._stages.append(lambda x: activate(ops.linear(x, weight).double()))

@@ -29,7 +29,10 @@ def load_pooling(config: WorkerConfig, platform: Platform, source: Source) -> Po
     recipe = read_recipe(source.files, source.config)
     config = replace(config, max_model_len=config.max_model_len or recipe.context)
     sizing = Sizing(config, source.config, platform)
-    model = source.build(sizing, choose_bits(config, platform), with_head=False)
+    bits = choose_bits(config, platform)
+    if not config.quantization:  # Arithmetic bounds a step, so the widest format costs no time.
+        bits = bits._replace(attention=bits.down, gated=bits.down)
+    model = source.build(sizing, bits, with_head=False)
     head = Head(recipe, model, source.checkpoint, source.files)
 
     # A text is whole in its step, so one layer's pages serve every layer in turn.
