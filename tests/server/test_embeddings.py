@@ -69,18 +69,18 @@ def scores(reply):
     return [r["relevance_score"] for r in sorted(reply["results"], key=lambda r: r["index"])]
 
 
-def mean_pooled(texts, dtype, length=256):
+def mean_pooled(texts):
     tokens = AutoTokenizer.from_pretrained(EMBEDDER)(
-        texts, padding=True, truncation=True, max_length=length, return_tensors="pt"
+        texts, padding=True, truncation=True, max_length=256, return_tensors="pt"
     )
-    rows = AutoModel.from_pretrained(EMBEDDER, dtype=dtype)(**tokens).last_hidden_state.detach()
-    sums = (rows.float() * tokens.attention_mask[..., None]).sum(1)
+    rows = AutoModel.from_pretrained(EMBEDDER)(**tokens).last_hidden_state.detach()
+    sums = (rows * tokens.attention_mask[..., None]).sum(1)
     return torch.nn.functional.normalize(sums).numpy()
 
 
 def test_embeddings_agree_with_transformers(embedder):
     texts = [*TEXTS, LONG]
-    errors = embed(embedder, texts, CUT) - mean_pooled(texts, torch.float32)
+    errors = embed(embedder, texts, CUT) - mean_pooled(texts)
     assert np.linalg.norm(errors, axis=1).max() < 0.01
     short = embed(embedder, LONG, {"truncate_prompt_tokens": 9})
     assert np.array_equal(short, embed(embedder, "Trains leave the station every hour."))
@@ -153,7 +153,8 @@ def test_a_client_that_leaves_cancels_its_texts(embedder):
     url = embedder.http.base_url
     with socket.create_connection((url.host, url.port)) as connection:
         connection.sendall(f"{head}content-type: application/json\r\n\r\n{body}".encode())
-        wait_for(lambda: embedder.metric("vllm:num_requests_waiting") > 100)
+        wait_for(lambda: embedder.metric("vllm:num_requests_running"))
+        assert embed(embedder, QUERY).shape == (1, 384)  # It does not wait for them all.
     wait_for(lambda: aborted() > before + 1000)
     wait_for(lambda: embedder.metric("vllm:kv_cache_usage_perc") == 0)
 
@@ -173,18 +174,14 @@ def test_scores_agree_with_transformers(reranker):
     model = AutoModelForSequenceClassification.from_pretrained(RERANKER)
     documents = [*TEXTS, "Berlin [SEP] Paris", LONG]
     for query, length in ((QUERY, 512), (TEXTS[2], 32)):
-        queries = [query] * len(documents)
-        tokens = tokenizer(
-            queries,
-            documents,
-            padding=True,
-            truncation=True,
-            max_length=length,
-            return_tensors="pt",
-        )
+        pairs = [
+            tokenizer([query], [text], truncation=True, max_length=length, return_tensors="pt")
+            for text in documents
+        ]
         reply = rerank(reranker, query, documents, truncate_prompt_tokens=length)
-        assert reply["usage"]["total_tokens"] == tokens.attention_mask.sum()
-        np.testing.assert_allclose(scores(reply), model(**tokens).logits.detach()[:, 0], atol=0.05)
+        assert reply["usage"]["total_tokens"] == sum(pair.input_ids.numel() for pair in pairs)
+        expected = [model(**pair).logits.item() for pair in pairs]
+        np.testing.assert_allclose(scores(reply), expected, atol=0.05)
 
 
 def test_the_shape_of_a_ranking(reranker):

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +19,8 @@ from tests.checkpoints import save_tiny
 from tests.sentence_files import add_modules, write_json
 from tests.worker.agreement import SETTINGS
 from tests.worker.batches import block_tables, ints, load, make_batch
+from tests.worker.hybrid import save_tiny_hybrid
+from tests.worker.mixtures import save_mixture
 
 TEXTS = [np.random.default_rng(n).integers(3, 300, size=n).tolist() for n in (70, 1, 33, 2, 150)]
 SECOND_TEXTS = [40, 0, 1, 1, 0]
@@ -51,9 +54,11 @@ def vectors(runner, texts, second_texts):
     return runner.run(replace(batch, embedding=group)).logits.copy()
 
 
-def assert_agrees(folder, expected, second_texts=NO_SECOND_TEXTS, texts=TEXTS, **options):
+def assert_agrees(
+    folder, expected, second_texts=NO_SECOND_TEXTS, texts=TEXTS, settings=SETTINGS, **options
+):
     """Each text alone, and all in one step. On the CPU kernels the two are the same bits."""
-    for device, dtype, tolerance in SETTINGS:
+    for device, dtype, tolerance in settings:
         runner = load(folder, device=device, dtype=dtype, max_num_batched_tokens=300, **options)
         pairs = zip(texts, second_texts, strict=True)
         alone = np.concatenate([vectors(runner, [text], [second]) for text, second in pairs])
@@ -68,12 +73,28 @@ def assert_agrees(folder, expected, second_texts=NO_SECOND_TEXTS, texts=TEXTS, *
         ("BertModel", "mean", {}),
         ("RobertaForMaskedLM", "mean", {}),
         ("Qwen2Model", "lasttoken", {}),
+        ("GPT2LMHeadModel", "lasttoken", {"runner": "pooling"}),
         ("LlamaForCausalLM", "lasttoken", {"runner": "pooling", "enforce_eager": True}),
     ],
 )
 def test_a_model_with_no_pooling_settings_gives_unit_vectors(tmp_path, name, mode, options):
     folder = tiny(tmp_path, name)
     assert_agrees(folder, normalize(pooled(folder, [mode])), **options)
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        save_tiny_hybrid,
+        partial(save_mixture, family="GraniteMoe"),
+        partial(save_tiny, kind=transformers.Gemma3TextModel, head_dim=32, sliding_window=40),
+    ],
+    ids=["recurrent", "experts", "window"],
+)
+def test_other_kinds_of_layer_pool_too(tmp_path, save):
+    folder = save(tmp_path, vocab_size=300)
+    expected = normalize(pooled(folder, ["lasttoken"]))
+    assert_agrees(folder, expected, settings=SETTINGS[:2], runner="pooling")
 
 
 @pytest.mark.parametrize(
@@ -148,6 +169,7 @@ def test_the_context_follows_the_model_and_fits_in_a_step(tmp_path):
         ("LlamaModel", "config.json", {"is_causal": False}, "is_causal"),
         ("LlamaModel", "config.json", {"use_bidirectional_attention": True}, "use_bidirectional"),
         ("BertModel", "1_Pooling/config.json", {"pooling_mode": "median"}, "'median'"),
+        ("BertModel", "sentence_bert_config.json", {"tokenizer_args": {"bos": 1}}, "args.bos"),
         ("BertModel", "sentence_bert_config.json", {"modality_config": {"message": {}}}, "message"),
     ],
 )

@@ -1,7 +1,7 @@
 """Runs the jobs of one request, and gathers a vector for each."""
 
-import itertools
 import time
+from collections import deque
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -12,6 +12,9 @@ from onward.served_model import ServedModel
 from onward.ticket import Caller, Job, Ticket
 from onward_protocol.arrays import F32Matrix
 from onward_protocol.errors import WorkerError
+
+_STEPS_AHEAD = 4
+"""Enough to keep the worker busy. Other requests wait behind no more of this one than that."""
 
 
 @dataclass(frozen=True)
@@ -25,23 +28,31 @@ class Vectors:
         return Usage(sum(len(job.prompt) for job in self.jobs))
 
     async def compute(self) -> F32Matrix:
-        """Jobs are opened a few steps ahead, so that one request cannot flood the queue."""
         engine, metrics, started = self.model.engine, self.model.metrics, time.monotonic()
-        limits, waiting = engine.limits(), enumerate(self.jobs)
+        limits, waiting = engine.limits(), deque(enumerate(self.jobs))
         assert limits.pooling is not None
-        vectors, done = np.empty((len(self.jobs), limits.pooling.size), np.float32), 0
+        size, step_tokens = limits.pooling.size, limits.pooling.step_tokens
+        vectors, done = np.empty((len(self.jobs), size), np.float32), 0
         running: dict[Ticket, int] = {}
+        room = _STEPS_AHEAD * step_tokens
+
+        def cost(job: Job) -> int:
+            """Its share of a step, which limits sequences as well as tokens."""
+            return min(max(len(job.prompt), step_tokens // limits.max_num_seqs), step_tokens)
+
         with engine.session(self.caller, pools=True) as session:
             metrics.prompt_tokens.inc(self.usage.prompt_tokens)
             try:
                 while done < len(vectors):
-                    room = 2 * limits.max_num_seqs - len(running)
-                    running |= {session.submit(j): i for i, j in itertools.islice(waiting, room)}
+                    while waiting and room > 0:
+                        index, job = waiting.popleft()
+                        running[session.submit(job)] = index
+                        room -= cost(job)
                     for rows in await session.receive():
                         assert rows.output.logits is not None
                         vectors[running.pop(rows.ticket)] = rows.output.logits[rows.span.start]
                         metrics.latency.observe(time.monotonic() - started)
-                        done += 1
+                        done, room = done + 1, room + cost(rows.ticket.job)
             finally:
                 metrics.finished["stop"].inc(done)
                 metrics.finished["abort"].inc(len(vectors) - done)

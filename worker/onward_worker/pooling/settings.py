@@ -40,6 +40,7 @@ def _class_name(path: Any) -> Any:
 
 ActivationName = Literal["Identity", "Tanh", "Sigmoid", "ReLU", "GELU", "SiLU"]
 _Activation = Annotated[ActivationName, BeforeValidator(_class_name)]
+_NoEffect = dict[Literal["padding_side", "trust_remote_code"], Any]
 _Settings = TypeVar("_Settings", bound=BaseModel)
 
 
@@ -71,7 +72,11 @@ class TransformerSettings(BaseModel):
     do_lower_case: bool = False
     transformer_task: Literal["feature-extraction", "sequence-classification"] | None = None
     modality_config: dict[Literal["text"], Any] = {}
-    processing_kwargs: dict[str, Any] | None = Field(default=None, max_length=0)
+    processing_kwargs: _NoEffect | None = None
+    tokenizer_args: _NoEffect = {}
+    processor_kwargs: _NoEffect = {}
+    config_args: _NoEffect = {}
+    config_kwargs: _NoEffect = {}
     query_length: None = None
     document_length: None = None
 

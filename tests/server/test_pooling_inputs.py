@@ -1,0 +1,63 @@
+"""Texts are framed, paired and cut exactly as the tokenizers library does it."""
+
+from types import SimpleNamespace
+
+import pytest
+import tokenizers
+from hypothesis import given
+from hypothesis import strategies as st
+from tokenizers import processors
+
+from onward import RequestError
+from onward.pooling.inputs import MAX_TOKENS, Inputs
+from onward.text.tokenizer import Tokenizer
+from onward_protocol.model_files import ModelFiles
+from onward_protocol.pooling import Pooling
+
+WORDS = ["[UNK]", "<s>", "</s>", "a", "b"]
+START, END = ("<s>", 1), ("</s>", 2)
+PROCESSORS = [
+    None,
+    processors.ByteLevel(),
+    processors.BertProcessing(END, START),
+    processors.RobertaProcessing(END, START),
+    processors.TemplateProcessing("$A </s>", "$A </s> <s>:1 $B:1 </s>:1", [START, END]),
+]
+texts = st.lists(st.sampled_from("abc"), min_size=1, max_size=16).map(" ".join)
+
+
+@pytest.fixture(scope="module", params=PROCESSORS, ids=lambda processor: type(processor).__name__)
+def pair(request, tmp_path_factory):
+    """The library's tokenizer, and a model of eight tokens that uses its file."""
+    vocabulary = {word: token for token, word in enumerate(WORDS)}
+    library = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "[UNK]"))
+    library.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    library.post_processor = request.param
+    folder = tmp_path_factory.mktemp("tokenizer")
+    library.save(str(folder / "tokenizer.json"))
+    (folder / "config.json").write_text("{}")
+    limits = SimpleNamespace(pooling=Pooling(1, 8), max_model_len=8)
+    engine = SimpleNamespace(limits=lambda: limits)
+    return library, SimpleNamespace(engine=engine, tokenizer=Tokenizer(ModelFiles(str(folder))))
+
+
+@given(texts, texts, st.integers(6, 8))
+def test_tokens_and_types_equal_the_library_s(pair, query, document, length):
+    library, model = pair
+    library.enable_truncation(length)
+    [single] = Inputs(model, length).singles([query * 40], "input")
+    assert single.prompt == library.encode(query * 40).ids
+    [job], expected = (
+        Inputs(model, length).pairs(query, [document]),
+        library.encode(query, document),
+    )
+    assert job.prompt == expected.ids
+    assert job.second_text == (expected.type_ids.index(1) if 1 in expected.type_ids else 0)
+
+
+def test_a_long_query_cannot_multiply_past_the_limit(pair):
+    model = pair[1]
+    roomy = SimpleNamespace(pooling=Pooling(1, 8), max_model_len=MAX_TOKENS)
+    model = SimpleNamespace(engine=SimpleNamespace(limits=lambda: roomy), tokenizer=model.tokenizer)
+    with pytest.raises(RequestError, match="tokens in all"):
+        Inputs(model, None).pairs("a " * 2000, ["b"] * 2000)
