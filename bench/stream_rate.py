@@ -38,7 +38,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 def stand_in(config: SchedulerConfig) -> None:
     """The worker is only asked for its limits."""
     server, step_seconds = ServerLink(config.server_address), float(os.environ["STEP_SECONDS"])
-    server.send(WorkerClient(config.worker_address, config.transport, timeout=None).info)
+    server.send(WorkerClient(config.worker_addresses[0], config.transport, timeout=None).info)
     random, left, steps, due = np.random.default_rng(0), {}, 0, 0.0
     while True:
         while server.socket.poll(0 if left else None):

@@ -1,17 +1,16 @@
 """The sending end of a worker's channel, for the scheduler and for users' programs alike."""
 
-import os
 import socket
 import uuid
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import Self, TypeVar
 
 import zmq
 
 from onward_protocol import ring
-from onward_protocol.codec import MAX_FRAME_BYTES
+from onward_protocol.codec import MAX_FRAME_BYTES, Payload
 from onward_protocol.control import (
     FROM_WORKER,
     TO_WORKER,
@@ -36,12 +35,16 @@ class WorkerClient:
     """
 
     def __init__(
-        self, address: str, transport: str | None = None, timeout: float | None = 300.0
+        self,
+        address: str,
+        transport: str | None = None,
+        timeout: float | None = 300.0,
+        shared_ring: ring.Ring | None = None,
     ) -> None:
         self._address, self._timeout = address, timeout
         self._sent = self._answered = self._last_relayed = 0
         self._early: deque[Reply] = deque()
-        self._slots: list[memoryview] = []
+        self._ring: ring.Ring | None = None
         self._handover = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         identity = uuid.uuid4().hex.encode()
         self.socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
@@ -53,7 +56,10 @@ class WorkerClient:
             shared_memory = Transport(transport or default) is Transport.SHM
             self.info = self._greet()
             if shared_memory:
-                self._share_ring(identity)
+                with ExitStack() as own:
+                    self._share_ring(
+                        identity, shared_ring or own.enter_context(closing(ring.Ring()))
+                    )
 
     def forward(self, batch: ForwardInput) -> ForwardOutput:
         self.send(batch)
@@ -61,16 +67,18 @@ class WorkerClient:
 
     def send(self, batch: ForwardInput) -> None:
         """Queue a batch. With every slot in flight, this first waits for the oldest reply."""
-        header, payload = TO_WORKER.encode(batch)
+        self.send_encoded(*TO_WORKER.encode(batch))
+
+    def send_encoded(self, header: bytes, payload: Payload) -> None:
         if payload.size > MAX_FRAME_BYTES:
             # The worker would drop the connection without an answer.
             raise ProtocolError(f"the batch has {payload.size} bytes, over {MAX_FRAME_BYTES}")
         with self._exchange():
             while self._sent - self._answered >= ring.SLOTS:
                 self._collect()
-            if self._slots and payload.size <= ring.SLOT_BYTES:
+            if self._ring and payload.size <= ring.SLOT_BYTES:
                 slot = self._sent % ring.SLOTS
-                payload.write(self._slots[slot])
+                self._ring.write(slot, payload)
                 self._announce(bytes([slot]) + header)
             else:
                 self.socket.send(header, zmq.SNDMORE)
@@ -91,7 +99,7 @@ class WorkerClient:
     def close(self) -> None:
         self.socket.close()
         self._handover.close()
-        self._slots = []
+        self._ring = None
 
     def __enter__(self) -> Self:
         return self
@@ -142,16 +150,12 @@ class WorkerClient:
         self.socket.send_multipart(TO_WORKER.to_frames(Hello()))
         return _expect(WorkerInfo, self._read())
 
-    def _share_ring(self, identity: bytes) -> None:
+    def _share_ring(self, identity: bytes, slots: ring.Ring) -> None:
         """The worker keeps the ring mapped for as long as the handover socket stays open."""
         self._handover.settimeout(self._timeout)
         self._handover.connect(ring.handover_path(self._address))
-        descriptor = ring.create_ring()
-        try:
-            socket.send_fds(self._handover, [identity], [descriptor])
-            self._slots = ring.map_ring(descriptor)
-        finally:
-            os.close(descriptor)
+        socket.send_fds(self._handover, [identity], [slots.descriptor()])
+        self._ring = slots
         if not self._handover.recv(1):
             raise WorkerError("the worker refused the shared-memory ring")
 

@@ -1,10 +1,11 @@
 """What a worker is started with, and what it says besides `ForwardOutput`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 
 from onward_protocol.codec import Codec
 from onward_protocol.forward import ForwardInput, ForwardOutput
+from onward_protocol.parallel import Rank
 from onward_protocol.pooling import Pooling
 
 
@@ -56,6 +57,7 @@ class WorkerConfig:
     draft_model: str | None = None
     standalone: bool = False
     """No scheduler will split prompts, so by default one batch may fill the whole context."""
+    rank: Rank = field(default_factory=Rank)
 
 
 @dataclass(frozen=True, slots=True)

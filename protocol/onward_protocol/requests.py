@@ -14,7 +14,8 @@ from onward_protocol.guidance import Rules
 @dataclass(frozen=True, slots=True)
 class SchedulerConfig:
     server_address: str
-    worker_address: str
+    worker_addresses: tuple[str, ...]
+    """By rank."""
     transport: Transport
 
 

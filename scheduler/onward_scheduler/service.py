@@ -6,7 +6,7 @@ from collections import deque
 import numpy as np
 import zmq
 
-from onward_protocol.client import WorkerClient
+from onward_protocol.ranks_client import RanksClient
 from onward_protocol.requests import (
     FROM_SCHEDULER,
     TO_SCHEDULER,
@@ -25,11 +25,11 @@ STATS_INTERVAL = 0.2
 
 def serve(config: SchedulerConfig) -> None:
     server = ServerLink(config.server_address)
-    worker = WorkerClient(config.worker_address, config.transport, timeout=None)
+    worker = RanksClient(config.worker_addresses, config.transport)
     scheduler = Scheduler(worker.info)
     steps = Steps(scheduler, worker, server)
     server.send(worker.info)
-    sockets = [(server.socket, zmq.POLLIN), (worker.socket, zmq.POLLIN)]
+    sockets = [(socket, zmq.POLLIN) for socket in (server.socket, *worker.sockets)]
     reports: list[Report] = []
     while True:
         steps.launch()
@@ -40,7 +40,7 @@ def serve(config: SchedulerConfig) -> None:
         reports.clear()
 
         ready = dict(zmq.zmq_poll(sockets, int(stats_wait * 1000) + 1 if busy else -1))
-        if worker.socket in ready:
+        if not ready.keys().isdisjoint(worker.sockets):
             reports += steps.collect()
         while server.socket in ready and server.socket.poll(0):
             message = TO_SCHEDULER.decode(server.socket.recv(), server.socket.recv())
@@ -80,7 +80,7 @@ class ServerLink:
 class Steps:
     """Carries batches to the worker and results back, and times each stage."""
 
-    def __init__(self, scheduler: Scheduler, worker: WorkerClient, server: ServerLink) -> None:
+    def __init__(self, scheduler: Scheduler, worker: RanksClient, server: ServerLink) -> None:
         self._scheduler, self._worker, self._server = scheduler, worker, server
         self._launches: deque[tuple[float, float]] = deque()
         self._last_reply = 0.0

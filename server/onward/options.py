@@ -10,9 +10,11 @@ from onward.text.answer.formats import TOOL_FORMATS
 from onward_protocol.control import LoadFormat, Quantization, RunnerKind, Transport, WorkerConfig
 from onward_protocol.errors import OnwardError
 from onward_protocol.forward import MAX_DRAFTS
+from onward_protocol.parallel import Rank
 
 _DEFAULT = WorkerConfig(model="", address="")
 _COUNTS = ("max_model_len", "max_num_seqs", "max_num_batched_tokens", "kv_cache_memory_bytes")
+_MOST_RANKS = 1024
 _DRAFT_LENGTHS = {"auto": None, "off": 0} | {str(n): n for n in range(1, MAX_DRAFTS + 1)}
 
 Device = Annotated[str, Option(help="auto, or a platform: cpu, cuda, rocm and others.")]
@@ -78,6 +80,7 @@ class ModelOptions(WorkerOptions):
         str | None,
         Option(help=f"{', '.join(TOOL_FORMATS)}. By default, what the chat template shows."),
     ] = None
+    tensor_parallel_size: Annotated[int, _count("Workers that divide each layer.")] = 1
     transport: Annotated[Transport, Option(help="How batches reach the worker.")] = Transport.SHM
     enable_prefix_caching: Annotated[bool, Option(help="Reuse work on shared prefixes.")] = True
     speculate: Annotated[
@@ -90,6 +93,8 @@ class ModelOptions(WorkerOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if not 0 < (size := self.tensor_parallel_size) <= _MOST_RANKS:
+            raise OnwardError(f"--tensor-parallel-size: {size} is not from 1 to {_MOST_RANKS}")
         if (mode := self.speculate) not in _DRAFT_LENGTHS:
             raise OnwardError(f"--speculate takes auto, off or 1 to {MAX_DRAFTS}, not {mode}")
         if (parser := self.tool_call_parser) not in (None, *TOOL_FORMATS):
@@ -104,4 +109,5 @@ class ModelOptions(WorkerOptions):
     def replica_config(self) -> ReplicaConfig:
         length = _DRAFT_LENGTHS[self.speculate]
         worker = replace(self.worker_config(), draft_length=length, draft_model=self.draft_model)
-        return ReplicaConfig(worker, self.transport)
+        rank = Rank(tensor_size=self.tensor_parallel_size)
+        return ReplicaConfig(replace(worker, rank=rank), self.transport)

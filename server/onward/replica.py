@@ -1,4 +1,4 @@
-"""A scheduler and its worker: starting them, talking to them and noticing that they ended."""
+"""A scheduler and its workers: starting them, talking to them and noticing that they ended."""
 
 import asyncio
 import shutil
@@ -31,8 +31,11 @@ _EXIT_POLL_SECONDS = 0.01
 @dataclass(frozen=True)
 class ReplicaConfig:
     worker: WorkerConfig
-    """The replica chooses the address."""
+    """The replica chooses the address, and fills in the rank."""
     transport: Transport = Transport.SHM
+    index: int = 0
+    count: int = 1
+    """Of the replicas that divide the devices."""
 
 
 class ReplicaLost(OnwardError):
@@ -48,17 +51,24 @@ class Replica:
         with ExitStack() as self._cleanup:
             self._folder = tempfile.mkdtemp(prefix="onward-")
             self._cleanup.callback(shutil.rmtree, self._folder, ignore_errors=True)
-            server, worker = f"ipc://{self._folder}/server", f"ipc://{self._folder}/worker"
+            server, rank = f"ipc://{self._folder}/server", config.worker.rank
             self._socket = self._cleanup.enter_context(_bind(server))
-            self._start("worker", replace(config.worker, address=worker))
-            self._start("scheduler", SchedulerConfig(server, worker, config.transport))
+            rank = replace(
+                rank, rendezvous=f"{self._folder}/ranks", local_count=config.count * rank.size
+            )
+            workers = tuple(f"ipc://{self._folder}/worker-{index}" for index in range(rank.size))
+            for index, address in enumerate(workers):
+                own = replace(rank, index=index, local_index=config.index * rank.size + index)
+                name = f"worker {own.local_index}" if own.local_count > 1 else "worker"
+                self._start(name, replace(config.worker, address=address, rank=own))
+            self._start("scheduler", SchedulerConfig(server, workers, config.transport))
             self.processes = {name: psutil.Process(c.pid) for name, c in self._children.items()}
             self._cleanup = self._cleanup.pop_all()
 
     async def follow(
         self, on_message: Callable[[FromScheduler], None], check: Callable[[], None]
     ) -> ReplicaLost:
-        """Pass on messages until a process ends or `check` raises. Then end the other too."""
+        """Pass on messages until a process ends or `check` raises. Then end the others too."""
         self._loop, self._on_message = asyncio.get_running_loop(), on_message
         descriptor = self._socket.fileno()
         self._loop.add_reader(descriptor, self._read)
@@ -91,7 +101,7 @@ class Replica:
         self._cleanup.close()
 
     def _start(self, name: str, config: object) -> None:
-        command = process.command(f"onward_{name}", config, self._folder)
+        command = process.command(f"onward_{name.split()[0]}", config, self._folder)
         # In a group of its own, a child does not see Ctrl-C, even while it is still importing.
         child = subprocess.Popen(command, stdin=subprocess.PIPE, process_group=0)
         self._children[name] = self._cleanup.enter_context(child)

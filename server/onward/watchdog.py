@@ -46,13 +46,14 @@ class Watchdog:
                 if self._stopped[name] > _STOPPED_SECONDS:
                     raise ReplicaLost(f"the {name} is frozen")
             if self._is_loading or self._is_busy():
-                self._check_progress(self._processes["worker"])
+                self._check_progress()
             else:
                 self._without_step = self._without_work = 0
 
-    def _check_progress(self, worker: psutil.Process) -> None:
+    def _check_progress(self) -> None:
         # A worker that waits for swapped pages takes little processor time, but it does take them.
-        activity = worker.cpu_times()[:2], worker.num_ctx_switches()
+        workers = [process for name, process in self._processes.items() if name != "scheduler"]
+        activity = [(worker.cpu_times()[:2], worker.num_ctx_switches()) for worker in workers]
         self._without_step += CHECK_SECONDS
         self._without_work += CHECK_SECONDS
         if activity != self._worker_activity:

@@ -4,6 +4,7 @@ import random
 from types import SimpleNamespace
 
 from onward_protocol.validation import validate
+from onward_worker.kernels.collectives import Group
 from onward_worker.runner.text import Launched
 from onward_worker.speculation.odds import Odds
 from onward_worker.speculation.speculator import Speculator
@@ -36,6 +37,7 @@ class SpeculatingWorker(FakeWorker):
     def __init__(self, info):
         super().__init__(info)
         runner = SimpleNamespace(limits=info, launch=lambda b: Launched(self.compute(b), FINISHED))
+        runner.ranks = Group()
         drafter = LuckyDrafter()
         self.speculator = Speculator(runner, [drafter], info.max_drafts, frozenset())
         self.speculator._planner.may_draft = lambda _: drafter.random.random() < 0.8

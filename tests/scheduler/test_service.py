@@ -72,7 +72,7 @@ def world(request):
         server.bind(config.server_address)
         command = process.command("onward_scheduler", config, folder)
         child = stack.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE))
-        endpoint = stack.enter_context(closing(WorkerEndpoint(config.worker_address)))
+        endpoint = stack.enter_context(closing(WorkerEndpoint(config.worker_addresses[0])))
         surroundings = Surroundings(server, endpoint, child)
         surroundings.run_until(lambda: surroundings.ready)
         yield surroundings

@@ -3,8 +3,11 @@
 import gc
 import os
 
+from setproctitle import setproctitle
+
 from onward_protocol import process
 from onward_protocol.control import WorkerConfig
+from onward_worker import host
 
 
 def sleep_when_idle() -> None:
@@ -13,6 +16,8 @@ def sleep_when_idle() -> None:
 
 
 def main(config: WorkerConfig) -> None:
+    setproctitle(f"onward-worker-{config.rank.local_index}")
+    host.take_share(config.rank.local_index, config.rank.local_count)
     sleep_when_idle()
     gc.disable()  # Importing makes little garbage, and many objects to search.
     from onward_worker.service import serve
@@ -23,4 +28,4 @@ def main(config: WorkerConfig) -> None:
 
 
 if __name__ == "__main__":
-    process.run("onward-worker-0", WorkerConfig, main)
+    process.run("onward-worker", WorkerConfig, main)

@@ -50,7 +50,9 @@ class Draft:
 def named_source(config: WorkerConfig, platform: Platform, target: Source) -> Source | None:
     if not config.draft_model:
         return None
-    source = Source(replace(config, model=config.draft_model, revision=None), platform)
+    source = Source(
+        replace(config, model=config.draft_model, revision=None), platform, target.ranks
+    )
     if source.config.vocab_size != target.config.vocab_size:
         raise OnwardError(f"{config.draft_model} and {config.model} differ in vocabulary size")
     if source.config.kv_layers < source.config.num_hidden_layers:
@@ -75,7 +77,7 @@ def load(
         return Draft(predictor, target)
     # Reading weights bounds a CPU's decoding, so there a coarse copy is a cheap drafter.
     pays = platform.recorded and model.replayable and config.quantization != Quantization.INT4
-    if pays and sizing.has_room_for(target.checkpoint.elements):
+    if pays and sizing.has_room_for(target.elements):
         coarse = formats.DRAFT._replace(embedding=bits.embedding)  # So that it is shared.
         return Draft(target.build(sizing, coarse, "Making the draft copy", drafts=True), None)
     return None

@@ -12,21 +12,35 @@ import psutil
 _CGROUPS = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
 _CPUS = Path("/sys/devices/system/cpu")
+_sharers = 1
+
+
+def take_share(index: int, count: int) -> None:
+    """Keep to one of `count` equal shares of the cores and memory. Call before torch loads.
+
+    Shares are runs of whole cores in the order of their NUMA nodes, and Linux takes a process's
+    memory from the node that it runs on.
+    """
+    global _sharers
+    if count > 1:
+        _sharers, cores = count, _cores()
+        first, end = (len(cores) * i // count for i in (index, index + 1))
+        os.sched_setaffinity(
+            0, [cpu for core in cores[first : max(end, first + 1)] for cpu in core]
+        )
 
 
 def thread_count() -> int:
     """One per physical core, unless OMP_NUM_THREADS says otherwise."""
     if (wanted := os.environ.get("OMP_NUM_THREADS", "")).isdigit() and int(wanted) > 0:
         return int(wanted)
-    allowed = os.sched_getaffinity(0)
-    siblings = {_read(_CPUS / f"cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in allowed}
-    cores = len(siblings)
+    cores = len(_cores())
     for group in _control_groups("cpu"):
         quota, _, period = _read(group / "cpu.max").partition(" ")
         if not quota:
             quota, period = _read(group / "cpu.cfs_quota_us"), _read(group / "cpu.cfs_period_us")
         if quota.isdigit():
-            cores = min(cores, math.ceil(int(quota) / int(period)))
+            cores = min(cores, math.ceil(int(quota) / int(period) / _sharers))
     return cores
 
 
@@ -43,10 +57,27 @@ def available_memory() -> int:
     return available
 
 
+def memory_share() -> int:
+    """What is available now, as if all the workers on this host would take as much."""
+    return available_memory() // _sharers
+
+
 def return_freed_memory() -> None:
     """Loading and compiling free far more than serving will reuse, and glibc would keep it."""
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)
+
+
+def _cores() -> list[list[int]]:
+    """The allowed processors of each physical core, by NUMA node."""
+    cores: dict[tuple[str, object], list[int]] = {}
+    for cpu in sorted(os.sched_getaffinity(0)):
+        folder = _CPUS / f"cpu{cpu}"
+        node = next((path.name for path in folder.glob("node*")), "")
+        cores.setdefault((node, _read(folder / "topology/thread_siblings_list") or cpu), []).append(
+            cpu
+        )
+    return [cores[key] for key in sorted(cores, key=lambda key: key[0])]
 
 
 def _control_groups(controller: str) -> Iterator[Path]:

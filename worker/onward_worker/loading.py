@@ -26,6 +26,8 @@ Runner = TextRunner | Speculator | PoolingRunner
 def load_runner(config: WorkerConfig) -> Runner:
     started = time.monotonic()
     platform = platforms.detect(config.device)
+    if platform.is_accelerator and config.rank.local_count > 1:
+        platform.take_device(config.rank.local_index, config.rank.local_count)
     dispatch.use_platform(platform, config.deterministic)
     try:
         runner = _load(config, platform)
@@ -37,6 +39,8 @@ def load_runner(config: WorkerConfig) -> Runner:
         from onward_worker.kernels.cpu import kernel_cache  # Only this platform needs Numba.
 
         kernel_cache.dismiss_compiler()
+    if config.rank.index:
+        return runner
     print(
         f"onward: loaded {config.model} on {platform.name} in {time.monotonic() - started:.1f} s; "
         + _describe(runner.limits),
@@ -60,11 +64,13 @@ def _load(config: WorkerConfig, platform: platforms.Platform) -> Runner:
         pools = not generates or target.files.find(MODULES) is not None
     else:
         pools = config.runner == RunnerKind.POOLING
+    if pools and config.rank.size > 1:
+        raise OnwardError("a pooling model runs on one rank: use --data-parallel-size alone")
     if pools:
         return load_pooling(config, platform, target)
     if not generates:
         raise OnwardError(f"{architecture} generates no text: leave out --runner generate")
-    sizing = Sizing(config, target.config, platform)
+    sizing = Sizing(config, target.config, platform, target.ranks.world)
     vocabulary = Vocabulary(target.files, target.config.vocab_size, target.config.end_tokens)
     speculates = config.draft_length != 0 and not config.standalone
     named = drafting.named_source(config, platform, target) if speculates else None

@@ -39,9 +39,10 @@ def serve(config: WorkerConfig) -> None:
             nonlocal last_answered
             client, answer, started = owed.popleft()
             started = max(started, last_answered)
-            endpoint.answer(
-                client, _timed(answer, started) if isinstance(answer, Launched) else answer
-            )
+            reply = _timed(answer, started) if isinstance(answer, Launched) else answer
+            if config.rank.tensor_rank and isinstance(reply, ForwardOutput):
+                reply = ForwardOutput(reply.batch_id)  # The first rank's answer is the same.
+            endpoint.answer(client, reply)
             last_answered = time.perf_counter()
 
         while True:

@@ -12,6 +12,7 @@ from onward_protocol.control import WorkerConfig, WorkerInfo
 from onward_protocol.errors import OnwardError
 from onward_protocol.pooling import Pooling
 from onward_worker import host
+from onward_worker.kernels.collectives import Group
 from onward_worker.kernels.operands import BLOCK_SIZE
 from onward_worker.kernels.platforms import Platform
 from onward_worker.models.config import ModelConfig
@@ -44,18 +45,27 @@ _HEADROOM = 0.97
 class Sizing:
     """Made before the weights are loaded, to tell this worker's memory from others'."""
 
-    def __init__(self, config: WorkerConfig, model: ModelConfig, platform: Platform) -> None:
+    def __init__(
+        self,
+        config: WorkerConfig,
+        model: ModelConfig,
+        platform: Platform,
+        ranks: Group | None = None,
+    ) -> None:
+        """All of `ranks` come to the same limits."""
         if (config.max_model_len or 0) > model.max_position_embeddings:
             raise OnwardError(
                 f"--max-model-len {config.max_model_len} is more than the model's context of "
                 f"{model.max_position_embeddings} tokens"
             )
         self._config, self._model, self._platform = config, model, platform
+        self._ranks = ranks or Group()
         self._states = 1 if model.state_shape[0] else 0
         self._free_at_start = self._free()
         # The rotary table is built for this context before the cache is sized.
         token_bytes = model.kv_layers * model.kv_heads * model.head_size * _LEAST_PAIR_BYTES
-        affordable = max(self._free_at_start // max(token_bytes, 1), _LEAST_CONTEXT)
+        free = self._free_at_start * config.rank.tensor_size
+        affordable = max(self._agree(free // max(token_bytes, 1)), _LEAST_CONTEXT)
         self.context = config.max_model_len or min(model.max_position_embeddings, affordable)
         usual = _ACCELERATOR_TOKENS if platform.is_accelerator else _CPU_TOKENS
         self.step_tokens = config.max_num_batched_tokens or usual
@@ -69,16 +79,18 @@ class Sizing:
 
     def has_room_for(self, size: int) -> bool:
         """Whether something optional would leave most of the free memory to the cache."""
-        return 2 * size < self._free() - (self._config.kv_cache_memory_bytes or 0)
+        return bool(
+            self._agree(2 * size < self._free() - (self._config.kv_cache_memory_bytes or 0))
+        )
 
     def choose_limits(self, block_bytes: int, start: Callable[[WorkerInfo], object]) -> WorkerInfo:
         """`start` makes a runner that is ready to serve within the limits given."""
         budget = self._cache_budget(start)
         if state_bytes := 4 * math.prod(self._model.state_shape):
-            self._make_room_for_states(budget // 2 // state_bytes)
+            self._make_room_for_states(self._agree(budget // 2 // state_bytes))
             budget -= self._states * state_bytes
         config, context = self._config, self.context
-        usable = min(budget // block_bytes - 1, config.max_num_seqs * _blocks(context))
+        usable = min(self._agree(budget // block_bytes) - 1, config.max_num_seqs * _blocks(context))
         needed = config.max_model_len or min(context, _LEAST_CONTEXT)
         if usable < _blocks(needed):
             measured = self._platform.is_accelerator and not config.kv_cache_memory_bytes
@@ -174,9 +186,12 @@ class Sizing:
             num_states=self._states,
         )
 
+    def _agree(self, count: int) -> int:
+        return int(self._ranks.least(int(count)))
+
     def _free(self) -> int:
         if not self._platform.is_accelerator:
-            return host.available_memory()
+            return host.memory_share()
         self._release()
         return int(self._platform.runtime.mem_get_info()[0])
 

@@ -10,12 +10,16 @@ from onward_protocol.control import LoadFormat, WorkerConfig, WorkerInfo
 from onward_protocol.errors import OnwardError
 from onward_protocol.image_settings import read_image_settings
 from onward_protocol.model_files import ModelFiles
+from onward_worker import rendezvous
 from onward_worker.kernels import ops, platforms
+from onward_worker.kernels.collectives import Ranks
 from onward_worker.kernels.operands import CacheShape
 from onward_worker.layers import formats
+from onward_worker.layers.attention import divide_heads
 from onward_worker.layers.checkpoint import Checkpoint, RandomCheckpoint, StoredCheckpoint
 from onward_worker.models.base import Model
 from onward_worker.models.config import ModelConfig
+from onward_worker.models.decoder import Decoder
 from onward_worker.models.registry import identify
 from onward_worker.runner.states import StateTable
 from onward_worker.runner.step import Memory
@@ -26,7 +30,10 @@ _DTYPES |= {"float": torch.float32, "half": torch.float16}
 
 
 class Source:
-    def __init__(self, config: WorkerConfig, platform: platforms.Platform) -> None:
+    def __init__(
+        self, config: WorkerConfig, platform: platforms.Platform, ranks: Ranks | None = None
+    ) -> None:
+        """Without `ranks`, it meets the others that `config` names."""
         self._worker, self._device = config, torch.device(platform.device_type)
         self.files = ModelFiles(config.model, config.revision)
         self._family, self.config = identify(self.files)
@@ -36,6 +43,14 @@ class Source:
                 raise OnwardError(f"--deterministic cannot be honoured: {fact}")
             print(f"onward: {fact}, which is slower than a family of onward's", file=sys.stderr)
         self._dtype = choose_dtype(config.dtype, self.config.dtype)
+        self.ranks = ranks or Ranks()
+        if config.rank.tensor_size > 1 and not issubclass(self._family, Decoder):
+            raise OnwardError(
+                f"--tensor-parallel-size cannot divide {self.config.architecture}: "
+                "use --data-parallel-size"
+            )
+        if ranks is None and config.rank.size > 1:
+            self.ranks = rendezvous.join(config, platform, self.checkpoint.fingerprint())
 
     @functools.cached_property
     def checkpoint(self) -> Checkpoint:
@@ -44,6 +59,11 @@ class Source:
             return RandomCheckpoint(self._device, self._dtype)
         quantization = self.config.quantization_config
         return StoredCheckpoint(self.files, self._device, self._dtype, quantization)
+
+    @property
+    def elements(self) -> int:
+        """About as many as this rank loads."""
+        return self.checkpoint.elements // self.ranks.tensor.size
 
     def build(
         self,
@@ -54,17 +74,21 @@ class Source:
         with_head: bool = True,
         drafts: bool = False,
     ) -> Model:
-        checkpoint = self.checkpoint
+        checkpoint, total, read = self.checkpoint, self.elements, 0
         element_bytes = bits.down / 8 if bits.down else self._dtype.itemsize
-        sizing.check_weights(checkpoint.elements * element_bytes)
-        with tqdm(total=checkpoint.elements, desc=task, unit="", unit_scale=True) as bar:
+        sizing.check_weights(total * element_bytes)
+        quiet = self._worker.rank.local_index > 0
+        with tqdm(total=total, disable=quiet, desc=task, unit="", unit_scale=True) as bar:
 
             def on_read(count: int) -> None:
                 # A tied tensor is read twice, and random ones have no total to check beforehand.
-                bar.update(min(count, bar.total - bar.n) if bar.total else count)
-                sizing.check_weights(bar.n * element_bytes)
+                nonlocal read
+                count = min(count, total - read) if total else count
+                read += count
+                bar.update(count)
+                sizing.check_weights(read * element_bytes)
 
-            checkpoint.on_read, checkpoint.bits = on_read, bits
+            checkpoint.on_read, checkpoint.bits, checkpoint.ranks = on_read, bits, self.ranks
             model = self._family(self.config, checkpoint, sizing.context)
             if with_head:
                 model.load_head(checkpoint)
@@ -73,7 +97,8 @@ class Source:
             return model
 
     def allocate_cache(self, config: ModelConfig, blocks: int) -> torch.Tensor:
-        shape = CacheShape(config.kv_layers, config.kv_heads, config.head_size, self._dtype)
+        _, own = divide_heads(config.num_attention_heads, config.kv_heads, self.ranks.tensor)
+        shape = CacheShape(config.kv_layers, own.size, config.head_size, self._dtype)
         return ops.allocate_cache(shape, blocks, self._device)
 
     def allocate(self, config: ModelConfig, limits: WorkerInfo) -> Memory:

@@ -74,6 +74,8 @@ class GuidedRunner(TextRunner):
         self._read_samples()
         started = time.perf_counter()
         steering, last_rows = self._steer(batch, batch.sampling.targets, guides)
+        # A row that one rank defers, all must.
+        steering.targets = self.ranks.least(steering.targets)
         keep_raw = bool(np.count_nonzero(batch.sampling.num_logprobs >= 0))
         launched = self.report(batch, self._sample_again(batch, result, steering, keep_raw))
         self._unread = launched, last_rows

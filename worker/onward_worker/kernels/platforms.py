@@ -40,6 +40,11 @@ class Platform:
         """Whether the device has its own memory, and works while the host goes on."""
         return self.runtime is not torch.cpu
 
+    def take_device(self, index: int, count: int) -> None:
+        if count > (present := self.runtime.device_count()):
+            raise OnwardError(f"{count} workers need as many {self.name} devices; found {present}")
+        self.runtime.set_device(index)
+
 
 def _cuda(name: str, is_vendors_build: Callable[[], object], triton: bool = False) -> Platform:
     """Several vendors' builds of torch call their device "cuda"."""

@@ -5,7 +5,9 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
+from onward_protocol.errors import OnwardError
 from onward_worker.kernels import ops
+from onward_worker.kernels.collectives import Group, Part
 from onward_worker.kernels.operands import AttentionMetadata, HeadNorms
 from onward_worker.layers.checkpoint import Checkpoint
 from onward_worker.layers.context import Context
@@ -37,6 +39,23 @@ class AttentionStyle(NamedTuple):
     """If each query and key head has a norm."""
 
 
+def divide_heads(heads: int, kv_heads: int, ranks: Group) -> tuple[Part, Part]:
+    """A rank's query heads and KV heads: whole groups, as evenly as they go.
+
+    With more ranks than KV heads, several ranks keep a copy of one, and divide its queries.
+    """
+    rank, size, group = ranks.rank, ranks.size, heads // kv_heads
+    if size <= kv_heads:
+        own = Part(kv_heads, kv_heads * rank // size, kv_heads * (rank + 1) // size)
+        return own.times(group), own
+    if size > heads:
+        raise OnwardError(f"{size} ranks are more than the {heads} heads that they would divide")
+    head = rank * kv_heads // size
+    first, end = (-(-size * h // kv_heads) for h in (head, head + 1))
+    bounds = (head * group + group * (r - first) // (end - first) for r in (rank, rank + 1))
+    return Part(heads, *bounds), Part(kv_heads, head, head + 1)
+
+
 class Attention(Mixer):
     def __init__(
         self,
@@ -48,9 +67,11 @@ class Attention(Mixer):
     ) -> None:
         super().__init__()
         self.style, self._rotation, self._norms = style, rotation, None
+        heads = divide_heads(style.heads, style.kv_heads, checkpoint.ranks.tensor)
+        self.queries, self.keys = (part.times(style.head_dim) for part in heads)
         self.qkv = self.load_qkv(checkpoint, name)
-        queries, out = style.heads * style.head_dim, {f"{name}.o_proj": style.width}
-        self.out = Linear(checkpoint, queries, out, "attention", style.out_bias)
+        out = {f"{name}.o_proj": style.width}
+        self.out = Linear(checkpoint, self.queries, out, "attention", style.out_bias)
         if style.head_norm_eps is not None:
             query, key = (
                 read_vector(checkpoint, f"{name}.{part}_norm.weight", style.head_dim) + norm_offset
@@ -59,10 +80,9 @@ class Attention(Mixer):
             self._norms = HeadNorms(query, key, style.head_norm_eps)
 
     def load_qkv(self, checkpoint: Checkpoint, name: str) -> Callable[[Tensor], Tensor]:
-        style = self.style
-        heads = {"q": style.heads, "k": style.kv_heads, "v": style.kv_heads}
-        sizes = {f"{name}.{part}_proj": count * style.head_dim for part, count in heads.items()}
-        return Linear(checkpoint, style.width, sizes, "attention", style.qkv_bias)
+        parts = {"q": self.queries, "k": self.keys, "v": self.keys}
+        sizes = {f"{name}.{kind}_proj": part for kind, part in parts.items()}
+        return Linear(checkpoint, self.style.width, sizes, "attention", self.style.qkv_bias)
 
     def forward(self, x: Tensor, cache: Tensor, context: Context) -> Tensor:
         style, angles, metadata = self.style, context.angles(self._rotation), context.attention

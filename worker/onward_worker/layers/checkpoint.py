@@ -1,6 +1,8 @@
 """A model's tensors: read from safetensors files, sharded or not, or drawn at random."""
 
+import hashlib
 import math
+import os
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -12,11 +14,13 @@ from torch import Tensor
 
 from onward_protocol.errors import OnwardError
 from onward_protocol.model_files import ModelFiles, read_json
+from onward_worker.kernels.collectives import Part, Ranks
 from onward_worker.kernels.operands import Weight
 from onward_worker.layers import fp8
 from onward_worker.layers.formats import WeightBits
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+_SAMPLES = 256
 
 
 class Checkpoint(ABC):
@@ -24,7 +28,7 @@ class Checkpoint(ABC):
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device, self.dtype = device, dtype
-        self.bits = WeightBits()
+        self.bits, self.ranks = WeightBits(), Ranks()
         self.packed: dict[tuple[object, ...], Weight] = {}
         """By names and bits, so that tied layers and a draft copy share what they can."""
         self._joined = torch.empty(0, device=device)
@@ -47,16 +51,27 @@ class Checkpoint(ABC):
         self._joined = self._joined.to(parts[0].dtype).resize_(0)
         return torch.cat(parts, out=self._joined)
 
-    @abstractmethod
-    def read(self, name: str, *shape: int) -> Tensor:
+    def read(self, name: str, *shape: int | Part) -> Tensor:
         """As stored, or float32 for FP8. On a CPU it may map a file: copy what must be kept."""
+        parts = [Part.of(size) for size in shape]
+        whole = self._read_whole(name, tuple(part.total for part in parts))
+        self.on_read(math.prod(part.size for part in parts))
+        own = whole[tuple(slice(part.start, part.stop) for part in parts)]
+        return own.to(self.device).contiguous()
+
+    def fingerprint(self) -> str:
+        """Tells checkpoints of one shape apart, without reading them."""
+        return ""
+
+    @abstractmethod
+    def _read_whole(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        """Where it can, it leaves the bytes in their file until they are used."""
 
 
 class RandomCheckpoint(Checkpoint):
     """For timing a model's shape without its files. Every start draws the same weights."""
 
-    def read(self, name: str, *shape: int) -> Tensor:
-        self.on_read(math.prod(shape))
+    def _read_whole(self, name: str, shape: tuple[int, ...]) -> Tensor:
         torch.manual_seed(zlib.crc32(name.encode()))
         is_norm = len(shape) == 1 and name.endswith(".weight")
         tensor = torch.empty(shape, dtype=self.dtype, device=self.device)
@@ -88,16 +103,25 @@ class StoredCheckpoint(Checkpoint):
             except (OSError, SafetensorError) as error:
                 raise OnwardError(f"cannot read {shard}: {error}") from error
 
-    def read(self, name: str, *shape: int) -> Tensor:
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256()
+        for shard in sorted(set(self._shards.values())):
+            size = shard.stat().st_size
+            with shard.open("rb") as file:
+                for sample in range(_SAMPLES):
+                    digest.update(os.pread(file.fileno(), 4096, size * sample // _SAMPLES))
+        return digest.hexdigest()
+
+    def _read_whole(self, name: str, shape: tuple[int, ...]) -> Tensor:
         if name not in self:
             raise OnwardError(f"the checkpoint has no tensor {name}")
         check_shape(name, self.shapes[name], shape)
-        self.on_read(math.prod(shape))
         scales = next((name + end for end in fp8.SCALE_ENDINGS if name + end in self), None)
         if self._quantization is None or scales is None or len(shape) < 2:
             return self._load(name, _FLOATS)
-        weight = self._load(name, _FLOATS + fp8.DTYPES)
-        return fp8.dequantize(name, weight, self._load(scales, _FLOATS), self._quantization)
+        weight, factors = self._load(name, _FLOATS + fp8.DTYPES), self._load(scales, _FLOATS)
+        weight, factors = weight.to(self.device), factors.to(self.device)
+        return fp8.dequantize(name, weight, factors, self._quantization)
 
     def _load(self, name: str, dtypes: tuple[torch.dtype, ...]) -> Tensor:
         # Opened anew each time, so that pages already read leave this process's memory.
@@ -108,7 +132,7 @@ class StoredCheckpoint(Checkpoint):
             if tensor.dtype in fp8.DTYPES:
                 fault = "which needs scales, and a quantization_config in config.json"
             raise OnwardError(f"{name} is stored as {tensor.dtype}, {fault}")
-        return tensor.to(self.device)
+        return tensor
 
 
 def check_shape(name: str, stored: tuple[int, ...], expected: tuple[int, ...]) -> None:

@@ -1,11 +1,13 @@
 """Layers that treat each token alone."""
 
+from collections.abc import Mapping
 from typing import Literal
 
 import torch
 from torch import Tensor, nn
 
 from onward_worker.kernels import ops
+from onward_worker.kernels.collectives import Group, Part
 from onward_worker.kernels.operands import Activation, Weight
 from onward_worker.layers.checkpoint import Checkpoint
 from onward_worker.layers.formats import Kind
@@ -20,7 +22,7 @@ ACTIVATIONS: dict[ActivationName | None, Activation] = {
 }
 
 
-def read_vector(checkpoint: Checkpoint, name: str, width: int) -> Tensor:
+def read_vector(checkpoint: Checkpoint, name: str, width: int | Part) -> Tensor:
     return checkpoint.read(name, width).to(torch.float32, copy=True)
 
 
@@ -40,11 +42,13 @@ class Embedding(nn.Module):
         self, checkpoint: Checkpoint, name: str, vocab_size: int, width: int, scale: float = 1.0
     ) -> None:
         super().__init__()
-        self.table = Linear(checkpoint, width, {name: vocab_size}, "embedding").weight
-        self._scale = scale
+        self._ranks, self._width, self._scale = checkpoint.ranks.tensor, width, scale
+        columns = self._ranks.part(width)
+        self.table = Linear(checkpoint, columns, {name: vocab_size}, "embedding").weight
 
     def forward(self, token_ids: Tensor) -> Tensor:
-        return ops.embed(self.table, token_ids, self._scale)
+        own = ops.embed(self.table, token_ids, self._scale)
+        return self._ranks.gather_columns(own, self._width)
 
 
 class Product(nn.Module):
@@ -57,27 +61,46 @@ class Product(nn.Module):
 
 
 class Linear(Product):
-    """One product for all the projections in `outputs`, which maps their names to their sizes."""
+    """One product for all the projections in `outputs`, which maps their names to their sizes.
+
+    If each tensor rank has a part of the inputs, their products are added up.
+    """
 
     def __init__(
         self,
         checkpoint: Checkpoint,
-        inputs: int,
-        outputs: dict[str, int],
+        inputs: int | Part,
+        outputs: Mapping[str, int | Part],
         kind: Kind,
         bias: bool = False,
         activation: ActivationName | None = None,
     ) -> None:
-        def read(suffix: str, *columns: int) -> list[Tensor]:
+        def read(suffix: str, *columns: Part) -> list[Tensor]:
             return [checkpoint.read(f"{name}.{suffix}", n, *columns) for name, n in outputs.items()]
 
-        bits = getattr(checkpoint.bits, kind)
-        if (key := (*outputs, bits)) not in checkpoint.packed:
+        bits, columns = getattr(checkpoint.bits, kind), Part.of(inputs)
+        if (key := (*outputs, *map(Part.of, outputs.values()), bits)) not in checkpoint.packed:
             # Integer weights are a new copy, so what they are packed from need not last.
-            matrix = (checkpoint.join_briefly if bits else torch.cat)(read("weight", inputs))
-            offsets = torch.cat(read("bias")) if bias else None
+            matrix = (checkpoint.join_briefly if bits else torch.cat)(read("weight", columns))
+            offsets = torch.cat(read("bias")) if bias and columns.start == 0 else None
             checkpoint.packed[key] = pack(checkpoint, matrix, offsets, kind, activation)
         super().__init__(checkpoint.packed[key])
+        self._ranks = checkpoint.ranks.tensor if columns.size < columns.total else Group()
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self._ranks.all_reduce(ops.linear(x, self.weight))
+
+
+class Head(Linear):
+    """Each tensor rank scores a part of the vocabulary, and all get the whole rows."""
+
+    def __init__(self, checkpoint: Checkpoint, name: str, vocab_size: int, width: int) -> None:
+        ranks = checkpoint.ranks.tensor
+        super().__init__(checkpoint, width, {name: ranks.part(vocab_size)}, "vocabulary")
+        self._ranks, self._vocab_size = ranks, vocab_size
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self._ranks.gather_columns(ops.linear(x, self.weight), self._vocab_size)
 
 
 class GatedMLP(nn.Sequential):
@@ -90,10 +113,11 @@ class GatedMLP(nn.Sequential):
         activation: ActivationName,
         bias: bool = False,
     ) -> None:
-        gate_up = {f"{name}.gate_proj": inner, f"{name}.up_proj": inner}
+        part = checkpoint.ranks.tensor.part(inner)
+        gate_up = {f"{name}.gate_proj": part, f"{name}.up_proj": part}
         super().__init__(
             Linear(checkpoint, width, gate_up, "gated", bias, activation),
-            Linear(checkpoint, inner, {f"{name}.down_proj": width}, "down", bias),
+            Linear(checkpoint, part, {f"{name}.down_proj": width}, "down", bias),
         )
 
 

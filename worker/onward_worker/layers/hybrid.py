@@ -43,12 +43,10 @@ class GatedDeltaNet(Mixer):
 class GatedAttention(Attention):
     def load_qkv(self, checkpoint: Checkpoint, name: str) -> Callable[[Tensor], Tensor]:
         """In `q_proj`, each head's query is followed by the gate of its output."""
-        width, heads, kv_heads, head_dim = self.style[:4]
-        paired = checkpoint.read(f"{name}.q_proj.weight", 2 * heads * head_dim, width)
-        query, gate = paired.view(heads, 2, head_dim, width).transpose(0, 1).flatten(1, 2)
-        rest = [
-            checkpoint.read(f"{name}.{p}_proj.weight", kv_heads * head_dim, width) for p in "kv"
-        ]
+        width, head_dim = self.style.width, self.style.head_dim
+        paired = checkpoint.read(f"{name}.q_proj.weight", self.queries.times(2), width)
+        query, gate = paired.view(-1, 2, head_dim, width).transpose(0, 1).flatten(1, 2)
+        rest = [checkpoint.read(f"{name}.{p}_proj.weight", self.keys, width) for p in "kv"]
         self._gate = Product(pack(checkpoint, gate.clone(), None, "attention"))
         return Product(pack(checkpoint, torch.cat([query, *rest]), None, "attention"))
 

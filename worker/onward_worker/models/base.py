@@ -29,7 +29,7 @@ class Model(nn.Module):
 
     def __init__(self, config: ModelConfig, checkpoint: Checkpoint, max_model_len: int) -> None:
         super().__init__()
-        self.config = config
+        self.config, self.ranks = config, checkpoint.ranks
 
     def load_head(self, checkpoint: Checkpoint) -> None:
         """Sets `head`. A model whose hidden states are pooled needs none."""

@@ -11,7 +11,7 @@ from onward_worker.kernels import ops
 from onward_worker.layers.attention import Attention, Mixer
 from onward_worker.layers.checkpoint import Checkpoint
 from onward_worker.layers.context import Context
-from onward_worker.layers.dense import Embedding, GatedMLP, Linear, RMSNorm
+from onward_worker.layers.dense import Embedding, GatedMLP, Head, RMSNorm
 from onward_worker.layers.rotary import Rotation
 from onward_worker.models.base import Model
 from onward_worker.models.config import DecoderConfig, ModelConfig
@@ -78,7 +78,7 @@ class Decoder(Model):
         name = "language_model.lm_head" if self.root.startswith("language_model") else "lm_head"
         if config.tie_word_embeddings and f"{name}.weight" not in checkpoint:
             name = f"{self.root}embed_tokens"
-        self.head = Linear(checkpoint, config.hidden_size, {name: config.vocab_size}, "vocabulary")
+        self.head = Head(checkpoint, name, config.vocab_size, config.hidden_size)
         self.norm.weight *= config.scales.logits
 
     def embed(self, token_ids: Tensor) -> Tensor:

@@ -44,6 +44,7 @@ class TextRunner:
     ) -> None:
         cache = self.cache = memory.cache
         self.limits, self._runtime = limits, platform.runtime
+        self.ranks = model.ranks.tensor
         self.overlaps = platform.is_accelerator
         """Whether `launch` returns while the step is still running."""
         if platform.is_accelerator:

@@ -31,7 +31,10 @@ class StepCosts:
         most = min(limits.max_num_batched_tokens, limits.max_logit_rows, limits.max_model_len)
         timings = {min(size, most): (0.0, 0.0) for size in sizes}
         for rows in timings:
-            timings[rows] = min(_time(runner, rows) for _ in range(3))
+            whole, queueing = runner.ranks.least(
+                min(_time(runner, rows) for _ in range(3))
+            ).tolist()
+            timings[rows] = whole, queueing
         seconds = {rows: whole for rows, (whole, _) in timings.items()}
         return cls(seconds, timings[1][1], 1.0) if on_device else cls(seconds, 0.0, 0.25)
 

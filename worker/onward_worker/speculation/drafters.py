@@ -134,5 +134,6 @@ class ModelDrafter(Drafter):
             odds = self._by_confidence[bisect.bisect(_CONFIDENCE_EDGES, logprob)]
             chain.extend(history, max(token, 0), odds, self._overall)
         keys = sum(self._costs.keys(start, stop - start - 1) for _, start, stop, _ in spans)
-        self._costs.learn(len(step.token_ids), keys, time.perf_counter() - started)
+        seconds = float(self._runner.ranks.least(time.perf_counter() - started))
+        self._costs.learn(len(step.token_ids), keys, seconds)
         return launched

@@ -125,7 +125,8 @@ class Speculator:
         validating = time.perf_counter() - drafted_at
 
         output, accepted = self._accept(chains, output)
-        self._planner.review(chains, accepted, time.perf_counter() - started, validating)
+        seconds = self._runner.ranks.least([time.perf_counter() - started, validating])
+        self._planner.review(chains, accepted, *seconds.tolist())
         return launched._replace(output=output, draft_seconds=drafted_at - started)
 
     def _accept(

@@ -3,11 +3,11 @@
 Missing ones are compiled by a second process, because LLVM never gives back the 170 MB it needs.
 """
 
+import fcntl
 import functools
 import hashlib
 import json
 import os
-import shutil
 import subprocess
 import sys
 from collections.abc import Callable, Iterable
@@ -27,22 +27,25 @@ _compiler: subprocess.Popen[str] | None = None
 @functools.cache
 def load(kernel: Callable[..., None], signature: Signature) -> Any:
     """A C-callable version of the kernel, with `address` and `ctypes` attributes."""
-    name, source = kernel.__name__.lstrip("_"), Path(kernel.__code__.co_filename)
+    name = kernel.__name__.lstrip("_")
     # A folder each: processes that compile side by side would mix up a shared index.
-    identity = repr((_environment(kernel.__module__), signature, source, source.stat().st_mtime_ns))
+    identity = repr((_environment(kernel.__module__), signature))
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "onward" / "kernels"
     folder = home / f"{name}-{hashlib.sha256(identity.encode()).hexdigest()[:16]}"
-    seal = folder / "checksum"
     try:
-        # Numba would load damaged machine code, and run it.
-        if not seal.is_file() or seal.read_bytes() != _checksum(folder.glob("*/*")):
-            tqdm.write(f"onward: compiling the {name} kernel for this processor", sys.stderr)
-            if folder.exists():
-                shutil.rmtree(folder)
-            folder.mkdir(parents=True, exist_ok=True)
-            _compile_elsewhere(kernel, signature, folder)
-            seal.write_bytes(_checksum(folder.glob("*/*")))
-        seal.touch()  # Where it cannot write, Numba would choose a folder that can go stale.
+        folder.mkdir(parents=True, exist_ok=True)
+        # Where it cannot write, Numba would choose a folder that can go stale.
+        with (folder / "checksum").open("a+b") as seal:
+            fcntl.flock(seal, fcntl.LOCK_EX)  # Of workers that start together, one compiles.
+            seal.seek(0)
+            # Numba would load damaged machine code, and run it.
+            if seal.read() != _checksum(folder.glob("*/*")):
+                tqdm.write(f"onward: compiling the {name} kernel for this processor", sys.stderr)
+                for stale in folder.glob("*/*"):
+                    stale.unlink()
+                _compile_elsewhere(kernel, signature, folder)
+                seal.truncate(0)
+                seal.write(_checksum(folder.glob("*/*")))
         return compile_kernel(kernel, signature, str(folder))
     except OSError:
         return compile_kernel(kernel, signature, None)
@@ -71,7 +74,7 @@ def _compile_elsewhere(kernel: Callable[..., None], signature: Signature, folder
 
 @functools.cache
 def _environment(module: str) -> object:
-    """All else that shapes a module's kernels. Numba notices edits to their own file only."""
+    """All that shapes a module's kernels: the files and the numbers that it imports."""
     names, numbers = [module], []
     for name in names:
         for key, value in vars(sys.modules[name]).items():

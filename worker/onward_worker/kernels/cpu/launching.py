@@ -4,6 +4,7 @@ A kernel is a function `(task, rows, *arguments)` of integers and pointers. A re
 tensors of the largest size, and each replay reads how many of their rows are live.
 """
 
+import ctypes
 import itertools
 import math
 import weakref
@@ -46,6 +47,8 @@ class Recording(Generic[Result]):
         self.labels: list[tuple[str, int]] = []
         """Each launch's kernel, and the bytes that it streams."""
         self.keep_alive: list[object] = []
+        self.host_calls: list[tuple[int, Callable[[], object]]] = []
+        """Each follows that many launches."""
         self._spare: defaultdict[int, list[memoryview]] = defaultdict(list)
         _recording = self
         try:
@@ -60,7 +63,12 @@ class Recording(Generic[Result]):
 
     def replay(self) -> Result:
         """The same tensors every time, overwritten."""
-        threads.run(self._launches)
+        done = 0
+        for launches, call in self.host_calls:
+            threads.run(self._launches[done:launches])
+            call()
+            done = launches
+        threads.run(self._launches[done:])
         return self.result
 
     def seconds(self) -> list[float]:
@@ -135,6 +143,23 @@ def launch(
     for value in values:
         if not isinstance(value, Tensor) or value.data_ptr() not in _recording.counters:
             _recording.keep_alive.append(value)
+
+
+def call_on_host(function: Callable[..., object], *tensors: Tensor) -> None:
+    """Between two launches, call Python with the live rows of these tensors."""
+    if _recording is None:
+        function(*tensors)
+        return
+    # The tensors themselves must be let go, so that their memory can be lent again.
+    views = [(_alias(tensor), live_rows(tensor)) for tensor in tensors]
+    _recording.host_calls.append(
+        (len(_recording.rows), lambda: function(*(view[: int(rows)] for view, rows in views)))
+    )
+
+
+def _alias(tensor: Tensor) -> Tensor:
+    region = (ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())
+    return memory.as_tensor(memoryview(region), tensor.shape, tensor.dtype)
 
 
 @inline

@@ -108,7 +108,7 @@ def _lead(board_address: int, threads: int, launches: int, count: int) -> None:
             _work(board, opened, threads, 0)
             spins = 0
             while read(board + _FINISHED) < goal:
-                spins = _relax(spins)
+                spins = relax(spins)
         earlier, clock = clock, now()
         launch[NANOSECONDS] = clock - earlier
     publish(board + _RUNNING, 0)
@@ -132,7 +132,7 @@ def _assist(board_address: int, threads: int, thread: int) -> None:
                 prefetch(recast(share + warmed + line, np.uint8))
             warmed += 1024
         else:
-            spins = _relax(spins)
+            spins = relax(spins)
 
 
 @inline
@@ -161,7 +161,7 @@ def _work(board: Pointer, opened: int, threads: int, thread: int) -> None:
 
 
 @inline
-def _relax(spins: Any) -> Any:
+def relax(spins: Any) -> Any:
     if spins < _SPINS_BEFORE_YIELDING:
         pause()
     else:

@@ -1,0 +1,26 @@
+"""Where a worker stands among those that run one model together."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class Rank:
+    """Ranks are numbered by data rank, and then by tensor rank."""
+
+    index: int = 0
+    tensor_size: int = 1
+    data_size: int = 1
+    """Counts only data ranks that share experts. Independent replicas know nothing of others."""
+    rendezvous: str = ""
+    """Where the ranks meet: a file's path, or tcp://HOST:PORT, on which rank 0 listens."""
+    local_index: int = 0
+    """Among the `local_count` workers that divide a host's devices, cores and memory."""
+    local_count: int = 1
+
+    @property
+    def size(self) -> int:
+        return self.tensor_size * self.data_size
+
+    @property
+    def tensor_rank(self) -> int:
+        return self.index % self.tensor_size

@@ -1,0 +1,112 @@
+"""How ranks find each other, check that they agree, and form their groups."""
+
+import functools
+import hashlib
+import json
+import mmap
+import os
+from datetime import timedelta
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from torch import distributed
+from torch._C._distributed_c10d import FileStore, Store, TCPStore
+
+from onward_protocol.control import TO_WORKER, WorkerConfig
+from onward_protocol.errors import OnwardError
+from onward_protocol.model_files import ModelFiles
+from onward_protocol.parallel import Rank
+from onward_worker.kernels.collectives import Group, Ranks, TorchGroup
+from onward_worker.kernels.platforms import Platform
+
+_PATIENCE = timedelta(hours=6)
+"""A rank may be downloading. Noticing that one is lost is the server's job."""
+
+
+def join(config: WorkerConfig, platform: Platform, weights: str) -> Ranks:
+    """`weights` is a fingerprint of the checkpoint."""
+    rank = config.rank
+    store = _open_store(rank)
+    settings = ModelFiles(config.model, config.revision).require("config.json").read_bytes()
+    own = {
+        "protocol version": TO_WORKER.version,
+        "config.json": hashlib.sha256(settings).hexdigest(),
+        "weights": weights,
+        "platform": platform.name,
+    }
+    for index, theirs in enumerate(_exchange(store, rank, "facts", json.dumps(own))):
+        for what, value in json.loads(theirs).items():
+            if value != own.get(what):
+                raise OnwardError(f"ranks {index} and {rank.index} differ in their {what}")
+    one_host = len(set(_exchange(store, rank, "host", _host_identity()))) == 1
+    if one_host and platform.recorded:
+        form = functools.partial(_mailbox_group, store)
+    else:
+        _start_torch(store, rank, platform, one_host)
+        form = functools.partial(_torch_group, platform)
+
+    def divide(groups: list[range]) -> Group:
+        """Every rank forms every group, as torch requires, and keeps its own."""
+        formed = [form(members, rank.index) for members in groups if len(members) > 1]
+        return next(filter(None, formed), Group())
+
+    size, width = rank.size, rank.tensor_size
+    tensor = divide([range(first, first + width) for first in range(0, size, width)])
+    data = divide([range(first, size, width) for first in range(width)])
+    return Ranks(tensor, data, tensor if width == size else divide([range(size)]))
+
+
+def _open_store(rank: Rank) -> Store:
+    if (url := urlsplit(rank.rendezvous)).scheme == "tcp":
+        return TCPStore(str(url.hostname), url.port or 0, rank.size, rank.index == 0, _PATIENCE)
+    store = FileStore(rank.rendezvous, rank.size)
+    store.set_timeout(_PATIENCE)
+    return store
+
+
+def _exchange(store: Store, rank: Rank, topic: str, value: str) -> list[bytes]:
+    store.set(f"{topic} {rank.index}", value)
+    return [store.get(f"{topic} {index}") for index in range(rank.size)]
+
+
+def _host_identity() -> str:
+    spaces = [Path("/proc/self/ns", kind).stat().st_ino for kind in ("pid", "net")]
+    return f"{Path('/proc/sys/kernel/random/boot_id').read_text()} {spaces}"
+
+
+def _mailbox_group(store: Store, members: range, index: int) -> Group | None:
+    """The memory has no name: the others open it through the first member's descriptor."""
+    from onward_worker.kernels.cpu.collectives import MAILBOX_BYTES, MailboxGroup  # Needs Numba.
+
+    if index not in members:
+        return None
+    size, key = len(members) * MAILBOX_BYTES, f"mailboxes {members}"
+    if index == members[0]:
+        descriptor = os.memfd_create("onward-mailboxes")
+        os.posix_fallocate(descriptor, 0, size)
+        store.set(key, f"/proc/{os.getpid()}/fd/{descriptor}")
+    with Path(store.get(key).decode()).open("r+b") as file:
+        return MailboxGroup(members.index(index), len(members), mmap.mmap(file.fileno(), size))
+
+
+def _start_torch(store: Store, rank: Rank, platform: Platform, one_host: bool) -> None:
+    if one_host:
+        os.environ |= dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), "lo")
+    # Gloo's threads would otherwise keep preempting each other, at ten times the latency.
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    backends = {"cpu": "gloo", platform.device_type: platform.collectives}
+    backend = ",".join(f"{device}:{name}" for device, name in backends.items())
+    distributed.init_process_group(
+        backend, store=store, rank=rank.index, world_size=rank.size, timeout=_PATIENCE
+    )
+
+
+def _torch_group(platform: Platform, members: range, index: int) -> Group | None:
+    group = distributed.new_group(list(members), timeout=_PATIENCE)
+    if index not in members:
+        return None
+    if platform.recorded:
+        from onward_worker.kernels.cpu.collectives import GlooGroup  # Needs Numba.
+
+        return GlooGroup(group)
+    return TorchGroup(group)
