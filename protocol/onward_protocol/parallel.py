@@ -11,6 +11,11 @@ class Rank:
     tensor_size: int = 1
     data_size: int = 1
     """Counts only data ranks that share experts. Independent replicas know nothing of others."""
+    expert_parallel: bool = False
+    """Whether each rank has some of the experts, and not a part of each."""
+    balances_experts: bool = False
+    redundant_experts: int = 0
+    """In each layer: places for further copies of the busiest experts."""
     rendezvous: str = ""
     """Where the ranks meet: a file's path, or tcp://HOST:PORT, on which rank 0 listens."""
     local_index: int = 0

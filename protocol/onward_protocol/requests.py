@@ -1,6 +1,6 @@
 """What the server and the scheduler say to each other."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import get_args
 
@@ -9,6 +9,7 @@ from onward_protocol.codec import Codec
 from onward_protocol.control import Transport, WorkerInfo
 from onward_protocol.forward import NO_LOGPROBS, ForwardOutput
 from onward_protocol.guidance import Rules
+from onward_protocol.parallel import Rank
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,6 +18,8 @@ class SchedulerConfig:
     worker_addresses: tuple[str, ...]
     """By rank."""
     transport: Transport
+    layout: Rank = field(default_factory=Rank)
+    """What all the ranks have in common."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,6 +82,8 @@ class Submit:
     """As in `ForwardInput`, from the first token on. The last row serves all later tokens."""
     second_text: int = 0
     """The position at which the second text of a pair begins."""
+    data_rank: int = 0
+    """Of those that this scheduler leads."""
 
 
 @dataclass(frozen=True, slots=True)

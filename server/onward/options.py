@@ -81,6 +81,17 @@ class ModelOptions(WorkerOptions):
         Option(help=f"{', '.join(TOOL_FORMATS)}. By default, what the chat template shows."),
     ] = None
     tensor_parallel_size: Annotated[int, _count("Workers that divide each layer.")] = 1
+    data_parallel_size: Annotated[int, _count("Replicas, each with requests of its own.")] = 1
+    enable_expert_parallel: Annotated[
+        bool, Option("--enable-expert-parallel", help="Spread whole experts over all workers.")
+    ] = False
+    enable_eplb: Annotated[
+        bool, Option("--enable-eplb", help="Move and copy busy experts while serving.")
+    ] = False
+    num_redundant_experts: Annotated[int, _count("Places in each layer for those copies.")] = 0
+    ray_address: Annotated[
+        str | None, Option(help="Place the processes on this Ray cluster.", metavar="HOST:PORT")
+    ] = None
     transport: Annotated[Transport, Option(help="How batches reach the worker.")] = Transport.SHM
     enable_prefix_caching: Annotated[bool, Option(help="Reuse work on shared prefixes.")] = True
     speculate: Annotated[
@@ -93,8 +104,13 @@ class ModelOptions(WorkerOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not 0 < (size := self.tensor_parallel_size) <= _MOST_RANKS:
-            raise OnwardError(f"--tensor-parallel-size: {size} is not from 1 to {_MOST_RANKS}")
+        for name in ("tensor_parallel_size", "data_parallel_size"):
+            if not 0 < (size := getattr(self, name)) <= _MOST_RANKS:
+                raise OnwardError(f"--{name.replace('_', '-')}: {size} is not 1 to {_MOST_RANKS}")
+        if self.enable_eplb and not self.enable_expert_parallel:
+            raise OnwardError("--enable-eplb needs --enable-expert-parallel")
+        if self.num_redundant_experts < 0 or (self.num_redundant_experts and not self.enable_eplb):
+            raise OnwardError("--num-redundant-experts needs --enable-eplb, and cannot be negative")
         if (mode := self.speculate) not in _DRAFT_LENGTHS:
             raise OnwardError(f"--speculate takes auto, off or 1 to {MAX_DRAFTS}, not {mode}")
         if (parser := self.tool_call_parser) not in (None, *TOOL_FORMATS):
@@ -109,5 +125,14 @@ class ModelOptions(WorkerOptions):
     def replica_config(self) -> ReplicaConfig:
         length = _DRAFT_LENGTHS[self.speculate]
         worker = replace(self.worker_config(), draft_length=length, draft_model=self.draft_model)
-        rank = Rank(tensor_size=self.tensor_parallel_size)
-        return ReplicaConfig(replace(worker, rank=rank), self.transport)
+        # Data ranks that share experts step together, and so are one replica.
+        data_size = self.data_parallel_size if self.enable_expert_parallel else 1
+        rank = Rank(
+            tensor_size=self.tensor_parallel_size,
+            data_size=data_size,
+            expert_parallel=self.enable_expert_parallel,
+            balances_experts=self.enable_eplb,
+            redundant_experts=self.num_redundant_experts,
+        )
+        count, worker = self.data_parallel_size // data_size, replace(worker, rank=rank)
+        return ReplicaConfig(worker, self.transport, count=count, ray_address=self.ray_address)

@@ -36,6 +36,7 @@ class ReplicaConfig:
     index: int = 0
     count: int = 1
     """Of the replicas that divide the devices."""
+    ray_address: str | None = None
 
 
 class ReplicaLost(OnwardError):
@@ -61,7 +62,7 @@ class Replica:
                 own = replace(rank, index=index, local_index=config.index * rank.size + index)
                 name = f"worker {own.local_index}" if own.local_count > 1 else "worker"
                 self._start(name, replace(config.worker, address=address, rank=own))
-            self._start("scheduler", SchedulerConfig(server, workers, config.transport))
+            self._start("scheduler", SchedulerConfig(server, workers, config.transport, rank))
             self.processes = {name: psutil.Process(c.pid) for name, c in self._children.items()}
             self._cleanup = self._cleanup.pop_all()
 

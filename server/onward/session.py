@@ -3,7 +3,6 @@
 import asyncio
 from typing import Protocol, Self
 
-from onward.errors import DeadlineError
 from onward.ticket import Caller, Job, Rows, Ticket
 from onward_protocol.errors import OnwardError
 
@@ -38,7 +37,7 @@ class Session:
         self._arrival: asyncio.Future[None] | None = None
         self._deadline = None
         if caller.timeout is not None:
-            missed = DeadlineError(f"the request's timeout of {caller.timeout:g} s has passed")
+            missed = caller.missed_deadline()
             self._deadline = self._loop.call_later(caller.timeout - caller.spent, self.fail, missed)
 
     def submit(self, job: Job) -> Ticket:

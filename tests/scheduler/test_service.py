@@ -66,7 +66,7 @@ class Surroundings:
 def world(request):
     with ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory())
-        config = SchedulerConfig(f"ipc://{folder}/s", f"ipc://{folder}/w", request.param)
+        config = SchedulerConfig(f"ipc://{folder}/s", (f"ipc://{folder}/w",), request.param)
         server = stack.enter_context(zmq.Context.instance().socket(zmq.PAIR))
         server.setsockopt(zmq.LINGER, 0)
         server.bind(config.server_address)

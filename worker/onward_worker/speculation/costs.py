@@ -4,6 +4,8 @@ import bisect
 import dataclasses
 import time
 
+import numpy as np
+
 from onward_worker.runner import derive, trials
 from onward_worker.runner.text import TextRunner
 
@@ -70,7 +72,9 @@ def _time(runner: TextRunner, rows: int) -> tuple[float, float]:
     lens = [(rows + index) // sequences for index in range(sequences)]
     batch = trials.batch(lens, [0] * sequences, lens, runner.limits.block_size)
     group = derive.idle_sampling(sequences, rows)  # Or whole rows of logits would come back.
-    batch = dataclasses.replace(batch, sampling=group)
+    # Equal tokens would all choose the same experts.
+    tokens = np.linspace(0, runner.limits.vocab_size, rows, endpoint=False, dtype=np.int32)
+    batch = dataclasses.replace(batch, token_ids=tokens, sampling=group)
     started = time.perf_counter()
     launched = runner.launch(batch)
     queued = time.perf_counter()
