@@ -12,6 +12,9 @@ from onward_protocol.model_files import ModelFiles
 SMOL_135M = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOL_360M = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
+_WITHOUT_TOKENIZER = 300
+"""A vocabulary for tests that need no text. Indexing the tokens is most of a tiny model's load."""
+
 TINY_LLAMA = {
     "vocab_size": 49152,
     "hidden_size": 64,
@@ -39,8 +42,9 @@ def save_tiny(folder, kind, *, dtype=torch.bfloat16, max_shard_size="1GB", **con
             if parameter.ndim == 1:
                 parameter += 0.1 * torch.randn_like(parameter)
     model.to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)
-    for name in ("tokenizer.json", "tokenizer_config.json"):
-        shutil.copy(ModelFiles(SMOL_135M).require(name), folder)
+    if config_overrides.get("vocab_size") != _WITHOUT_TOKENIZER:
+        for name in ("tokenizer.json", "tokenizer_config.json"):
+            shutil.copy(ModelFiles(SMOL_135M).require(name), folder)
     return str(folder)
 
 
