@@ -3,24 +3,15 @@
 import time
 from collections import deque
 
-import numpy as np
 import zmq
 
 from onward_protocol.ranks_client import RanksClient
-from onward_protocol.requests import (
-    FROM_SCHEDULER,
-    TO_SCHEDULER,
-    FromScheduler,
-    SchedulerConfig,
-    SchedulerStats,
-    StageTimes,
-    Submit,
-)
+from onward_protocol.requests import TO_SCHEDULER, SchedulerConfig, Submit
 from onward_scheduler.policy import Report, Scheduler
+from onward_scheduler.server_link import ServerLink
 
 BATCHES_IN_FLIGHT = 2
 """One runs while the next waits at the worker, which so never waits for the scheduler."""
-STATS_INTERVAL = 0.2
 
 
 def serve(config: SchedulerConfig) -> None:
@@ -48,33 +39,6 @@ def serve(config: SchedulerConfig) -> None:
                 reports += scheduler.submit(message)
             else:
                 scheduler.cancel(message.request_id)
-
-
-class ServerLink:
-    def __init__(self, address: str) -> None:
-        self.socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.PAIR)
-        self.socket.set_hwm(0)
-        self.socket.setsockopt(zmq.LINGER, 0)
-        self.socket.connect(address)
-        self.stage_times: list[tuple[float, ...]] = []
-        self._load = (0, 0, False)
-        self._stats_due = float("inf")
-
-    def send(self, message: FromScheduler) -> None:
-        header, payload = FROM_SCHEDULER.to_frames(message)
-        self.socket.send(header, zmq.SNDMORE)
-        self.socket.send(payload, copy=False)
-
-    def update(self, stats: SchedulerStats, *, busy: bool) -> float:
-        """Send the stats if the load has changed or they are due. Returns seconds until due."""
-        load, now = (stats.running, stats.waiting, busy), time.monotonic()
-        if load != self._load or now >= self._stats_due:
-            self.send(stats)
-            self._load, self._stats_due = load, now + STATS_INTERVAL
-            if self.stage_times:
-                self.send(StageTimes(np.array(self.stage_times, np.float32)))
-                self.stage_times.clear()
-        return self._stats_due - now
 
 
 class Steps:

@@ -1,0 +1,37 @@
+"""The scheduler's end of its channel to the server."""
+
+import time
+
+import numpy as np
+import zmq
+
+from onward_protocol.requests import FROM_SCHEDULER, FromScheduler, SchedulerStats, StageTimes
+
+STATS_INTERVAL = 0.2
+
+
+class ServerLink:
+    def __init__(self, address: str) -> None:
+        self.socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.PAIR)
+        self.socket.set_hwm(0)
+        self.socket.setsockopt(zmq.LINGER, 0)
+        self.socket.connect(address)
+        self.stage_times: list[tuple[float, ...]] = []
+        self._load = (0, 0, False)
+        self._stats_due = float("inf")
+
+    def send(self, message: FromScheduler) -> None:
+        header, payload = FROM_SCHEDULER.to_frames(message)
+        self.socket.send(header, zmq.SNDMORE)
+        self.socket.send(payload, copy=False)
+
+    def update(self, stats: SchedulerStats, *, busy: bool) -> float:
+        """Send the stats if the load has changed or they are due. Returns seconds until due."""
+        load, now = (stats.running, stats.waiting, busy), time.monotonic()
+        if load != self._load or now >= self._stats_due:
+            self.send(stats)
+            self._load, self._stats_due = load, now + STATS_INTERVAL
+            if self.stage_times:
+                self.send(StageTimes(np.array(self.stage_times, np.float32)))
+                self.stage_times.clear()
+        return self._stats_due - now
