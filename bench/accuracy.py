@@ -46,6 +46,7 @@ _CHAT = [
         " (ordered[middle - 1] + ordered[middle]) / 2\n```",
     },
 ]
+_PLAIN_CHAT = "{% for turn in messages %}{{ turn.role }}: {{ turn.content }}\n{% endfor %}"
 
 
 class Accuracy(NamedTuple):
@@ -64,6 +65,8 @@ class _Products(TorchFunctionMode):
     ) -> Any:
         if func is linear:
             return self._multiply(*(operand for operand in args if operand is not None))
+        if func is torch.addmm:  # GPT-2's layers.
+            return self._multiply(args[1], args[2].T, args[0])
         return func(*args, **(kwargs or {}))
 
 
@@ -74,7 +77,8 @@ class Reference:
             files.find(name)
         self._folder = str(files.folder)
         tokenizer = AutoTokenizer.from_pretrained(self._folder)
-        texts = [_STORY, tokenizer.apply_chat_template(_CHAT, tokenize=False)]
+        template = None if tokenizer.chat_template else _PLAIN_CHAT
+        texts = [_STORY, tokenizer.apply_chat_template(_CHAT, None, None, template, tokenize=False)]
         texts += [topics[name] for name in ("execmodel", "exceptions", "types")]
         self._prompts = [tokenizer.encode(text[:4000])[:_TOKENS] for text in texts]
         self.positions = sum(map(len, self._prompts))
@@ -82,6 +86,7 @@ class Reference:
         self._expected = self._run(self._model).log_softmax(1)
 
     def of_onward(self, **options: Any) -> Accuracy:
+        options = {"max_num_batched_tokens": self.positions} | options
         runner = load_runner(
             WorkerConfig(self._folder, "", standalone=True, device="cpu", **options)
         )
