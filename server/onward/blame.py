@@ -1,6 +1,6 @@
 """Finds the sequence that crashes replicas, without failing those that ran beside it."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 from onward.ticket import Ticket
@@ -19,13 +19,19 @@ class _Record:
 
 
 class Blame:
-    """Suspects run one at a time, with nothing beside them, until they get one row further."""
+    """Suspects run one at a time, with nothing beside them, until they get one row further.
+
+    They do so on the successor of the replica that they were on, so the others serve on.
+    """
 
     def __init__(self) -> None:
-        self.suspects: list[Ticket] = []
+        self.held: dict[Ticket, int] = {}
+        """The only replica on which each may run for now. Suspects are among them."""
+        self.suspects = defaultdict[int, list[Ticket]](list)
+        """By replica."""
         self._records: dict[Ticket, _Record] = {}
 
-    def crashed(self, running: list[Ticket]) -> list[Ticket]:
+    def crashed(self, replica: int, running: list[Ticket]) -> list[Ticket]:
         """Returns the guilty."""
         guilty = []
         for ticket in running:
@@ -37,13 +43,28 @@ class Blame:
             alone = record.alone[ticket.chunk_start]
             if record.crashes >= _GUILTY_CRASHES and alone >= _GUILTY_CRASHES_ALONE:
                 guilty.append(ticket)
-            elif record.crashes >= _SUSPICIOUS_CRASHES and ticket not in self.suspects:
-                self.suspects.append(ticket)
+            if record.crashes >= _SUSPICIOUS_CRASHES and ticket not in self.suspects[replica]:
+                self.suspects[replica].append(ticket)
+                self.held[ticket] = replica
         return guilty
+
+    def allows(self, ticket: Ticket, replica: int) -> bool:
+        if suspects := self.suspects[replica]:
+            return ticket is suspects[0]
+        return self.held.get(ticket, replica) == replica
+
+    def is_suspect(self, ticket: Ticket) -> bool:
+        return ticket in self.held and ticket in self.suspects[self.held[ticket]]
 
     def clear(self, ticket: Ticket) -> bool:
         """Returns whether it was a suspect."""
         self._records.pop(ticket, None)
-        if suspected := ticket in self.suspects:
-            self.suspects.remove(ticket)
+        if suspected := self.is_suspect(ticket):
+            self.suspects[self.held[ticket]].remove(ticket)
+        self.held.pop(ticket, None)
         return suspected
+
+    def release(self, replica: int) -> None:
+        """Its tickets may run elsewhere, where their crashes so far still count."""
+        self.suspects[replica].clear()
+        self.held = {ticket: home for ticket, home in self.held.items() if home != replica}

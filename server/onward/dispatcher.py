@@ -3,13 +3,16 @@
 import itertools
 import time
 from collections import Counter
+from dataclasses import replace
 
 from onward.blame import Blame
 from onward.errors import RequestError
 from onward.metrics import Metrics
-from onward.replica import Replica
+from onward.replica import Replica, ReplicaLost
+from onward.routing import Place, Route, Router
 from onward.session import Session
 from onward.ticket import Rows, Ticket
+from onward_protocol.control import WorkerInfo
 from onward_protocol.errors import OnwardError, WorkerError
 from onward_protocol.requests import Cancel, Progress, Reading, RequestFailure
 
@@ -18,11 +21,17 @@ class Dispatcher:
     def __init__(self, metrics: Metrics) -> None:
         self.sessions: dict[Ticket, Session] = {}
         """Of every open ticket, oldest first."""
-        self.sent: dict[int, Ticket] = {}
         self.tenant_loads = Counter[str]()
-        self._metrics, self._blame = metrics, Blame()
-        self._replica: Replica | None = None
+        self.replicas: dict[int, Replica] = {}
+        """Those that serve, by index."""
+        self._places: list[Place] = []
+        self._sent: dict[int, Ticket] = {}
+        self._routes: dict[Ticket, Route] = {}
+        self._metrics, self._blame, self._router = metrics, Blame(), Router()
         self._request_ids = itertools.count()
+
+    def count_sent(self, index: int) -> int:
+        return sum(place.sequences for place in self._places if place.replica == index)
 
     def open(self, ticket: Ticket, session: Session) -> None:
         self.sessions[ticket], session.tickets[ticket] = session, None
@@ -38,36 +47,39 @@ class Dispatcher:
             self.withdraw(ticket)
 
     def send(self, ticket: Ticket) -> None:
-        """Unless it is there already, or must wait for a replica, its reader or a suspect."""
-        session, suspects = self.sessions[ticket], self._blame.suspects
-        may_run = ticket is suspects[0] if suspects else not session.paused
-        if self._replica and may_run and ticket.request_id is None:
+        """Unless it is on a replica already, or must wait for one, its reader or a suspect."""
+        session, blame = self.sessions[ticket], self._blame
+        if ticket.request_id is not None or (session.paused and not blame.is_suspect(ticket)):
+            return
+        if places := [place for place in self._places if blame.allows(ticket, place.replica)]:
             ticket.request_id, ticket.chunk_start = next(self._request_ids), None
-            self.sent[ticket.request_id] = ticket
             submit = ticket.remainder(ticket.request_id, session.caller, session.cache_scope)
-            self._replica.send(submit)
+            route = session.route = self._router.open(submit, places, session.route)
+            self._sent[ticket.request_id], self._routes[ticket] = ticket, route
+            place = route.place
+            self.replicas[place.replica].send(replace(submit, data_rank=place.data_rank))
 
     def withdraw(self, ticket: Ticket) -> None:
-        """Take it off the replica. If it was a suspect, nobody waits for its trial any longer."""
-        if self._replica and ticket.request_id is not None:
-            self._replica.send(Cancel(ticket.request_id))
+        """Take it off its replica. If it was a suspect, nobody waits for its trial any longer."""
+        if ticket.request_id is not None:
+            self.replicas[self._routes[ticket].place.replica].send(Cancel(ticket.request_id))
         self._forget(ticket)
         if self._blame.clear(ticket):
             self._send_all()
 
-    def attach(self, replica: Replica) -> None:
-        self._replica = replica
+    def attach(self, index: int, replica: Replica, limits: WorkerInfo, data_ranks: int) -> None:
+        self.replicas[index] = replica
+        self._places += [Place(index, data_rank, limits) for data_rank in range(data_ranks)]
         self._send_all()
 
-    def detach(self, cause: OnwardError) -> None:
-        """The replica has crashed."""
-        self._replica, sent = None, list(self.sent.values())
-        for ticket in sent:
-            self._forget(ticket)
-        running = [ticket for ticket in sent if ticket.chunk_start is not None]
-        for guilty in self._blame.crashed(running or sent):
-            message = f"this request crashed the model repeatedly while running alone: {cause}"
-            self.sessions[guilty].fail(WorkerError(message))
+    def detach(self, index: int, cause: ReplicaLost) -> None:
+        """The replica has crashed, or has failed to start."""
+        if self.replicas.pop(index, None):
+            self._places = [place for place in self._places if place.replica != index]
+            self._investigate(index, cause)
+        else:
+            self._blame.release(index)
+        self._send_all()
 
     def fail_all(self, cause: OnwardError) -> None:
         for session in set(self.sessions.values()):
@@ -79,10 +91,10 @@ class Dispatcher:
                 self._distribute(message)
             case Reading(request_ids, positions):
                 for request_id, position in zip(request_ids.tolist(), positions, strict=True):
-                    if ticket := self.sent.get(request_id):
+                    if ticket := self._sent.get(request_id):
                         self._note_reading(ticket, int(position))
             case RequestFailure(request_id, reason, request_at_fault):
-                if ticket := self.sent.get(request_id):
+                if ticket := self._sent.get(request_id):
                     error = RequestError(reason) if request_at_fault else WorkerError(reason)
                     self.sessions[ticket].fail(error)
 
@@ -93,23 +105,34 @@ class Dispatcher:
             step.request_ids.tolist(), step.row_counts.tolist(), step.finish.tolist(), strict=True
         ):
             start, end = end, end + count
-            if ticket := self.sent.get(request_id):
+            if ticket := self._sent.get(request_id):
                 session = self.sessions[ticket]
                 ticket.rows += count
                 ticket.tokens += tokens[start:end]
                 if finish:
                     self._forget(ticket)
                     self.close(ticket)
-                elif ticket in self._blame.suspects:
+                elif ticket in self._blame.held:
                     self._acquit(ticket)
                 session.put(Rows(ticket, output, range(start, end), finish))
 
-    def _acquit(self, suspect: Ticket) -> None:
+    def _investigate(self, index: int, cause: ReplicaLost) -> None:
+        sent = [ticket for ticket, route in self._routes.items() if route.place.replica == index]
+        for ticket in sent:
+            self._forget(ticket)
+        running = [ticket for ticket in sent if ticket.chunk_start is not None] or sent
+        # A prompt that was being read is the likeliest cause, and would crash the next replica too.
+        doubtful = {self.sessions[ticket] for ticket in running if ticket.is_reading}
+        self._blame.held |= {t: index for t in sent if self.sessions[t] in doubtful}
+        for guilty in self._blame.crashed(index, running):
+            message = f"this request crashed the model repeatedly while running alone: {cause}"
+            self.sessions[guilty].fail(WorkerError(message))
+
+    def _acquit(self, ticket: Ticket) -> None:
         """It has got further. It makes way for the next suspect, or else everyone joins it."""
-        if len(self._blame.suspects) > 1:
-            self.withdraw(suspect)
-        else:
-            self._blame.clear(suspect)
+        if len(self._blame.suspects[self._blame.held[ticket]]) > 1:
+            self.withdraw(ticket)
+        elif self._blame.clear(ticket):
             self._send_all()
 
     def _note_reading(self, ticket: Ticket, position: int) -> None:
@@ -120,9 +143,10 @@ class Dispatcher:
 
     def _forget(self, ticket: Ticket) -> None:
         if ticket.request_id is not None:
-            del self.sent[ticket.request_id]
+            del self._sent[ticket.request_id]
+            self._router.close(self._routes.pop(ticket))
             ticket.request_id = None
 
     def _send_all(self) -> None:
-        for ticket in self._blame.suspects[:1] or self.sessions:
+        for ticket in self.sessions:
             self.send(ticket)

@@ -1,4 +1,4 @@
-"""Tokens in, rows out: opens sessions, and keeps a replica alive to serve them."""
+"""Tokens in, rows out: opens sessions, and keeps replicas alive to serve them."""
 
 import asyncio
 import json
@@ -6,7 +6,7 @@ import logging
 import math
 import time
 import uuid
-from typing import NoReturn
+from dataclasses import replace
 
 from onward.dispatcher import Dispatcher
 from onward.errors import OverloadedError, RequestError, UnavailableError
@@ -45,12 +45,26 @@ class Engine:
         self._supervisor, self._dispatcher = supervisor, Dispatcher(self.metrics)
         self._prefix_caching, self._max_queued = prefix_caching, max_queued
         self._limits: WorkerInfo | None = None
-        self._trouble: str | None = "the model is loading"
+        self._trouble = "the model is loading"
         self._refusal: str | None = None
-        self._stats = SchedulerStats()
+        self._data_ranks = supervisor.config.worker.rank.data_size
+        self._awaited = set(range(supervisor.config.count))
+        """Replicas whose first start is still going on."""
+        self._reported: dict[int, WorkerInfo] = {}
+        self._stats: dict[int, SchedulerStats] = {}
+        """Of the replicas that serve."""
+        self.metrics.running.set_function(self._count_running)
         self.metrics.waiting.set_function(self._count_waiting)
+        self.metrics.cache_usage.set_function(self._cache_usage)
+        for index in range(supervisor.config.count):
+            self.metrics.watch_replica(index, self._stats.__contains__, self._dispatcher.count_sent)
 
-    async def run(self) -> NoReturn:
+    @property
+    def width(self) -> int:
+        """How many steps run side by side: one on each replica, or on each of its data ranks."""
+        return len(self._reported) * self._data_ranks
+
+    async def run(self) -> None:
         """Raises ReplicaLost if no replica can start. However it ends, open sessions fail."""
         cause = "the server is shutting down"
         try:
@@ -63,15 +77,18 @@ class Engine:
             self._dispatcher.fail_all(UnavailableError(cause))
 
     def limits(self) -> WorkerInfo:
-        """Raises UnavailableError until the model has first loaded."""
+        """The context that every replica has, and the sequences that all can run together.
+
+        Raises UnavailableError until the model has first loaded.
+        """
         if self._limits is None:
             raise UnavailableError(self._refusal or self._trouble)
         return self._limits
 
     def check_health(self) -> None:
-        """Raises UnavailableError while loading, recovering or draining."""
-        if reason := self._refusal or self._trouble:
-            raise UnavailableError(reason)
+        """Raises UnavailableError while loading or draining, or if no replica serves."""
+        if self._refusal or not (self._limits and self._stats):
+            raise UnavailableError(self._refusal or self._trouble)
 
     def check_room(self, tenant: str, *, pools: bool = False) -> None:
         """Raises unless a session could open now. During a recovery it can, and waits.
@@ -83,7 +100,7 @@ class Engine:
         if pools != (self.limits().pooling is not None):
             raise RequestError(_GIVES_NO_VECTORS if pools else _GIVES_NO_TOKENS)
         loads, total = self._dispatcher.tenant_loads, len(self._dispatcher.sessions)
-        room = self.limits().max_num_seqs + self._max_queued
+        room = self.limits().max_num_seqs + self.width * self._max_queued
         # Whoever filled the queue must not lock out a tenant that has less than its share.
         has_share = loads[tenant] >= room / (len(loads) + (tenant not in loads))
         if total >= (room if has_share else room + _ROOM_FOR_LIGHT_TENANTS):
@@ -103,20 +120,20 @@ class Engine:
         """Refuse new sessions, and let the open ones finish."""
         self._refusal = self._refusal or "the server is draining"
 
-    def is_busy(self) -> bool:
-        return bool(self._dispatcher.sent)
+    def is_busy(self, index: int) -> bool:
+        return self._dispatcher.count_sent(index) > 0
 
-    def on_ready(self, replica: Replica, limits: WorkerInfo) -> None:
+    def on_ready(self, index: int, replica: Replica, limits: WorkerInfo) -> None:
         if self._limits:
-            _log.info("recovered; resuming %d sequences", len(self._dispatcher.sessions))
-        self._limits, self._trouble = limits, None
-        self._dispatcher.attach(replica)
-        self.ready.set()
+            _log.info("recovered, with %d sequences open", len(self._dispatcher.sessions))
+        self._reported[index], self._stats[index] = limits, SchedulerStats()
+        self._dispatcher.attach(index, replica, limits, self._data_ranks)
+        self._settle_limits(index)
 
-    def on_message(self, message: FromScheduler) -> None:
+    def on_message(self, index: int, message: FromScheduler) -> None:
         if isinstance(message, SchedulerStats):
-            self.metrics.record_stats(message, self._stats)
-            self._stats = message
+            self.metrics.record_stats(message, self._stats[index])
+            self._stats[index] = message
         elif isinstance(message, StageTimes):
             self.metrics.record_stages(message)
         elif isinstance(message, ExpertLoad):
@@ -124,15 +141,31 @@ class Engine:
         elif not isinstance(message, WorkerInfo):
             self._dispatcher.receive(message)
 
-    def on_loss(self, cause: ReplicaLost) -> None:
+    def on_loss(self, index: int, cause: ReplicaLost) -> None:
+        self.metrics.restarts.inc()
+        self._stats.pop(index, None)
+        self._dispatcher.detach(index, cause)
+        self._settle_limits(index)
         if self._limits:
             self._trouble = f"recovering, because {cause}"
-        self.metrics.restarts.inc()
-        self._stats = SchedulerStats()
-        self.metrics.record_stats(self._stats, self._stats)
-        self._dispatcher.detach(cause)
 
-    def _count_waiting(self) -> float:
+    def _settle_limits(self, heard_from: int) -> None:
+        """Any replica may have to take over a request, so none is admitted until all are known."""
+        self._awaited.discard(heard_from)
+        if self._reported and not self._awaited:
+            reports = self._reported.values()
+            slots = self._data_ranks * sum(limits.max_num_seqs for limits in reports)
+            shortest = min(reports, key=lambda limits: limits.max_model_len)
+            self._limits = replace(shortest, max_num_seqs=slots)
+            self.ready.set()
+
+    def _cache_usage(self) -> float:
+        return sum(stats.cache_usage for stats in self._stats.values()) / max(len(self._stats), 1)
+
+    def _count_running(self) -> int:
+        return sum(stats.running for stats in self._stats.values())
+
+    def _count_waiting(self) -> int:
         """Those that wait for a recovery count; those that wait for their reader do not."""
         unpaused = sum(not session.paused for session in self._dispatcher.sessions.values())
-        return max(unpaused - self._stats.running, 0)
+        return max(unpaused - self._count_running(), 0)

@@ -1,5 +1,6 @@
 """Prometheus metrics, under vLLM's names wherever it has one."""
 
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, disable_created_metrics
@@ -8,10 +9,6 @@ from onward_protocol.requests import STAGES, ExpertLoad, SchedulerStats, StageTi
 
 _SECONDS = [float(f"{digits}e{power}") for power in range(-3, 3) for digits in (1, 2, 3, 5, 7.5)]
 _STAGE_SECONDS = [float(f"{digits}e{power}") for power in range(-5, 1) for digits in (1, 2, 5)]
-_GAUGES = {
-    "running": ("vllm:num_requests_running", "Requests being computed."),
-    "cache_usage": ("vllm:kv_cache_usage_perc", "Share of the KV cache in use, from 0 to 1."),
-}
 _COUNTERS = {
     "steps": ("onward:steps", "Model steps."),
     "preemptions": ("vllm:num_preemptions", "Requests set aside to free KV cache."),
@@ -31,8 +28,11 @@ class Metrics:
     def __init__(self, model_name: str) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self._model_name, self.registry = model_name, CollectorRegistry()
-        self._gauges = {field: self._one(Gauge, *about) for field, about in _GAUGES.items()}
         self._counters = {field: self._one(Counter, *about) for field, about in _COUNTERS.items()}
+        self.running = self._one(Gauge, "vllm:num_requests_running", "Requests being computed.")
+        self.cache_usage = self._one(
+            Gauge, "vllm:kv_cache_usage_perc", "Share of the KV cache in use, from 0 to 1."
+        )
         self.waiting = self._one(Gauge, "vllm:num_requests_waiting", "Requests in the queue.")
         self.restarts = self._one(Counter, "onward:replica_restarts", "Replicas lost.")
         self.prompt_tokens = self._one(Counter, "vllm:prompt_tokens", "Prompt tokens accepted.")
@@ -49,13 +49,19 @@ class Metrics:
         self._stages = [stages.labels(model_name, stage) for stage in STAGES]
         about = ("onward:expert_tokens", "Tokens routed to each expert.", "layer")
         self._experts = self._family(Counter, *about, "expert")
+        self._up = self._family(Gauge, "onward:replica_up", "1 while it serves.", "replica")
+        self._sent = self._family(Gauge, "onward:replica_sequences", "Sequences on it.", "replica")
         self._responses = self._family(Counter, "onward:http_responses", "API replies.", "status")
         for status in _STATUSES:
             self._responses.labels(model_name, status)
 
+    def watch_replica(
+        self, index: int, is_up: Callable[[int], bool], count_sequences: Callable[[int], int]
+    ) -> None:
+        self._up.labels(self._model_name, index).set_function(lambda: is_up(index))
+        self._sent.labels(self._model_name, index).set_function(lambda: count_sequences(index))
+
     def record_stats(self, stats: SchedulerStats, previous: SchedulerStats) -> None:
-        for field, gauge in self._gauges.items():
-            gauge.set(getattr(stats, field))
         for field, counter in self._counters.items():
             if increase := getattr(stats, field) - getattr(previous, field):
                 counter.inc(increase)

@@ -3,6 +3,7 @@
 import asyncio
 from typing import Protocol, Self
 
+from onward.routing import Route
 from onward.ticket import Caller, Job, Rows, Ticket
 from onward_protocol.errors import OnwardError
 
@@ -30,6 +31,8 @@ class Session:
         self.tickets: dict[Ticket, None] = {}
         """Those still open, oldest first."""
         self.paused = False
+        self.route: Route | None = None
+        """Of the ticket that was sent last."""
         self._dispatcher, self._loop = dispatcher, asyncio.get_running_loop()
         self._unread: list[Rows] = []
         self._unread_steps = 0

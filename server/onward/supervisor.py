@@ -1,7 +1,10 @@
-"""Replaces a replica that has died or frozen."""
+"""Replaces each replica that has died or frozen."""
 
 import asyncio
+import functools
+import itertools
 import logging
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import NoReturn, Protocol, Self
 
@@ -11,69 +14,99 @@ from onward_protocol.control import WorkerInfo
 from onward_protocol.errors import OnwardError
 from onward_protocol.requests import FromScheduler
 
-_BACKOFF_SECONDS = (0, 0.5, 1, 2, 4)
-"""By the number of starts in a row that have failed. One more failure is final."""
+_BACKOFF_SECONDS = (0, 0.5, 1, 2, 4, 30)
+"""By the number of starts in a row that have failed. The last goes on while others can serve."""
+_HOPELESS = len(_BACKOFF_SECONDS) - 1
 
 _log = logging.getLogger("onward")
 
 
 class Listener(Protocol):
-    def is_busy(self) -> bool: ...
+    """Each call names a replica by its index, which its successors inherit."""
 
-    def on_ready(self, replica: Replica, limits: WorkerInfo) -> None: ...
+    def is_busy(self, index: int) -> bool: ...
 
-    def on_message(self, message: FromScheduler) -> None: ...
+    def on_ready(self, index: int, replica: Replica, limits: WorkerInfo) -> None: ...
 
-    def on_loss(self, cause: ReplicaLost) -> None: ...
+    def on_message(self, index: int, message: FromScheduler) -> None: ...
+
+    def on_loss(self, index: int, cause: ReplicaLost) -> None: ...
 
 
 class Supervisor:
-    """The first replica starts loading at once, before any event loop exists to `run` it."""
+    """The first replicas start loading at once, before any event loop exists to `run` them."""
 
     def __init__(self, config: ReplicaConfig) -> None:
         self.config = config
-        self._replica: Replica | None = Replica(config)
-        self._is_ready = self._was_ever_ready = False
+        self._replicas: dict[int, Replica] = {}
+        self._failed_starts = [0] * config.count
+        """In a row. A start counts as failed until it has succeeded."""
+        self._hopeless: set[int] = set()
+        self._context: int | None = None
+        with ExitStack() as undo:
+            undo.enter_context(self)
+            for index in range(config.count):
+                self._start(index)
+            undo.pop_all()
 
-    async def run(self, listener: Listener) -> NoReturn:
-        failed_starts = 0
-        while True:
-            self._is_ready = False
-            cause = await self._follow(listener)
-            if cause.explained and not self._was_ever_ready:
-                raise cause  # A wrong model or flag does not mend itself.
-            listener.on_loss(cause)
-            failed_starts = 0 if self._is_ready else failed_starts + 1
-            if failed_starts == len(_BACKOFF_SECONDS):
-                raise OnwardError(f"the model failed to start {failed_starts} times: {cause}")
-            _log.warning("%s; starting another", cause)
-            await asyncio.sleep(_BACKOFF_SECONDS[failed_starts])
+    async def run(self, listener: Listener) -> None:
+        """Ends only with an OnwardError, when no replica can start."""
+        try:
+            async with asyncio.TaskGroup() as group:
+                for index in range(self.config.count):
+                    group.create_task(self._keep_alive(index, listener))
+        except ExceptionGroup as failures:
+            raise failures.exceptions[0] from None
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._replica:
-            self._replica.close()
+        for replica in self._replicas.values():
+            replica.close()
 
-    async def _follow(self, listener: Listener) -> ReplicaLost:
+    async def _keep_alive(self, index: int, listener: Listener) -> NoReturn:
+        name = f"replica {index}: " if self.config.count > 1 else ""
+        attempts = itertools.count()
+        while True:
+            self._failed_starts[index] += 1
+            cause = await self._follow(index, listener)
+            failures, is_first = self._failed_starts[index], next(attempts) == 0
+            if cause.explained and failures and (is_first or self._context is None):
+                raise cause  # A wrong model or flag does not mend itself.
+            listener.on_loss(index, cause)
+            if failures >= _HOPELESS:
+                self._hopeless.add(index)
+            if len(self._hopeless) == self.config.count:
+                raise OnwardError(f"the model failed to start {failures} times: {cause}")
+            _log.warning("%s%s; starting another", name, cause)
+            await asyncio.sleep(_BACKOFF_SECONDS[min(failures, _HOPELESS)])
+
+    def _start(self, index: int) -> Replica:
+        # Open requests were checked against the shortest context, so a successor must have it.
+        context = self._context or self.config.worker.max_model_len
+        worker = replace(self.config.worker, max_model_len=context)
+        self._replicas[index] = Replica(replace(self.config, worker=worker, index=index))
+        return self._replicas[index]
+
+    async def _follow(self, index: int, listener: Listener) -> ReplicaLost:
         """Pass on the replica's messages until it is lost, and its processes are gone."""
         try:
-            replica = self._replica = self._replica or Replica(self.config)
+            replica = self._replicas.get(index) or self._start(index)
         except (OSError, OnwardError) as error:
             return ReplicaLost(f"cannot start a process: {error}")
-        watchdog = Watchdog(replica.processes, listener.is_busy)
+        watchdog = Watchdog(replica.processes, functools.partial(listener.is_busy, index))
 
         def on_message(message: FromScheduler) -> None:
             watchdog.observe(message)
-            listener.on_message(message)
             if isinstance(message, WorkerInfo):
-                self._is_ready = self._was_ever_ready = True
-                # Open requests were checked against this context, so a successor must have it.
-                worker = replace(self.config.worker, max_model_len=message.max_model_len)
-                self.config = replace(self.config, worker=worker)
-                listener.on_ready(replica, message)
+                self._failed_starts[index] = 0
+                self._hopeless.discard(index)
+                self._context = min(self._context or message.max_model_len, message.max_model_len)
+                listener.on_ready(index, replica, message)
+            else:
+                listener.on_message(index, message)
 
         cause = await replica.follow(on_message, watchdog.check)
-        self._replica = None
+        del self._replicas[index]
         return cause

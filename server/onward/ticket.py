@@ -62,6 +62,11 @@ class Ticket:
         self.chunk_start: int | None = None
         """Where that replica last went on reading its prompt. None while it is queued."""
 
+    @property
+    def is_reading(self) -> bool:
+        """Whether rows of its prompt are still to come."""
+        return self.job.first_row + self.rows < len(self.job.prompt)
+
     def remainder(self, request_id: int, caller: Caller, cache_scope: str) -> Submit:
         """What is left to do. Noise depends on seed and position, so the answer stays the same."""
         job = self.job

@@ -27,7 +27,7 @@ def llm():
 
 
 def is_idle(llm):
-    return not llm._model.engine.is_busy()
+    return not llm._model.engine.is_busy(0)
 
 
 def test_answers_are_the_servers(llm, server):
@@ -174,7 +174,7 @@ def state():
 
 def when_busy(action):
     def wait():
-        while not engine.is_busy():
+        while not engine.is_busy(0):
             time.sleep(0.01)
         action()
     threading.Thread(target=wait).start()
@@ -185,7 +185,7 @@ engine = llm._model.engine
 when_busy(lambda: os.kill(os.getpid(), signal.SIGINT))
 with pytest.raises(KeyboardInterrupt):
     llm.generate(["Hello"] * 1000, **endless)
-while engine.is_busy():
+while engine.is_busy(0):
     time.sleep(0.01)
 assert llm.generate("Hello")
 when_busy(llm.close)

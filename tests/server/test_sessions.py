@@ -11,72 +11,15 @@ from onward import session as sessions
 from onward import supervisor
 from onward.engine import Engine
 from onward.errors import DeadlineError, OverloadedError
+from onward.options import ModelOptions
 from onward.replica import ReplicaLost
-from onward.ticket import Caller, Job
+from onward.ticket import Caller
 from onward_protocol.errors import OnwardError, WorkerError
-from onward_protocol.requests import Cancel
-from onward_scheduler.policy import Scheduler
-from tests.scheduler.fake_worker import FakeWorker, generate, limits, logits, undisturbed
-
-LIMITS = limits(max_num_seqs=4, max_num_batched_tokens=8)
-LETHAL = 4
+from tests.scheduler.fake_worker import generate, logits, undisturbed
+from tests.server.world import LETHAL, World, job_of, read
 
 
-class World:
-    """Plays the supervisor and the replica. A batch that holds LETHAL crashes it."""
-
-    def __init__(self, max_queued=100):
-        self.engine, self.crashes = Engine(None, "fake", True, max_queued), 0
-        self.start()
-
-    def start(self):
-        self.scheduler, self.worker = Scheduler(LIMITS), FakeWorker(LIMITS)
-        self.engine.on_ready(self, LIMITS)
-
-    def crash(self):
-        self.crashes += 1
-        self.engine.on_loss(ReplicaLost("crashed"))
-        self.start()
-
-    def send(self, message):
-        if isinstance(message, Cancel):
-            self.scheduler.cancel(message.request_id)
-        else:
-            assert not self.scheduler.submit(message)
-
-    def step(self):
-        if batch := self.scheduler.schedule():
-            if reading := self.scheduler.in_flight[-1].reading():
-                self.engine.on_message(reading)
-            if LETHAL in batch.token_ids:
-                return self.crash()
-            for report in self.scheduler.complete(self.worker.run(batch)):
-                self.engine.on_message(report)
-        return None
-
-
-def job_of(request):
-    return Job(request.prompt.tolist(), request.first_row, request.sampling)
-
-
-async def read(world, request, rng):
-    """As `undisturbed` gives it. The reader dawdles now and then."""
-    rows = []
-    with world.engine.session(Caller(tenant=rng.choice("ab"))) as session:
-        session.submit(job_of(request))
-        while True:
-            for _ in range(rng.choice([0, 0, 12])):
-                await asyncio.sleep(0)
-            for _, output, span, finish in await session.receive():
-                if output.tokens is None:
-                    rows += [(None, output.logits[row, 0]) for row in span]
-                else:
-                    rows += [(output.tokens[row], output.logprobs.chosen[row]) for row in span]
-                if finish:
-                    return rows, finish
-
-
-@pytest.mark.parametrize("seed", range(25))
+@pytest.mark.parametrize("seed", range(48))
 def test_no_row_is_lost_or_repeated_and_only_the_culprit_is_blamed(seed, monkeypatch):
     monkeypatch.setattr(sessions, "_MOST_UNREAD_STEPS", 3)
     rng = random.Random(seed)
@@ -86,7 +29,8 @@ def test_no_row_is_lost_or_repeated_and_only_the_culprit_is_blamed(seed, monkeyp
     culprits = [generate(0, [*prompts[n], LETHAL], 5) for n in range(seed % 3)]
 
     async def main():
-        world, everyone = World(), rng.sample(requests + culprits, len(requests + culprits))
+        world, everyone = World(replicas=1 + seed % 4), requests + culprits
+        rng.shuffle(everyone)
         tasks = {id(r): asyncio.create_task(read(world, r, rng)) for r in everyone}
         calm = 0
         while not all(task.done() for task in tasks.values()):
@@ -94,12 +38,11 @@ def test_no_row_is_lost_or_repeated_and_only_the_culprit_is_blamed(seed, monkeyp
             world.step()
             # Crashes so frequent that a lone request gets nowhere would rightly be blamed on it.
             if (calm := calm + 1) > 12 and rng.random() < 0.2:
-                world.crash()
+                world.crash(rng.randrange(len(world.replicas)))
                 calm = 0
         assert [tasks[id(r)].result() for r in requests] == list(map(undisturbed, requests))
         assert all(isinstance(tasks[id(r)].exception(), WorkerError) for r in culprits)
-        assert not world.scheduler.sequences
-        assert not world.engine.is_busy()
+        assert world.is_idle()
 
     asyncio.run(asyncio.wait_for(main(), 60))
 
@@ -113,7 +56,7 @@ def test_a_reader_that_stops_gives_up_its_slot_and_holds_a_bounded_backlog(monke
             session.submit(job_of(generate(0, [1], 200)))
             for _ in range(100):
                 world.step()
-            assert not world.scheduler.sequences
+            assert world.is_idle()
             assert len(await session.receive()) == 11
 
     asyncio.run(main())
@@ -123,7 +66,7 @@ def test_crashes_at_different_places_in_a_prompt_are_not_its_fault():
     async def main():
         world, request = World(), generate(0, [1] * 200, 3)
         reader = asyncio.create_task(read(world, request, random.Random(0)))
-        for steps in (2, 15, 8, 4):
+        for steps in (2, 18, 11, 7):
             await asyncio.sleep(0)
             for _ in range(steps):
                 world.step()
@@ -143,9 +86,10 @@ def test_a_replica_that_cannot_even_be_spawned_is_tried_again(monkeypatch):
     first = Mock(processes={}, follow=lost_at_once)
     spawn = Mock(side_effect=[first, *[OSError("no memory")] * 4])
     monkeypatch.setattr(supervisor, "Replica", spawn)
-    monkeypatch.setattr(supervisor, "_BACKOFF_SECONDS", [0] * 5)
+    monkeypatch.setattr(supervisor, "_BACKOFF_SECONDS", [0] * 6)
+    config = ModelOptions("fake").replica_config()
     with pytest.raises(OnwardError, match=r"5 times: .* no memory"):
-        asyncio.run(Engine(supervisor.Supervisor(None), "fake", True, 0).run())
+        asyncio.run(Engine(supervisor.Supervisor(config), "fake", True, 0).run())
 
 
 def test_a_deadline_cancels_the_work():
@@ -155,7 +99,7 @@ def test_a_deadline_cancels_the_work():
             session.submit(job_of(generate(0, [1], 200)))
             with pytest.raises(DeadlineError):
                 await session.receive()
-            assert not world.scheduler.sequences
+            assert world.is_idle()
 
     asyncio.run(main())
 
