@@ -40,8 +40,10 @@ class ReplicaConfig:
 
 
 class ReplicaLost(OnwardError):
-    def __init__(self, message: str, *, explained: bool = False) -> None:
+    def __init__(self, message: str, *, explained: bool = False, crashed: bool = False) -> None:
         super().__init__(message)
+        self.crashed = crashed or explained
+        """Whether a process failed of itself, and was not stopped, killed or cut off."""
         self.explained = explained
         """Whether a process gave up of its own accord. The message is then its reason."""
 
@@ -122,7 +124,8 @@ class Replica:
                 reason = process.reason_file(self._folder, child.pid)
                 if status == process.EXPLAINED_EXIT and reason.exists():
                     raise ReplicaLost(reason.read_text("utf-8"), explained=True)
-                raise ReplicaLost(f"the {name} {_describe_exit(status)}")
+                crashed = status not in (-signal.SIGKILL, -signal.SIGTERM)
+                raise ReplicaLost(f"the {name} {_describe_exit(status)}", crashed=crashed)
 
 
 def _describe_exit(status: int) -> str:

@@ -34,11 +34,11 @@ class Vectors:
         size, step_tokens = limits.pooling.size, limits.pooling.step_tokens
         vectors, done = np.empty((len(self.jobs), size), np.float32), 0
         running: dict[Ticket, int] = {}
-        room = _STEPS_AHEAD * step_tokens
+        room, slots = _STEPS_AHEAD * step_tokens * engine.width, limits.max_num_seqs // engine.width
 
         def cost(job: Job) -> int:
             """Its share of a step, which limits sequences as well as tokens."""
-            return min(max(len(job.prompt), step_tokens // limits.max_num_seqs), step_tokens)
+            return min(max(len(job.prompt), step_tokens // slots), step_tokens)
 
         with engine.session(self.caller, pools=True) as session:
             metrics.prompt_tokens.inc(self.usage.prompt_tokens)
