@@ -122,7 +122,7 @@ class Dispatcher:
             self._forget(ticket)
         running = [ticket for ticket in sent if ticket.chunk_start is not None] or sent
         # A prompt that was being read is the likeliest cause, and would crash the next replica too.
-        doubtful = {self.sessions[ticket] for ticket in running if ticket.is_reading}
+        doubtful = {self.sessions[t] for t in running if cause.crashed and t.is_reading}
         self._blame.held |= {t: index for t in sent if self.sessions[t] in doubtful}
         for guilty in self._blame.crashed(index, running):
             message = f"this request crashed the model repeatedly while running alone: {cause}"

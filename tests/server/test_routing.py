@@ -169,14 +169,15 @@ def test_a_lethal_prompt_crashes_one_replica_only_and_nobody_waits_for_it():
     asyncio.run(main())
 
 
-def test_a_prompt_does_not_wait_for_a_replica_that_fails_to_start():
+@pytest.mark.parametrize("losses", [[False], [True, True]], ids=["killed", "failed to start"])
+def test_a_prompt_does_not_wait_for_its_replica(losses):
     async def main():
         world, long = World(replicas=2, downtime=10**6), generate(0, [1] * 100, 3)
         [task] = start_reading(world, [long])
         await asyncio.sleep(0)
         world.step()
-        world.crash(0)
-        world.crash(0)
+        for crashed in losses:
+            world.crash(0, crashed)
         await step_until(world, task)
         assert task.result() == undisturbed(long)
 

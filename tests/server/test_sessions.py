@@ -38,7 +38,7 @@ def test_no_row_is_lost_or_repeated_and_only_the_culprit_is_blamed(seed, monkeyp
             world.step()
             # Crashes so frequent that a lone request gets nowhere would rightly be blamed on it.
             if (calm := calm + 1) > 12 and rng.random() < 0.2:
-                world.crash(rng.randrange(len(world.replicas)))
+                world.crash(rng.randrange(len(world.replicas)), crashed=rng.random() < 0.5)
                 calm = 0
         assert [tasks[id(r)].result() for r in requests] == list(map(undisturbed, requests))
         assert all(isinstance(tasks[id(r)].exception(), WorkerError) for r in culprits)

@@ -45,10 +45,10 @@ class World:
         self.replicas[index] = FakeReplica()
         self.engine.on_ready(index, self.replicas[index], LIMITS)
 
-    def crash(self, index=0):
+    def crash(self, index=0, crashed=True):
         self.crashes.append(index)
         self.replicas[index], self._down[index] = None, self.downtime
-        self.engine.on_loss(index, ReplicaLost("crashed"))
+        self.engine.on_loss(index, ReplicaLost("lost", crashed=crashed))
 
     def step(self):
         for index, replica in enumerate(self.replicas):
