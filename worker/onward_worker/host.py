@@ -5,6 +5,7 @@ import gc
 import math
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -58,14 +59,30 @@ def available_memory() -> int:
 
 
 def memory_share() -> int:
-    """What is available now, as if all the workers on this host would take as much."""
-    return available_memory() // _sharers
+    """What is available to this worker, if all those on the host are to have as much.
+
+    What the others hold is out of their shares, or a successor would get less than the first had.
+    """
+    available, held = available_memory(), _held_by_workers() if _sharers > 1 else {}
+    unused = (available + sum(held.values())) // _sharers - held.get(os.getpid(), 0)
+    return min(max(unused, available // _sharers), available)
 
 
 def return_freed_memory() -> None:
     """Loading and compiling free far more than serving will reuse, and glibc would keep it."""
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)
+
+
+def _held_by_workers() -> dict[int, int]:
+    """Anonymous bytes by process id, of the workers that this one's parent has started."""
+    held = {}
+    for process in psutil.Process(os.getppid()).children():
+        with suppress(psutil.Error):
+            if process.name().startswith("onward-worker"):
+                memory = process.memory_info()
+                held[process.pid] = memory.rss - memory.shared
+    return held
 
 
 def _cores() -> list[list[int]]:
