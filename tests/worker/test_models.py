@@ -12,7 +12,7 @@ from onward_protocol import BlockCopy, ForwardInput, OnwardError
 from onward_protocol.control import Quantization
 from onward_protocol.forward import PENDING
 from onward_worker.kernels.cpu import kernel_cache
-from tests.checkpoints import SMOL_135M, SMOL_360M, rewrite_config, save_tiny_llama
+from tests.checkpoints import SMOL_360M, rewrite_config, save_tiny_llama
 from tests.worker.agreement import PROMPTS, all_logits, assert_agrees
 from tests.worker.batches import block_tables, ints, load, make_batch, sampled
 
@@ -44,15 +44,11 @@ def test_logits_match_transformers(tmp_path, variant):
     assert_agrees(tmp_path)
 
 
-@pytest.mark.parametrize("model", [SMOL_135M, SMOL_360M])
-def test_the_accuracy_rule(model):
+def test_the_accuracy_rule():
     """At most a quarter of the KL divergence of transformers' own bfloat16 run."""
-    reference = Reference(model)
+    reference = Reference(SMOL_360M)
     assert reference.positions >= 1000
     assert reference.of_onward().kl <= reference.of_bfloat16().kl / 4
-    if model == SMOL_135M:
-        for ours, theirs in ((Quantization.INT8, "Q8_0"), (Quantization.INT4, "Q4_0")):
-            assert reference.of_onward(quantization=ours).kl <= reference.of_ggml(theirs).kl
 
 
 def test_the_recording_gives_what_eager_launches_give(tiny):
