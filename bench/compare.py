@@ -81,7 +81,7 @@ def compare(
     for name, engine in contenders.items():
         arguments = shlex.split(onward_args if name == "onward" else peer_args)
         results[name] = measure(engine, arguments, plan, setup.folder / f"{name}.log")
-    processor = _processor()
+    processor = processor_name()
     print(f"{model} on {processor}. Tokens a second, median of {repeats}.\n")
     print(markdown_table(results, list(prompts)))
     record = {
@@ -132,7 +132,7 @@ def _chosen(text: str, known: Mapping[str, object]) -> list[str]:
     return [name for name in known if name in names]
 
 
-def _processor() -> str:
+def processor_name() -> str:
     listing = subprocess.check_output(["lscpu"], text=True, env={"LC_ALL": "C"})
     pairs = (line.partition(":") for line in listing.splitlines())
     facts = {name.strip(): value.strip() for name, _, value in pairs}

@@ -20,11 +20,11 @@ from typing import Annotated, Any
 import numpy as np
 import psutil
 import typer
-from compare import DEFAULT_FOLDER, _processor
+from compare import DEFAULT_FOLDER, processor_name
 from engines.base import HUGE_PAGES, Setup, spawn
 from engines.onward_server import Onward
 from typer import Option
-from workloads import _paragraphs
+from workloads import read_paragraphs
 
 from onward_protocol.errors import OnwardError
 from onward_protocol.model_files import ModelFiles
@@ -63,7 +63,7 @@ def embeddings(
     with ExitStack() as stack:
         peers = {n: stack.enter_context(_peer(setup, n, a)) for n, a in arguments.items()}
         post = stack.enter_context(_serve(setup))
-        print(f"{EMBEDDER} on {_processor()}. Texts a second, median of {repeats}.")
+        print(f"{EMBEDDER} on {processor_name()}. Texts a second, median of {repeats}.")
         cosine = min(_compare(name, rounds, post, peers) for name, rounds in workloads.items())
         [documents], [[query], *_] = workloads["bulk"][0], workloads["single"][0]
         expected = peers["sentence-transformers"](
@@ -112,7 +112,7 @@ def _compare(workload: str, rounds: list[Calls], post: Ask, peers: dict[str, Ask
 
 def _deal(texts: int, questions: int, rounds: int, draw: random.Random) -> dict[str, list[Calls]]:
     """No text comes twice. In bulk they are sentences, paragraphs, and runs of paragraphs."""
-    paragraphs, pieces = _paragraphs(), []
+    paragraphs, pieces = read_paragraphs(), []
     draw.shuffle(paragraphs)
     while paragraphs:
         if count := draw.choice((0, 0, 1, 1, 3)):

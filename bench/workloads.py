@@ -53,7 +53,7 @@ class Texts:
         self._random = random.Random(seed)
         questions = Path(__file__).with_name("questions.txt").read_text().splitlines()
         self._questions = self._shuffled(questions)
-        self._paragraphs = self._shuffled(_paragraphs())
+        self._paragraphs = self._shuffled(read_paragraphs())
 
     def question(self) -> str:
         return self._next(self._questions)
@@ -149,7 +149,7 @@ def deal_prompts(
     }
 
 
-def _paragraphs() -> list[str]:
+def read_paragraphs() -> list[str]:
     """Prose only, without tables or code, and no two paragraphs that start alike."""
     licences = sorted(Path("/usr/share/common-licenses").glob("*"))
     by_opening: dict[tuple[str, ...], str] = {}
