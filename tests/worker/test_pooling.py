@@ -9,12 +9,13 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from torch.nn.functional import normalize
 
 from onward_protocol import ForwardInput
 from onward_protocol.embedding import Embedding
 from onward_protocol.errors import OnwardError, ProtocolError
+from onward_worker.pooling import loading
 from tests.checkpoints import save_tiny
 from tests.sentence_files import add_modules, write_json
 from tests.worker.agreement import SETTINGS
@@ -145,6 +146,25 @@ def test_a_cross_encoder_scores_pairs(tmp_path, family, config, activation):
         extra = {"token_type_ids": types[None]} if family == "Bert" else {}
         scores.append(model(torch.tensor([text]), **extra).logits.detach())
     assert_agrees(folder, activation(torch.cat(scores)), SECOND_TEXTS, texts)
+
+
+def test_norms_may_have_their_old_names(tmp_path):
+    folder, file = tiny(tmp_path, "BertModel"), tmp_path / "model.safetensors"
+    old = {
+        name.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta"): tensor.clone()
+        for name, tensor in load_file(file).items()
+    }
+    save_file(old, file)
+    assert_agrees(folder, normalize(pooled(folder, ["mean"])), settings=SETTINGS[:1])
+
+
+def test_a_cpu_s_default_context_keeps_a_step_short(tmp_path, monkeypatch, capsys):
+    folder = tiny(tmp_path, "Qwen2Model", max_position_embeddings=4096)
+    monkeypatch.setattr(loading, "_CPU_STEP_OPERATIONS", 1e9)
+    usual = load(folder).limits
+    assert usual.max_model_len < 4096
+    assert f"the context is {usual.max_model_len} tokens" in capsys.readouterr().err
+    assert load(folder, max_model_len=4096).limits.longest_step > 2 * usual.longest_step
 
 
 def test_the_context_follows_the_model_and_fits_in_a_step(tmp_path):

@@ -33,6 +33,18 @@ class EncoderConfig(ModelConfig):
         return 0
 
 
+class _Norms(Checkpoint):
+    """Old checkpoints call a norm's weight `gamma`, and its bias `beta`."""
+
+    def __init__(self, whole: Checkpoint) -> None:
+        super().__init__(whole.device, whole.dtype)
+        self._whole = whole
+
+    def _read_whole(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        old = name.replace(".weight", ".gamma").replace(".bias", ".beta")
+        return self._whole.read(old if old in self._whole else name, *shape)
+
+
 class Layer(NamedTuple):
     attention: EncoderAttention
     attention_norm: LayerNorm
@@ -61,7 +73,7 @@ class Encoder(Model):
         # With only one type, both texts of a pair have it.
         self._types = pack(checkpoint, types[[0, min(rows - 1, 1)]], None, "embedding")
         # Only norms add to the residual stream. This one is there for that alone.
-        self._add = LayerNorm(checkpoint, f"{name}.LayerNorm", width, config.layer_norm_eps)
+        self._add = self._load_norm(checkpoint, name, replaces=False)
         self._norm = self._load_norm(checkpoint, name)
         names = (f"{root}encoder.layer.{i}" for i in range(config.num_hidden_layers))
         self.layers = [self._load_layer(checkpoint, layer) for layer in names]
@@ -97,6 +109,6 @@ class Encoder(Model):
             self._load_norm(checkpoint, f"{name}.output"),
         )
 
-    def _load_norm(self, checkpoint: Checkpoint, block: str) -> LayerNorm:
+    def _load_norm(self, checkpoint: Checkpoint, block: str, replaces: bool = True) -> LayerNorm:
         width, eps = self.config.hidden_size, self.config.layer_norm_eps
-        return LayerNorm(checkpoint, f"{block}.LayerNorm", width, eps, replaces=True)
+        return LayerNorm(_Norms(checkpoint), f"{block}.LayerNorm", width, eps, replaces)

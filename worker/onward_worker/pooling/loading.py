@@ -1,5 +1,6 @@
 """From a model's files to a pooling runner."""
 
+import sys
 from dataclasses import replace
 from functools import partial
 
@@ -17,6 +18,10 @@ from onward_worker.runner.step import Memory
 from onward_worker.sizing import Sizing
 from onward_worker.source import Source, choose_bits
 
+_CPU_STEP_OPERATIONS = 1e13
+"""A minute or two on two cores. Every other request waits for a step, and the watchdog times it."""
+_LEAST_CONTEXT = 512
+
 
 def load_pooling(config: WorkerConfig, platform: Platform, source: Source) -> PoolingRunner:
     useless = {
@@ -27,7 +32,8 @@ def load_pooling(config: WorkerConfig, platform: Platform, source: Source) -> Po
     for flag in filter(useless.get, useless):
         raise OnwardError(f"{flag} has no use with a model that generates no text")
     recipe = read_recipe(source.files, source.config)
-    config = replace(config, max_model_len=config.max_model_len or recipe.context)
+    context = config.max_model_len or _default_context(recipe.context, platform, source)
+    config = replace(config, max_model_len=context)
     sizing = Sizing(config, source.config, platform)
     bits = choose_bits(config, platform)
     if not config.quantization:  # Arithmetic bounds a step, so the widest format costs no time.
@@ -43,7 +49,33 @@ def load_pooling(config: WorkerConfig, platform: Platform, source: Source) -> Po
         head.size, sizing.step_tokens, recipe.score_activation is not None, recipe.text
     )
     limits = sizing.pooling_limits(allocate(1).nbytes, pooling)
+    if not platform.is_accelerator:
+        stretch = max(_operations(source, context) / _CPU_STEP_OPERATIONS, 1)
+        limits = replace(limits, longest_step=limits.longest_step * stretch)
     pages = allocate(limits.num_blocks)
     cache = pages.expand(-1, shape.kv_layers, *pages.shape[2:])
     memory = Memory(cache, StateTable(limits.num_states, shape.state_shape, cache.device))
     return PoolingRunner(model, recipe, head, memory, limits, platform, config)
+
+
+def _default_context(whole: int, platform: Platform, source: Source) -> int:
+    if platform.is_accelerator:
+        return whole
+    context = whole
+    while context > _LEAST_CONTEXT and _operations(source, context) > _CPU_STEP_OPERATIONS:
+        context = max(context // 2, _LEAST_CONTEXT)
+    if context < whole:
+        print(
+            f"onward: a text is read in one step, so on a CPU the context is {context} tokens; "
+            f"--max-model-len can raise it to {whole}",
+            file=sys.stderr,
+        )
+    return context
+
+
+def _operations(source: Source, tokens: int) -> int:
+    """Roughly, for one text: the products with weights, and causal attention."""
+    model = source.config
+    weights = max(source.checkpoint.elements - model.vocab_size * model.hidden_size, 0)
+    attention = model.kv_layers * model.num_attention_heads * model.head_size
+    return 2 * tokens * (weights + attention * tokens)
