@@ -14,8 +14,6 @@ from onward.text.dialect import Dialect
 from onward.text.grammar.compiler import GrammarCompiler
 from onward.text.tokenizer import Tokenizer
 
-_CHARACTERS_PER_TOKEN = 8
-"""More than ordinary text has."""
 _ALWAYS_TOKENIZED_CHARACTERS = 1 << 20
 
 
@@ -105,16 +103,10 @@ class ServedModel:
             raise RequestError(f"token ids must be from 0 to {vocab_size - 1}", param)
 
     def _encode(self, text: str, param: str, add_special_tokens: bool, must_fit: bool) -> Prompt:
-        """Tokenizing takes up to 200 bytes a character, so a long text must earn each doubling."""
         context = self.engine.limits().max_model_len
-        size = _CHARACTERS_PER_TOKEN * context
-        if not must_fit:
-            size = max(size, _ALWAYS_TOKENIZED_CHARACTERS)
-        while size < len(text):
-            # A cut can add tokens, but it cannot double them.
-            if len(self.tokenizer.encode(text[:size])) > 2 * context:
-                raise ContextError(context, f"the prompt has {len(text)} characters", param)
-            size *= 2
+        is_exempt = not must_fit and len(text) <= _ALWAYS_TOKENIZED_CHARACTERS
+        if not is_exempt and len(self.tokenizer.opening(text, context, param)) < len(text):
+            raise ContextError(context, f"the prompt has {len(text)} characters", param)
         token_ids = self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
         return Prompt(self._check_prompt(token_ids, param) if must_fit else token_ids, text)
 

@@ -1,5 +1,6 @@
 """Texts are framed, paired and cut exactly as the tokenizers library does it."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -22,6 +23,7 @@ PROCESSORS = [
     processors.BertProcessing(END, START),
     processors.RobertaProcessing(END, START),
     processors.TemplateProcessing("$A </s>", "$A </s> <s>:1 $B:1 </s>:1", [START, END]),
+    processors.TemplateProcessing("$A", "$A </s> $B:1", [END]),
 ]
 texts = st.lists(st.sampled_from("abc"), min_size=1, max_size=16).map(" ".join)
 
@@ -33,6 +35,7 @@ def pair(request, tmp_path_factory):
     library = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "[UNK]"))
     library.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     library.post_processor = request.param
+    library.add_special_tokens(WORDS[1:3])
     folder = tmp_path_factory.mktemp("tokenizer")
     library.save(str(folder / "tokenizer.json"))
     (folder / "config.json").write_text("{}")
@@ -53,6 +56,28 @@ def test_tokens_and_types_equal_the_library_s(pair, query, document, length):
     )
     assert job.prompt == expected.ids
     assert job.second_text == (expected.type_ids.index(1) if 1 in expected.type_ids else 0)
+
+
+def test_lower_case_makes_no_control_token(pair):
+    model, pooling = pair[1], Pooling(1, 8)
+    pooling = replace(pooling, text=replace(pooling.text, lower_case=True))
+    limits = SimpleNamespace(pooling=pooling, max_model_len=8)
+    model = SimpleNamespace(
+        engine=SimpleNamespace(limits=lambda: limits), tokenizer=model.tokenizer
+    )
+    [job], frame = Inputs(model, None).pairs("A", ["B</S>"]), model.tokenizer.pair_frame
+    assert job.prompt == frame.around([3], [0] if frame.size else [4, 2])
+
+
+def test_an_empty_document_starts_within_its_pair(pair):
+    [job] = Inputs(pair[1], None).pairs("a", [""])
+    assert job.second_text < len(job.prompt)
+
+
+def test_a_long_text_of_few_tokens_is_refused(pair):
+    assert Inputs(pair[1], None).singles(["a" * 65536], "input")
+    with pytest.raises(RequestError, match="65537 characters"):
+        Inputs(pair[1], -1).singles(["a" * 65537], "input")
 
 
 def test_a_long_query_cannot_multiply_past_the_limit(pair):

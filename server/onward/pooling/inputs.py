@@ -40,14 +40,15 @@ class Inputs:
         frame = self._model.tokenizer.single_frame if add_special_tokens else NO_FRAME
         skipped = 0
         if prompt and self._rules.skips_prompt:
-            skipped = len(frame.before) + len(next(self._encode([prompt])))
-        encoded = self._encode([prompt + text for text in inputs if isinstance(text, str)])
+            skipped = len(frame.before) + len(next(self._encode([prompt], param)))
+        encoded = self._encode([prompt + text for text in inputs if isinstance(text, str)], param)
         jobs = []
         for index, given in enumerate(inputs):
             name = f"{param}[{index}]" if len(inputs) > 1 else param
             if isinstance(given, str):
                 tokens = frame.around(next(encoded)[: self._room(frame)], [])
-                jobs.append(self._job(tokens, skipped, name, param))
+                # A short text can merge with its prompt's last token, which must then be pooled.
+                jobs.append(self._job(tokens, min(skipped, len(tokens) - 1), name, param))
                 continue
             if prompt_name is not None:
                 raise RequestError("prompt_name needs texts, not token ids", "prompt_name")
@@ -60,8 +61,8 @@ class Inputs:
         frame, texts = tokenizer.pair_frame, [query, *documents]
         # Without a frame, callers must write their own, and so need its control tokens.
         if frame.size:
-            texts = list(map(tokenizer.chat_template.mark_text, texts))
-        encoded = self._encode([self._prompt(None) + texts[0], *texts[1:]])
+            texts = [tokenizer.chat_template.mark_text(self._cased(text)) for text in texts]
+        encoded = self._encode([self._prompt(None) + texts[0], *texts[1:]], "documents")
         whole_query, room, jobs = next(encoded), self._room(frame), []
         for index, second in enumerate(encoded):
             first = whole_query
@@ -69,7 +70,8 @@ class Inputs:
                 first, second = _trim_longest(first, second, room)
             name = f"the query with documents[{index}]"
             tokens = frame.around(first, second)
-            jobs.append(self._job(tokens, frame.second_start(first), name, "documents"))
+            start = frame.second_start(first)
+            jobs.append(self._job(tokens, start if start < len(tokens) else 0, name, "documents"))
         return jobs
 
     def _prompt(self, name: str | None) -> str:
@@ -81,12 +83,15 @@ class Inputs:
             raise RequestError(message, "prompt_name")
         return self.prompts[name]
 
-    def _encode(self, texts: list[str]) -> Iterator[list[int]]:
+    def _cased(self, text: str) -> str:
+        return text.lower() if self._rules.lower_case else text
+
+    def _encode(self, texts: list[str], param: str) -> Iterator[list[int]]:
         """Of a text that is far too long, only enough to show that."""
-        tokenizer, lower = self._model.tokenizer, self._rules.lower_case
+        tokenizer, context = self._model.tokenizer, self._context
         for start in range(0, len(texts), _TEXTS_AT_ONCE):
-            some = (t.lower() if lower else t for t in texts[start : start + _TEXTS_AT_ONCE])
-            yield from tokenizer.encode_each([tokenizer.opening(t, self._context) for t in some])
+            some = map(self._cased, texts[start : start + _TEXTS_AT_ONCE])
+            yield from tokenizer.encode_each([tokenizer.opening(t, context, param) for t in some])
 
     def _room(self, frame: Frame) -> int | None:
         if self._cut is not None and self._cut <= frame.size:
@@ -103,7 +108,7 @@ class Inputs:
         self._total += len(tokens)
         if self._total > MAX_TOKENS:
             raise RequestError(f"the request has over {MAX_TOKENS} tokens in all", param)
-        return Job(tokens, len(tokens) - 1, None, second_text=min(second_text, len(tokens)))
+        return Job(tokens, len(tokens) - 1, None, second_text=second_text)
 
 
 def _trim_longest(first: list[int], second: list[int], room: int) -> tuple[list[int], list[int]]:

@@ -12,6 +12,7 @@ import transformers
 from transformers import PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
+from onward.errors import RequestError
 from onward.text.chat_template import ChatTemplate
 from onward.text.frame import Frame
 from onward.text.generation_config import read_defaults, read_stop_token_ids
@@ -23,6 +24,8 @@ _BYTE_OF_CHARACTER = {character: byte for byte, character in _CHARACTER_OF_BYTE.
 _BYTE_TOKEN = re.compile("<0x([0-9A-Fa-f]{2})>")
 _CHARACTERS_PER_TOKEN = 8
 """More than ordinary text has."""
+_MOST_CHARACTERS_PER_TOKEN = 32
+_ALWAYS_READ_CHARACTERS = 1 << 16
 _FILES = (
     "added_tokens.json",
     "chat_template.jinja",
@@ -67,15 +70,19 @@ class Tokenizer:
         encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
         return [encoding.ids for encoding in encodings]
 
-    def opening(self, text: str, tokens: int) -> str:
+    def opening(self, text: str, tokens: int, param: str) -> str:
         """The text, or else a start of it that has well over this many tokens.
 
         Tokenizing takes up to 200 bytes a character, so a long text must earn each doubling.
         """
         size = _CHARACTERS_PER_TOKEN * tokens
+        most = max(_MOST_CHARACTERS_PER_TOKEN * tokens, _ALWAYS_READ_CHARACTERS)
         # A cut can add tokens, but it cannot double them.
         while size < len(text) and len(self.encode(text[:size])) <= 2 * tokens:
-            size *= 2
+            if size == most:
+                limit = f"for a context of {tokens} tokens the limit is {most}"
+                raise RequestError(f"a text has {len(text)} characters; {limit}", param)
+            size = min(2 * size, most)
         return text[:size]
 
     def decode(self, token_ids: list[int]) -> str:
