@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from onward.beams import Search
 from onward.choice import Choice
-from onward.generation import BeamSearch, Delta, Plan, Usage
+from onward.generation import MOST_OPEN_BYTES_WITH_MEDIA, BeamSearch, Delta, Plan, Usage
 from onward.offload import offload
 from onward.served_model import ServedModel
 from onward.session import Session
@@ -17,7 +17,6 @@ from onward.ticket import Ticket
 
 _MOST_OPEN_BYTES = 8 << 20
 """Each job's prompt and rules are copied, so past this the other choices wait here."""
-_MOST_OPEN_BYTES_WITH_MEDIA = 128 << 20
 
 
 class Answer:
@@ -56,24 +55,22 @@ class Answer:
     async def _open(self) -> AsyncIterator[tuple[Session, list[Choice]]]:
         async with AsyncExitStack() as stack:
             plan = self.plan
-            if plan.generations[0].prompt.images:
-                plan = await self._decode_images(stack)
+            if plan.generations[0].prompt.media_bytes:
+                plan = await self._admit_media(stack)
             echoed = plan.generations[0].text.echo * self.usage.prompt_tokens
             choices = await offload(echoed * plan.n, lambda: self._create_choices(plan))
             yield stack.enter_context(self.model.engine.session(plan.caller)), choices
 
-    async def _decode_images(self, stack: AsyncExitStack) -> Plan:
-        """Their pixels count against the budget until the stack closes."""
-        [generation], caller, started = self.plan.generations, self.plan.caller, time.monotonic()
+    async def _admit_media(self, stack: AsyncExitStack) -> Plan:
+        """They count against the budget until the stack closes."""
+        caller, started = self.plan.caller, time.monotonic()
         try:
             async with asyncio.timeout(caller.timeout and caller.timeout - caller.spent):
-                prompt = await stack.enter_async_context(
-                    self.model.pixels.decoded(generation.prompt)
-                )
+                generations = await stack.enter_async_context(self.model.pixels.decoded(self.plan))
         except TimeoutError:
             raise caller.missed_deadline() from None
         caller = replace(caller, spent=caller.spent + time.monotonic() - started)
-        return replace(self.plan, generations=[replace(generation, prompt=prompt)], caller=caller)
+        return replace(self.plan, generations=generations, caller=caller)
 
     def _create_choices(self, plan: Plan) -> list[Choice]:
         generations = [g for g in plan.generations for _ in range(plan.n)]
@@ -83,7 +80,7 @@ class Answer:
         self, session: Session, choices: list[Choice]
     ) -> AsyncGenerator[list[Choice]]:
         waiting, has_media = deque(choices), choices[0].generation.prompt.media
-        room = _MOST_OPEN_BYTES_WITH_MEDIA if has_media else _MOST_OPEN_BYTES
+        room = MOST_OPEN_BYTES_WITH_MEDIA if has_media else _MOST_OPEN_BYTES
         running: dict[Ticket, Choice] = {}
         changed: dict[Choice, None] = {}
         while True:
@@ -92,6 +89,8 @@ class Answer:
                 if job := choice.job(choice.index % self.plan.n):
                     running[session.submit(job)] = choice
                     room -= job.nbytes
+                    if job.media:
+                        await asyncio.sleep(0)  # Copying them held the event loop.
                 else:
                     choice.finish("length")
                     self._count(choice, 0)

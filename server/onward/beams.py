@@ -4,10 +4,12 @@ Each beam's tokens are in the prefix cache from the round before, so a round com
 for each beam.
 """
 
+import asyncio
+from collections import deque
 from typing import NamedTuple
 
 from onward.choice import read_score
-from onward.generation import BeamSearch, Generation, Score
+from onward.generation import MOST_OPEN_BYTES_WITH_MEDIA, BeamSearch, Generation, Score
 from onward.session import Session
 from onward.ticket import Ticket
 from onward_protocol.requests import SamplingParams
@@ -28,8 +30,9 @@ class Search:
         # However many of a beam's best tokens are stop tokens, enough others are left.
         wanted = max(options.width + len(sampling.stop_token_ids), sampling.num_logprobs)
         self._sampling = SamplingParams(max_tokens=1, seed=0, num_logprobs=wanted)
-        self._submit([Beam([], [], 0.0)])
-        [self.first_ticket] = self._open
+        self._open: dict[Ticket, Beam] = {}
+        self._waiting = deque[Beam]()
+        self.first_ticket = self._submit(Beam([], [], 0.0))
 
     async def best(self) -> list[Beam]:
         """As many finished beams as the search is wide, best first."""
@@ -50,19 +53,26 @@ class Search:
                 len(finished) == width and self._merit(running[0]) <= self._merit(finished[-1])
             ):
                 break
-            self._submit(running)
+            self._open, self._waiting = {}, deque(running)
         return finished
 
-    def _submit(self, beams: list[Beam]) -> None:
+    def _submit(self, beam: Beam) -> Ticket:
         prompt = self._generation.prompt
-        last = len(prompt.token_ids) - 1
-        jobs = [prompt.job(b.tokens, last + len(b.tokens), self._sampling) for b in beams]
-        self._open = dict(zip(map(self._session.submit, jobs), beams, strict=True))
+        last = len(prompt.token_ids) + len(beam.tokens) - 1
+        ticket = self._session.submit(prompt.job(beam.tokens, last, self._sampling))
+        self._open[ticket] = beam
+        return ticket
 
     async def _candidates(self, length: int) -> list[tuple[float, Beam, int, Score]]:
-        """Each open beam with each of its likeliest tokens, best first."""
+        """Each beam of this round with each of its likeliest tokens, best first."""
         tops: dict[Ticket, list[tuple[int, float]]] = {}
-        while len(tops) < len(self._open):
+        media = self._generation.prompt.media_bytes
+        while (running := len(self._open) - len(tops)) or self._waiting:
+            if self._waiting and running * media < MOST_OPEN_BYTES_WITH_MEDIA:
+                self._submit(self._waiting.popleft())
+                if media:
+                    await asyncio.sleep(0)  # Copying them held the event loop.
+                continue
             for ticket, output, [row], _ in await self._session.receive():
                 tops[ticket] = read_score(output, row, self._sampling.num_logprobs).top
         too_short = length <= self._generation.text.min_tokens

@@ -15,6 +15,9 @@ from onward_protocol.arrays import I32Matrix
 from onward_protocol.guidance import Rules
 from onward_protocol.requests import Media, SamplingParams
 
+MOST_OPEN_BYTES_WITH_MEDIA = 128 << 20
+"""Each job takes a copy of its media, so past this a request's other jobs wait."""
+
 
 class PlacedImage(NamedTuple):
     picture: Picture
@@ -30,6 +33,14 @@ class Prompt(NamedTuple):
     media: tuple[Media, ...] = ()
     """Ready embeddings, or the images once they have been decoded."""
     position_offsets: I32Matrix | None = None
+    source_bytes: int = 0
+    """What its files or embeddings take, before any image is decoded."""
+
+    @property
+    def media_bytes(self) -> int:
+        """In each of its jobs."""
+        rows = sum(m.embeddings.nbytes for m in self.media if m.embeddings is not None)
+        return rows + sum(image.cut.nbytes for image in self.images)
 
     def job(
         self, more: list[int], first_row: int, sampling: SamplingParams, rules: Rules | None = None

@@ -40,6 +40,10 @@ def test_every_layout(dtype):
         np.testing.assert_array_equal(read(saved(tensor)), tensor.detach().float().reshape(-1, 4))
 
 
+def test_a_view_does_not_keep_its_storage():
+    assert read(saved(ROWS[:1])).base is None
+
+
 def test_numpy():
     np.testing.assert_array_equal(read(saved(ROWS.double().numpy())), ROWS)
 

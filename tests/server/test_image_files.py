@@ -5,7 +5,7 @@ import base64
 import struct
 import threading
 import zlib
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from io import BytesIO
 
@@ -17,17 +17,21 @@ from PIL import Image, ImageOps
 from transformers import Idefics3ImageProcessorPil, Qwen2VLImageProcessorPil
 
 from onward.errors import OverloadedError, RequestError
-from onward.generation import PlacedImage, Prompt
+from onward.generation import Generation, PlacedImage, Plan, Prompt
 from onward.images import pixels, sources
+from onward.images.containers import MAX_PARTS, bare_jpeg, bare_png
 from onward.images.cuts import MAX_GRID_TOKENS, Grid, Tiles
 from onward.images.picture import Picture
 from onward.images.pixels import PixelBudget
 from onward.images.sources import Sources
+from onward.ticket import Caller
 from onward_protocol.errors import OnwardError
 from tests.image_models import file_of, picture
 
 SMALL = picture(24, 16)
 PNG = file_of(SMALL)
+JPEG = file_of(SMALL, "JPEG", progressive=True, restart_marker_blocks=1)
+WEBP = file_of(SMALL, "WEBP")
 RAW = {"do_rescale": False, "do_normalize": False}
 sizes = st.tuples(st.integers(1, 200), st.integers(1, 200))
 
@@ -101,9 +105,28 @@ def test_colours(mode, colour, kind, options, expected):
     np.testing.assert_array_equal(decoded(content), np.full((8, 8, 3), expected))
 
 
+def chunk(kind, content=b""):
+    return (
+        struct.pack(">I", len(content))
+        + kind
+        + content
+        + struct.pack(">I", zlib.crc32(kind + content))
+    )
+
+
 def claiming(width, height):
-    header = b"IHDR" + struct.pack(">II", width, height) + PNG[24:29]
-    return PNG[:12] + header + struct.pack(">I", zlib.crc32(header)) + PNG[33:]
+    return PNG[:8] + chunk(b"IHDR", struct.pack(">II", width, height) + PNG[24:29]) + PNG[33:]
+
+
+def test_metadata_and_junk_never_reach_the_decoder():
+    packed = zlib.compress(bytes(1 << 20))
+    starts = {b"iCCP": b"a\0\0", b"zTXt": b"a\0\0", b"iTXt": b"a\0\1\0\0\0"}
+    extra = b"".join(chunk(kind, start + packed) for kind, start in starts.items()) * 99
+    assert bare_png(PNG[:33] + extra + PNG[33:-12] + extra + PNG[-12:] + extra).content == PNG
+    scans = b"\xff\xda" * 99
+    extra = b"\xff\xfe" + struct.pack(">H", 2 + len(scans)) + scans + b"junk\xff\xff"
+    assert bare_jpeg(JPEG[:2] + extra + JPEG[2:] + scans).content == JPEG
+    np.testing.assert_array_equal(decoded(JPEG), Image.open(BytesIO(JPEG)))
 
 
 @pytest.mark.parametrize(
@@ -114,9 +137,14 @@ def claiming(width, height):
         (claiming(100_000, 100_000), "100000 by 100000 pixels; the limit"),
         (claiming(2010, 10), "aspect ratio"),
         (claiming(0, 0), "corrupt PNG"),
-        (file_of(SMALL, "JPEG") + b"\xff\xda" * 1000, "JPEG scans"),
+        (JPEG[:-2] + JPEG[JPEG.rfind(b"\xff\xda") : -2] * 23, "33 JPEG scans"),
+        (JPEG.replace(b"\xff\xc2", b"\xff\xca"), "arithmetic"),
+        (JPEG[:2] + (b"\xff\xc0\xff\xff" + bytes(65533)) * 5 + JPEG[2:], "JPEG tables"),
+        (JPEG[:2] + b"\xff\xfe\0\2" * MAX_PARTS + JPEG[2:], "chunks or segments"),
+        (PNG[:33] + chunk(b"IDAT") * MAX_PARTS + PNG[33:], "chunks or segments"),
+        (b"RIFF\0\0\0\1" + WEBP[8:] + b"JUNK\0\0\0\0" * MAX_PARTS, "chunks or segments"),
     ],
-    ids=range(6),
+    ids=range(11),
 )
 def test_a_header_is_enough_to_refuse(content, cause):
     with pytest.raises(RequestError, match=f"image 3 .*{cause}"):
@@ -220,17 +248,21 @@ def test_a_listed_domain_is_one_host(domain):
         Sources([domain])
 
 
+def plan_of(tenant="", n=1, **fields):
+    return Plan([Generation(Prompt([0], **fields), None, None, None)], n, Caller(tenant))
+
+
 def test_requests_wait_for_room_for_their_pixels(monkeypatch):
     cut = Grid().cut(SMALL.size, "", low_detail=False)
-    prompt = Prompt([0], images=(PlacedImage(Picture(0, PNG), cut, [0]),))
-    monkeypatch.setattr(pixels, "MAX_HELD_BYTES", 2 * cut.nbytes)
-    monkeypatch.setattr(pixels, "MAX_WAITING_BYTES", 3 << 20)
+    plan = plan_of(n=2, images=(PlacedImage(Picture(0, PNG), cut, [0]),))
+    monkeypatch.setattr(pixels, "MAX_HELD_BYTES", 8 * cut.nbytes)
+    monkeypatch.setattr(pixels, "MAX_WAITING_BYTES", 6 << 20)
 
     async def run():
         budget, holding, full = PixelBudget(may_refuse=True), [], asyncio.Barrier(2)
 
         async def hold():
-            async with budget.decoded(prompt) as ready:
+            async with budget.decoded(plan) as ready:
                 holding.append(ready)
                 await full.wait()
                 assert len(holding) <= 2
@@ -243,3 +275,25 @@ def test_requests_wait_for_room_for_their_pixels(monkeypatch):
 
     kinds = [type(result) for result in asyncio.run(run()) if result is not None]
     assert kinds == [asyncio.CancelledError, OverloadedError]
+
+
+def test_a_tenant_that_never_lets_go_leaves_room_for_others():
+    async def run():
+        budget, admitted = PixelBudget(may_refuse=True), []
+
+        async def hold(tenant):
+            plan = plan_of(tenant, source_bytes=pixels.MAX_HELD_BYTES // 16)
+            await stack.enter_async_context(budget.decoded(plan))
+            admitted.append(tenant)
+
+        async with AsyncExitStack() as stack:
+            tasks = [asyncio.create_task(hold(tenant)) for tenant in "a" * 13 + "b" * 5 + "c"]
+            await asyncio.sleep(0)
+            assert "".join(admitted) == "a" * 8 + "b" * 4 + "c"
+            assert isinstance(tasks[12].exception(), OverloadedError)
+        await asyncio.sleep(0)
+        for task in tasks:
+            task.cancel()
+        return admitted[13:]
+
+    assert set(asyncio.run(run())) == {"a", "b"}

@@ -45,7 +45,7 @@ def read_embeds(model: ServedModel, text: str) -> Prompt:
     if len(matrix) > limits.max_model_len:
         raise ContextError(limits.max_model_len, f"the prompt has {len(matrix)}", _PARAM)
     with np.errstate(over="ignore"):
-        rows = np.ascontiguousarray(matrix, np.float32)
+        rows = np.array(matrix, np.float32, order="C")  # A view would keep its whole storage.
     if not np.isfinite(rows).all():
         raise RequestError(f"{_PARAM} holds a value that is NaN or infinite", _PARAM)
     # No answer goes on past a stop token, so no drafter takes this one for the start of a phrase.
@@ -53,7 +53,7 @@ def read_embeds(model: ServedModel, text: str) -> Prompt:
         (t for t in model.tokenizer.stop_token_ids if t < limits.vocab_size), default=0
     )
     media = Media(0, len(rows), digest(rows), embeddings=rows)
-    return Prompt([placeholder] * len(rows), media=(media,))
+    return Prompt([placeholder] * len(rows), media=(media,), source_bytes=len(text) + rows.nbytes)
 
 
 def _read_torch(content: bytes) -> NDArray[Any]:

@@ -17,6 +17,8 @@ from onward_protocol.requests import SamplingParams
 
 MAX_CHOICES = 1024
 MAX_BEAMS = 16
+MAX_BEAM_MEDIA_BYTES = 1 << 30
+"""Each beam sends its prompt's media again for every token."""
 _NEUTRAL_IN_BEAM_SEARCH: dict[str, list[object]] = {
     "temperature": [None, 0, 1],
     "top_k": [None, 0, -1],
@@ -47,7 +49,7 @@ async def make_plan(
     if (choices := len(prompts) * body.n) > MAX_CHOICES:
         raise RequestError(f"the request has {choices} choices; the limit is {MAX_CHOICES}", "n")
     defaults, stop_tokens = model.tokenizer.defaults, _stop_tokens(model, body)
-    beams = _beams(body, stop_tokens)
+    beams = _beams(body, stop_tokens, max(prompt.media_bytes for prompt in prompts))
     biased = [int(token) for token in body.logit_bias]
     model.check_token_ids(biased, "logit_bias")
     repetition = _first(body.repetition_penalty, body.repeat_penalty, defaults.repetition_penalty)
@@ -136,7 +138,7 @@ def _fit(model: ServedModel, body: GenerationRequest, prompt: Prompt, default: i
     return max_tokens
 
 
-def _beams(body: GenerationRequest, stop_tokens: tuple[int, ...]) -> BeamSearch | None:
+def _beams(body: GenerationRequest, stop_tokens: tuple[int, ...], media: int) -> BeamSearch | None:
     if not body.use_beam_search:
         if body.length_penalty != 1:
             raise RequestError("length_penalty needs use_beam_search", "length_penalty")
@@ -151,5 +153,8 @@ def _beams(body: GenerationRequest, stop_tokens: tuple[int, ...]) -> BeamSearch 
         raise RequestError("best_of is less than n", "best_of")
     if width > (widest := min(MAX_BEAMS, MAX_LOGPROBS - len(stop_tokens))):
         limit = f"with {len(stop_tokens)} stop tokens the limit is {max(widest, 0)}"
+        raise RequestError(f"the search has {width} beams; {limit}", param)
+    if width * media > MAX_BEAM_MEDIA_BYTES:
+        limit = f"with {media >> 20} MiB of media the limit is {MAX_BEAM_MEDIA_BYTES // media}"
         raise RequestError(f"the search has {width} beams; {limit}", param)
     return BeamSearch(width, body.length_penalty)

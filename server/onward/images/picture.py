@@ -1,26 +1,26 @@
 """One image file: its size, from the header alone, and later its pixels."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from io import BytesIO
 
 import numpy as np
-from PIL import ExifTags, Image, ImageFile
+from PIL import Image, ImageFile
 from PIL.JpegImagePlugin import JpegImageFile
 from PIL.PngImagePlugin import PngImageFile
 from PIL.WebPImagePlugin import WebPImageFile
 
+from onward.images.containers import Bare, UnreadableError, bare_jpeg, bare_png, bare_webp
 from onward.images.sources import refusal
 
 MAX_PIXELS = 64 << 20
 MAX_ASPECT_RATIO = 200
-MAX_JPEG_SCANS = 1000
-"""Each is a pass over the whole image, however few bytes it takes."""
 
-_FORMATS: dict[bytes, type[PngImageFile | JpegImageFile | WebPImageFile]] = {
-    b"\x89PNG": PngImageFile,
-    b"\xff\xd8\xff": JpegImageFile,
-    b"RIFF": WebPImageFile,
+_Format = type[PngImageFile | JpegImageFile | WebPImageFile]
+_FORMATS: dict[bytes, tuple[_Format, Callable[[bytes], Bare]]] = {
+    b"\x89PNG": (PngImageFile, bare_png),
+    b"\xff\xd8\xff": (JpegImageFile, bare_jpeg),
+    b"RIFF": (WebPImageFile, bare_webp),
 }
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -37,45 +37,43 @@ _TURNS = {
 class Picture:
     def __init__(self, index: int, content: bytes) -> None:
         """`index` is its place among the request's images, for errors."""
-        self._index, self.content = index, content
+        magic = next(filter(content.startswith, _FORMATS), None)
+        if magic is None:
+            raise refusal(index, "is not a PNG, JPEG or WebP file")
+        self._index, (self._kind, strip) = index, _FORMATS[magic]
+        try:
+            bare = strip(content)
+        except UnreadableError as error:
+            raise refusal(index, str(error)) from None
+        self._content, self._orientation = bare.content, bare.orientation
+        self.nbytes = len(bare.content) + len(content) * 4 // 3
+        """With the data URL that its request may still hold."""
         with self._open() as image:
-            (width, height), self._orientation = image.size, _orientation(image)
-            scans = content.count(b"\xff\xda") if image.format == "JPEG" else 0
+            width, height = image.size
         if width * height > MAX_PIXELS:
             raise refusal(index, f"has {width} by {height} pixels; the limit is {MAX_PIXELS:,}")
         if max(width, height) > MAX_ASPECT_RATIO * min(width, height):
             limit = f"the limit of its aspect ratio is {MAX_ASPECT_RATIO}"
             raise refusal(index, f"has {width} by {height} pixels; {limit}")
-        if scans > MAX_JPEG_SCANS:
-            raise refusal(index, f"has {scans} JPEG scans; the limit is {MAX_JPEG_SCANS}")
         self.size = (height, width) if self._orientation >= 5 else (width, height)
         """Width and height, when it is upright."""
 
     def decode(self) -> Image.Image:
         """Upright, in RGB, on white. Of an animation, the first frame."""
         with self._open() as image:
+            # In pieces, libjpeg would read a run of padding again for each piece.
+            image.decodermaxblock = len(self._content)
             image.load()
             flat = _to_rgb(image)
         return flat.transpose(_TURNS[self._orientation]) if self._orientation in _TURNS else flat
 
     @contextmanager
     def _open(self) -> Iterator[ImageFile.ImageFile]:
-        kind = next((k for magic, k in _FORMATS.items() if self.content.startswith(magic)), None)
-        if kind is None:
-            raise refusal(self._index, "is not a PNG, JPEG or WebP file")
         try:
-            yield kind(BytesIO(self.content))
+            yield self._kind(BytesIO(self._content))
         except Exception as error:  # Pillow's parsers fail in many ways.
-            cause = f"is a corrupt {kind.format} file: {error!s:.100}"
+            cause = f"is a corrupt {self._kind.format} file: {error!s:.100}"
             raise refusal(self._index, cause) from error
-
-
-def _orientation(image: Image.Image) -> int:
-    with suppress(Exception):  # As in a browser, broken metadata does not spoil the picture.
-        # The base class's method, since that of a PNG would decode every pixel first.
-        if (value := Image.Image.getexif(image).get(ExifTags.Base.Orientation)) in _TURNS:
-            return int(value)
-    return 1
 
 
 def _to_rgb(image: Image.Image) -> Image.Image:

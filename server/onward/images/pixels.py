@@ -1,58 +1,90 @@
-"""Decodes a prompt's images just before it runs, and bounds the memory that all of them take."""
+"""Decodes a request's images just before it runs, and bounds the memory that all media take."""
 
 import asyncio
 import math
 from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
+from dataclasses import replace
+from weakref import WeakValueDictionary
 
 import numpy as np
 
 from onward.errors import OverloadedError
-from onward.generation import PlacedImage, Prompt, digest
+from onward.generation import MOST_OPEN_BYTES_WITH_MEDIA, Generation, PlacedImage, Plan, digest
 from onward_protocol.requests import Media
 
-MAX_HELD_BYTES = 1 << 30
-"""Of resized pixels. A request keeps them until it ends, since recovery sends them again."""
-MAX_WAITING_BYTES = 512 << 20
-"""Of the files that wait to be decoded."""
+MAX_HELD_BYTES = 2 << 30
+"""By running requests. Each keeps its media until it ends, since recovery sends them again."""
+MAX_WAITING_BYTES = 1 << 30
+"""By requests that wait for that room."""
 _LEAST_WAITING_BYTES = 1 << 20
-_THREADS = ThreadPoolExecutor(2)
+_THREAD_COUNT = 2
+_THREADS = ThreadPoolExecutor(_THREAD_COUNT)
 """Each can hold an image at its full size."""
+
+
+class _Account:
+    """One tenant's. It lasts as long as a request has it."""
+
+    def __init__(self) -> None:
+        self.held = self.waiting = 0
+        self.turn, self.threads = asyncio.Lock(), asyncio.Semaphore(_THREAD_COUNT)
 
 
 class PixelBudget:
     def __init__(self, *, may_refuse: bool) -> None:
         self._most_waiting = MAX_WAITING_BYTES if may_refuse else math.inf
         self._held = self._waiting = 0
-        self._turn, self._freed = asyncio.Lock(), asyncio.Event()
+        self._accounts = WeakValueDictionary[str, _Account]()
+        self._freed = asyncio.Event()
 
     @asynccontextmanager
-    async def decoded(self, prompt: Prompt) -> AsyncIterator[Prompt]:
-        """The prompt with its media. Requests wait for room in the order of their arrival."""
-        size = sum(image.cut.nbytes for image in prompt.images)
-        await self._take(size, sum(len(image.picture.content) for image in prompt.images))
+    async def decoded(self, plan: Plan) -> AsyncIterator[list[Generation]]:
+        """With their media. A tenant's requests wait for room in the order of their arrival."""
+        account = self._accounts.setdefault(plan.caller.tenant, _Account())
+        prompts = [generation.prompt for generation in plan.generations]
+        sources = sum(prompt.source_bytes for prompt in prompts)
+        pixels = sum(image.cut.nbytes for prompt in prompts for image in prompt.images)
+        further = (plan.beams.width if plan.beams else plan.n) - 1
+        copies = further * sum(prompt.media_bytes for prompt in prompts)
+        size = sources + pixels + min(copies, MOST_OPEN_BYTES_WITH_MEDIA)
+        await self._take(account, size, max(sources, _LEAST_WAITING_BYTES))
         try:
-            loop, media = asyncio.get_running_loop(), list[Media]()
-            for image in prompt.images:
-                media += await loop.run_in_executor(_THREADS, to_media, image)
-            yield prompt._replace(media=tuple(media))
+            yield [await _decode(generation, account) for generation in plan.generations]
         finally:
+            account.held -= size
             self._held -= size
             self._freed.set()
 
-    async def _take(self, size: int, file_bytes: int) -> None:
-        if self._waiting >= self._most_waiting:
-            raise OverloadedError("too many images are waiting to be decoded", 5)
-        self._waiting += (charge := max(file_bytes, _LEAST_WAITING_BYTES))
+    async def _take(self, account: _Account, size: int, meanwhile: int) -> None:
+        if not _fits(meanwhile, account.waiting, self._most_waiting - self._waiting):
+            raise OverloadedError("too many images and prompt_embeds are waiting", 5)
+        account.waiting += meanwhile
+        self._waiting += meanwhile
         try:
-            async with self._turn:
-                while self._held and self._held + size > MAX_HELD_BYTES:
+            async with account.turn:
+                while self._held and not _fits(size, account.held, MAX_HELD_BYTES - self._held):
                     self._freed.clear()
                     await self._freed.wait()
+                account.held += size
                 self._held += size
         finally:
-            self._waiting -= charge
+            account.waiting -= meanwhile
+            self._waiting -= meanwhile
+
+
+def _fits(size: int, own: int, free: float) -> bool:
+    """Nothing can be taken back, so past its first request a tenant leaves as much as it has."""
+    return free - size >= (own + size if own else 0)
+
+
+async def _decode(generation: Generation, account: _Account) -> Generation:
+    loop, media = asyncio.get_running_loop(), generation.prompt.media
+    for image in generation.prompt.images:
+        async with account.threads:  # Other tenants wait behind no more of its images than this.
+            media += tuple(await loop.run_in_executor(_THREADS, to_media, image))
+    return replace(generation, prompt=generation.prompt._replace(media=media))
 
 
 def to_media(image: PlacedImage) -> list[Media]:

@@ -45,7 +45,7 @@ class ImageReader:
             picture, low_detail = Picture(index, files[index]), links[index].low_detail
             return picture, self._cutter.cut(picture.size, self._token, low_detail=low_detail)
 
-        # A few kilobytes of a header can unpack to megabytes, so none is read on the event loop.
+        # A few kilobytes can hold thousands of chunks, so no header is read on the event loop.
         size = sum(map(len, files))
         images = await offload(size, lambda: list(map(plan, range(len(files)))), inline=False)
         if (pixels := sum(math.prod(picture.size) for picture, _ in images)) > MAX_PIXELS_IN_ALL:
@@ -79,7 +79,8 @@ class ImageReader:
         if done == len(short):
             raise RequestError("the chat template ends the prompt with an image", "messages")
         turns = _position_offsets(placed) if self._cutter.has_grid_positions else None
-        return Prompt(token_ids + short[done:], prompt.text, tuple(placed), position_offsets=turns)
+        size = sum(picture.nbytes for picture, _ in images)
+        return Prompt(token_ids + short[done:], prompt.text, tuple(placed), (), turns, size)
 
 
 def _check_count(written: int, wanted: int) -> None:
