@@ -219,14 +219,13 @@ def test_refused_embeddings(qwen, tensor, fields, cause):
 
 def test_an_answer_about_an_image_survives_a_crash(qwen):
     options = {"max_tokens": 200, "temperature": 1, "seed": 5, "extra": {"ignore_eos": True}}
-    worker = qwen.children()["onward-worker-0"]  # Finding it can outlast the answer.
     stream, text = qwen.chat(chat_of(*TURNS), stream=True, **options), ""
     for chunk in stream:
         if not text and chunk.choices[0].delta.content:
-            worker.kill()
+            qwen.children()["onward-worker-0"].kill()
         text += chunk.choices[0].delta.content or ""
     assert text == qwen.chat(chat_of(*TURNS), **options).choices[0].message.content
-    assert "resuming 1 sequences" in qwen.output()
+    assert "recovered, with 1 sequences open" in qwen.output()
     assert not [m for m in psutil.Process(qwen.process.pid).memory_maps() if "libtorch" in m.path]
 
 
