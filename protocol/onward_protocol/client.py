@@ -8,8 +8,9 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import Self, TypeVar
 
 import zmq
+from zmq.utils.monitor import recv_monitor_message
 
-from onward_protocol import ring
+from onward_protocol import curve, ring
 from onward_protocol.codec import MAX_FRAME_BYTES, Payload
 from onward_protocol.control import (
     FROM_WORKER,
@@ -25,13 +26,20 @@ from onward_protocol.forward import ForwardInput, ForwardOutput
 Reply = WorkerInfo | ForwardOutput | BatchFailure
 Answer = TypeVar("Answer", WorkerInfo, ForwardOutput)
 
+_HANDSHAKES = (
+    zmq.EVENT_HANDSHAKE_SUCCEEDED
+    | zmq.EVENT_HANDSHAKE_FAILED_AUTH
+    | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
+    | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
+)
+
 
 class WorkerClient:
     """Sends batches to one worker, which answers them in order.
 
     `timeout` bounds each wait for a reply, in seconds; None waits for ever. The default transport
     is shared memory on an ipc:// address and msgpack frames on any other. A timeout or an interrupt
-    closes the client.
+    closes the client. `key` is the worker's, for a tcp:// address; by default, ONWARD_WORKER_KEY.
     """
 
     def __init__(
@@ -40,7 +48,11 @@ class WorkerClient:
         transport: str | None = None,
         timeout: float | None = 300.0,
         shared_ring: ring.Ring | None = None,
+        key: str | None = None,
     ) -> None:
+        if not address.startswith(("ipc://", "tcp://")):
+            raise OnwardError(f"cannot connect to {address}: use ipc://PATH or tcp://HOST:PORT")
+        keys = curve.find_keys(address, listens=False, shared=key)
         self._address, self._timeout = address, timeout
         self._sent = self._answered = self._last_relayed = 0
         self._early: deque[Reply] = deque()
@@ -51,10 +63,13 @@ class WorkerClient:
         self.socket.setsockopt(zmq.ROUTING_ID, identity)
         self.socket.setsockopt(zmq.LINGER, 0)
         self.socket.setsockopt(zmq.RCVTIMEO, -1 if timeout is None else int(timeout * 1000))
+        curve.secure(self.socket, keys, listens=False)
         default = Transport.SHM if address.startswith("ipc://") else Transport.MSGPACK
         with self._exchange():
             shared_memory = Transport(transport or default) is Transport.SHM
-            self.info = self._greet()
+            self._connect()
+            self.socket.send_multipart(TO_WORKER.to_frames(Hello()))
+            self.info = _expect(WorkerInfo, self._read())
             if shared_memory:
                 with ExitStack() as own:
                     self._share_ring(
@@ -138,17 +153,32 @@ class WorkerClient:
         try:
             header = self.socket.recv()
         except zmq.Again:
-            raise TimeoutError(f"no reply from {self._address} in {self._timeout} s") from None
+            raise self._silence() from None
         # The copy makes the reply's arrays aligned and writable.
         return FROM_WORKER.decode(header, bytearray(self.socket.recv(copy=False).buffer))
 
-    def _greet(self) -> WorkerInfo:
-        try:
-            self.socket.connect(self._address)
-        except zmq.ZMQError as error:
-            raise OnwardError(f"cannot connect to {self._address}: {error}") from error
-        self.socket.send_multipart(TO_WORKER.to_frames(Hello()))
-        return _expect(WorkerInfo, self._read())
+    def _silence(self) -> TimeoutError:
+        return TimeoutError(f"no reply from {self._address} in {self._timeout} s")
+
+    def _connect(self) -> None:
+        """Left alone, ZeroMQ would try a wrong key again and again, and say nothing."""
+        events = f"inproc://handshakes-{uuid.uuid4()}"
+        with self.socket.get_monitor_socket(_HANDSHAKES, events) as handshakes:
+            handshakes.setsockopt(zmq.RCVTIMEO, self.socket.getsockopt(zmq.RCVTIMEO))
+            try:
+                self.socket.connect(self._address)
+                outcome = recv_monitor_message(handshakes)["event"]
+            except zmq.Again:
+                raise self._silence() from None
+            except zmq.ZMQError as error:
+                raise OnwardError(f"cannot connect to {self._address}: {error}") from error
+            finally:
+                self.socket.disable_monitor()
+        if outcome != zmq.EVENT_HANDSHAKE_SUCCEEDED and self._address.startswith("tcp://"):
+            raise OnwardError(
+                f"{self._address} refused the connection: "
+                f"the worker and its client need the same {curve.KEY_VARIABLE}"
+            )
 
     def _share_ring(self, identity: bytes, slots: ring.Ring) -> None:
         """The worker keeps the ring mapped for as long as the handover socket stays open."""

@@ -1,6 +1,5 @@
 """The receiving end of a worker's channel. Only valid batches get past it."""
 
-import ipaddress
 import os
 import socket
 from contextlib import suppress
@@ -9,7 +8,7 @@ from typing import NamedTuple
 
 import zmq
 
-from onward_protocol import ring
+from onward_protocol import curve, ring
 from onward_protocol.codec import MAX_FRAME_BYTES, Buffer
 from onward_protocol.control import FROM_WORKER, TO_WORKER, BatchFailure, Hello, WorkerInfo
 from onward_protocol.errors import OnwardError, ProtocolError
@@ -17,6 +16,8 @@ from onward_protocol.forward import ForwardInput, ForwardOutput
 from onward_protocol.validation import validate
 
 MAX_HEADER_BYTES = 64 << 10
+_CURVE_BYTES = 33
+"""What encryption adds to a frame."""
 
 
 class Delivery(NamedTuple):
@@ -29,10 +30,16 @@ class Delivery(NamedTuple):
 
 class WorkerEndpoint:
     def __init__(self, address: str) -> None:
-        _require_local(address)
+        # An abstract socket (ipc://@name) has no owner-only permissions.
+        if not address.startswith(("ipc://", "tcp://")) or address.startswith(
+            ("ipc://@", "ipc://*")
+        ):
+            raise OnwardError(f"cannot bind {address}: use ipc://PATH or tcp://HOST:PORT")
+        keys = curve.find_keys(address, listens=True)
         self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.ROUTER)
         self._socket.setsockopt(zmq.LINGER, 0)
-        self._socket.setsockopt(zmq.MAXMSGSIZE, MAX_FRAME_BYTES)
+        self._socket.setsockopt(zmq.MAXMSGSIZE, MAX_FRAME_BYTES + _CURVE_BYTES)
+        curve.secure(self._socket, keys, listens=True)
         self._poller = zmq.Poller()
         self._poller.register(self._socket, zmq.POLLIN)
         self._listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
@@ -156,14 +163,3 @@ class WorkerEndpoint:
         finally:
             for memory in received:
                 os.close(memory)
-
-
-def _require_local(address: str) -> None:
-    # An abstract socket (ipc://@name) has no owner-only permissions.
-    if address.startswith("ipc://") and not address.startswith(("ipc://@", "ipc://*")):
-        return
-    host = address.removeprefix("tcp://").rpartition(":")[0]
-    with suppress(ValueError):
-        if address.startswith("tcp://") and ipaddress.IPv4Address(host).is_loopback:
-            return
-    raise OnwardError(f"{address} is not a local address: use ipc://PATH or tcp://127.0.0.1:PORT")

@@ -7,6 +7,7 @@ import zmq
 
 from onward_protocol.client import WorkerClient
 from onward_protocol.control import TO_WORKER, Transport
+from onward_protocol.errors import WorkerError
 from onward_protocol.forward import ForwardInput, ForwardOutput
 from onward_protocol.ring import Ring
 
@@ -42,4 +43,7 @@ class RanksClient:
                 ready = dict(zmq.zmq_poll([(self.sockets[i], zmq.POLLIN) for i in waiting]))
                 waiting = [index for index in waiting if self.sockets[index] in ready]
             outputs |= {index: self._ranks[index].receive() for index in waiting}
+        if len({output.batch_id for output in outputs.values()}) > 1:
+            # A connection that was reset and made again may have dropped one.
+            raise WorkerError("the ranks answered different batches")
         return outputs[0]

@@ -5,6 +5,7 @@ import time
 import numpy as np
 import zmq
 
+from onward_protocol import curve
 from onward_protocol.requests import FROM_SCHEDULER, FromScheduler, SchedulerStats, StageTimes
 
 STATS_INTERVAL = 0.2
@@ -15,6 +16,9 @@ class ServerLink:
         self.socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.PAIR)
         self.socket.set_hwm(0)
         self.socket.setsockopt(zmq.LINGER, 0)
+        # A new connection would hide the loss of the tokens that were on their way.
+        self.socket.setsockopt(zmq.RECONNECT_IVL, -1)
+        curve.secure(self.socket, curve.find_keys(address, listens=False), listens=False)
         self.socket.connect(address)
         self.stage_times: list[tuple[float, ...]] = []
         self._load = (0, 0, False)

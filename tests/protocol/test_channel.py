@@ -4,6 +4,7 @@ import dataclasses
 import gc
 import itertools
 import os
+import secrets
 import signal
 import socket
 import stat
@@ -19,7 +20,7 @@ import pytest
 import zmq
 from hypothesis import example, given
 
-from onward_protocol import ring
+from onward_protocol import curve, ring
 from onward_protocol.client import WorkerClient
 from onward_protocol.codec import MAX_FRAME_BYTES
 from onward_protocol.control import FROM_WORKER, TO_WORKER, BatchFailure, Transport
@@ -298,32 +299,71 @@ def test_sockets_left_by_a_killed_worker_are_replaced(folder):
         worker.assert_serves(worker.connect(Transport.SHM))
 
 
-def test_loopback_tcp_carries_frames_only():
+@pytest.fixture
+def loopback():
     with socket.create_server(("127.0.0.1", 0)) as probe:
-        address = f"tcp://127.0.0.1:{probe.getsockname()[1]}"
+        return f"tcp://127.0.0.1:{probe.getsockname()[1]}"
+
+
+@pytest.fixture
+def locked(loopback, monkeypatch):
+    monkeypatch.setenv(curve.KEY_VARIABLE, secrets.token_hex(32))
     with ExitStack() as stack:
-        worker = Worker(address, stack)
+        yield Worker(loopback, stack)
+
+
+def test_loopback_tcp_carries_frames_only(loopback):
+    with ExitStack() as stack:
+        worker = Worker(loopback, stack)
         worker.assert_serves(worker.connect(None))
         with pytest.raises(OnwardError, match="needs an ipc"):
             worker.connect(Transport.SHM)
+        with pytest.raises(OnwardError, match="need the same ONWARD_WORKER_KEY"):
+            WorkerClient(loopback, key=secrets.token_hex(32))
 
 
-@pytest.mark.parametrize(
-    "address",
-    [
-        "tcp://*:5555",
-        "tcp://0.0.0.0:5555",
-        "tcp://[::]:5555",
-        "tcp://192.0.2.1:5555",
-        "tcp://eth0:5555",
-        "tcp://0.0.0.0:1@127.0.0.1:5555",
-        "udp://127.0.0.1:5555",
-        "ipc://@abstract",
-        "ipc://*",
-        "",
-    ],
-)
-def test_an_address_that_others_could_reach_is_never_bound(address, monkeypatch):
-    monkeypatch.setattr(zmq.Socket, "bind", lambda *_: pytest.fail("tried to bind"))
-    with pytest.raises(OnwardError, match="not a local address"):
+def test_only_a_client_with_the_key_is_served(locked, monkeypatch):
+    key = os.environ[curve.KEY_VARIABLE]
+    monkeypatch.delenv(curve.KEY_VARIABLE)
+    for wrong in (None, secrets.token_hex(32)):
+        with pytest.raises(OnwardError, match="need the same ONWARD_WORKER_KEY"):
+            WorkerClient(locked.address, key=wrong)
+    with locked.serve_during(lambda: WorkerClient(locked.address, key=key)) as client:
+        assert client.socket.mechanism == zmq.CURVE
+        locked.assert_serves(client)
+
+
+def test_the_workers_public_key_is_not_enough(locked, monkeypatch):
+    public = curve.find_keys(locked.address, listens=False).peer
+    for name, value in curve.environment(curve.new_secret(), {locked.address: public}).items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(OnwardError, match="refused the connection"):
+        WorkerClient(locked.address)
+    assert locked.endpoint.receive(LIMITS, wait=False) is None
+
+
+def test_the_largest_frame_survives_encryption(locked):
+    client = locked.connect(None)
+    client.socket.send_multipart([HEADER, bytes(PAYLOAD).ljust(MAX_FRAME_BYTES, b"\0")])
+    assert locked.answer() == contents(mixed_batch())
+
+
+@pytest.fixture
+def unplugged(monkeypatch):
+    for call in ("bind", "connect"):
+        monkeypatch.setattr(zmq.Socket, call, lambda *_: pytest.fail("used the address"))
+
+
+@pytest.mark.parametrize("end", [WorkerEndpoint, WorkerClient])
+@pytest.mark.parametrize("key", ["", "hunter2", "0" * 64, "0123456789abcdef", "long phrase " * 9])
+@pytest.mark.parametrize("host", ["*", "0.0.0.0", "[::]", "192.0.2.1", "eth0", "0:1@127.0.0.1"])
+def test_beyond_loopback_a_strong_key_is_needed(unplugged, monkeypatch, end, key, host):
+    monkeypatch.setenv(curve.KEY_VARIABLE, key)
+    with pytest.raises(OnwardError, match=r"ONWARD_WORKER_KEY.*openssl rand -hex 32"):
+        end(f"tcp://{host}:5555")
+
+
+@pytest.mark.parametrize("address", ["udp://127.0.0.1:5555", "ipc://@abstract", "ipc://*", ""])
+def test_an_address_that_cannot_be_guarded_is_never_bound(unplugged, address):
+    with pytest.raises(OnwardError, match="use ipc://PATH or tcp://HOST:PORT"):
         WorkerEndpoint(address)

@@ -9,10 +9,17 @@ from typer import Option
 from onward.options import Deterministic, Device, Dtype, WorkerOptions
 from onward_protocol import process
 from onward_protocol.control import DoctorConfig
+from onward_protocol.curve import KEY_VARIABLE
 
 
 def worker(
-    bind: Annotated[str, Option(help="ipc://PATH or tcp://127.0.0.1:PORT.", metavar="ADDRESS")],
+    bind: Annotated[
+        str,
+        Option(
+            help=f"ipc://PATH or tcp://HOST:PORT. Beyond loopback, set {KEY_VARIABLE}.",
+            metavar="ADDRESS",
+        ),
+    ],
     options: WorkerOptions,
 ) -> None:
     """Run a worker alone, to answer ForwardInput batches with logits over ZeroMQ."""
