@@ -1,31 +1,22 @@
-"""A scheduler and its workers: starting them, talking to them and noticing that they ended."""
+"""A scheduler and its workers: talking to them and noticing that they ended."""
 
 import asyncio
-import shutil
 import signal
-import subprocess
-import tempfile
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import dataclass
+from importlib.util import find_spec
 
-import psutil
 import zmq
 
-from onward_protocol import process
+from onward.child import Vitals
+from onward.crew import Crew, LocalCrew
 from onward_protocol.control import Transport, WorkerConfig
 from onward_protocol.errors import OnwardError
-from onward_protocol.requests import (
-    FROM_SCHEDULER,
-    TO_SCHEDULER,
-    Cancel,
-    FromScheduler,
-    SchedulerConfig,
-    Submit,
-)
+from onward_protocol.requests import FROM_SCHEDULER, TO_SCHEDULER, Cancel, FromScheduler, Submit
 
 CHECK_SECONDS = 0.2
-_EXIT_POLL_SECONDS = 0.01
+_TRACEBACK_EXIT = 1
 
 
 @dataclass(frozen=True)
@@ -50,50 +41,37 @@ class ReplicaLost(OnwardError):
 
 class Replica:
     def __init__(self, config: ReplicaConfig) -> None:
-        self._children: dict[str, subprocess.Popen[bytes]] = {}
-        with ExitStack() as self._cleanup:
-            self._folder = tempfile.mkdtemp(prefix="onward-")
-            self._cleanup.callback(shutil.rmtree, self._folder, ignore_errors=True)
-            server, rank = f"ipc://{self._folder}/server", config.worker.rank
-            self._socket = self._cleanup.enter_context(_bind(server))
-            rank = replace(
-                rank, rendezvous=f"{self._folder}/ranks", local_count=config.count * rank.size
-            )
-            workers = tuple(f"ipc://{self._folder}/worker-{index}" for index in range(rank.size))
-            for index, address in enumerate(workers):
-                own = replace(rank, index=index, local_index=config.index * rank.size + index)
-                name = f"worker {own.local_index}" if own.local_count > 1 else "worker"
-                self._start(name, replace(config.worker, address=address, rank=own))
-            self._start("scheduler", SchedulerConfig(server, workers, config.transport, rank))
-            self.processes = {name: psutil.Process(c.pid) for name, c in self._children.items()}
-            self._cleanup = self._cleanup.pop_all()
+        self._crew = _start(config)
+        self._socket: zmq.Socket[bytes] | None = None
+        self.processes: dict[str, Vitals] = {}
+        """By name. It is brought up to date before each `check`."""
 
     async def follow(
         self, on_message: Callable[[FromScheduler], None], check: Callable[[], None]
     ) -> ReplicaLost:
         """Pass on messages until a process ends or `check` raises. Then end the others too."""
         self._loop, self._on_message = asyncio.get_running_loop(), on_message
-        descriptor = self._socket.fileno()
-        self._loop.add_reader(descriptor, self._read)
+        descriptor = None
         try:
             while True:
+                if descriptor is None and (socket := self._crew.socket):
+                    self._socket, descriptor = socket, socket.fileno()
+                    self._loop.add_reader(descriptor, self._read)
                 self._read()
+                self.processes.update(self._crew.examine())
                 self._check_exits()
                 check()
                 await asyncio.sleep(CHECK_SECONDS)
         except ReplicaLost as cause:
-            for child in self._children.values():
-                child.kill()
-            # A successor needs their memory, and giving it back takes a while.
-            while any(child.poll() is None for child in self._children.values()):
-                await asyncio.sleep(_EXIT_POLL_SECONDS)
+            await self._crew.end()
             return cause
         finally:
-            self._loop.remove_reader(descriptor)
+            if descriptor is not None:
+                self._loop.remove_reader(descriptor)
             self.close()
 
     def send(self, message: Submit | Cancel) -> None:
-        if self._socket.closed:
+        if not self._socket or self._socket.closed:
             return
         with suppress(zmq.Again):  # The scheduler is gone, which `follow` reports.
             self._socket.send_multipart(TO_SCHEDULER.to_frames(message), zmq.NOBLOCK)
@@ -101,17 +79,10 @@ class Replica:
         self._loop.call_soon(self._read)
 
     def close(self) -> None:
-        self._cleanup.close()
-
-    def _start(self, name: str, config: object) -> None:
-        command = process.command(f"onward_{name.split()[0]}", config, self._folder)
-        # In a group of its own, a child does not see Ctrl-C, even while it is still importing.
-        child = subprocess.Popen(command, stdin=subprocess.PIPE, process_group=0)
-        self._children[name] = self._cleanup.enter_context(child)
-        self._cleanup.callback(child.kill)
+        self._crew.close()
 
     def _read(self) -> None:
-        while not self._socket.closed:
+        while self._socket and not self._socket.closed:
             try:
                 header = self._socket.recv(zmq.NOBLOCK)
             except zmq.Again:
@@ -119,13 +90,24 @@ class Replica:
             self._on_message(FROM_SCHEDULER.decode(header, self._socket.recv()))
 
     def _check_exits(self) -> None:
-        for name, child in self._children.items():
-            if (status := child.poll()) is not None:
-                reason = process.reason_file(self._folder, child.pid)
-                if status == process.EXPLAINED_EXIT and reason.exists():
-                    raise ReplicaLost(reason.read_text("utf-8"), explained=True)
+        # A rank that loses its peer ends with a traceback, and is not the cause.
+        suspects = sorted(self.processes.items(), key=lambda p: p[1].status == _TRACEBACK_EXIT)
+        for name, vitals in suspects:
+            if vitals.reason is not None:
+                raise ReplicaLost(vitals.reason, explained=True)
+            if (status := vitals.status) is not None:
                 crashed = status not in (-signal.SIGKILL, -signal.SIGTERM)
                 raise ReplicaLost(f"the {name} {_describe_exit(status)}", crashed=crashed)
+
+
+def _start(config: ReplicaConfig) -> Crew:
+    if config.ray_address is None:
+        return LocalCrew(config.worker, config.transport, config.index, config.count)
+    if find_spec("ray") is None:
+        raise OnwardError("--ray-address needs Ray: install onward with its extra, as onward[ray]")
+    from onward.cluster.crew import RayCrew
+
+    return RayCrew(config.ray_address, config)
 
 
 def _describe_exit(status: int) -> str:
@@ -133,15 +115,3 @@ def _describe_exit(status: int) -> str:
         return f"exited with status {status}"
     hint = ", perhaps for lack of memory" if status == -signal.SIGKILL else ""
     return f"was ended by signal {-status} ({signal.strsignal(-status)}){hint}"
-
-
-def _bind(address: str) -> zmq.Socket[bytes]:
-    socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.PAIR)
-    socket.setsockopt(zmq.LINGER, 0)
-    socket.set_hwm(0)
-    try:
-        socket.bind(address)
-    except zmq.ZMQError as error:
-        socket.close()
-        raise OnwardError(f"cannot make a socket in the temporary folder: {error}") from error
-    return socket

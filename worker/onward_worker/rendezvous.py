@@ -5,6 +5,7 @@ import hashlib
 import json
 import mmap
 import os
+import socket
 from datetime import timedelta
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -58,7 +59,10 @@ def join(config: WorkerConfig, platform: Platform, weights: str) -> Ranks:
 
 def _open_store(rank: Rank) -> Store:
     if (url := urlsplit(rank.rendezvous)).scheme == "tcp":
-        return TCPStore(str(url.hostname), url.port or 0, rank.size, rank.index == 0, _PATIENCE)
+        host, port, listens = str(url.hostname), url.port or 0, rank.index == 0
+        # The store's own socket would listen on every interface.
+        listener = socket.create_server((host, port)).detach() if listens else None
+        return TCPStore(host, port, rank.size, listens, _PATIENCE, master_listen_fd=listener)
     store = FileStore(rank.rendezvous, rank.size)
     store.set_timeout(_PATIENCE)
     return store

@@ -1,0 +1,116 @@
+"""A real Ray cluster of two nodes, in namespaces. The tests follow one server, in order."""
+
+import json
+import sys
+
+import pytest
+
+from tests.checkpoints import save_tiny_llama
+from tests.cluster.nodes import HEAD, Cluster, namespaces_allowed
+from tests.launch import wait_for
+
+RESTARTS = "onward:replica_restarts_total"
+LONG = {"max_tokens": 500, "temperature": 0.9, "extra": {"ignore_eos": True}}
+PROMPTS = ["Hello", "Once upon a time", "def main():"]
+FAILING_REPLICA = """
+import asyncio
+from onward.cluster import keeper, placement
+from onward.options import ModelOptions
+from onward.replica import Replica
+{setup}
+options = ModelOptions({model!r}, ray_address={address!r}, tensor_parallel_size={size})
+cause = asyncio.run(Replica(options.replica_config()).follow(print, lambda: None))
+print(cause.explained, cause)
+"""
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return save_tiny_llama(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    if not namespaces_allowed():
+        pytest.skip("this needs iproute2, and the right to make namespaces")
+    with Cluster() as nodes:
+        nodes.add(cpus=2)
+        nodes.add(cpus=2)
+        yield nodes
+
+
+@pytest.fixture(scope="module")
+def server(cluster, model):
+    with cluster.nodes[0].serve(model, "--tensor-parallel-size", 2, "--speculate", "off") as served:
+        yield served
+
+
+@pytest.mark.parametrize(
+    ("setup", "size", "cause"),
+    [
+        (
+            "keeper.TO_WORKER.version = 'old'",
+            1,
+            "but the server has onward 0.1.0 with protocol old",
+        ),
+        (
+            "placement._GROWTH_SECONDS = placement._ROUND_SECONDS = 0",
+            5,
+            "5 workers need a CPU each, and the Ray cluster has 4: add nodes",
+        ),
+    ],
+    ids=["another version", "too few nodes"],
+)
+def test_a_cluster_that_cannot_serve_is_explained(cluster, model, setup, size, cause):
+    program = FAILING_REPLICA.format(setup=setup, model=model, address=HEAD, size=size)
+    output = cluster.nodes[0].run(sys.executable, "-c", program)
+    assert output.startswith("True ")
+    assert cause in output
+
+
+def test_each_node_has_a_rank_and_no_secret_is_on_show(cluster, server):
+    assert [len(node.processes("onward-worker")) for node in cluster.nodes] == [1, 1]
+    assert sum(len(node.processes("onward-scheduler")) for node in cluster.nodes) == 1
+    wait_for(lambda: "] onward: loaded" in server.output())
+    secrets = [file.read_text() for n in cluster.nodes for file in n.folder.glob("keys-*")]
+    secrets = {secret for links in secrets for secret, _ in json.loads(links).values()}
+    assert len(secrets) == 3
+    shown = [server.output(), *(" ".join(p.cmdline()) for p in cluster.nodes[0].processes(""))]
+    logs = [log for node in cluster.nodes for log in node.folder.glob("ray/*/logs/*.*")]
+    shown += [log.read_text(errors="replace") for log in logs]
+    assert logs
+    assert not any(secret in text for secret in secrets for text in shown)
+
+
+def test_streams_outlive_a_partition(cluster, server):
+    head, other = cluster.nodes
+    streams = [server.complete(p, seed=seed, stream=True, **LONG) for seed, p in enumerate(PROMPTS)]
+    openings = [next(stream) for stream in streams]
+    cluster.partition(other)
+    texts = [
+        "".join(chunk.choices[0].text for chunk in (opening, *stream))
+        for opening, stream in zip(openings, streams, strict=True)
+    ]
+    assert server.metric(RESTARTS) == 1
+    for seed, prompt in enumerate(PROMPTS):
+        assert texts[seed] == server.complete(prompt, seed=seed, **LONG).choices[0].text
+    first, second = head.processes("onward-worker")
+    if len(head.init.cpu_affinity()) >= 4:  # Or it may have one core, with two threads.
+        assert set(first.cpu_affinity()).isdisjoint(second.cpu_affinity())
+    assert {first.cmdline()[0], second.cmdline()[0]} == {"onward-worker-0", "onward-worker-1"}
+    wait_for(lambda: not other.processes("onward-") and not list(other.folder.glob("onward-*")))
+
+
+def test_a_deadlocked_rank_is_found_while_its_peer_spins(cluster, server):
+    expected = server.complete("Hello", max_tokens=5).choices[0].text
+    (cluster.nodes[0].folder / "deadlock").touch()
+    assert server.complete("Hello", max_tokens=5).choices[0].text == expected
+    assert "is frozen, and the other ranks wait for it" in server.output()
+
+
+def test_nothing_outlives_a_killed_server(cluster, server):
+    head = cluster.nodes[0]
+    head.processes("onward-worker")[0].suspend()
+    server.own.kill()
+    wait_for(lambda: not head.processes("onward-") and not head.processes("ray::Keeper"))
+    wait_for(lambda: not list(head.folder.glob("onward-*")))

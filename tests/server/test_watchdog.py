@@ -1,0 +1,48 @@
+"""Which mixtures of working, waiting and deadlocked ranks count as frozen."""
+
+from contextlib import nullcontext
+
+import pytest
+
+from onward.child import Vitals
+from onward.replica import CHECK_SECONDS, ReplicaLost
+from onward.watchdog import Watchdog
+from tests.protocol.messages import LIMITS
+
+# What each adds in a second.
+COMPUTES = Vitals(user_seconds=1, preemptions=5)
+SWAPS = Vitals(system_seconds=0.01, sleeps=100)
+SPINS = Vitals(user_seconds=0.2, system_seconds=0.8, preemptions=50)
+SLEEPS = Vitals()
+WAITS_IN_GLOO = Vitals(system_seconds=0.004)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "verdict"),
+    [
+        ([COMPUTES], None),
+        ([SWAPS], None),
+        ([SPINS], None),
+        ([COMPUTES, SPINS], None),
+        ([COMPUTES, WAITS_IN_GLOO, SPINS], None),
+        ([SWAPS, WAITS_IN_GLOO], None),
+        ([SLEEPS], "the scheduler or the worker is frozen"),
+        ([SLEEPS, WAITS_IN_GLOO], "the scheduler or the worker is frozen"),
+        ([SPINS, SLEEPS, SPINS], "worker 1 is frozen"),
+    ],
+)
+def test_twenty_seconds_without_a_step(ranks, verdict):
+    processes = {}
+    watchdog = Watchdog(processes, is_busy=lambda: True)
+    watchdog.observe(LIMITS)
+    with pytest.raises(ReplicaLost, match=verdict) if verdict else nullcontext():
+        for check in range(100):
+            for index, rate in enumerate(ranks):
+                totals = (check * CHECK_SECONDS * amount for amount in rate[3:])
+                processes[f"worker {index}"] = Vitals(None, None, False, *totals)
+            watchdog.check()
+
+
+def test_a_replica_that_waits_for_a_node_is_not_frozen():
+    watchdog = Watchdog({}, is_busy=lambda: True)
+    assert not any(watchdog.check() for _ in range(10_000))
