@@ -6,8 +6,10 @@ FROM python:3.11-slim-bookworm
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends gcc libc6-dev \
     && rm -r /var/lib/apt/lists/*
+# For --ray-address: --build-arg EXTRAS=ray
+ARG EXTRAS
 RUN --mount=type=bind,target=/src --mount=type=cache,target=/root/.cache/pip \
-    pip install --constraint /src/constraints.txt /src
+    pip install --constraint /src/constraints.txt "/src${EXTRAS:+[$EXTRAS]}"
 
 RUN useradd --uid 10001 --create-home onward \
     && install --directory --owner onward --group onward /cache/models /cache/kernels

@@ -54,12 +54,19 @@ def server(cluster, model):
             "but the server has onward 0.1.0 with protocol old",
         ),
         (
+            "def newer(self): ...\n"
+            "newer.__module__, newer.__qualname__ = keeper.__name__, 'Keeper.newer'\n"
+            "keeper.Keeper.newer = newer",
+            1,
+            "every node needs onward 0.1.0",
+        ),
+        (
             "placement._GROWTH_SECONDS = placement._ROUND_SECONDS = 0",
             5,
             "5 workers need a CPU each, and the Ray cluster has 4: add nodes",
         ),
     ],
-    ids=["another version", "too few nodes"],
+    ids=["another protocol", "another release", "too few nodes"],
 )
 def test_a_cluster_that_cannot_serve_is_explained(cluster, model, setup, size, cause):
     program = FAILING_REPLICA.format(setup=setup, model=model, address=HEAD, size=size)

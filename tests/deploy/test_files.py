@@ -2,12 +2,14 @@
 
 import json
 import re
+import shlex
 import tomllib
 
 import kubernetes_validate
 import pytest
 import typer
 import yaml
+from ray.scripts.scripts import cli as ray_command
 
 from onward.cli import app
 from tests.doc_examples import ROOT
@@ -22,6 +24,7 @@ MANIFESTS = {
 }
 POD = MANIFESTS["deployment.yaml"]["spec"]["template"]["spec"]
 [CONTAINER] = POD["containers"]
+RAY = {path.stem: yaml.safe_load(path.read_text()) for path in DEPLOY.glob("kubernetes/ray/*")}
 
 
 def instruction(dockerfile, name):
@@ -79,6 +82,31 @@ def test_a_service_is_private_and_finds_its_files(name):
 @pytest.mark.parametrize("name", MANIFESTS)
 def test_a_manifest_fits_the_kubernetes_schema(name):
     assert kubernetes_validate.validate(MANIFESTS[name], "1.37", strict=True) == "1.37"
+
+
+def test_the_ray_manifests_fit_the_kubernetes_schema():
+    spec = RAY["cluster"]["spec"]
+    groups = [spec["headGroupSpec"], *spec["workerGroupSpecs"]]
+    pods = [{"apiVersion": "v1", "kind": "Pod", "metadata": {}} | g["template"] for g in groups]
+    for manifest in (*pods, RAY["service"], RAY["network-policy"]):
+        assert kubernetes_validate.validate(manifest, "1.37", strict=True) == "1.37"
+    assert f"\nray=={spec['rayVersion']}\n" in (ROOT / "constraints.txt").read_text()
+
+
+def test_the_ray_cluster_holds_what_its_server_asks_for():
+    spec = RAY["cluster"]["spec"]
+    [head], [group] = (
+        spec["headGroupSpec"]["template"]["spec"]["containers"],
+        spec["workerGroupSpecs"],
+    )
+    ray_flags, serve_flags = map(shlex.split, head["args"][0].split("&& exec onward serve"))
+    options = serve_options("gpu.Dockerfile", serve_flags)
+    start = ray_command.commands["start"].make_context("start", ray_flags[5:]).params
+    assert options["ray_address"].endswith(f":{start['port']}")
+    assert (start["include_dashboard"], start["disable_usage_stats"]) == (False, True)
+    [node] = group["template"]["spec"]["containers"]
+    gpus = node["resources"]["limits"]["nvidia.com/gpu"] * group["replicas"]
+    assert gpus == options["tensor_parallel_size"] * options["data_parallel_size"]
 
 
 @pytest.mark.parametrize("probe", ["startupProbe", "readinessProbe", "livenessProbe"])

@@ -74,13 +74,13 @@ class Keeper:
         }
         count = self._node.holds(share)
         # Ray counts logical processors, and two threads on one core gain nothing.
-        threads = max((psutil.cpu_count(logical=False) or 1) // count, 1)
-        if share.resource == "CPU":
-            threads = min(threads, share.amount)
-            if (index := self._claim_cores(share.amount, count)) is not None:
-                rank = replace(config.rank, local_index=index, local_count=count)
-                config = replace(config, rank=rank)
-        self._start("worker", config, peers, environment | {"OMP_NUM_THREADS": str(threads)})
+        cores = min(int(self._node.resources.get("CPU", 0)), psutil.cpu_count(logical=False) or 1)
+        environment["OMP_NUM_THREADS"] = str(max(cores // count, 1))
+        # On a GPU it has nothing to divide: Ray shows it no device but its own.
+        if share.resource == "CPU" and (index := self._claim(share.amount, count)) is not None:
+            rank = replace(config.rank, local_index=index, local_count=count)
+            config = replace(config, rank=rank)
+        self._start("worker", config, peers, environment)
 
     def start_scheduler(self, config: SchedulerConfig, peers: dict[str, str]) -> None:
         self._start("scheduler", config, peers, {})
@@ -115,7 +115,7 @@ class Keeper:
         self.stop()
         os._exit(0)
 
-    def _claim_cores(self, cpus: int, count: int) -> int | None:
+    def _claim(self, cpus: int, count: int) -> int | None:
         """Which of `count` equal shares of the node is this worker's. None if none is free whole.
 
         Ray counts CPUs, but does not say which. A claim is a name in Linux's abstract sockets,

@@ -41,7 +41,13 @@ class Launch:
 
     def check(self, cluster: Cluster, gather: Gather) -> None:
         own = keeper.version()
-        versions = gather([k.version.remote() for k in self.keepers])
+        try:
+            versions = gather([k.version.remote() for k in self.keepers])
+        except ReplicaLost as loss:
+            # With another release, or none, a node may not even be able to make a keeper.
+            if getattr(loss.__cause__, "actor_init_failed", False):
+                raise OnwardError(f"every node needs {own}. {loss}") from loss
+            raise
         for node, theirs in zip(self.nodes, versions, strict=True):
             if theirs != own:
                 raise OnwardError(f"the node {node.host} has {theirs}, but the server has {own}")
