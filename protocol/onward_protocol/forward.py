@@ -24,6 +24,7 @@ DEFERRED = -2
 DEAD_END = -3
 """As a row's output token: its grammar failed, or allows no token."""
 NO_LOGPROBS = -1
+NO_LAYER = -1
 MAX_LOGPROBS = 20
 MAX_SELECTED = 1024
 MAX_DRAFTS = 15
@@ -127,9 +128,24 @@ class Selection:
 
 
 @dataclass(frozen=True, slots=True)
+class Parallel:
+    """For data ranks that share experts, and so run every step together."""
+
+    token_counts: I32
+    """By data rank. One with none gets an empty batch."""
+
+
+@dataclass(frozen=True, slots=True)
 class Experts:
+    """Carried out after the step, in the order of the fields. Every rank gets the same."""
+
     collect_load: bool
-    """Report how many tokens each expert has had since that was last reported."""
+    """Report how many tokens each place has had since that was last reported."""
+    layer_to_preload: int = NO_LAYER
+    """Fetch what `placement` needs, in the background. Repeat it until the reply says it is."""
+    layer_to_activate: int = NO_LAYER
+    placement: I32 | None = None
+    """Of that layer: the expert in each place. The ranks hold even runs of the places."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -148,6 +164,7 @@ class ForwardInput:
     selection: Selection | None = None
     embedding: Embedding | None = None
     multimodal: Multimodal | None = None
+    parallel: Parallel | None = None
     experts: Experts | None = None
     position_offsets: I32Matrix | None = None
     """Per token: what its rotary time, height and width add to its position."""
@@ -238,7 +255,9 @@ class ForwardOutput:
     acceptance: Acceptance | None = None
     selected: Selected | None = None
     expert_load: I32Matrix | None = None
-    """By layer and expert."""
+    """By layer and place, over all ranks. Without balancing, a place is an expert."""
+    preloaded: bool = False
+    """Whether every rank is ready to activate the layer to preload."""
     times: StepTimes = field(default=StepTimes(), compare=False)
 
     def take(self, rows: list[int]) -> "ForwardOutput":

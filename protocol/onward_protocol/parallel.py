@@ -2,6 +2,10 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
+from onward_protocol.arrays import I32
+
 
 @dataclass(frozen=True, slots=True)
 class Rank:
@@ -29,3 +33,11 @@ class Rank:
     @property
     def tensor_rank(self) -> int:
         return self.index % self.tensor_size
+
+    def first_placement(self, experts: int) -> I32:
+        """The expert in each of a layer's places, until it is balanced."""
+        return np.arange(experts + self.redundant_experts, dtype=np.int32) % experts
+
+    def place_bounds(self, places: int) -> list[int]:
+        """With `expert_parallel`, rank `i` holds the places from entry `i` up to the next."""
+        return [places * index // self.size for index in range(self.size + 1)]

@@ -144,8 +144,14 @@ class SchedulerStats:
 
 @dataclass(frozen=True, slots=True)
 class ExpertLoad:
+    """Since the last such message."""
+
     tokens: I32Matrix
-    """By layer and expert, since the last such message."""
+    """By layer and expert."""
+    rank_tokens: I32Matrix | None = None
+    """By layer and rank, if the ranks hold whole experts."""
+    moves: int = 0
+    """Places that were given another expert."""
 
 
 STAGES = ("schedule", "transport", "draft", "guide", "model", "complete")

@@ -14,12 +14,14 @@ from onward_protocol.errors import ProtocolError
 from onward_protocol.forward import (
     MAX_LOGPROBS,
     MAX_SELECTED,
+    NO_LAYER,
     NO_LOGPROBS,
     PADDING_BLOCK,
     PENDING,
     SAMPLE,
     BatchMeta,
     BlockCopy,
+    Experts,
     ForwardInput,
     Sampling,
     Selection,
@@ -59,8 +61,11 @@ def validate(batch: ForwardInput, limits: WorkerInfo) -> None:
         check_images(batch, batch.multimodal, limits)
     if batch.position_offsets is not None:
         check_position_offsets(batch.position_offsets, batch.positions, limits)
-    if batch.experts is not None and not limits.has_experts:
-        raise ProtocolError("this model has no experts")
+    if batch.parallel is not None:
+        counts = batch.parallel.token_counts
+        check_range("token_counts", counts, len(counts), 0, limits.max_num_batched_tokens)
+    if batch.experts is not None:
+        _check_experts(batch.experts, limits)
 
 
 def check_rules(rules: Rules, limits: WorkerInfo) -> None:
@@ -167,6 +172,15 @@ def _check_block_copy(group: BlockCopy, limits: WorkerInfo) -> None:
     check_range("destinations", group.destinations, copies, 1, limits.num_blocks - 1)
     if len(set(group.destinations.tolist()) - set(group.sources.tolist())) < copies:
         raise ProtocolError("destinations repeats a block, or overlaps sources")
+
+
+def _check_experts(group: Experts, limits: WorkerInfo) -> None:
+    """The layer itself checks a placement."""
+    if not limits.has_experts:
+        raise ProtocolError("this model has no experts")
+    layers = (group.layer_to_preload != NO_LAYER) + (group.layer_to_activate != NO_LAYER)
+    if layers != (group.placement is not None):
+        raise ProtocolError("a placement goes with one layer, to preload or to activate")
 
 
 def _check_guidance(batch: ForwardInput, group: Guidance, limits: WorkerInfo) -> None:

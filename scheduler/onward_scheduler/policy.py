@@ -12,15 +12,8 @@ import numpy as np
 
 from onward_protocol.control import WorkerInfo
 from onward_protocol.errors import ProtocolError
-from onward_protocol.forward import Experts, ForwardInput, ForwardOutput
-from onward_protocol.requests import (
-    ExpertLoad,
-    Finish,
-    Progress,
-    RequestFailure,
-    SchedulerStats,
-    Submit,
-)
+from onward_protocol.forward import ForwardInput, ForwardOutput
+from onward_protocol.requests import Finish, Progress, RequestFailure, SchedulerStats, Submit
 from onward_scheduler import results
 from onward_scheduler.batch import Batch
 from onward_scheduler.embedding import embedding_group, position_offsets
@@ -29,10 +22,9 @@ from onward_scheduler.pace import Pace
 from onward_scheduler.queues import Queues
 from onward_scheduler.sequence import Sequence, check_request
 
-Report = Progress | RequestFailure | ExpertLoad
+Report = Progress | RequestFailure
 
 _DRAFT_ROWS = 64
-_STEPS_PER_EXPERT_LOAD = 32
 _MOST_REFUSALS = 8
 """In one step. With the cache full, trying every tenant would only cost time."""
 
@@ -49,7 +41,6 @@ class Scheduler:
         self._scoring: list[Sequence] = []
         """Running for logits only. The two kinds never share a batch."""
         self._logits_turn = False
-        self._uncollected_steps = 0
         self._arrivals = itertools.count()
         self._counts = Counter[str]()
         """Named after the fields of SchedulerStats."""
@@ -80,19 +71,27 @@ class Scheduler:
             else:
                 self._queues.remove(sequence)
 
-    def schedule(self) -> ForwardInput | None:
-        """The next batch, or None if nothing can run until a result or a request arrives."""
+    @property
+    def is_streaming(self) -> bool:
+        return any(sequence.is_streaming for sequence in self._sampling)
+
+    def schedule(self, *, others_stream: bool = False) -> ForwardInput | None:
+        """The next batch, or None if nothing can run until a result or a request arrives.
+
+        If `others_stream`, another data rank's streams will wait for this batch too.
+        """
         for logits_only in (self._logits_turn, not self._logits_turn):
             if not (self._running(logits_only) or self._queues.waiting):
                 continue
             batch = Batch(self._limits, logits_only=logits_only)
-            self._read_prompts(batch, self._decode(batch))
+            self._read_prompts(batch, self._decode(batch), others_stream)
             if batch.sequences:
                 self._logits_turn = not logits_only
                 return self._launch(batch)
-        if self._uncollected_steps and not self.sequences:
-            return self._launch(Batch(self._limits, logits_only=True))  # For the experts' load.
         return None
+
+    def schedule_empty(self) -> ForwardInput:
+        return self._launch(Batch(self._limits, logits_only=True))
 
     def complete(self, output: ForwardOutput) -> list[Report]:
         batch = self.in_flight.popleft()
@@ -106,8 +105,7 @@ class Scheduler:
         finished = [] if progress is None else progress.request_ids[progress.finish > 0].tolist()
         for request_id in finished + [failure.request_id for failure in failures]:
             self.cancel(request_id)
-        load = None if output.expert_load is None else ExpertLoad(output.expert_load)
-        return [report for report in (*failures, load, progress) if report is not None]
+        return [report for report in (*failures, progress) if report is not None]
 
     def stats(self) -> SchedulerStats:
         waiting = self._queues.waiting
@@ -123,9 +121,6 @@ class Scheduler:
             step = replace(step, embedding=embedding)
         if self._limits.takes_images:
             step = replace(step, position_offsets=position_offsets(batch.sequences, step.attention))
-        self._uncollected_steps += self._limits.has_experts
-        if self._uncollected_steps == _STEPS_PER_EXPERT_LOAD or not batch.sequences:
-            step, self._uncollected_steps = replace(step, experts=Experts(collect_load=True)), 0
         return step
 
     def _running(self, logits_only: bool) -> list[Sequence]:
@@ -156,11 +151,11 @@ class Scheduler:
                 batch.add(sequence)
         return prefilling
 
-    def _read_prompts(self, batch: Batch, prefilling: list[Sequence]) -> None:
+    def _read_prompts(self, batch: Batch, prefilling: list[Sequence], others_stream: bool) -> None:
         """Spend the rest of the budget on the prompts of running and waiting sequences."""
         if not (self._queues.waiting or prefilling):
             return
-        paced = any(sequence.is_streaming for sequence in self._sampling)
+        paced = others_stream or self.is_streaming
         # A stream waits for a batch of each kind.
         share = 0.5 if self._scoring or batch.logits_only else 1
         heads, refusals = self._queues.heads(), 0

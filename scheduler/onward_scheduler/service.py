@@ -1,13 +1,15 @@
-"""The scheduler process: the policy between its two sockets."""
+"""The scheduler process: the policy between the server and the workers."""
 
 import time
 from collections import deque
 
 import zmq
 
+from onward_protocol.forward import ForwardOutput
 from onward_protocol.ranks_client import RanksClient
-from onward_protocol.requests import TO_SCHEDULER, SchedulerConfig, Submit
-from onward_scheduler.policy import Report, Scheduler
+from onward_protocol.requests import TO_SCHEDULER, ExpertLoad, SchedulerConfig, Submit
+from onward_scheduler.lockstep import Lockstep
+from onward_scheduler.policy import Report
 from onward_scheduler.server_link import ServerLink
 
 BATCHES_IN_FLIGHT = 2
@@ -16,22 +18,26 @@ BATCHES_IN_FLIGHT = 2
 
 def serve(config: SchedulerConfig) -> None:
     server = ServerLink(config.server_address)
-    worker = RanksClient(config.worker_addresses, config.transport)
-    scheduler = Scheduler(worker.info)
-    steps = Steps(scheduler, worker, server)
-    server.send(worker.info)
-    sockets = [(socket, zmq.POLLIN) for socket in (server.socket, *worker.sockets)]
-    reports: list[Report] = []
+    addresses, width = config.worker_addresses, config.layout.tensor_size
+    workers = [
+        RanksClient(addresses[first : first + width], config.transport)
+        for first in range(0, len(addresses), width)
+    ]
+    scheduler = Lockstep(workers[0].info, config.layout)
+    steps = Steps(scheduler, workers, server)
+    server.send(workers[0].info)
+    replies = [socket for worker in workers for socket in worker.sockets]
+    sockets = [(socket, zmq.POLLIN) for socket in (server.socket, *replies)]
+    reports: list[Report | ExpertLoad] = []
     while True:
         steps.launch()
-        busy = bool(scheduler.in_flight)
-        stats_wait = server.update(scheduler.stats(), busy=busy)
         for report in reports:
             server.send(report)
         reports.clear()
+        stats_wait = server.update(scheduler.stats(), busy=steps.busy)
 
-        ready = dict(zmq.zmq_poll(sockets, int(stats_wait * 1000) + 1 if busy else -1))
-        if not ready.keys().isdisjoint(worker.sockets):
+        ready = dict(zmq.zmq_poll(sockets, int(stats_wait * 1000) + 1 if steps.busy else -1))
+        if not ready.keys().isdisjoint(replies):
             reports += steps.collect()
         while server.socket in ready and server.socket.poll(0):
             message = TO_SCHEDULER.decode(server.socket.recv(), server.socket.recv())
@@ -42,33 +48,49 @@ def serve(config: SchedulerConfig) -> None:
 
 
 class Steps:
-    """Carries batches to the worker and results back, and times each stage."""
+    """Carries batches to each data rank's workers and results back, and times each stage."""
 
-    def __init__(self, scheduler: Scheduler, worker: RanksClient, server: ServerLink) -> None:
-        self._scheduler, self._worker, self._server = scheduler, worker, server
+    def __init__(self, scheduler: Lockstep, workers: list[RanksClient], server: ServerLink) -> None:
+        self._scheduler, self._workers, self._server = scheduler, workers, server
         self._launches: deque[tuple[float, float]] = deque()
         self._last_reply = 0.0
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._launches)
 
     def launch(self) -> None:
         while len(self._launches) < BATCHES_IN_FLIGHT:
             started = time.perf_counter()
-            if not (batch := self._scheduler.schedule()):
+            if not (batches := self._scheduler.schedule()):
                 return
             self._launches.append((started, time.perf_counter()))
             # First, so that the server knows whom to suspect if this batch is the worker's last.
-            if reading := self._scheduler.in_flight[-1].reading():
+            for reading in self._scheduler.readings():
                 self._server.send(reading)
-            self._worker.send(batch)
+            for worker, batch in zip(self._workers, batches, strict=True):
+                worker.send(batch)
 
-    def collect(self) -> list[Report]:
+    def collect(self) -> list[Report | ExpertLoad]:
         started, built = self._launches.popleft()
         # A failed batch ends this process. The server then recovers, and finds who is to blame.
-        output = self._worker.receive()
-        replied, times = time.perf_counter(), output.times
-        reports = self._scheduler.complete(output)
+        outputs = self._receive()
+        replied = time.perf_counter()
+        times = max((output.times for output in outputs), key=lambda times: times.total)
+        reports = self._scheduler.complete(outputs)
         transport = max(replied - max(built, self._last_reply) - times.total, 0)
         in_worker = (times.draft, times.guide, max(times.total - times.draft - times.guide, 0))
         stages = (built - started, transport, *in_worker, time.perf_counter() - replied)
         self._server.stage_times.append(stages)
         self._last_reply = replied
         return reports
+
+    def _receive(self) -> list[ForwardOutput]:
+        """In the order in which they come: the others would wait for ever on one that failed."""
+        outputs: dict[RanksClient, ForwardOutput] = {}
+        while waiting := [worker for worker in self._workers if worker not in outputs]:
+            if len(waiting) > 1:
+                ready = dict(zmq.zmq_poll([(s, zmq.POLLIN) for w in waiting for s in w.sockets]))
+                waiting = [w for w in waiting if not ready.keys().isdisjoint(w.sockets)]
+            outputs |= {worker: worker.receive() for worker in waiting}
+        return [outputs[worker] for worker in self._workers]

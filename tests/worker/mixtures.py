@@ -1,11 +1,14 @@
 """Tiny models with experts, and what every platform's expert kernels must do."""
 
+import itertools
+
 import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
 from onward_worker.kernels import expert_ops, ops
+from onward_worker.kernels.collectives import Part
 from onward_worker.kernels.expert_ops import Routing
 from tests.checkpoints import save_tiny
 
@@ -72,17 +75,24 @@ class Mixture:
         rows = chosen(torch.einsum("tei,ewi->tew", inner, self.down))
         return (rows * self.shares[:, :, None]).sum(1) + self.x
 
-    def run(self, kernels, weights, tokens=slice(None), dtype=torch.float32):
+    def run(self, kernels, weights, tokens=slice(None), dtype=torch.float32, held=None):
         """Also checks the load."""
         x, experts = self.x[tokens].to(dtype), self.experts[tokens]
         load = experts.new_ones(len(self.down))
-        routes, rows = kernels.sort_routes(experts, load), x
+        routes, rows = kernels.sort_routes(experts, load, held or Part.of(len(load))), x
         assert torch.equal(load.long(), 1 + experts.flatten().bincount(minlength=len(load)))
         for weight in weights:
             rows = kernels.expert_linear(rows, weight, routes)
         return kernels.combine_experts(rows, routes.places, self.shares[tokens], x)
 
-    def pack(self, pack_weight, *precision):
-        return [
-            pack_weight(m, None, m is self.gate_up, *precision) for m in (self.gate_up, self.down)
-        ]
+    def pack(self, pack_weight, *precision, experts=slice(None)):
+        matrices = (self.gate_up, self.down)
+        return [pack_weight(m[experts], None, m is self.gate_up, *precision) for m in matrices]
+
+    def run_on_ranks(self, kernels, pack_weight, *precision):
+        """The sum over three ranks. Each adds `x`, which the whole has only once."""
+        count, total = len(self.down), -2 * self.x
+        for bounds in itertools.pairwise([0, 1, count - 2, count]):
+            weights = self.pack(pack_weight, *precision, experts=slice(*bounds))
+            total += self.run(kernels, weights, held=Part(count, *bounds))
+        return total

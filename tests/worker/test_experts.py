@@ -80,6 +80,8 @@ def test_the_products(bits, tolerance, tokens, width, inner):
     torch.testing.assert_close(sums, mixture.expected(), atol=tolerance, rtol=0, equal_nan=True)
     alone = mixture.run(cpu, weights, slice(-1, None))
     torch.testing.assert_close(sums[-1:], alone, atol=0, rtol=0, equal_nan=True)
+    spread = mixture.run_on_ranks(cpu, cpu.pack_weight, torch.float32, bits)
+    torch.testing.assert_close(spread, sums, equal_nan=True)
 
 
 @pytest.mark.parametrize("tokens", [0, 1, 7, 100])
@@ -89,3 +91,5 @@ def test_the_portable_products(tokens):
     mixture.x[1:2] = torch.nan
     sums = mixture.run(expert_ops, mixture.pack(ops.pack_weight, torch.float32))
     torch.testing.assert_close(sums, mixture.expected(), equal_nan=True)
+    spread = mixture.run_on_ranks(expert_ops, ops.pack_weight, torch.float32)
+    torch.testing.assert_close(spread, sums, equal_nan=True)

@@ -11,12 +11,14 @@ from transformers import Glm4MoeConfig, Glm4MoeForCausalLM
 
 from onward_protocol.control import WorkerConfig
 from onward_protocol.model_files import ModelFiles
+from onward_protocol.parallel import Rank
 from onward_protocol.validation import validate
 from onward_worker.loading import load_runner
 from onward_worker.speculation.prediction import PredictionDrafter
 from tests.checkpoints import SMOL_135M, TINY_LLAMA
 from tests.scheduler.fake_worker import generate
 from tests.scheduler.rig import Rig
+from tests.worker.team import team
 
 WORDS, LENGTH = 97, 44
 SHAPE = {"vocab_size": 300, "num_hidden_layers": 3, "initializer_range": 0.05, "head_dim": 16}
@@ -94,6 +96,22 @@ def test_drafts_are_accepted_and_change_nothing(trained, length, least):
     if stats := length and rig.scheduler.stats():
         assert stats.prefix_hit_tokens
         assert stats.accepted_tokens > least * stats.drafted_tokens > 20
+
+
+@pytest.mark.parametrize("spread", [False, True])
+def test_tensor_ranks_draft_too(trained, spread):
+    layout = Rank(0, 2, expert_parallel=spread, balances_experts=spread, redundant_experts=spread)
+    texts = sentences(8, 1000)
+    requests = [generate(index, text[:9], 22, num_logprobs=0) for index, text in enumerate(texts)]
+    rig = serve(trained[0], draft_length=0, dtype="float32")
+    rig.run(*requests)
+    expected = [[token for token, _ in rig.inbox.outcome(request)[0]] for request in requests]
+    with team(trained[0], layout, draft_length=2, dtype="float32") as ranks:
+        for _ in range(5 if spread else 1):
+            assert [tokens.tolist() for tokens in ranks.serve(*requests)] == expected
+    stats = ranks.scheduler.stats()
+    assert stats.accepted_tokens > 0.3 * stats.drafted_tokens > 20
+    assert any(load.moves for load in ranks.loads) == spread
 
 
 def test_the_drafts_are_those_of_the_layer_in_torch(trained, monkeypatch):

@@ -32,7 +32,7 @@ class Draft:
         self, target: Memory, limits: WorkerInfo, platform: Platform, config: WorkerConfig
     ) -> Drafter:
         if self.source:
-            memory = self.source.allocate(self.model.config, limits)
+            memory = self.source.allocate(self.model, limits)
         else:
             memory = Memory(target.cache, copy.copy(target.states))
             memory.states.settles = False

@@ -1,5 +1,6 @@
 """From a `WorkerConfig` to a runner that is ready for its first step."""
 
+import math
 import sys
 import time
 
@@ -56,7 +57,20 @@ def _describe(limits: WorkerInfo) -> str:
     return f"it {work} of up to {limits.max_model_len:,} tokens"
 
 
+def _speculates(config: WorkerConfig) -> bool:
+    """Data ranks that share experts cannot: the scheduler must know each step's tokens."""
+    if config.rank.data_size == 1:
+        return config.draft_length != 0 and not config.standalone
+    if config.draft_length or config.draft_model:
+        raise OnwardError(
+            f"{'--draft-model' if config.draft_model else '--speculate'} cannot be honoured with "
+            "both --data-parallel-size and --enable-expert-parallel"
+        )
+    return False
+
+
 def _load(config: WorkerConfig, platform: platforms.Platform) -> Runner:
+    speculates = _speculates(config)
     target = Source(config, platform)
     architecture, is_encoder = target.config.architecture, isinstance(target.config, EncoderConfig)
     generates = architecture.endswith(_GENERATORS) and not is_encoder
@@ -72,13 +86,12 @@ def _load(config: WorkerConfig, platform: platforms.Platform) -> Runner:
         raise OnwardError(f"{architecture} generates no text: leave out --runner generate")
     sizing = Sizing(config, target.config, platform, target.ranks.world)
     vocabulary = Vocabulary(target.files, target.config.vocab_size, target.config.end_tokens)
-    speculates = config.draft_length != 0 and not config.standalone
     named = drafting.named_source(config, platform, target) if speculates else None
     model = target.build(sizing, choose_bits(config, platform))
     draft = drafting.load(config, platform, sizing, target, model, named) if speculates else None
 
     def start(limits: WorkerInfo) -> Runner:
-        memory = target.allocate(model.config, limits)
+        memory = target.allocate(model, limits)
         runner: Runner
         runner = text = GuidedRunner(vocabulary, model, memory, limits, platform, config)
         if speculates:
@@ -89,6 +102,7 @@ def _load(config: WorkerConfig, platform: platforms.Platform) -> Runner:
         return runner
 
     block_bytes = target.allocate_cache(model.config, 1).nbytes
-    runner = start(sizing.choose_limits(block_bytes + (draft.block_bytes if draft else 0), start))
+    block_bytes += draft.block_bytes if draft else 0
+    runner = start(sizing.choose_limits(block_bytes, 4 * math.prod(model.state_shape), start))
     vocabulary.tokenizer.result()
     return runner

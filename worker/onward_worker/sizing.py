@@ -83,10 +83,12 @@ class Sizing:
             self._agree(2 * size < self._free() - (self._config.kv_cache_memory_bytes or 0))
         )
 
-    def choose_limits(self, block_bytes: int, start: Callable[[WorkerInfo], object]) -> WorkerInfo:
+    def choose_limits(
+        self, block_bytes: int, state_bytes: int, start: Callable[[WorkerInfo], object]
+    ) -> WorkerInfo:
         """`start` makes a runner that is ready to serve within the limits given."""
         budget = self._cache_budget(start)
-        if state_bytes := 4 * math.prod(self._model.state_shape):
+        if state_bytes:
             self._make_room_for_states(self._agree(budget // 2 // state_bytes))
             budget -= self._states * state_bytes
         config, context = self._config, self.context

@@ -2,6 +2,7 @@
 
 import functools
 import sys
+from dataclasses import replace
 
 import torch
 from tqdm import tqdm
@@ -10,6 +11,7 @@ from onward_protocol.control import LoadFormat, WorkerConfig, WorkerInfo
 from onward_protocol.errors import OnwardError
 from onward_protocol.image_settings import read_image_settings
 from onward_protocol.model_files import ModelFiles
+from onward_protocol.parallel import Rank
 from onward_worker import rendezvous
 from onward_worker.kernels import ops, platforms
 from onward_worker.kernels.collectives import Ranks
@@ -17,6 +19,7 @@ from onward_worker.kernels.operands import CacheShape
 from onward_worker.layers import formats
 from onward_worker.layers.attention import divide_heads
 from onward_worker.layers.checkpoint import Checkpoint, RandomCheckpoint, StoredCheckpoint
+from onward_worker.layers.expert_weights import expert_elements
 from onward_worker.models.base import Model
 from onward_worker.models.config import ModelConfig
 from onward_worker.models.decoder import Decoder
@@ -43,14 +46,16 @@ class Source:
                 raise OnwardError(f"--deterministic cannot be honoured: {fact}")
             print(f"onward: {fact}, which is slower than a family of onward's", file=sys.stderr)
         self._dtype = choose_dtype(config.dtype, self.config.dtype)
-        self.ranks = ranks or Ranks()
         if config.rank.tensor_size > 1 and not issubclass(self._family, Decoder):
             raise OnwardError(
                 f"--tensor-parallel-size cannot divide {self.config.architecture}: "
                 "use --data-parallel-size"
             )
-        if ranks is None and config.rank.size > 1:
-            self.ranks = rendezvous.join(config, platform, self.checkpoint.fingerprint())
+        if ranks is None:
+            _check_experts(config.rank, self.config)
+            if config.rank.size > 1:
+                ranks = rendezvous.join(config, platform, self.checkpoint.fingerprint())
+        self.ranks = (ranks or Ranks())._replace(layout=config.rank)
 
     @functools.cached_property
     def checkpoint(self) -> Checkpoint:
@@ -63,7 +68,10 @@ class Source:
     @property
     def elements(self) -> int:
         """About as many as this rank loads."""
-        return self.checkpoint.elements // self.ranks.tensor.size
+        rank, experts = self._worker.rank, self.config.experts
+        routed = expert_elements(self.checkpoint, experts) if experts else 0
+        placed = routed + routed * rank.redundant_experts // max(experts, 1)
+        return (self.checkpoint.elements - routed) // rank.tensor_size + placed // rank.size
 
     def build(
         self,
@@ -89,22 +97,41 @@ class Source:
                 sizing.check_weights(read * element_bytes)
 
             checkpoint.on_read, checkpoint.bits, checkpoint.ranks = on_read, bits, self.ranks
+            if drafts:  # Its experts stay where they are.
+                fixed = replace(self.ranks.layout, balances_experts=False, redundant_experts=0)
+                checkpoint.ranks = self.ranks._replace(layout=fixed)
             model = self._family(self.config, checkpoint, sizing.context)
             if with_head:
                 model.load_head(checkpoint)
             if self.config.takes_images and not drafts:
                 model.load_tower(checkpoint, read_image_settings(self.files))
-            return model
+        checkpoint.on_read = lambda _: None
+        return model
 
     def allocate_cache(self, config: ModelConfig, blocks: int) -> torch.Tensor:
         _, own = divide_heads(config.num_attention_heads, config.kv_heads, self.ranks.tensor)
         shape = CacheShape(config.kv_layers, own.size, config.head_size, self._dtype)
         return ops.allocate_cache(shape, blocks, self._device)
 
-    def allocate(self, config: ModelConfig, limits: WorkerInfo) -> Memory:
-        count = limits.num_states if config.state_shape[0] else 0
-        states = StateTable(count, config.state_shape, self._device)
-        return Memory(self.allocate_cache(config, limits.num_blocks), states)
+    def allocate(self, model: Model, limits: WorkerInfo) -> Memory:
+        count = limits.num_states if model.state_shape[0] else 0
+        states = StateTable(count, model.state_shape, self._device)
+        return Memory(self.allocate_cache(model.config, limits.num_blocks), states)
+
+
+def _check_experts(rank: Rank, model: ModelConfig) -> None:
+    if not rank.expert_parallel:
+        return
+    if not model.experts:
+        raise OnwardError(
+            f"--enable-expert-parallel: {model.architecture} has no experts that onward can spread"
+        )
+    if rank.redundant_experts > (most := model.experts * (rank.size - 1)):
+        raise OnwardError(f"--num-redundant-experts: {most} already put every expert on every rank")
+    if rank.size > (places := model.experts + rank.redundant_experts):
+        raise OnwardError(
+            f"--enable-expert-parallel: {places} experts cannot fill {rank.size} ranks"
+        )
 
 
 def choose_bits(config: WorkerConfig, platform: platforms.Platform) -> formats.WeightBits:

@@ -6,6 +6,7 @@ import torch
 
 from onward_worker.kernels import expert_ops, ops, platforms
 from onward_worker.kernels import triton as kernels
+from onward_worker.kernels.collectives import Part
 from tests.worker.agreement import all_logits
 from tests.worker.batches import load
 from tests.worker.mixtures import Mixture, assert_routes, each_routing, save_mixture
@@ -32,9 +33,16 @@ def test_the_products(tokens, dtype):
     assert torch.equal(sums[-1:], mixture.run(kernels, weights, slice(-1, None), dtype))
 
 
+def test_ranks_that_hold_some_of_the_experts_add_up_to_the_whole():
+    mixture = Mixture(9, 72, 40, device=DEVICE)
+    mixture.x[1] = torch.nan
+    sums = mixture.run_on_ranks(kernels, ops.pack_weight, torch.float32)
+    torch.testing.assert_close(sums, mixture.expected(), equal_nan=True)
+
+
 def test_a_sort_of_several_chunks():
     experts = Mixture(700, 1, 1, device=DEVICE).experts
-    routes = kernels.sort_routes(experts, experts.new_zeros(5))
+    routes = kernels.sort_routes(experts, experts.new_zeros(5), Part.of(5))
     order = experts.flatten().argsort(stable=True)
     assert routes.places.flatten().tolist() == order.argsort().tolist()
     assert routes.tokens.flatten().tolist() == (order // 2).tolist()

@@ -9,6 +9,7 @@ from onward_worker.doctor.check import Check, Outcome
 from onward_worker.doctor.inputs import Inputs
 from onward_worker.doctor.peaks import Work
 from onward_worker.kernels import expert_ops, ops
+from onward_worker.kernels.collectives import Part
 from onward_worker.kernels.expert_ops import Routing
 
 _EXPERTS, _CHOICES = 16, 4
@@ -40,7 +41,7 @@ def _experts(given: Inputs, decode: bool) -> Outcome:
     shares, load = given.floats(tokens, _CHOICES), given.ints(1, _EXPERTS)
 
     def run() -> Tensor:
-        routes, rows = expert_ops.sort_routes(experts, load), x
+        routes, rows = expert_ops.sort_routes(experts, load, Part.of(_EXPERTS)), x
         for weight in weights:
             rows = expert_ops.expert_linear(rows, weight, routes)
         return expert_ops.combine_experts(rows, routes.places, shares, x)
@@ -50,10 +51,29 @@ def _experts(given: Inputs, decode: bool) -> Outcome:
     return result, Work(run, size, 6 * tokens * _CHOICES * inner * width)
 
 
+def _spread_experts(given: Inputs) -> Outcome:
+    """A rank with half of the places, one of which has a new expert. Each expert has two."""
+    tokens, width, held = given.sizes.tokens, given.sizes.width, Part(2 * _EXPERTS, 5, 5 + _EXPERTS)
+    x, shares = given.activations(tokens, width), given.floats(tokens, _CHOICES)
+    matrices = (given.floats(count, width // 8, width) for count in (_EXPERTS, 1))
+    stack, incoming = (ops.pack_weight(m, None, False, given.dtype) for m in matrices)
+    expert_ops.replace_expert(stack, 3, incoming)
+    experts, load = _shuffled(given, tokens)[:, :_CHOICES].contiguous(), given.ints(1, held.total)
+    copies = torch.randperm(held.total, device=given.device).int().view(_EXPERTS, 2)
+
+    def run() -> Tensor:
+        routes = expert_ops.sort_routes(expert_ops.choose_copies(experts, copies), load, held)
+        rows = expert_ops.expert_linear(x, stack, routes)
+        return expert_ops.combine_experts(rows, routes.places, shares, None)
+
+    return run(), Work(run, stack.matrix.nbytes, tokens * _CHOICES * width * width // 8)
+
+
 _MIXTURE = ("pack_weight", "sort_routes", "expert_linear", "combine_experts")
 
 CHECKS = (
     Check("route", ("route",), _route, tolerance=1e-5),
     Check("experts, decode", _MIXTURE, functools.partial(_experts, decode=True)),
     Check("experts, prefill", _MIXTURE, functools.partial(_experts, decode=False)),
+    Check("experts, spread", (*_MIXTURE, "choose_copies", "replace_expert"), _spread_experts),
 )

@@ -1,5 +1,6 @@
 """Groups of ranks, and the operations that all ranks of a group make together."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor, distributed
 
 from onward_protocol.errors import OnwardError
+from onward_protocol.parallel import Rank
 
 _ALIGNMENTS = (64, 16, 1)
 """Products work on 64 inputs at a time."""
@@ -31,6 +33,15 @@ class Part(NamedTuple):
 
     def times(self, factor: int) -> "Part":
         return Part(*(factor * value for value in self))
+
+
+class Crowd(NamedTuple):
+    """One step's tokens on all the ranks of a data group, end to end."""
+
+    counts: Tensor
+    """By rank. On the host, whatever the device."""
+    rows: Tensor
+    """Has a row for each of them."""
 
 
 class Group:
@@ -58,6 +69,14 @@ class Group:
         """Joins each rank's `part` of the columns."""
         return x
 
+    def gather_rows(self, x: Tensor, crowd: Crowd) -> Tensor:
+        """Sends this rank's rows to every rank, and returns everyone's."""
+        return x
+
+    def return_rows(self, parts: Tensor, crowd: Crowd, x: Tensor, addend: Tensor | None) -> Tensor:
+        """The way back: for each row of `x`, every rank's part in rank order, and then `addend`."""
+        raise NotImplementedError
+
     def least(self, values: ArrayLike) -> NDArray[Any]:
         """On the host. What ranks measure differs, and what they decide from it must not."""
         own = np.asarray(values)
@@ -79,6 +98,7 @@ class Ranks(NamedTuple):
     data: Group = Group()
     """Those with its tensor rank."""
     world: Group = Group()
+    layout: Rank = Rank()
 
 
 class TorchGroup(Group):
@@ -92,7 +112,7 @@ class TorchGroup(Group):
         return x
 
     def gather_columns(self, x: Tensor, total: int) -> Tensor:
-        out = self._output(x, total)
+        out = self._output(x, total, x)
         self._call(self._gather_columns, x, out)
         return out
 
@@ -103,9 +123,30 @@ class TorchGroup(Group):
         distributed.all_gather_into_tensor(parts, padded, group=self._group)
         out.copy_(torch.cat(parts.split(len(x)), dim=1)[:, :total])  # type: ignore[no-untyped-call]
 
-    def _output(self, like: Tensor, width: int) -> Tensor:
-        return like.new_empty(len(like), width)
+    def gather_rows(self, x: Tensor, crowd: Crowd) -> Tensor:
+        out = self._output(x, x.shape[1], crowd.rows)
+        self._call(functools.partial(self._gather_rows, crowd.counts), out, x)
+        return out
+
+    def _gather_rows(self, counts: Tensor, out: Tensor, x: Tensor) -> None:
+        sent, splits = x.repeat(self.size, 1), [len(x)] * self.size
+        distributed.all_to_all_single(out, sent, counts.tolist(), splits, group=self._group)
+
+    def return_rows(self, parts: Tensor, crowd: Crowd, x: Tensor, addend: Tensor | None) -> Tensor:
+        out, more = self._output(x, x.shape[1], x), () if addend is None else (addend,)
+        self._call(functools.partial(self._return_rows, crowd.counts), parts, out, *more)
+        return out
+
+    def _return_rows(self, counts: Tensor, parts: Tensor, out: Tensor, *more: Tensor) -> None:
+        own, splits = out.new_empty(self.size, *out.shape), [len(out)] * self.size
+        received = own.flatten(0, 1)
+        distributed.all_to_all_single(received, parts, splits, counts.tolist(), group=self._group)
+        out.copy_(functools.reduce(torch.add, (*own[1:], *more), own[0].float()))
+
+    def _output(self, like: Tensor, width: int, rows: Tensor) -> Tensor:
+        return like.new_empty(len(rows), width)
 
     def _call(self, function: Callable[..., object], *tensors: Tensor) -> None:
+        """The first tensor has as many rows on every rank."""
         if len(tensors[0]):
             function(*tensors)

@@ -2,6 +2,7 @@
 
 Each token makes a few choices of expert. The choices are sorted by expert into rows, every run of
 rows is multiplied by its expert's weights, and each token's rows are then added up.
+A rank may hold only some of the experts. Choices of the others make no rows.
 """
 
 from dataclasses import dataclass
@@ -12,9 +13,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from onward_worker.kernels import ops
+from onward_worker.kernels.collectives import Part
 from onward_worker.kernels.dispatch import Operation
 from onward_worker.kernels.operands import Weight
 
+ELSEWHERE = -1
+"""As a choice's row: another rank holds its expert."""
 _TILES_AT_ONCE = 16
 """Each takes a copy of its expert's weights."""
 
@@ -42,11 +46,11 @@ class Routes(NamedTuple):
 @dataclass(frozen=True)
 class SortedRoutes:
     places: Tensor
-    """[tokens, choices]: each choice's row."""
+    """[tokens, choices]: each choice's row, or ELSEWHERE."""
     tokens: Tensor
     """Each row's token, in the same shape."""
     tiles: Tensor
-    """An expert, a first row and a number of rows, which may be 0, for each piece of the work."""
+    """For each piece of the work: a matrix of the stack, a first row and a count, perhaps 0."""
     height: int
     """No tile has more rows."""
 
@@ -75,20 +79,31 @@ def route(logits: Tensor, correction: Tensor, routing: Routing) -> Routes:
 
 
 @Operation
-def sort_routes(experts: Tensor, load: Tensor) -> SortedRoutes:
-    """Rows go by expert, and then by token. Adds each expert's number of rows to `load`."""
+def choose_copies(experts: Tensor, copies: Tensor) -> Tensor:
+    """Replaces each expert by an entry of its row of `copies`.
+
+    The sum of a token's experts picks the column, so that nothing but the token decides.
+    """
+    return copies[experts, experts.sum(1, keepdim=True) % copies.shape[1]]
+
+
+@Operation
+def sort_routes(experts: Tensor, load: Tensor, held: Part) -> SortedRoutes:
+    """Rows for the `held` experts, by expert and then by token. `load` counts every choice."""
     chosen = experts.flatten()
     counts = torch.zeros_like(load).index_add_(0, chosen, torch.ones_like(chosen))
     load += counts
-    height = len(chosen) // len(load) + 1
+    counts, height = counts[held.start : held.stop], len(chosen) // len(load) + 1
     needed = (counts + height - 1) // height
-    tile = torch.arange(most_tiles(len(chosen), len(load), height), device=load.device)
+    tile = torch.arange(most_tiles(len(chosen), held.size, height), device=load.device)
     expert = (needed.cumsum(0)[:-1] <= tile[:, None]).sum(1)
     done = (tile - (needed.cumsum(0) - needed)[expert]) * height
     first, left = (counts.cumsum(0) - counts)[expert] + done, counts[expert] - done
     tiles = torch.stack([expert, first, left.clamp(0, height)], dim=1)
-    order = chosen.argsort(stable=True)
-    places, tokens = order.argsort().view_as(experts), order.view_as(experts) // experts.shape[1]
+    keys = (chosen - held.start) % len(load)  # The held ones come first.
+    order = keys.argsort(stable=True)
+    places = order.argsort().masked_fill(keys >= held.size, ELSEWHERE).view_as(experts)
+    tokens = order.view_as(experts) // experts.shape[1]
     return SortedRoutes(places.int(), tokens.int(), tiles.int(), height)
 
 
@@ -112,5 +127,12 @@ def expert_linear(x: Tensor, weight: Weight, routes: SortedRoutes) -> Tensor:
 @Operation
 def combine_experts(rows: Tensor, places: Tensor, shares: Tensor, shared: Tensor | None) -> Tensor:
     """Each token's sorted rows, weighted by their shares, plus its row of `shared`."""
-    sums = (rows.flatten(0, 1)[places] * shares[:, :, None]).sum(1)
+    weighted = rows.flatten(0, 1)[places] * shares[:, :, None]
+    sums = weighted.masked_fill(places[:, :, None] == ELSEWHERE, 0).sum(1)
     return (sums if shared is None else sums + shared).to(rows.dtype)
+
+
+@Operation
+def replace_expert(stack: Weight, index: int, incoming: Weight) -> None:
+    """In place. `incoming` was packed from a stack of one, and is used up."""
+    stack.matrix[index] = incoming.matrix[0]

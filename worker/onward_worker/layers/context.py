@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from onward_worker.kernels import ops
+from onward_worker.kernels.collectives import Crowd
 from onward_worker.kernels.operands import AttentionMetadata, Packing, StateRows
 from onward_worker.layers.rotary import Rotation
 
@@ -17,6 +18,7 @@ class Context:
     position_offsets: Tensor
     """Three for each token, end to end."""
     token_types: Tensor
+    crowd: Crowd
     caches: list[Tensor]
     """For each layer that keeps pages."""
     states: list[Tensor]

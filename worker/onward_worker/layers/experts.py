@@ -1,25 +1,20 @@
 """A mixture of experts: a router sends each token through a few of many gated MLPs."""
 
-from collections.abc import Callable
-from typing import NamedTuple
-
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from onward_protocol.arrays import I32
+from onward_protocol.errors import ProtocolError
 from onward_worker.kernels import expert_ops, ops
-from onward_worker.kernels.expert_ops import Routes, Routing
-from onward_worker.kernels.operands import Weight
+from onward_worker.kernels.collectives import Crowd, Part
+from onward_worker.kernels.expert_ops import Routes
 from onward_worker.layers.checkpoint import Checkpoint
-from onward_worker.layers.dense import ActivationName, Product, pack, read_vector
-from onward_worker.layers.formats import Kind
+from onward_worker.layers.dense import GatedMLP, Product, read_vector
+from onward_worker.layers.expert_weights import ExpertReader, ExpertStyle, Stacks
 
-
-class ExpertStyle(NamedTuple):
-    experts: int
-    width: int
-    inner: int
-    activation: ActivationName
-    routing: Routing
+_LOTS = 60
+"""Tokens are dealt into this many, which up to six copies of an expert can share evenly."""
 
 
 class Router(nn.Module):
@@ -45,6 +40,8 @@ class Router(nn.Module):
 
 
 class Experts(nn.Module):
+    """Each rank has a part of every expert, or else the whole experts in a run of the places."""
+
     def __init__(
         self,
         checkpoint: Checkpoint,
@@ -52,44 +49,70 @@ class Experts(nn.Module):
         style: ExpertStyle,
         router: Router,
         load: Tensor,
-        shared: Callable[[Tensor], Tensor] | None = None,
+        shared: GatedMLP | None = None,
         stacks: tuple[str, str] = ("gate_up_proj", "down_proj"),
     ) -> None:
-        """A checkpoint has either the `stacks`, or tensors for each expert under its number."""
         super().__init__()
-        self._router, self._load, self._shared = router, load, shared
-        gate_up, down = ([f"{name}.{stack}"] for stack in stacks)
-        if gate_up[0] not in checkpoint:
-            experts = [f"{name}.{index}" for index in range(style.experts)]
-            gate_up = [f"{e}.{part}_proj.weight" for e in experts for part in ("gate", "up")]
-            down = [f"{e}.down_proj.weight" for e in experts]
-        count, width, inner, activation, _ = style
-        self.stacks = (
-            _stack(checkpoint, gate_up, (count, 2 * inner, width), "gated", activation),
-            _stack(checkpoint, down, (count, width, inner), "down"),
+        self._router, self._load, self._ranks = router, load, checkpoint.ranks
+        # Without its own all-reduce: this layer's serves both.
+        self._shared = nn.Sequential(
+            *(Product(part.weight) for part in shared or () if isinstance(part, Product))
         )
+        layout, self._held = checkpoint.ranks.layout, Part.of(len(load))
+        if layout.expert_parallel:
+            self._held = Part(len(load), *layout.place_bounds(len(load))[layout.index :][:2])
+        self._placement = layout.first_placement(style.experts)
+        reader = ExpertReader(checkpoint, name, style, stacks)
+        self.stacks = reader.pack(self._own(self._placement))
+        self._reader = self._copies = None
+        if layout.balances_experts:
+            self._reader, self._copies = reader, _deal(self._placement).to(checkpoint.device)
 
-    def forward(self, x: Tensor) -> Tensor:
-        experts, shares = self._router(x)
-        routes, rows = expert_ops.sort_routes(experts, self._load), x
+    def forward(self, x: Tensor, crowd: Crowd) -> Tensor:
+        tensor, data = self._ranks.tensor, self._ranks.data
+        rows = data.gather_rows(x, crowd)
+        chosen, shares = self._router(rows)
+        if self._copies is not None:
+            chosen = expert_ops.choose_copies(chosen, self._copies)
+        routes = expert_ops.sort_routes(chosen, self._load, self._held)
         for stack in self.stacks:
             rows = expert_ops.expert_linear(rows, stack, routes)
         shared = self._shared(x) if self._shared else None
-        return expert_ops.combine_experts(rows, routes.places, shares, shared)
+        if data.size == 1:
+            return tensor.all_reduce(
+                expert_ops.combine_experts(rows, routes.places, shares, shared)
+            )
+        parts = expert_ops.combine_experts(rows, routes.places, shares, None)
+        return tensor.all_reduce(data.return_rows(parts, crowd, x, shared))
+
+    def check(self, placement: I32) -> None:
+        if self._reader is None:
+            raise ProtocolError("experts move only with --enable-eplb")
+        if len(placement) != len(self._placement) or set(placement) != set(self._placement):
+            raise ProtocolError("a placement must fill every place, and have every expert")
+
+    def preload(self, placement: I32) -> dict[int, Stacks]:
+        """What this rank lacks for a placement. It may run beside steps, but not `activate`."""
+        assert self._reader is not None
+        changes = enumerate(zip(self._own(self._placement), self._own(placement), strict=True))
+        # One at a time, because on a CPU a step waits for the threads that pack.
+        return {index: self._reader.pack([new]) for index, (old, new) in changes if new != old}
+
+    def activate(self, placement: I32, preloaded: dict[int, Stacks]) -> None:
+        """In place, so that recordings and graphs follow."""
+        assert self._copies is not None
+        for index, incoming in preloaded.items():
+            for stack, matrix in zip(self.stacks, incoming, strict=True):
+                expert_ops.replace_expert(stack, index, matrix)
+        self._placement = placement
+        self._copies.copy_(_deal(placement))
+
+    def _own(self, placement: I32) -> list[int]:
+        experts: list[int] = placement[self._held.start : self._held.stop].tolist()
+        return experts
 
 
-def _stack(
-    checkpoint: Checkpoint,
-    names: list[str],
-    shape: tuple[int, int, int],
-    kind: Kind,
-    activation: ActivationName | None = None,
-) -> Weight:
-    bits = getattr(checkpoint.bits, kind)
-    if (key := (names[0], bits)) not in checkpoint.packed:
-        each = shape if len(names) == 1 else (shape[0] * shape[1] // len(names), shape[2])
-        parts = [checkpoint.read(name, *each) for name in names]
-        # Integer weights are a new copy, so what they are packed from need not last.
-        stack = parts[0] if bits and len(parts) == 1 else torch.cat(parts).view(shape)
-        checkpoint.packed[key] = pack(checkpoint, stack, None, kind, activation)
-    return checkpoint.packed[key]
+def _deal(placement: I32) -> Tensor:
+    """By expert and lot: the place of the copy that takes it."""
+    places = [np.flatnonzero(placement == expert) for expert in range(placement.max() + 1)]
+    return torch.from_numpy(np.array([np.resize(own, _LOTS) for own in places], np.int32))

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from onward_worker.kernels import recurrent_ops
+from onward_worker.kernels.collectives import Part
 from onward_worker.kernels.recurrent_ops import DeltaRule, DeltaShape
-from onward_worker.layers.attention import Attention, Mixer
+from onward_worker.layers.attention import Attention, Mixer, divide_heads
 from onward_worker.layers.checkpoint import Checkpoint
 from onward_worker.layers.context import Context
 from onward_worker.layers.dense import Linear, Product, pack, read_vector
@@ -20,15 +21,22 @@ class GatedDeltaNet(Mixer):
         self, checkpoint: Checkpoint, name: str, width: int, shape: DeltaShape, eps: float
     ) -> None:
         super().__init__()
-        heads = shape.value_heads
-        parts = {"qkv": shape.convolved, "b": heads, "a": heads, "z": shape.values}
-        sizes = {f"{name}.in_proj_{part}": size for part, size in parts.items()}
-        self._inputs = Linear(checkpoint, width, sizes, "attention")
-        self.out = Linear(checkpoint, shape.values, {f"{name}.out_proj": width}, "attention")
-        taps = checkpoint.read(f"{name}.conv1d.weight", shape.convolved, 1, shape.taps)
+        heads, key_heads = divide_heads(shape.value_heads, shape.key_heads, checkpoint.ranks.tensor)
+        keys, values = key_heads.times(shape.key_dim), heads.times(shape.value_dim)
+        # Queries, keys and values lie end to end in one tensor.
+        thirds = [
+            Part(shape.convolved, third * keys.total + part.start, third * keys.total + part.stop)
+            for third, part in enumerate((keys, keys, values))
+        ]
+        parts = [*(("qkv", third) for third in thirds), ("b", heads), ("a", heads), ("z", values)]
+        rows = [checkpoint.read(f"{name}.in_proj_{p}.weight", own, width) for p, own in parts]
+        self._inputs = Product(pack(checkpoint, torch.cat(rows), None, "attention"))
+        self.out = Linear(checkpoint, values, {f"{name}.out_proj": width}, "attention")
+        taps = [checkpoint.read(f"{name}.conv1d.weight", own, 1, shape.taps) for own in thirds]
+        self.shape = shape._replace(key_heads=key_heads.size, value_heads=heads.size)
         self._rule = DeltaRule(
-            shape,
-            convolution=torch.stack(taps[:, 0].float().unbind(1)),
+            self.shape,
+            convolution=torch.stack(torch.cat(taps)[:, 0].float().unbind(1)),
             decay_rates=read_vector(checkpoint, f"{name}.A_log", heads).exp(),
             step_bias=read_vector(checkpoint, f"{name}.dt_bias", heads),
             gain=read_vector(checkpoint, f"{name}.norm.weight", shape.value_dim),

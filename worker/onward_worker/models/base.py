@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from onward_worker.layers.checkpoint import Checkpoint
 from onward_worker.layers.context import Context
+from onward_worker.layers.experts import Experts
 from onward_worker.models.config import ModelConfig
 
 
@@ -25,11 +26,17 @@ class Model(nn.Module):
     shows_hidden = False
     """Whether `forward` returns every token's row, and not only those that need logits."""
     expert_load: Tensor | None = None
-    """By layer and expert: tokens routed there since the runner last cleared it."""
+    """By layer and place: tokens routed there since the runner last cleared it."""
 
     def __init__(self, config: ModelConfig, checkpoint: Checkpoint, max_model_len: int) -> None:
         super().__init__()
         self.config, self.ranks = config, checkpoint.ranks
+        self.expert_layers: dict[int, Experts] = {}
+
+    @property
+    def state_shape(self) -> tuple[int, int]:
+        """As in the config, but only this rank's part."""
+        return self.config.state_shape
 
     def load_head(self, checkpoint: Checkpoint) -> None:
         """Sets `head`. A model whose hidden states are pooled needs none."""

@@ -12,6 +12,7 @@ from onward_worker.layers.attention import Attention, Mixer
 from onward_worker.layers.checkpoint import Checkpoint
 from onward_worker.layers.context import Context
 from onward_worker.layers.dense import Embedding, GatedMLP, Head, RMSNorm
+from onward_worker.layers.experts import Experts
 from onward_worker.layers.rotary import Rotation
 from onward_worker.models.base import Model
 from onward_worker.models.config import DecoderConfig, ModelConfig
@@ -41,7 +42,8 @@ class Decoder(Model):
             functools.partial(Rotation, positions=max_model_len, device=checkpoint.device)
         )
         if config.experts:  # With a row to spare, for a prediction layer.
-            shape = (config.num_hidden_layers + 1, config.experts)
+            places = config.experts + self.ranks.layout.redundant_experts
+            shape = (config.num_hidden_layers + 1, places)
             self.expert_load = torch.zeros(shape, dtype=torch.int32, device=checkpoint.device)
         sizes = (config.vocab_size, config.hidden_size, config.scales.embedding)
         self.embedding = Embedding(checkpoint, f"{self.root}embed_tokens", *sizes)
@@ -50,12 +52,15 @@ class Decoder(Model):
 
     def load_layer(self, checkpoint: Checkpoint, index: int) -> Layer:
         name = f"{self.root}layers.{index}"
-        return Layer(
+        layer = Layer(
             self.load_norm(checkpoint, f"{name}.input_layernorm"),
             self.load_mixer(checkpoint, name, index),
             self.load_norm(checkpoint, f"{name}.post_attention_layernorm"),
             self.load_mlp(checkpoint, name, index),
         )
+        if isinstance(layer.mlp, Experts):
+            self.expert_layers[index] = layer.mlp
+        return layer
 
     def load_norm(self, checkpoint: Checkpoint, name: str) -> RMSNorm:
         width, eps = self.config.hidden_size, self.config.rms_norm_eps
@@ -86,7 +91,11 @@ class Decoder(Model):
         return rows
 
     def forward(self, residual: Tensor, context: Context) -> Tensor:
-        return decode(self.layers, self.norm, residual, context, self.shows_hidden)
+        if self.ranks.data.size == 1:
+            return decode(self.layers, self.norm, residual, context, self.shows_hidden)
+        # The other data ranks expect as many rows in the last layer as in the first.
+        hidden = decode(self.layers, self.norm, residual, context, all_rows=True)
+        return ops.rebuild_padding(hidden, context.packing)
 
 
 def decode(
@@ -100,6 +109,7 @@ def decode(
             # Every key and value is cached by now, so only rows that need logits go on.
             mixed = ops.rebuild_padding(mixed, context.packing)
             residual = ops.rebuild_padding(residual, context.packing)
-        update = layer.mlp(layer.mlp_norm(layer.mixer.out(mixed), residual))
+        x = layer.mlp_norm(layer.mixer.out(mixed), residual)
+        update = layer.mlp(x, context.crowd) if isinstance(layer.mlp, Experts) else layer.mlp(x)
     hidden: Tensor = norm(update, residual)
     return hidden

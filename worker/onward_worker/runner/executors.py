@@ -2,6 +2,7 @@
 
 import bisect
 import dataclasses
+import sys
 from typing import Any, Protocol
 
 import numpy as np
@@ -33,6 +34,10 @@ def choose_executor(
         return Eager(step, buffer)
     if platform.recorded:
         return Recorded(step, buffer)
+    if config.rank.data_size > 1:  # A graph would fix the sizes of the exchanges.
+        if not config.rank.index:
+            print("onward: data ranks that share experts run without graphs", file=sys.stderr)
+        return Eager(step, buffer)
     return Graphs(step, buffer, platform, buckets.sizes(step.limits, config.exact_graph_sizes))
 
 

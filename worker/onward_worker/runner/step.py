@@ -3,11 +3,15 @@
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
+from onward_protocol.arrays import I32
 from onward_protocol.control import WorkerInfo
+from onward_protocol.errors import ProtocolError
 from onward_protocol.forward import BlockCopy, ForwardInput
 from onward_worker.kernels import layout, ops
+from onward_worker.kernels.collectives import Crowd
 from onward_worker.kernels.operands import RowLogprobs, SamplingRows
 from onward_worker.layers.context import Context
 from onward_worker.models.base import Model
@@ -17,7 +21,8 @@ from onward_worker.runner.slots import SlotTable
 from onward_worker.runner.states import StateTable
 from onward_worker.runner.tensors import StepTensors
 
-_NO_COPIES = BlockCopy(np.zeros(0, np.int32), np.zeros(0, np.int32))
+_NONE = np.zeros(0, np.int32)
+_NO_COPIES = BlockCopy(_NONE, _NONE)
 
 
 class StepResult(NamedTuple):
@@ -43,6 +48,7 @@ class TextStep:
         self.slots = SlotTable(limits, self._cache.device)
         self.feed = Feed(model, limits.max_num_batched_tokens, self._cache.device)
         self._by_layer = list(self._cache.unbind(1)), list(self.states.memory.unbind(1))
+        self._token_counts = torch.zeros(model.ranks.data.size, dtype=torch.int32, device="cpu")
 
     def arrays(self, batch: ForwardInput) -> layout.Arrays:
         packed = layout.packing(batch.attention.query_lens, batch.logit_rows)
@@ -53,6 +59,7 @@ class TextStep:
             "sources": copies.sources,
             "destinations": copies.destinations,
             "given_tokens": self.feed.token_indices,
+            "token_ranks": self._count_tokens(batch),
             **packed,
             **self.states.rows(batch),
             **derive.token_rows(batch, packed),
@@ -80,7 +87,9 @@ class TextStep:
         residual = self.model.embed(ops.remove_padding(self.slots.input_ids, tensors.packing))
         ops.place_rows(residual, tensors.given_tokens, self.feed.rows)
         groups = (tensors.packing, tensors.attention, tensors.states)
-        context = Context(*groups, tensors.position_offsets, tensors.token_types, *self._by_layer)
+        per_token = (tensors.position_offsets, tensors.token_types)
+        crowd = Crowd(self._token_counts, tensors.token_ranks)
+        context = Context(*groups, *per_token, crowd, *self._by_layer)
         hidden: Tensor = self.model(residual, context)
         return hidden
 
@@ -89,3 +98,14 @@ class TextStep:
         tokens = ops.sample(steered, rows)
         ops.store_tokens(self.slots.input_ids, cells, tokens)
         return StepResult(raw, tokens, ops.logprobs(raw, tokens, rows.num_logprobs))
+
+    def _count_tokens(self, batch: ForwardInput) -> I32:
+        """Without the parallel group, as in a trial, every data rank must have a like batch."""
+        ranks, own = self.model.ranks.data, len(batch.token_ids)
+        if ranks.size == 1:
+            return _NONE
+        counts = batch.parallel.token_counts if batch.parallel else np.full(ranks.size, own)
+        if len(counts) != ranks.size or counts[ranks.rank] != own:
+            raise ProtocolError("token_counts does not fit this rank's batch")
+        self._token_counts.numpy()[:] = counts
+        return np.arange(ranks.size, dtype=np.int32).repeat(counts)

@@ -36,13 +36,15 @@ class StepTensors:
     given_tokens: Tensor
     position_offsets: Tensor
     token_types: Tensor
+    token_ranks: Tensor
+    """For the tokens of all data ranks."""
     packing: Packing
     attention: AttentionMetadata
     sampling: SamplingRows
     states: StateRows
 
 
-def _capacities(limits: WorkerInfo) -> dict[str, int]:
+def _capacities(limits: WorkerInfo, data_size: int) -> dict[str, int]:
     sequences = most_sequences(limits)
     per_row = [field.name for field in dataclasses.fields(SamplingRows)]
     per_token = ["token_ids", "token_cells", "positions", "cache_slots", "batch_id_per_token"]
@@ -56,6 +58,7 @@ def _capacities(limits: WorkerInfo) -> dict[str, int]:
         **dict.fromkeys([*per_row, "batch_id_per_row", "sample_cells"], limits.max_logit_rows),
         **dict.fromkeys(per_token, limits.max_num_batched_tokens),
         "position_offsets": 3 * limits.max_num_batched_tokens,
+        "token_ranks": data_size * limits.max_num_batched_tokens,
         # Last, because it is large and mostly unused: a copy to the device stops at its live end.
         "indices": sequences * -(-limits.max_model_len // limits.block_size),
     }
@@ -64,9 +67,9 @@ def _capacities(limits: WorkerInfo) -> dict[str, int]:
 class StepBuffer:
     """For a device that shares the host's memory: arrays are written where kernels read them."""
 
-    def __init__(self, limits: WorkerInfo, device: torch.device) -> None:
+    def __init__(self, limits: WorkerInfo, device: torch.device, data_size: int = 1) -> None:
         self._places, size = {}, 0
-        for name, capacity in _capacities(limits).items():
+        for name, capacity in _capacities(limits, data_size).items():
             end = size + capacity * _DTYPES.get(name, torch.int32).itemsize
             self._places[name], size = slice(size, end), aligned(end)
         self._memory = torch.zeros(size, dtype=torch.uint8, device=device)
@@ -125,8 +128,10 @@ class StepBuffer:
 class StagedBuffer(StepBuffer):
     """For an accelerator: arrays are written to pinned memory, and cross over in one copy."""
 
-    def __init__(self, limits: WorkerInfo, device: torch.device, runtime: Any) -> None:
-        super().__init__(limits, device)
+    def __init__(
+        self, limits: WorkerInfo, device: torch.device, runtime: Any, data_size: int = 1
+    ) -> None:
+        super().__init__(limits, device, data_size)
         size, self._pinned = len(self._memory), torch.accelerator.is_available()
         # Two, so that a step is written while the copy of the one before still waits its turn.
         stages = [torch.zeros(size, dtype=torch.uint8, pin_memory=self._pinned) for _ in range(2)]

@@ -10,6 +10,7 @@ from onward_worker.kernels.platforms import Platform
 from onward_worker.models.base import Model
 from onward_worker.runner import trials
 from onward_worker.runner.executors import Recorded, choose_executor
+from onward_worker.runner.moves import ExpertMoves
 from onward_worker.runner.selection import select
 from onward_worker.runner.step import Memory, StepResult, TextStep
 from onward_worker.runner.tensors import StagedBuffer, StepBuffer
@@ -47,10 +48,12 @@ class TextRunner:
         self.ranks = model.ranks.tensor
         self.overlaps = platform.is_accelerator
         """Whether `launch` returns while the step is still running."""
+        data_size = model.ranks.data.size
         if platform.is_accelerator:
-            self.buffer: StepBuffer = StagedBuffer(limits, cache.device, platform.runtime)
+            self.buffer: StepBuffer = StagedBuffer(limits, cache.device, self._runtime, data_size)
         else:
-            self.buffer = StepBuffer(limits, cache.device)
+            self.buffer = StepBuffer(limits, cache.device, data_size)
+        self._moves = ExpertMoves(model, platform)
         self.step = TextStep(model, memory, limits)
         self.executor = choose_executor(self.step, self.buffer, platform, config)
         if platform.is_accelerator:
@@ -87,6 +90,9 @@ class TextRunner:
             counts = self.buffer.fetch(load.clone(), len(load))
             output = dataclasses.replace(output, expert_load=counts)
             load.zero_()
+        if batch.experts is not None and batch.experts.placement is not None:
+            ready = self._moves.follow(batch.experts, batch.experts.placement)
+            output = dataclasses.replace(output, preloaded=ready)
         finished = self._runtime.Event()
         finished.record()
         return Launched(output, finished, hidden)

@@ -7,12 +7,13 @@ have reached a round, all ranks have finished with the round before, whose buffe
 import functools
 import mmap
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from onward_worker.kernels.collectives import Group, TorchGroup
+from onward_worker.kernels.collectives import Crowd, Group, TorchGroup
 from onward_worker.kernels.cpu.compiler import inline
 from onward_worker.kernels.cpu.launching import call_on_host, launch, output
 from onward_worker.kernels.cpu.primitive import LANES, Pointer
@@ -32,17 +33,28 @@ class MailboxGroup(Group):
         self._mailboxes = torch.frombuffer(memory, dtype=torch.float32)
 
     def all_reduce(self, x: Tensor) -> Tensor:
-        self._launch(x, x, step=0)
+        self._launch(_share, x, x, x.shape[1], x, x.shape[1], 0)
         return x
 
     def gather_columns(self, x: Tensor, total: int) -> Tensor:
         out = output(x, total)
-        self._launch(x, out, self.part_width(total))
+        self._launch(_share, x, x, x.shape[1], out, total, self.part_width(total))
         return out
 
-    def _launch(self, x: Tensor, out: Tensor, step: int) -> None:
-        shapes = (x, x.shape[1], out, out.shape[1], step)
-        launch(_share, x, self._mailboxes, self.rank, self.size, *shapes, rows_per_task=1 << 30)
+    def gather_rows(self, x: Tensor, crowd: Crowd) -> Tensor:
+        out = output(crowd.rows, x.shape[1])
+        self._launch(_gather_rows, out, crowd.counts, x, x.shape[1], out)
+        return out
+
+    def return_rows(self, parts: Tensor, crowd: Crowd, x: Tensor, addend: Tensor | None) -> Tensor:
+        out, more = output(x, x.shape[1]), (x, False) if addend is None else (addend, True)
+        self._launch(_return_rows, parts, crowd.counts, parts, x.shape[1], *more, out)
+        return out
+
+    def _launch(self, kernel: Callable[..., None], over: Tensor, *arguments: Tensor | int) -> None:
+        """As one task. `over` has as many rows on every rank."""
+        group = (self._mailboxes, self.rank, self.size)
+        launch(kernel, over, *group, *arguments, rows_per_task=1 << 30)
 
 
 def _share(
@@ -60,24 +72,93 @@ def _share(
     """Each rank's rows go `step` columns further right. With no step they are added, in order."""
     at_once = _BUFFER_FLOATS // (step or total)
     for first in range(0, rows, at_once):
-        count, turn = min(at_once, rows - first), _counter(mailboxes, rank)[0] + 1
-        copy(_buffer(mailboxes, rank, turn), x + first * width, 4 * count * width)
-        publish(_counter(mailboxes, rank), turn)
+        count = min(at_once, rows - first)
+        turn = _post(mailboxes, rank, x + first * width, count * width)
         for other in range(size):
-            spins = 0
-            while read(_counter(mailboxes, other)) < turn:
-                spins = relax(spins)
-            theirs, into = _buffer(mailboxes, other, turn), out + first * total
+            theirs, into = _wait(mailboxes, other, turn), out + first * total
             if step:
                 columns = min(step, total - other * step)
                 for row in range(count):
                     copy(into + row * total + other * step, theirs + row * columns, 4 * columns)
-            elif other == 0:
-                copy(into, theirs, 4 * count * total)
             else:
-                for i in range(0, count * total, LANES):
-                    left = count * total - i
-                    store(into + i, load(into + i, left) + load(theirs + i, left), left)
+                _accumulate(into, theirs, count * total, other == 0)
+
+
+def _gather_rows(
+    _: int,
+    _rows: int,
+    mailboxes: Pointer,
+    rank: int,
+    size: int,
+    counts: Pointer,
+    x: Pointer,
+    width: int,
+    out: Pointer,
+) -> None:
+    at_once, most = _BUFFER_FLOATS // width, 0
+    for other in range(size):
+        most = max(most, counts[other])
+    for first in range(0, most, at_once):
+        own = max(min(at_once, counts[rank] - first), 0)
+        turn, into = _post(mailboxes, rank, x + first * width, own * width), out + first * width
+        for other in range(size):
+            count = max(min(at_once, counts[other] - first), 0)
+            copy(into, _wait(mailboxes, other, turn), 4 * count * width)
+            into += counts[other] * width
+
+
+def _return_rows(
+    _: int,
+    rows: int,
+    mailboxes: Pointer,
+    rank: int,
+    size: int,
+    counts: Pointer,
+    parts: Pointer,
+    width: int,
+    addend: Pointer,
+    has_addend: int,
+    out: Pointer,
+) -> None:
+    at_once, start = _BUFFER_FLOATS // width, 0
+    for other in range(rank):
+        start += counts[other]
+    for first in range(0, rows, at_once):
+        stop = min(first + at_once, rows)
+        turn = _post(mailboxes, rank, parts + first * width, (stop - first) * width)
+        low = max(first, start)
+        count = max(min(stop, start + counts[rank]) - low, 0)
+        for other in range(size):
+            theirs = _wait(mailboxes, other, turn) + (low - first) * width
+            _accumulate(out + (low - start) * width, theirs, count * width, other == 0)
+    if has_addend:
+        _accumulate(out, addend, counts[rank] * width, False)
+
+
+@inline
+def _post(mailboxes: Pointer, rank: int, values: Pointer, count: int) -> Any:
+    """Begins a round, and returns its number. The rank must then `_wait` for every other."""
+    turn = _counter(mailboxes, rank)[0] + 1
+    copy(_buffer(mailboxes, rank, turn), values, 4 * count)
+    publish(_counter(mailboxes, rank), turn)
+    return turn
+
+
+@inline
+def _wait(mailboxes: Pointer, other: int, turn: int) -> Pointer:
+    spins = 0
+    while read(_counter(mailboxes, other)) < turn:
+        spins = relax(spins)
+    return _buffer(mailboxes, other, turn)
+
+
+@inline
+def _accumulate(sums: Pointer, values: Pointer, count: int, fresh: bool) -> None:
+    if fresh:
+        copy(sums, values, 4 * count)
+        return
+    for i in range(0, count, LANES):
+        store(sums + i, load(sums + i, count - i) + load(values + i, count - i), count - i)
 
 
 @inline
@@ -93,8 +174,8 @@ def _buffer(mailboxes: Pointer, rank: int, turn: int) -> Pointer:
 class GlooGroup(TorchGroup):
     """A recording returns to Python for each collective."""
 
-    def _output(self, like: Tensor, width: int) -> Tensor:
-        return output(like, width)
+    def _output(self, like: Tensor, width: int, rows: Tensor) -> Tensor:
+        return output(rows, width)
 
     def _call(self, function: Callable[..., object], *tensors: Tensor) -> None:
         call_on_host(functools.partial(super()._call, function), *tensors)

@@ -1,17 +1,30 @@
 """The products of a mixture of experts, and their sum. The inner kernel is the dense layers'."""
 
+import ctypes
+import math
+import mmap
+
+import numpy as np
 from torch import Tensor
 
 from onward_worker.kernels.cpu.encoding import padded
 from onward_worker.kernels.cpu.launching import launch, output, task_rows
 from onward_worker.kernels.cpu.primitive import LANES, Pointer
 from onward_worker.kernels.cpu.products import EncodedRows, encode_row, multiply_rows
-from onward_worker.kernels.cpu.routing import CountedRoutes, route, sort_routes
+from onward_worker.kernels.cpu.routing import CountedRoutes, choose_copies, route, sort_routes
 from onward_worker.kernels.cpu.tile_primitives import ROW_WORDS
 from onward_worker.kernels.cpu.vectors import copy, load, multiply_add, scratch, splat, store
 from onward_worker.kernels.cpu.weights import PackedWeight
+from onward_worker.kernels.expert_ops import ELSEWHERE
 
-__all__ = ["combine_experts", "expert_linear", "route", "sort_routes"]
+__all__ = [
+    "choose_copies",
+    "combine_experts",
+    "expert_linear",
+    "replace_expert",
+    "route",
+    "sort_routes",
+]
 
 _TOKENS = 4
 
@@ -19,11 +32,17 @@ _TOKENS = 4
 def expert_linear(x: Tensor, weight: PackedWeight, routes: CountedRoutes) -> Tensor:
     choices = routes.places.shape[1]
     rows = EncodedRows.allocate(x, weight, choices)
-    source = (x, weight.inputs, int(weight.max_input_norm), x.ndim == 2, routes.places, choices)
+    source = (x, weight.inputs, _max_input_norm(weight), x.ndim == 2, routes.places, choices)
     launch(_encode_choices, x, *source, weight.words, *rows, rows_per_task=_TOKENS)
     out = output(x, choices, weight.outputs)
     multiply_rows(rows, weight, out, routes.tiles, routes.tile_count)
     return out
+
+
+def _max_input_norm(weight: PackedWeight) -> int:
+    """Safe for any weights of this format, since a recording outlives the experts in a stack."""
+    length = math.sqrt(2 * weight.words)
+    return int(0.999 * 2**31 / (2 ** (weight.bits - 1) * length) - length / 2)
 
 
 def _encode_choices(
@@ -44,15 +63,16 @@ def _encode_choices(
     """A token's row is encoded once, and copied to the places of its other choices."""
     rotated, into = scratch(x, padded(width)), (encoded, block_stride, scales, surplus)
     for token in task_rows(task, tokens, _TOKENS):
-        cell = token * choices
-        if not by_token:
-            for row in range(cell, cell + choices):
-                encode_row(x + row * width, width, max_norm, rotated, into, row)
-            continue
-        first = places[cell]
-        encode_row(x + token * width, width, max_norm, rotated, into, first)
-        for choice in range(1, choices):
-            place = places[cell + choice]
+        first = np.int32(ELSEWHERE)
+        for cell in range(token * choices, (token + 1) * choices):
+            place = places[cell]
+            if place == ELSEWHERE:
+                continue
+            if first == ELSEWHERE or not by_token:
+                row = token if by_token else place
+                encode_row(x + row * width, width, max_norm, rotated, into, place)
+                first = place
+                continue
             scales[place], surplus[place] = scales[first], surplus[first]
             for done in range(0, words, ROW_WORDS):
                 block = encoded + done // ROW_WORDS * block_stride
@@ -84,5 +104,18 @@ def _combine(
             at, left = token * width + i, width - i
             sums = load(shared + at, left) if has_shared else splat(0.0)
             for cell in range(token * choices, (token + 1) * choices):
-                sums = multiply_add(load(rows + places[cell] * width + i, left), shares[cell], sums)
+                if places[cell] != ELSEWHERE:
+                    row = load(rows + places[cell] * width + i, left)
+                    sums = multiply_add(row, shares[cell], sums)
             store(out + at, sums, left)
+
+
+def replace_expert(stack: PackedWeight, index: int, incoming: PackedWeight) -> None:
+    panels = slice(index * len(incoming.matrix), (index + 1) * len(incoming.matrix))
+    stack.matrix[panels], stack.scales[panels] = incoming.matrix, incoming.scales
+    stack.surplus[panels] = incoming.surplus
+    # Weights lie end to end in memory that is never freed piecemeal, so give its pages back.
+    start = incoming.matrix.data_ptr()
+    first, end = -(-start // mmap.PAGESIZE), (start + incoming.matrix.nbytes) // mmap.PAGESIZE
+    region = (ctypes.c_size_t(pages * mmap.PAGESIZE) for pages in (first, max(end - first, 0)))
+    ctypes.CDLL(None).madvise(*region, mmap.MADV_DONTNEED)

@@ -8,12 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from onward_worker.kernels.collectives import Part
 from onward_worker.kernels.cpu.compiler import inline
 from onward_worker.kernels.cpu.launching import launch, live_rows, output, task_rows
 from onward_worker.kernels.cpu.primitive import Pointer
 from onward_worker.kernels.cpu.products import BLOCK_ROWS, block_height
 from onward_worker.kernels.cpu.vectors import scratch
-from onward_worker.kernels.expert_ops import Routes, Routing, SortedRoutes
+from onward_worker.kernels.expert_ops import ELSEWHERE, Routes, Routing, SortedRoutes
 from onward_worker.kernels.operands import RULED_OUT
 
 _ROWS = 16
@@ -104,11 +105,35 @@ def _best(values: Pointer, count: int) -> Any:
     return best
 
 
-def sort_routes(experts: Tensor, load: Tensor) -> SortedRoutes:
+def choose_copies(experts: Tensor, copies: Tensor) -> Tensor:
+    out = output(experts, experts.shape[1], dtype=torch.int32)
+    given = (experts, experts.shape[1], copies, copies.shape[1])
+    launch(_choose_copies, experts, *given, out, rows_per_task=BLOCK_ROWS)
+    return out
+
+
+def _choose_copies(
+    task: int,
+    tokens: int,
+    experts: Pointer,
+    choices: int,
+    copies: Pointer,
+    columns: int,
+    out: Pointer,
+) -> None:
+    for token in task_rows(task, tokens, BLOCK_ROWS):
+        cells, lot = range(token * choices, (token + 1) * choices), 0
+        for cell in cells:
+            lot += experts[cell]
+        for cell in cells:
+            out[cell] = copies[experts[cell] * columns + lot % columns]
+
+
+def sort_routes(experts: Tensor, load: Tensor, held: Part) -> SortedRoutes:
     choices = experts.shape[1]
     places, tokens, tiles = (output(experts, n * choices, dtype=torch.int32) for n in (1, 1, 3))
     count = torch.from_numpy(np.zeros((), np.int64))
-    given = (live_rows(experts), experts, choices, load, len(load))
+    given = (live_rows(experts), experts, choices, load, *held)
     # Even without tokens, or the last step's count would stand.
     launch(_sort_routes, _ONCE, *given, places, tokens, tiles, count)
     return CountedRoutes(places, tokens, tiles.view(-1, 3), BLOCK_ROWS, count)
@@ -122,6 +147,8 @@ def _sort_routes(
     choices: int,
     load: Pointer,
     count: int,
+    first_held: int,
+    end_held: int,
     places: Pointer,
     tokens: Pointer,
     tiles: Pointer,
@@ -136,13 +163,17 @@ def _sort_routes(
     for expert in range(count):
         rows, cursors[expert] = cursors[expert], start
         load[expert] += rows
+        if not first_held <= expert < end_held:
+            cursors[expert] = ELSEWHERE
+            continue
         height = block_height(max(rows, 1))
         for done in range(0, rows, height):
             tile = tiles + 3 * tile_count[0]
-            tile[0], tile[1], tile[2] = expert, start + done, min(height, rows - done)
+            tile[0], tile[1], tile[2] = expert - first_held, start + done, min(height, rows - done)
             tile_count[0] += 1
         start += rows
     for cell in range(token_count[0] * choices):
         places[cell] = place = cursors[experts[cell]]
-        tokens[place] = cell // choices
-        cursors[experts[cell]] += 1
+        if place != ELSEWHERE:
+            tokens[place] = cell // choices
+            cursors[experts[cell]] += 1

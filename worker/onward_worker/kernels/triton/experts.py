@@ -91,8 +91,8 @@ def _combine(
     live, sums = column < WIDTH, tl.zeros([TILE], tl.float32)
     for choice in tl.static_range(CHOICES):
         place = tl.load(places + token * CHOICES + choice).to(tl.int64)
-        row = tl.load(rows + place * WIDTH + column, live).to(tl.float32)
-        sums += row * tl.load(shares + token * CHOICES + choice)
+        row = tl.load(rows + place * WIDTH + column, live & (place >= 0), other=0.0)
+        sums += row.to(tl.float32) * tl.load(shares + token * CHOICES + choice)
     if shared is not None:
         sums += tl.load(shared + token * WIDTH + column, live).to(tl.float32)
     tl.store(out + token * WIDTH + column, sums, live)

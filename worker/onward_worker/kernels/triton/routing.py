@@ -5,13 +5,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from onward_worker.kernels.expert_ops import Routes, Routing, SortedRoutes, most_tiles
+from onward_worker.kernels.collectives import Part
+from onward_worker.kernels.expert_ops import ELSEWHERE, Routes, Routing, SortedRoutes, most_tiles
 from onward_worker.kernels.operands import RULED_OUT
 from onward_worker.kernels.triton.compiler import kernel, program
 
 _HEIGHT = 64
 _CHUNK = 1024
 _LEAST = tl.constexpr(RULED_OUT)
+_ELSEWHERE = tl.constexpr(ELSEWHERE)
 
 
 def route(logits: Tensor, correction: Tensor, routing: Routing) -> Routes:
@@ -72,12 +74,13 @@ def _route(
     tl.store(shares + token * CHOICES + choice, kept * scale, choice < CHOICES)
 
 
-def sort_routes(experts: Tensor, load: Tensor) -> SortedRoutes:
+def sort_routes(experts: Tensor, load: Tensor, held: Part) -> SortedRoutes:
     rows, count = experts.numel(), len(load)
     places, tokens = (experts.new_empty(experts.shape) for _ in range(2))
-    tiles = experts.new_zeros(most_tiles(rows, count, _HEIGHT), 3)
+    tiles = experts.new_zeros(most_tiles(rows, held.size, _HEIGHT), 3)
     sizes = (experts.shape[1], max(triton.next_power_of_2(count), 64), _HEIGHT, _CHUNK)
-    _sort_routes[(count,)](experts.contiguous(), load, places, tokens, tiles, rows, *sizes)
+    operands = (experts.contiguous(), load, places, tokens, tiles)
+    _sort_routes[(count,)](*operands, rows, held.start, held.stop, *sizes)
     return SortedRoutes(places, tokens, tiles, _HEIGHT)
 
 
@@ -89,6 +92,8 @@ def _sort_routes(
     tokens: tl.tensor,
     tiles: tl.tensor,
     rows: int,
+    first_held: int,
+    end_held: int,
     CHOICES: tl.constexpr,
     BINS: tl.constexpr,
     HEIGHT: tl.constexpr,
@@ -100,13 +105,14 @@ def _sort_routes(
     for done in range(0, rows, CHUNK):
         live = done + lanes < rows
         counts += tl.histogram(tl.load(experts + done + lanes, live, other=0), BINS, live)
-    before = tl.where(bins < expert, counts, 0)
+    before = tl.where((first_held <= bins) & (bins < expert), counts, 0)
     first, count = tl.sum(before), tl.sum(tl.where(bins == expert, counts, 0))
     tl.store(load + expert, tl.sum(tl.load(load + bins, bins == expert, other=0)) + count)
 
+    held = (first_held <= expert) & (expert < end_held)
     tile = tiles + 3 * tl.sum(tl.cdiv(before, HEIGHT))
-    for done in range(0, count, HEIGHT):
-        tl.store(tile, expert)
+    for done in range(0, tl.where(held, count, 0), HEIGHT):
+        tl.store(tile, expert - first_held)
         tl.store(tile + 1, first + done)
         tl.store(tile + 2, tl.minimum(count - done, HEIGHT))
         tile += 3
@@ -114,6 +120,6 @@ def _sort_routes(
         cell = done + lanes
         own = tl.load(experts + cell, cell < rows, other=-1) == expert
         place = first + tl.cumsum(own.to(tl.int32), 0) - 1
-        tl.store(places + cell, place, own)
-        tl.store(tokens + place, cell // CHOICES, own)
+        tl.store(places + cell, tl.where(held, place, _ELSEWHERE), own)
+        tl.store(tokens + place, cell // CHOICES, own & held)
         first += tl.sum(own.to(tl.int32))

@@ -66,6 +66,11 @@ class Qwen35(Decoder):
     config: Qwen35Config
     norm_offset = 1.0
 
+    @property
+    def state_shape(self) -> tuple[int, int]:
+        own = [layer.mixer.shape for layer in self.layers if isinstance(layer.mixer, GatedDeltaNet)]
+        return len(own), own[0].state_floats if own else 0
+
     def load_mixer(self, checkpoint: Checkpoint, layer: str, index: int) -> Mixer:
         config = self.config
         if config.is_linear(index):

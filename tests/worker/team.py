@@ -1,0 +1,93 @@
+"""Real worker processes under the real scheduler, with no server. Forked, so they start quickly."""
+
+import multiprocessing
+import os
+import tempfile
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from types import SimpleNamespace
+
+import numpy as np
+
+from onward_protocol.client import WorkerClient
+from onward_protocol.control import Transport, WorkerConfig
+from onward_protocol.ranks_client import RanksClient
+from onward_protocol.requests import ExpertLoad, Progress, RequestFailure, Submit
+from onward_scheduler.lockstep import Lockstep
+from onward_scheduler.service import Steps
+from onward_worker import rendezvous, service
+
+_FORKS = multiprocessing.get_context("forkserver")
+_FORKS.set_forkserver_preload([__name__, "onward_worker.kernels.cpu"])
+
+
+class Team:
+    def __init__(self, addresses, layout):
+        width = layout.tensor_size
+        self.workers = [
+            RanksClient(addresses[first : first + width], Transport.SHM)
+            for first in range(0, layout.size, width)
+        ]
+        self.scheduler = Lockstep(self.workers[0].info, layout)
+        server = SimpleNamespace(send=lambda _: None, stage_times=[])
+        self._steps = Steps(self.scheduler, self.workers, server)
+        self.loads, self.failures = [], {}
+
+    def serve(self, *requests):
+        """Each request's rows: its logits, or else its tokens."""
+        rows = {request.request_id: [] for request in requests}
+        for request in requests:
+            assert not self.scheduler.submit(request)
+        while self._steps.launch() or self._steps.busy:
+            for report in self._steps.collect():
+                if isinstance(report, ExpertLoad):
+                    self.loads.append(report)
+                elif isinstance(report, RequestFailure):
+                    self.failures[report.request_id] = report.reason
+                elif isinstance(report, Progress):
+                    output, ends = report.output, report.row_counts.cumsum()
+                    values = output.tokens if output.logits is None else output.logits
+                    for request_id, own in zip(
+                        report.request_ids, np.split(values, ends[:-1]), strict=True
+                    ):
+                        rows[request_id].extend(own)
+        return [np.array(own) for own in rows.values()]
+
+    def logits(self, prompts, data_ranks):
+        """Of every position, which no cached prefix can spare."""
+        requests = [
+            Submit(index, np.array(prompt, np.int32), 0, None, data_rank=rank)
+            for index, (prompt, rank) in enumerate(zip(prompts, data_ranks, strict=True))
+        ]
+        return np.concatenate(self.serve(*requests))
+
+
+@contextmanager
+def team(model, layout, gloo=False, **options):
+    options = {"device": "cpu", "draft_length": 0, "max_model_len": 256} | options
+    with ExitStack() as stack:
+        folder = stack.enter_context(tempfile.TemporaryDirectory())
+        addresses, children = [f"ipc://{folder}/{index}" for index in range(layout.size)], []
+        for index, address in enumerate(addresses):
+            rank = replace(layout, index=index, rendezvous=f"{folder}/ranks")
+            config = WorkerConfig(str(model), address, rank=rank, **options)
+            children.append(child := _FORKS.Process(target=_work, args=(config, gloo)))
+            child.start()
+            stack.callback(child.join)
+            stack.callback(child.kill)
+        while not all(map(_answers, addresses)):
+            assert all(child.is_alive() for child in children), children
+        yield Team(addresses, layout)
+
+
+def _work(config, gloo):
+    os.environ |= {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+    if gloo:
+        rendezvous._host_identity = lambda: str(config.rank.index)
+    service.serve(config)
+
+
+def _answers(address):
+    with suppress(TimeoutError), WorkerClient(address, Transport.MSGPACK, timeout=1):
+        return True
+    return False

@@ -1,0 +1,36 @@
+"""Moves experts between steps, once a thread has read and packed them."""
+
+from concurrent.futures import Future, ThreadPoolExecutor
+
+from onward_protocol.arrays import I32
+from onward_protocol.errors import ProtocolError
+from onward_protocol.forward import NO_LAYER, Experts
+from onward_worker.kernels.platforms import Platform
+from onward_worker.layers.expert_weights import Stacks
+from onward_worker.models.base import Model
+
+
+class ExpertMoves:
+    def __init__(self, model: Model, platform: Platform) -> None:
+        self._layers, self._ranks = model.expert_layers, model.ranks
+        self._platform, self._thread = platform, ThreadPoolExecutor(1)
+        self._under_way: dict[tuple[int, bytes], Future[dict[int, Stacks]]] = {}
+        """The latest layer and placement, unless that has been activated."""
+
+    def follow(self, group: Experts, placement: I32) -> bool:
+        """Returns whether every rank has finished with the layer to preload."""
+        activates = group.layer_to_activate != NO_LAYER
+        index = group.layer_to_activate if activates else group.layer_to_preload
+        if (layer := self._layers.get(index)) is None:
+            raise ProtocolError(f"layer {index} has no experts")
+        placement = placement.copy()  # The batch's memory does not last.
+        if (key := (index, placement.tobytes())) not in self._under_way:
+            layer.check(placement)
+            if self._platform.is_accelerator and (rank := self._ranks.layout).local_count > 1:
+                # Each thread has a current device of its own.
+                self._thread.submit(self._platform.take_device, rank.local_index, rank.local_count)
+            self._under_way = {key: self._thread.submit(layer.preload, placement)}
+        if activates:
+            layer.activate(placement, self._under_way.pop(key).result())
+            return False
+        return bool(self._ranks.world.least(self._under_way[key].done()))
