@@ -3,11 +3,13 @@
 import multiprocessing
 import os
 import tempfile
+import threading
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
+from tqdm import tqdm
 
 from onward_protocol.client import WorkerClient
 from onward_protocol.control import Transport, WorkerConfig
@@ -17,8 +19,8 @@ from onward_scheduler.lockstep import Lockstep
 from onward_scheduler.service import Steps
 from onward_worker import rendezvous, service
 
-_FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload([__name__, "onward_worker.kernels.cpu"])
+FORKS = multiprocessing.get_context("forkserver")
+FORKS.set_forkserver_preload([__name__, "onward_worker.kernels.cpu"])
 
 
 class Team:
@@ -71,7 +73,7 @@ def team(model, layout, gloo=False, **options):
         for index, address in enumerate(addresses):
             rank = replace(layout, index=index, rendezvous=f"{folder}/ranks")
             config = WorkerConfig(str(model), address, rank=rank, **options)
-            children.append(child := _FORKS.Process(target=_work, args=(config, gloo)))
+            children.append(child := FORKS.Process(target=_work, args=(config, gloo)))
             child.start()
             stack.callback(child.join)
             stack.callback(child.kill)
@@ -82,6 +84,7 @@ def team(model, layout, gloo=False, **options):
 
 def _work(config, gloo):
     os.environ |= {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+    tqdm.set_lock(threading.RLock())  # Its own is a semaphore, which a killed process would leak.
     if gloo:
         rendezvous._host_identity = lambda: str(config.rank.index)
     service.serve(config)

@@ -7,6 +7,7 @@ from pydoc_data.topics import topics
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer
 from transformers import AutoModelForCausalLM
 
@@ -15,7 +16,6 @@ from onward_protocol.errors import OnwardError, WorkerError
 from onward_protocol.forward import NO_LAYER, Experts
 from onward_protocol.model_files import ModelFiles
 from onward_protocol.parallel import Rank
-from onward_protocol.requests import Media
 from tests.scheduler.fake_worker import generate
 from tests.worker.agreement import PROMPTS, expected_logits
 from tests.worker.batches import load
@@ -70,6 +70,10 @@ def test_experts_move_while_serving_and_nothing_else_changes(tmp_path):
     folder = save_mixture(tmp_path, "GraniteMoe", vocab_size=300)
     layout = replace(DATA, balances_experts=True, redundant_experts=1)
     expected, routed = expected_logits(folder), np.array(routed_tokens(folder))
+    tensors = load_file(path := f"{folder}/model.safetensors")
+    poison = min(set(range(300)).difference(*PROMPTS))
+    tensors["model.embed_tokens.weight"][poison] = torch.nan
+    save_file(tensors, path, {"format": "pt"})
     with team(folder, layout, **EXACT) as ranks:
         busiest = []
         while not sum(load.moves for load in ranks.loads[:-2]):
@@ -83,9 +87,8 @@ def test_experts_move_while_serving_and_nothing_else_changes(tmp_path):
             assert len(busiest) < 200
         assert busiest[-1] < busiest[0]
 
-        nan = Media(0, 2, "nan", embeddings=np.full((2, 64), 3e38, np.float32))
-        harmed, unharmed = generate(0, [1, 2, 3], 5), generate(1, PROMPTS[0], 5)
-        _, tokens = ranks.serve(replace(harmed, media=(nan,), data_rank=1), unharmed)
+        harmed, unharmed = generate(0, [1, poison, 3], 5), generate(1, PROMPTS[0], 5)
+        _, tokens = ranks.serve(replace(harmed, data_rank=1), unharmed)
         assert tokens[0] == expected[len(PROMPTS[0]) - 1].argmax()
         assert tokens.tolist() == ranks.serve(unharmed)[0].tolist()
         assert list(ranks.failures) == [0]
@@ -130,7 +133,10 @@ def test_what_cannot_be_done_is_refused_by_name(tmp_path, architecture, options,
 
 
 def test_two_ranks_meet_the_accuracy_rule_against_one_on_real_weights():
-    """bench/accuracy.py measures 1.1e-2 for transformers' bfloat16. The rule allows a quarter."""
+    """bench/accuracy.py measures 1.1e-2 for transformers' bfloat16. The rule allows a quarter.
+
+    Measured here: 3e-4 for tensor ranks, and 1.5e-7 for data ranks.
+    """
     tokenizer = Tokenizer.from_file(str(ModelFiles(GRANITE).require("tokenizer.json")))
     prompts = [tokenizer.encode(topics[name][:2000]).ids[:96] for name in ("execmodel", "types")]
 
@@ -142,6 +148,4 @@ def test_two_ranks_meet_the_accuracy_rule_against_one_on_real_weights():
 
     one = logprobs(Rank(), [0, 0])
     for two in (logprobs(Rank(0, 2, expert_parallel=True), [0, 0]), logprobs(DATA, [0, 1])):
-        apart = (one.exp() * (one - two)).sum(1).mean()
-        print(apart)
-        assert apart < 1.1e-2 / 4
+        assert (one.exp() * (one - two)).sum(1).mean() < 1.1e-2 / 4

@@ -1,21 +1,28 @@
 """The portable expert operations in a device's graphs."""
 
-from onward_protocol.forward import PENDING
+from dataclasses import replace
+
+import numpy as np
+
+from onward_protocol.forward import NO_LAYER, PENDING, Experts
+from onward_protocol.parallel import Rank
 from tests.worker.batches import block_tables, make_batch, sampled
 from tests.worker.mixtures import save_mixture
 from tests.worker.platforms.test_graphs import SETTINGS, assert_same, fill, load_toy, replays
 
 
-def test_a_graph_follows_the_routes_of_each_step(toy, tmp_path):
+def test_a_graph_follows_the_routes_of_each_step_and_experts_that_move(toy, tmp_path):
     folder, lens = save_mixture(tmp_path, "Glm4Moe", vocab_size=512), [3, 9, 5]
+    balanced = Rank(expert_parallel=True, balances_experts=True)
     graphs, eager = (
-        load_toy(folder, max_num_seqs=4, max_num_batched_tokens=9, enforce_eager=choice)
-        for choice in (False, True)
+        load_toy(folder, max_num_seqs=4, max_num_batched_tokens=9, **options)
+        for options in ({"rank": balanced}, {"enforce_eager": True})
     )
+    move = Experts(False, NO_LAYER, 1, np.arange(12, dtype=np.int32)[::-1])
     tables = block_tables([12] * 3)
     fill((graphs, eager), lens, tables)
     replays(toy)
     for step in range(2):
         batch = sampled(make_batch([[PENDING]] * 3, [n + step for n in lens], tables), **SETTINGS)
-        assert_same(graphs.run(batch), eager.run(batch))
+        assert_same(graphs.run(replace(batch, experts=move)), eager.run(batch))
     assert replays(toy) == [4, 4]
