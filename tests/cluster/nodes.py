@@ -66,7 +66,7 @@ class Node:
         for name, text in {"hosts": f"127.0.0.1 localhost\n{hosts}", "resolv.conf": ""}.items():
             (self.folder / name).write_text(text)
             self.run("mount", "--bind", self.folder / name, f"/etc/{name}")
-        self.run("mount", "-t", "tmpfs", "tmpfs", "/dev/shm")  # Ray leaves semaphores there.
+        self.run("mount", "-t", "tmpfs", "tmpfs", "/dev/shm")  # Other tests watch the real one.
         self.run("hostname", f"node{number}")
         self.ip("link set lo up")
 
