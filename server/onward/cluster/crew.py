@@ -63,6 +63,8 @@ class RayCrew:
                     self._report(error)  # The server moves on, while the rest is cleared away.
                 stops = [keeper.stop.remote() for keeper in self._launch.keepers]
                 ray.wait(stops, num_returns=len(stops), timeout=_STOP_SECONDS)
+                for keeper in self._launch.keepers:
+                    ray.kill(keeper)  # If it went with its group, Ray would report a crash.
         except Exception as error:
             self._report(error)
         atexit.unregister(self._finish)
