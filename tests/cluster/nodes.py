@@ -143,7 +143,7 @@ class Cluster(ExitStack):
         self.nodes.append(node)
         head, cable = self.nodes[0], f"to{len(self.nodes)}"
         if node is head:
-            node.ip("link add lan type bridge")
+            node.ip("link add lan address 02:00:00:00:00:01 type bridge")  # Or it takes a cable's.
         else:
             # Only from outside the head's pid namespace can the other node be named.
             add = f"ip link add {cable} type veth peer lan netns {node.init.pid}"
