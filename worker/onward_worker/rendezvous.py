@@ -54,7 +54,8 @@ def join(config: WorkerConfig, platform: Platform, weights: str) -> Ranks:
     size, width = rank.size, rank.tensor_size
     tensor = divide([range(first, first + width) for first in range(0, size, width)])
     data = divide([range(first, size, width) for first in range(width)])
-    return Ranks(tensor, data, tensor if width == size else divide([range(size)]))
+    whole = [group for group in (tensor, data) if group.size == size]
+    return Ranks(tensor, data, whole[0] if whole else divide([range(size)]))
 
 
 def _open_store(rank: Rank) -> Store:
