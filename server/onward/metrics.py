@@ -49,6 +49,9 @@ class Metrics:
         self._stages = [stages.labels(model_name, stage) for stage in STAGES]
         about = ("onward:expert_tokens", "Tokens routed to each expert.", "layer")
         self._experts = self._family(Counter, *about, "expert")
+        about = ("onward:expert_rank_tokens", "Tokens routed to each rank's experts.", "layer")
+        self._expert_ranks = self._family(Counter, *about, "rank")
+        self._expert_moves = self._one(Counter, "onward:expert_moves", "Experts moved or copied.")
         self._up = self._family(Gauge, "onward:replica_up", "1 while it serves.", "replica")
         self._sent = self._family(Gauge, "onward:replica_sequences", "Sequences on it.", "replica")
         self._responses = self._family(Counter, "onward:http_responses", "API replies.", "status")
@@ -72,9 +75,11 @@ class Metrics:
                 histogram.observe(seconds)
 
     def record_expert_load(self, load: ExpertLoad) -> None:
-        for layer, counts in enumerate(load.tokens.tolist()):
-            for expert, count in enumerate(counts if any(counts) else ()):
-                self._experts.labels(self._model_name, layer, expert).inc(count)
+        self._expert_moves.inc(load.moves)
+        for family, table in ((self._experts, load.tokens), (self._expert_ranks, load.rank_tokens)):
+            for layer, counts in enumerate(() if table is None else table.tolist()):
+                for index, count in enumerate(counts if any(counts) else ()):
+                    family.labels(self._model_name, layer, index).inc(count)
 
     def record_response(self, status: int) -> None:
         self._responses.labels(self._model_name, status).inc()
