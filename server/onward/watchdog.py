@@ -76,8 +76,13 @@ class Watchdog:
         if len(still) == len(now):
             raise ReplicaLost("the scheduler or the worker is frozen")
         # A rank may sleep while a slow one works, but not while the others only wait for it.
-        if still and _Activity.WORKING not in activities.values():
+        if _Activity.WORKING in activities.values():
+            return
+        if still:
             raise ReplicaLost(f"the {still[0]} is frozen, and the other ranks wait for it")
+        # For a few seconds, touching new memory looks the same. A step has its own limit.
+        if self._is_loading:
+            raise ReplicaLost("the ranks all wait for each other")
 
 
 def _activity(before: Vitals, now: Vitals, seconds: float) -> _Activity:

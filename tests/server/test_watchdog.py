@@ -17,6 +17,18 @@ SLEEPS = Vitals()
 WAITS_IN_GLOO = Vitals(system_seconds=0.004)
 
 
+def watch(ranks, seconds, messages):
+    processes = {}
+    watchdog = Watchdog(processes, is_busy=lambda: True)
+    for message in messages:
+        watchdog.observe(message)
+    for check in range(int(seconds / CHECK_SECONDS)):
+        for index, rate in enumerate(ranks):
+            totals = (check * CHECK_SECONDS * amount for amount in rate[3:])
+            processes[f"worker {index}"] = Vitals(None, None, False, *totals)
+        watchdog.check()
+
+
 @pytest.mark.parametrize(
     ("ranks", "verdict"),
     [
@@ -32,15 +44,13 @@ WAITS_IN_GLOO = Vitals(system_seconds=0.004)
     ],
 )
 def test_twenty_seconds_without_a_step(ranks, verdict):
-    processes = {}
-    watchdog = Watchdog(processes, is_busy=lambda: True)
-    watchdog.observe(LIMITS)
     with pytest.raises(ReplicaLost, match=verdict) if verdict else nullcontext():
-        for check in range(100):
-            for index, rate in enumerate(ranks):
-                totals = (check * CHECK_SECONDS * amount for amount in rate[3:])
-                processes[f"worker {index}"] = Vitals(None, None, False, *totals)
-            watchdog.check()
+        watch(ranks, 20, [LIMITS])
+
+
+def test_ranks_that_all_spin_while_loading():
+    with pytest.raises(ReplicaLost, match="wait for each other"):
+        watch([SPINS, SPINS], 400, [])
 
 
 def test_a_replica_that_waits_for_a_node_is_not_frozen():
