@@ -84,12 +84,11 @@ def silu(x: Vector) -> Vector:
 
 @inline
 def gelu(x: Vector) -> Vector:
-    """By formula 7.1.26 of Abramowitz and Stegun."""
+    """max(x, 0) less |x| times the normal tail beyond it, whose log2 is a fitted polynomial."""
     size = magnitude(x)
-    t = 1.0 / multiply_add(size, 0.3275911 * math.sqrt(0.5), 1.0)
-    series = multiply_add(multiply_add(t, 1.061405429, -1.453152027), t, 1.421413741)
-    series = multiply_add(multiply_add(series, t, -0.284496736), t, 0.254829592) * t
-    return (x + size - size * series * exp2(x * x * (-0.5 * LOG2_E))) * 0.5
+    tail = multiply_add(multiply_add(size, -4.7330926e-4, 7.0845567e-3), size, -5.1827381e-2)
+    tail = multiply_add(multiply_add(tail, size, -0.45999244), size, -1.1507879)
+    return (x + size) * 0.5 - size * exp2(multiply_add(tail, size, -1.0000376))
 
 
 @inline
