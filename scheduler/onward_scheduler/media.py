@@ -36,6 +36,9 @@ class PromptMedia:
         items = map(self._items.__getitem__, later)
         return itertools.takewhile(lambda item: item[0].offset < stop, items)
 
+    def splits_image(self, position: int) -> bool:
+        return any(media.pixels is not None for media, _ in self.within(position, position))
+
     def overlay(self, tokens: Tokens, start: int) -> Tokens:
         """For the prefix cache: the tokens from `start` on, with keys in place of placeholders."""
         keys, stop = array("q", tokens), start + len(tokens)

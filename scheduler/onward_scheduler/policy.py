@@ -166,7 +166,9 @@ class Scheduler:
                 heads.clear()
             if not (prefilling or heads):
                 return
-            sequence = self._queues.next_up(prefilling + heads)
+            # Images read by turns would push each other out of the worker's encoder cache.
+            begun = [s for s in prefilling if s.media and s.media.splits_image(s.computed)]
+            sequence = self._queues.next_up(begun or prefilling + heads)
             if paced and self._pace.allowance(batch, sequence.computed, share) < 1:
                 return
             if sequence.blocks:

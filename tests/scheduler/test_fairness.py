@@ -1,8 +1,12 @@
 """Tenants, priorities, cache scopes and the pace of long prompts."""
 
+import itertools
 from dataclasses import replace
 
+import numpy as np
+
 from onward_protocol.forward import ForwardOutput, StepTimes
+from onward_protocol.requests import Media
 from tests.scheduler.fake_worker import generate, limits
 from tests.scheduler.rig import Rig
 
@@ -99,3 +103,15 @@ def test_chunks_shrink_to_keep_streams_moving_and_only_then():
     batches = rig.run(request(2, "a", [2] * 8000, 1))
     assert 0.2 < max(seconds) < 0.3
     assert sum(len(batch.token_ids) > 2 for batch in batches) < 180
+
+
+def test_an_image_is_read_to_its_end_before_another_begins():
+    rig = Rig(limits(max_num_batched_tokens=8, takes_images=True))
+    pixels = np.zeros((1, 1, 3), np.uint8)
+    requests = [
+        replace(generate(i, [i % 4] * 31, 1), tenant=str(i), media=(Media(2, 27, str(i), pixels),))
+        for i in range(6)
+    ]
+    batches = [batch for batch in rig.run(*requests) if batch.multimodal]
+    keys = [image.key for batch in batches for image in batch.multimodal.images]
+    assert len(list(itertools.groupby(keys))) == 6

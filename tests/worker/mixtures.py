@@ -13,7 +13,8 @@ from onward_worker.kernels.expert_ops import Routing
 from tests.checkpoints import save_tiny
 
 FAMILIES = {
-    "GraniteMoe": {"num_local_experts": 6, "intermediate_size": 40, "residual_multiplier": 0.4},
+    "GraniteMoe": {"num_local_experts": 6, "intermediate_size": 40, "residual_multiplier": 0.4}
+    | {"embedding_multiplier": 2.0},
     "Qwen3Moe": {"num_experts": 5, "moe_intermediate_size": 48, "head_dim": 24}
     | {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3]},
     "Glm4Moe": {"n_routed_experts": 12, "moe_intermediate_size": 32, "n_shared_experts": 2}

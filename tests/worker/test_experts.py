@@ -23,13 +23,13 @@ EXACT = [("portable", "float32", 1e-4), ("cpu", "float32", 1e-4)]
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_family_agrees_with_transformers(tmp_path, family):
-    expected = expected_logits(save_mixture(tmp_path, family, vocab_size=300))
-    assert_agrees(tmp_path, expected, EXACT)
+    save_mixture(tmp_path, family, vocab_size=300)
+    assert_agrees(tmp_path, settings=EXACT)
     runner = load(str(tmp_path))
     alone = np.concatenate([all_logits(runner, [prompt]) for prompt in PROMPTS])
     np.testing.assert_array_equal(mixed_logits(runner), alone)
     # Rounding may tip a near tie between two experts, which changes a row altogether.
-    assert np.quantile(abs(alone - expected).max(1), 0.75) < 0.04
+    assert np.quantile(abs(alone - expected_logits(tmp_path)).max(1), 0.75) < 0.04
 
 
 def test_the_load_is_what_transformers_routes(tmp_path):

@@ -3,10 +3,11 @@
 from onward_worker.kernels.cpu.attend import attention
 from onward_worker.kernels.cpu.cache import allocate_cache, copy_blocks, rotate_and_cache
 from onward_worker.kernels.cpu.embedding import embed
-from onward_worker.kernels.cpu.experts import *  # noqa: F403
+from onward_worker.kernels.cpu.experts import combine_experts, expert_linear, replace_expert
 from onward_worker.kernels.cpu.norms import add_layer_norm, add_rms_norm
 from onward_worker.kernels.cpu.products import linear
-from onward_worker.kernels.cpu.recurrent import *  # noqa: F403
+from onward_worker.kernels.cpu.recurrent import delta_rule, sigmoid_gate
+from onward_worker.kernels.cpu.routing import choose_copies, route, sort_routes
 from onward_worker.kernels.cpu.rows import (
     gather_angles,
     place_rows,
@@ -22,8 +23,12 @@ __all__ = [
     "add_rms_norm",
     "allocate_cache",
     "attention",
+    "choose_copies",
+    "combine_experts",
     "copy_blocks",
+    "delta_rule",
     "embed",
+    "expert_linear",
     "gather_angles",
     "linear",
     "logprobs",
@@ -32,7 +37,11 @@ __all__ = [
     "place_rows",
     "rebuild_padding",
     "remove_padding",
+    "replace_expert",
     "rotate_and_cache",
+    "route",
     "sample",
+    "sigmoid_gate",
+    "sort_routes",
     "store_tokens",
 ]

@@ -11,20 +11,11 @@ from onward_worker.kernels.cpu.encoding import padded
 from onward_worker.kernels.cpu.launching import launch, output, task_rows
 from onward_worker.kernels.cpu.primitive import LANES, Pointer
 from onward_worker.kernels.cpu.products import EncodedRows, encode_row, multiply_rows
-from onward_worker.kernels.cpu.routing import CountedRoutes, choose_copies, route, sort_routes
+from onward_worker.kernels.cpu.routing import CountedRoutes
 from onward_worker.kernels.cpu.tile_primitives import ROW_WORDS
 from onward_worker.kernels.cpu.vectors import copy, load, multiply_add, scratch, splat, store
 from onward_worker.kernels.cpu.weights import PackedWeight
 from onward_worker.kernels.expert_ops import ELSEWHERE
-
-__all__ = [
-    "choose_copies",
-    "combine_experts",
-    "expert_linear",
-    "replace_expert",
-    "route",
-    "sort_routes",
-]
 
 _TOKENS = 4
 

@@ -13,8 +13,6 @@ from onward_worker.kernels.cpu.vectors import copy, load, scratch, splat, store
 from onward_worker.kernels.operands import RECENT_TOKENS, AttentionMetadata, StateRows
 from onward_worker.kernels.recurrent_ops import DeltaRule
 
-__all__ = ["delta_rule", "sigmoid_gate"]
-
 _ROWS = 16
 _RUN = 32
 _FASTEST_DECAY = 80.0

@@ -2,9 +2,10 @@
 
 from onward_worker.kernels.triton.attend import attention
 from onward_worker.kernels.triton.cache import copy_blocks, rotate_and_cache
-from onward_worker.kernels.triton.experts import *  # noqa: F403
+from onward_worker.kernels.triton.experts import combine_experts, expert_linear
 from onward_worker.kernels.triton.padding import rebuild_padding, remove_padding, store_tokens
-from onward_worker.kernels.triton.recurrent import *  # noqa: F403
+from onward_worker.kernels.triton.recurrent import delta_rule, sigmoid_gate
+from onward_worker.kernels.triton.routing import route, sort_routes
 from onward_worker.kernels.triton.rows import (
     add_layer_norm,
     add_rms_norm,
@@ -20,15 +21,21 @@ __all__ = [
     "add_layer_norm",
     "add_rms_norm",
     "attention",
+    "combine_experts",
     "copy_blocks",
+    "delta_rule",
     "embed",
+    "expert_linear",
     "gather_angles",
     "linear",
     "logprobs",
     "rebuild_padding",
     "remove_padding",
     "rotate_and_cache",
+    "route",
     "sample",
+    "sigmoid_gate",
+    "sort_routes",
     "store_tokens",
     "swiglu",
 ]

@@ -11,9 +11,6 @@ from onward_worker.kernels import ops
 from onward_worker.kernels.expert_ops import SortedRoutes
 from onward_worker.kernels.operands import Weight
 from onward_worker.kernels.triton.compiler import kernel, pipeline_stages, program
-from onward_worker.kernels.triton.routing import route, sort_routes
-
-__all__ = ["combine_experts", "expert_linear", "route", "sort_routes"]
 
 _OUTPUT_TILE = 64
 _INPUT_TILE_BYTES = 128

@@ -9,8 +9,6 @@ from onward_worker.kernels.operands import RECENT_TOKENS, AttentionMetadata, Sta
 from onward_worker.kernels.recurrent_ops import STRIP, UNIT_EPS, DeltaRule
 from onward_worker.kernels.triton.compiler import inline, kernel, program
 
-__all__ = ["delta_rule", "sigmoid_gate"]
-
 _RECENT, _STRIP, _UNIT_EPS = map(tl.constexpr, (RECENT_TOKENS, STRIP, UNIT_EPS))
 _TILE = tl.constexpr(1024)
 

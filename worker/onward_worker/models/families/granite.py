@@ -1,10 +1,12 @@
 """Granite: Llama with four constant factors."""
 
+from typing import ClassVar
+
 from pydantic import PositiveFloat
 from torch import Tensor
 
 from onward_worker.layers.attention import AttentionStyle
-from onward_worker.models.config import DecoderConfig, Scales
+from onward_worker.models.config import DecoderConfig, ModelConfig, Scales
 from onward_worker.models.decoder import Decoder
 
 
@@ -24,7 +26,7 @@ class GraniteConfig(DecoderConfig):
 
 class Granite(Decoder):
     architectures = ("Granite",)
-    config_class = GraniteConfig
+    config_class: ClassVar[type[ModelConfig]] = GraniteConfig
 
     def embed_inputs(self, token_ids: Tensor, rows: Tensor) -> Tensor:
         """As in transformers, the factor applies to ready embeddings too."""

@@ -4,7 +4,7 @@ from pydantic import Field, PositiveInt
 
 from onward_worker.layers.checkpoint import Checkpoint
 from onward_worker.layers.experts import Experts, Router
-from onward_worker.models.families.granite import GraniteConfig
+from onward_worker.models.families.granite import Granite, GraniteConfig
 from onward_worker.models.mixture import Mixture, MixtureConfig
 
 _STACKS = ("input_linear.weight", "output_linear.weight")
@@ -14,7 +14,7 @@ class GraniteMoeConfig(GraniteConfig, MixtureConfig):
     moe_intermediate_size: PositiveInt = Field(validation_alias="intermediate_size")
 
 
-class GraniteMoe(Mixture):
+class GraniteMoe(Mixture, Granite):
     architectures = ("GraniteMoe",)
     config_class = GraniteMoeConfig
     config: GraniteMoeConfig
