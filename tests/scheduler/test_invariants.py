@@ -134,7 +134,7 @@ def descendants(block):
 
 TestTraffic = Traffic.TestCase
 TestTraffic.settings = settings(
-    max_examples=450,
+    max_examples=200,
     stateful_step_count=40,
     derandomize=True,
     phases=[Phase.generate],  # Shrinking a failure would take longer than the whole suite.

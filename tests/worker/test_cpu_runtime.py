@@ -11,7 +11,7 @@ import torch
 
 from onward_worker import host
 from onward_worker.kernels import cpu, ops
-from onward_worker.kernels.cpu.isa import TARGET
+from onward_worker.kernels.cpu.isa import ISA, TARGET
 from onward_worker.kernels.cpu.launching import Recording
 
 
@@ -147,6 +147,8 @@ def test_a_damaged_or_unwritable_cache_costs_only_time(tmp_path):
 def test_narrower_instruction_sets(name, processor, features, product_digest):
     if not set(features.split(",")) <= set(TARGET[2].split(",")):
         pytest.skip(f"this processor lacks {name}")
+    if name == ISA.name:
+        pytest.skip(f"every other test runs on {name}")
     masked = {"NUMBA_CPU_NAME": processor, "NUMBA_CPU_FEATURES": features}
     tests = Path(__file__).with_name("test_cpu_kernels.py")
     chosen = "overflow or (test_attention and dtype1) or outliers"

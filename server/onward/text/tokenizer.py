@@ -67,6 +67,8 @@ class Tokenizer:
 
     def encode_each(self, texts: list[str]) -> list[list[int]]:
         """Side by side, and without special tokens."""
+        if len(texts) == 1:  # Waking the library's threads would take longer.
+            return [self._backend.encode(texts[0], add_special_tokens=False).ids]
         encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
         return [encoding.ids for encoding in encodings]
 
