@@ -26,8 +26,10 @@ class Crew(Protocol):
     def examine(self) -> dict[str, Vitals]:
         """By name, with the scheduler last. It does not block, and may raise ReplicaLost."""
 
-    async def end(self) -> None:
-        """Kills the processes. Afterwards a successor can be started."""
+    def kill(self) -> None: ...
+
+    async def wait(self) -> None:
+        """After `kill`, until a successor can be started."""
 
     def close(self) -> None: ...
 
@@ -55,9 +57,11 @@ class LocalCrew:
     def examine(self) -> dict[str, Vitals]:
         return {name: child.vitals() for name, child in self._children.items()}
 
-    async def end(self) -> None:
+    def kill(self) -> None:
         for child in self._children.values():
             child.process.kill()
+
+    async def wait(self) -> None:
         # A successor needs their memory, and giving it back takes a while.
         while any(child.process.poll() is None for child in self._children.values()):
             await asyncio.sleep(_EXIT_POLL_SECONDS)

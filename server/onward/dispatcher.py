@@ -81,6 +81,12 @@ class Dispatcher:
             self._blame.release(index)
         self._send_all()
 
+    def stop_waiting_for(self, index: int) -> None:
+        """What is held for this replica's successor moves, if it has anywhere to go."""
+        if self.replicas and index in self._blame.held.values():
+            self._blame.release(index)
+            self._send_all()
+
     def fail_all(self, cause: OnwardError) -> None:
         for session in set(self.sessions.values()):
             session.fail(cause)
@@ -120,6 +126,8 @@ class Dispatcher:
         sent = [ticket for ticket, route in self._routes.items() if route.place.replica == index]
         for ticket in sent:
             self._forget(ticket)
+        if cause.cut_off:
+            return
         running = [ticket for ticket in sent if ticket.chunk_start is not None] or sent
         # A prompt that was being read is the likeliest cause, and would crash the next replica too.
         doubtful = {self.sessions[t] for t in running if cause.crashed and t.is_reading}

@@ -149,6 +149,9 @@ class Engine:
         if self._limits:
             self._trouble = f"recovering, because {cause}"
 
+    def on_vacancy(self, index: int) -> None:
+        self._dispatcher.stop_waiting_for(index)
+
     def _settle_limits(self, heard_from: int) -> None:
         """Any replica may have to take over a request, so none is admitted until all are known."""
         self._awaited.discard(heard_from)

@@ -31,8 +31,12 @@ class ReplicaConfig:
 
 
 class ReplicaLost(OnwardError):
-    def __init__(self, message: str, *, explained: bool = False, crashed: bool = False) -> None:
+    def __init__(
+        self, message: str, *, explained: bool = False, crashed: bool = False, cut_off: bool = False
+    ) -> None:
         super().__init__(message)
+        self.cut_off = cut_off
+        """Whether a node was lost or out of reach, which is no request's doing."""
         self.crashed = crashed or explained
         """Whether a process failed of itself, and was not stopped, killed or cut off."""
         self.explained = explained
@@ -49,7 +53,7 @@ class Replica:
     async def follow(
         self, on_message: Callable[[FromScheduler], None], check: Callable[[], None]
     ) -> ReplicaLost:
-        """Pass on messages until a process ends or `check` raises. Then end the others too."""
+        """Pass on messages until a process ends or `check` raises. Then kill the others too."""
         self._loop, self._on_message = asyncio.get_running_loop(), on_message
         descriptor = None
         try:
@@ -63,15 +67,21 @@ class Replica:
                 check()
                 await asyncio.sleep(CHECK_SECONDS)
         except ReplicaLost as cause:
-            await self._crew.end()
             return cause
         finally:
             if descriptor is not None:
                 self._loop.remove_reader(descriptor)
-            self.close()
+            self._socket = None
+            self.processes.clear()
+            self._crew.kill()
+
+    async def make_way(self) -> None:
+        """After `follow`. Once it returns, a successor can be started."""
+        await self._crew.wait()
+        self.close()
 
     def send(self, message: Submit | Cancel) -> None:
-        if not self._socket or self._socket.closed:
+        if not self._socket:
             return
         with suppress(zmq.Again):  # The scheduler is gone, which `follow` reports.
             self._socket.send_multipart(TO_SCHEDULER.to_frames(message), zmq.NOBLOCK)
@@ -79,10 +89,11 @@ class Replica:
         self._loop.call_soon(self._read)
 
     def close(self) -> None:
+        self._socket = None
         self._crew.close()
 
     def _read(self) -> None:
-        while self._socket and not self._socket.closed:
+        while self._socket:
             try:
                 header = self._socket.recv(zmq.NOBLOCK)
             except zmq.Again:

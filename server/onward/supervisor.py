@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import NoReturn, Protocol, Self
 
-from onward.replica import Replica, ReplicaConfig, ReplicaLost
+from onward.replica import CHECK_SECONDS, Replica, ReplicaConfig, ReplicaLost
 from onward.watchdog import Watchdog
 from onward_protocol.control import WorkerInfo
 from onward_protocol.errors import OnwardError
@@ -17,6 +17,8 @@ from onward_protocol.requests import FromScheduler
 _BACKOFF_SECONDS = (0, 0.5, 1, 2, 4, 30)
 """By the number of starts in a row that have failed. The last goes on while others can serve."""
 _HOPELESS = len(_BACKOFF_SECONDS) - 1
+_VACANT_SECONDS = 10
+"""Enough for a round of placement on a cluster, and for starting the processes there."""
 
 _log = logging.getLogger("onward")
 
@@ -31,6 +33,9 @@ class Listener(Protocol):
     def on_message(self, index: int, message: FromScheduler) -> None: ...
 
     def on_loss(self, index: int, cause: ReplicaLost) -> None: ...
+
+    def on_vacancy(self, index: int) -> None:
+        """Called again and again while a successor is overdue. It may never come."""
 
 
 class Supervisor:
@@ -55,6 +60,7 @@ class Supervisor:
             async with asyncio.TaskGroup() as group:
                 for index in range(self.config.count):
                     group.create_task(self._keep_alive(index, listener))
+                    group.create_task(self._report_vacancies(index, listener))
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from None
 
@@ -80,7 +86,20 @@ class Supervisor:
             if len(self._hopeless) == self.config.count:
                 raise OnwardError(f"the model failed to start {failures} times: {cause}")
             _log.warning("%s%s; starting another", name, cause)
+            if index in self._replicas:
+                await self._replicas[index].make_way()
+                del self._replicas[index]
             await asyncio.sleep(_BACKOFF_SECONDS[min(failures, _HOPELESS)])
+
+    async def _report_vacancies(self, index: int, listener: Listener) -> NoReturn:
+        """A successor has no processes while it waits for room, or for the old ones to exit."""
+        checks = 0
+        while True:
+            await asyncio.sleep(CHECK_SECONDS)
+            replica = self._replicas.get(index)
+            checks = 0 if replica and replica.processes else checks + 1
+            if checks * CHECK_SECONDS > _VACANT_SECONDS:
+                listener.on_vacancy(index)
 
     def _start(self, index: int) -> Replica:
         # Open requests were checked against the shortest context, so a successor must have it.
@@ -90,7 +109,7 @@ class Supervisor:
         return self._replicas[index]
 
     async def _follow(self, index: int, listener: Listener) -> ReplicaLost:
-        """Pass on the replica's messages until it is lost, and its processes are gone."""
+        """Pass on the replica's messages until it is lost."""
         try:
             replica = self._replicas.get(index) or self._start(index)
         except (OSError, OnwardError) as error:
@@ -107,6 +126,4 @@ class Supervisor:
             else:
                 listener.on_message(index, message)
 
-        cause = await replica.follow(on_message, watchdog.check)
-        del self._replicas[index]
-        return cause
+        return await replica.follow(on_message, watchdog.check)

@@ -2,12 +2,15 @@
 
 import asyncio
 import socket
+from unittest.mock import Mock
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from ray.exceptions import GetTimeoutError, NodeDiedError, OutOfMemoryError
 
 from onward import replica
+from onward.cluster.crew import RayCrew
 from onward.cluster.sizing import Share, largest_share
 from onward.options import ModelOptions
 from onward_protocol.errors import OnwardError
@@ -54,3 +57,14 @@ def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setattr(replica, "find_spec", lambda _: None)
     with pytest.raises(OnwardError, match=r"onward\[ray\]"):
         start("head:6379")
+
+
+@pytest.mark.parametrize(
+    ("error", "cut_off"),
+    [(GetTimeoutError(), True), (NodeDiedError("gone"), True), (OutOfMemoryError("full"), False)],
+)
+def test_only_a_lack_of_memory_may_be_a_requests_doing(monkeypatch, error, cut_off):
+    monkeypatch.setattr("ray.get", Mock(side_effect=error))
+    with pytest.raises(replica.ReplicaLost) as loss:
+        RayCrew._gather(Mock(_launch=Mock(names=["worker"])), [None], seconds=0)
+    assert loss.value.cut_off == cut_off

@@ -4,13 +4,14 @@ import asyncio
 import random
 from collections import Counter
 from dataclasses import replace
-from unittest.mock import Mock
+from unittest.mock import AsyncMock, Mock
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from onward import supervisor
+from onward.child import Vitals
 from onward.engine import Engine
 from onward.errors import UnavailableError
 from onward.options import ModelOptions
@@ -184,6 +185,42 @@ def test_a_prompt_does_not_wait_for_its_replica(losses):
     asyncio.run(main())
 
 
+@pytest.mark.parametrize("cut_off", [True, False])
+def test_a_stream_outlives_two_replicas_that_never_come_back(cut_off):
+    async def main():
+        world, stream = World(replicas=3, downtime=10**6), generate(0, [1], 30)
+        [task] = start_reading(world, [stream])
+        await asyncio.sleep(0)
+        world.step()
+        for _ in range(2):
+            lost = next(filter(world.engine.is_busy, range(3)))
+            world.crash(lost, crashed=False, cut_off=cut_off)
+        assert any(map(world.engine.is_busy, range(3))) == cut_off  # Or else it is a suspect.
+        world.engine.on_vacancy(lost)
+        await step_until(world, task)
+        assert task.result() == undisturbed(stream)
+
+    asyncio.run(main())
+
+
+def test_a_loss_is_reported_though_the_processes_never_exit(monkeypatch):
+    async def main():
+        listener, overdue = Mock(), asyncio.Event()
+        listener.on_vacancy = lambda _: overdue.set()
+        config = ModelOptions("fake").replica_config()
+        task = asyncio.create_task(supervisor.Supervisor(config).run(listener))
+        await asyncio.wait_for(overdue.wait(), 60)
+        assert [call[0] for call in listener.mock_calls] == ["on_loss"]
+        assert [call[0] for call in crew.mock_calls] == ["examine", "kill"]
+        task.cancel()
+
+    crew = Mock(socket=None, wait=asyncio.Event().wait)
+    crew.examine.return_value = {"worker": Vitals(status=1)}
+    monkeypatch.setattr("onward.replica._start", lambda _: crew)
+    monkeypatch.setattr(supervisor, "_VACANT_SECONDS", 0)
+    asyncio.run(main())
+
+
 def test_a_replica_that_cannot_start_is_tried_for_as_long_as_another_serves(monkeypatch):
     async def serve(on_message, _):
         on_message(limits(max_model_len=100))
@@ -194,7 +231,8 @@ def test_a_replica_that_cannot_start_is_tried_for_as_long_as_another_serves(monk
 
     def spawn(config):
         contexts.append(config.worker.max_model_len)
-        return Mock(processes={}, follow=fail if config.index and len(contexts) < 12 else serve)
+        follow = fail if config.index and len(contexts) < 12 else serve
+        return Mock(processes={}, follow=follow, make_way=AsyncMock())
 
     async def main():
         config = ModelOptions("fake", data_parallel_size=2).replica_config()

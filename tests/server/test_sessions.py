@@ -3,7 +3,7 @@
 import asyncio
 import random
 from contextlib import ExitStack
-from unittest.mock import Mock
+from unittest.mock import AsyncMock, Mock
 
 import pytest
 
@@ -83,7 +83,7 @@ def test_a_replica_that_cannot_even_be_spawned_is_tried_again(monkeypatch):
     async def lost_at_once(*_):
         return ReplicaLost("lost")
 
-    first = Mock(processes={}, follow=lost_at_once)
+    first = Mock(processes={}, follow=lost_at_once, make_way=AsyncMock())
     spawn = Mock(side_effect=[first, *[OSError("no memory")] * 4])
     monkeypatch.setattr(supervisor, "Replica", spawn)
     monkeypatch.setattr(supervisor, "_BACKOFF_SECONDS", [0] * 6)

@@ -45,10 +45,10 @@ class World:
         self.replicas[index] = FakeReplica()
         self.engine.on_ready(index, self.replicas[index], LIMITS)
 
-    def crash(self, index=0, crashed=True):
+    def crash(self, index=0, crashed=True, cut_off=False):
         self.crashes.append(index)
         self.replicas[index], self._down[index] = None, self.downtime
-        self.engine.on_loss(index, ReplicaLost("lost", crashed=crashed))
+        self.engine.on_loss(index, ReplicaLost("lost", crashed=crashed, cut_off=cut_off))
 
     def step(self):
         for index, replica in enumerate(self.replicas):

@@ -42,9 +42,11 @@ class RayCrew:
             raise self._loss
         return self._vitals
 
-    async def end(self) -> None:
-        """A successor need not wait: Ray gives it these places only once they are free."""
+    def kill(self) -> None:
         self._closed.set()
+
+    async def wait(self) -> None:
+        """A successor need not wait: Ray gives it these places only once they are free."""
 
     def close(self) -> None:
         self._closed.set()
@@ -93,10 +95,12 @@ class RayCrew:
             try:
                 answers.append(ray.get(call, timeout=0))
             except ray.exceptions.GetTimeoutError:
-                raise ReplicaLost(f"the {name} has been out of reach for {seconds:g} s") from None
+                silence = f"the {name} has been out of reach for {seconds:g} s"
+                raise ReplicaLost(silence, cut_off=True) from None
             except RayError as error:
                 cause = str(error).strip().splitlines()[-1]
-                raise ReplicaLost(f"Ray has lost the {name}: {cause}") from error
+                cut_off = not isinstance(error, ray.exceptions.OutOfMemoryError)
+                raise ReplicaLost(f"Ray has lost the {name}: {cause}", cut_off=cut_off) from error
         return answers
 
     def _pause(self, seconds: float) -> None:
