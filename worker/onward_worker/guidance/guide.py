@@ -25,6 +25,8 @@ class Guide:
         """Its last row's token, which a PENDING one stands for."""
         self._prompt_length, self._generated = rules.prompt_length, array("i")
         self._deferred_length: int | None = None
+        self._retried: tuple[I32, I32 | int] | None = None
+        """The tokens and mask of a deferred row, which another rank may defer once more."""
         self.follow(0, start.prefix_ids.tolist())
 
     def follow(self, position: int, tokens: list[int]) -> None:
@@ -45,12 +47,21 @@ class Guide:
         # A row after a deferred one is dropped, and must not displace the job that one waits for.
         if self._deferred_length is not None and self.length > self._deferred_length:
             return DEFERRED
-        generated, self._deferred_length = np.array(self._generated, np.int32), None
+        is_retry, self._deferred_length = self._deferred_length is not None, None
+        generated = np.array(self._generated, np.int32)
+        if self._retried and np.array_equal(self._retried[0], generated):
+            return self._retried[1]
         while True:
             job = self.grammar.mask_after(generated)
             if not (job.done() or futures.wait([job], deadline - time.monotonic()).done):
-                self._deferred_length = self.length
+                self.defer(self.length)
                 return DEFERRED
             if self.grammar.has_asked(generated):
-                mask = job.result()
-                return DEAD_END if mask is None else mask
+                mask = DEAD_END if (found := job.result()) is None else found
+                if is_retry:
+                    self._retried = generated, mask
+                return mask
+
+    def defer(self, length: int) -> None:
+        """The row after that many tokens will be run again, unless an earlier one is."""
+        self._deferred_length = min(length, self._deferred_length or length)

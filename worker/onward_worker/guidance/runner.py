@@ -15,11 +15,12 @@ from torch import Tensor
 
 from onward_protocol.arrays import I32
 from onward_protocol.errors import ProtocolError
-from onward_protocol.forward import PENDING, SAMPLE, ForwardInput
+from onward_protocol.forward import DEFERRED, PENDING, SAMPLE, ForwardInput
 from onward_protocol.guidance import Guidance
 from onward_worker.guidance.grammar import Vocabulary
 from onward_worker.guidance.guide import Guide
 from onward_worker.kernels import ops
+from onward_worker.kernels.collectives import Group
 from onward_worker.kernels.operands import SamplingRows
 from onward_worker.runner import trials
 from onward_worker.runner.step import StepResult
@@ -39,6 +40,8 @@ class _Steering:
     tokens: "array[int]" = field(default_factory=lambda: array("i"))
     scales: "array[float]" = field(default_factory=lambda: array("f"))
     shifts: "array[float]" = field(default_factory=lambda: array("f"))
+    sources: list[tuple[Guide, int]] = field(default_factory=list)
+    """Of each mask: the guide, and its length then."""
 
     def add(self, row: int, guide: Guide, deadline: float) -> None:
         penalties = guide.penalties
@@ -53,6 +56,14 @@ class _Steering:
         else:
             self.masked_rows.append(row)
             self.masks.append(mask)
+            self.sources.append((guide, guide.length))
+
+    def agree(self, ranks: Group) -> None:
+        """A row that one rank defers, all must."""
+        self.targets = ranks.least(self.targets)
+        for index in np.flatnonzero(self.targets[self.masked_rows] == DEFERRED):
+            guide, length = self.sources[index]
+            guide.defer(length)
 
 
 class GuidedRunner(TextRunner):
@@ -74,8 +85,7 @@ class GuidedRunner(TextRunner):
         self._read_samples()
         started = time.perf_counter()
         steering, last_rows = self._steer(batch, batch.sampling.targets, guides)
-        # A row that one rank defers, all must.
-        steering.targets = self.ranks.least(steering.targets)
+        steering.agree(self.ranks)
         keep_raw = bool(np.count_nonzero(batch.sampling.num_logprobs >= 0))
         launched = self.report(batch, self._sample_again(batch, result, steering, keep_raw))
         self._unread = launched, last_rows

@@ -1,0 +1,60 @@
+"""Tensor ranks whose grammars are late at different times."""
+
+import itertools
+from concurrent.futures import Future
+from unittest.mock import Mock
+
+import numpy as np
+import pytest
+
+from onward_protocol.forward import DEFERRED, SAMPLE
+from onward_protocol.guidance import Rules
+from onward_worker.guidance.guide import Guide
+from onward_worker.guidance.runner import _Steering
+
+
+class SlowGrammar:
+    """It has one job, as the real one does, which ends only between steps."""
+
+    def __init__(self, ready_for):
+        self.asked, self.job = ready_for, Future()
+        self.finish()
+
+    def finish(self):
+        if not self.job.done():
+            self.job.set_result(np.ones(1, np.int32))
+
+    def mask_after(self, generated):
+        if self.job.done() and not self.has_asked(generated):
+            self.asked, self.job = generated.tolist(), Future()
+        return self.job
+
+    def has_asked(self, generated):
+        return generated.tolist() == self.asked
+
+
+def step(guides, position, rows):
+    """Returns the first row's target."""
+    steerings = [_Steering(np.full(rows, SAMPLE, np.int32)) for _ in guides]
+    for (guide, steering), row in itertools.product(
+        zip(guides, steerings, strict=True), range(rows)
+    ):
+        guide.follow(position + row, [7])
+        steering.add(row, guide, deadline=0)
+    least = np.min([steering.targets for steering in steerings], axis=0)
+    for guide, steering in zip(guides, steerings, strict=True):
+        steering.agree(Mock(least=lambda _: least))
+        guide.grammar.finish()
+    return least[0]
+
+
+@pytest.mark.parametrize("drafts", [0, 2])
+def test_ranks_do_not_take_turns_at_being_late(drafts):
+    start = Mock(rules=Rules(1), prefix_ids=np.empty(0, np.int32))
+    guides = [Guide(start, None) for _ in range(2)]
+    guides[0].grammar, guides[1].grammar = SlowGrammar([]), SlowGrammar(None)
+    for _ in range(3 if drafts else 2):
+        if step(guides, 0, 1 + drafts) != DEFERRED:
+            return
+        assert step(guides, 1, 1) == DEFERRED  # It was already in flight.
+    pytest.fail("the row is deferred again and again")
