@@ -2,6 +2,7 @@
 
 import json
 from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 
 import pytest
 from safetensors.torch import load_file, save_file
@@ -10,14 +11,16 @@ from torch.distributed import FileStore
 from onward_protocol.control import WorkerConfig
 from onward_protocol.errors import OnwardError
 from onward_protocol.parallel import Rank
+from onward_worker import rendezvous
 from onward_worker.kernels import platforms
 from onward_worker.source import Source
 from tests.checkpoints import rewrite_config, save_tiny_llama
 
 
-def join(folder, index):
+def join(folder, index, **options):
     rank = Rank(index, tensor_size=2, rendezvous=str(folder / "ranks"))
-    return Source(WorkerConfig(str(folder / str(index)), "", rank=rank), platforms.detect("cpu"))
+    config = WorkerConfig(str(folder / str(index)), "", rank=rank, **options)
+    return Source(config, platforms.detect("cpu"))
 
 
 def retrain(model):
@@ -44,3 +47,19 @@ def test_another_protocol(tmp_path):
     store.set("facts 1", json.dumps({"protocol version": "0.0"}))
     with pytest.raises(OnwardError, match="ranks 1 and 0 differ in their protocol version"):
         join(tmp_path, 0)
+
+
+def test_a_rank_that_hangs_after_arriving_is_given_up(tmp_path, monkeypatch):
+    save_tiny_llama(tmp_path / "0", vocab_size=300)
+    store = FileStore(str(tmp_path / "ranks"), 2)
+    store.set("facts 1", "{}")
+    monkeypatch.setattr(rendezvous, "_PATIENCE", timedelta(milliseconds=10))
+    with pytest.raises(RuntimeError, match=r"(?i)timeout"):
+        join(tmp_path, 0)
+
+
+def test_a_draft_model_is_fetched_before_the_ranks_meet(tmp_path, monkeypatch):
+    save_tiny_llama(tmp_path / "0", vocab_size=300)
+    monkeypatch.setattr(rendezvous, "join", lambda *_: pytest.fail("met first"))
+    with pytest.raises(OnwardError, match=r"cannot find model\.safetensors"):
+        join(tmp_path, 0, draft_model=str(tmp_path))

@@ -137,9 +137,13 @@ def test_images(on_ranks, tmp_path):
     np.testing.assert_allclose(on_ranks(folder, 2, work, dtype="float32"), expected, atol=1e-4)
 
 
-def test_gloo_gives_what_shared_memory_gives(on_ranks, tmp_path):
-    """In a recording, and on the portable kernels, which take a GPU's path."""
-    run = functools.partial(on_ranks, llama(tmp_path), 2, whole_and_mixed, dtype="float32")
+@pytest.mark.parametrize("size", [2, 3])
+def test_gloo_gives_what_shared_memory_gives(on_ranks, tmp_path, size):
+    """In a recording, and on the portable kernels, which take a GPU's path.
+
+    With three ranks, the order of a sum shows.
+    """
+    run = functools.partial(on_ranks, llama(tmp_path), size, whole_and_mixed, dtype="float32")
     shared = run()
     np.testing.assert_array_equal(run(apart=True), shared)
     np.testing.assert_allclose(run(device="portable"), shared, atol=1e-4)

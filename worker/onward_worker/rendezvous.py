@@ -20,8 +20,10 @@ from onward_protocol.parallel import Rank
 from onward_worker.kernels.collectives import Group, Ranks, TorchGroup
 from onward_worker.kernels.platforms import Platform
 
-_PATIENCE = timedelta(hours=6)
+_ARRIVAL_PATIENCE = timedelta(hours=6)
 """A rank may be downloading. Noticing that one is lost is the server's job."""
+_PATIENCE = timedelta(minutes=30)
+"""Once all have arrived. One may still be that much slower to read its weights and to compile."""
 
 
 def join(config: WorkerConfig, platform: Platform, weights: str) -> Ranks:
@@ -39,12 +41,14 @@ def join(config: WorkerConfig, platform: Platform, weights: str) -> Ranks:
         for what, value in json.loads(theirs).items():
             if value != own.get(what):
                 raise OnwardError(f"ranks {index} and {rank.index} differ in their {what}")
+    store.set_timeout(_PATIENCE)
     one_host = len(set(_exchange(store, rank, "host", _host_identity()))) == 1
     if one_host and platform.recorded:
         form = functools.partial(_mailbox_group, store)
     else:
         _start_torch(store, rank, platform, one_host)
-        form = functools.partial(_torch_group, platform)
+        ordered = config.deterministic or not platform.is_accelerator
+        form = functools.partial(_torch_group, platform, ordered)
 
     def divide(groups: list[range]) -> Group:
         """Every rank forms every group, as torch requires, and keeps its own."""
@@ -63,9 +67,11 @@ def _open_store(rank: Rank) -> Store:
         host, port, listens = str(url.hostname), url.port or 0, rank.index == 0
         # The store's own socket would listen on every interface.
         listener = socket.create_server((host, port)).detach() if listens else None
-        return TCPStore(host, port, rank.size, listens, _PATIENCE, master_listen_fd=listener)
+        return TCPStore(
+            host, port, rank.size, listens, _ARRIVAL_PATIENCE, master_listen_fd=listener
+        )
     store = FileStore(rank.rendezvous, rank.size)
-    store.set_timeout(_PATIENCE)
+    store.set_timeout(_ARRIVAL_PATIENCE)
     return store
 
 
@@ -106,12 +112,12 @@ def _start_torch(store: Store, rank: Rank, platform: Platform, one_host: bool) -
     )
 
 
-def _torch_group(platform: Platform, members: range, index: int) -> Group | None:
+def _torch_group(platform: Platform, ordered: bool, members: range, index: int) -> Group | None:
     group = distributed.new_group(list(members), timeout=_PATIENCE)
     if index not in members:
         return None
     if platform.recorded:
         from onward_worker.kernels.cpu.collectives import GlooGroup  # Needs Numba.
 
-        return GlooGroup(group)
-    return TorchGroup(group)
+        return GlooGroup(group, ordered)
+    return TorchGroup(group, ordered)

@@ -18,7 +18,12 @@ from onward_worker.kernels.collectives import Ranks
 from onward_worker.kernels.operands import CacheShape
 from onward_worker.layers import formats
 from onward_worker.layers.attention import divide_heads
-from onward_worker.layers.checkpoint import Checkpoint, RandomCheckpoint, StoredCheckpoint
+from onward_worker.layers.checkpoint import (
+    Checkpoint,
+    RandomCheckpoint,
+    StoredCheckpoint,
+    fetch_shards,
+)
 from onward_worker.layers.expert_weights import expert_elements
 from onward_worker.models.base import Model
 from onward_worker.models.config import ModelConfig
@@ -54,6 +59,9 @@ class Source:
         if ranks is None:
             _check_experts(config.rank, self.config)
             if config.rank.size > 1:
+                # Once they have met, ranks no longer wait as long as a download may take.
+                if config.draft_model and config.load_format != LoadFormat.DUMMY:
+                    fetch_shards(ModelFiles(config.draft_model))
                 ranks = rendezvous.join(config, platform, self.checkpoint.fingerprint())
         self.ranks = (ranks or Ranks())._replace(layout=config.rank)
 

@@ -104,12 +104,20 @@ class Ranks(NamedTuple):
 class TorchGroup(Group):
     """On torch.distributed. A GPU's graphs capture these like any kernel."""
 
-    def __init__(self, group: distributed.ProcessGroup) -> None:
+    def __init__(self, group: distributed.ProcessGroup, ordered: bool) -> None:
+        """Unless `ordered`, the order of a sum depends on the element's place in the batch."""
         self.rank, self.size, self._group = group.rank(), group.size(), group
+        self._ordered = ordered
 
     def all_reduce(self, x: Tensor) -> Tensor:
-        self._call(lambda live: distributed.all_reduce(live, group=self._group), x)
+        self._call(self._all_reduce, x)
         return x
+
+    def _all_reduce(self, x: Tensor) -> None:
+        if self._ordered and self.size > 2:  # Two give the same sum in either order.
+            x.copy_(_add_in_order(*self._gather(x)))
+        else:
+            distributed.all_reduce(x, group=self._group)
 
     def gather_columns(self, x: Tensor, total: int) -> Tensor:
         out = self._output(x, total, x)
@@ -119,9 +127,12 @@ class TorchGroup(Group):
     def _gather_columns(self, x: Tensor, out: Tensor) -> None:
         total = out.shape[1]
         padded = torch.nn.functional.pad(x, (0, self.part_width(total) - x.shape[1]))
-        parts = padded.new_empty(self.size * len(x), padded.shape[1])
-        distributed.all_gather_into_tensor(parts, padded, group=self._group)
-        out.copy_(torch.cat(parts.split(len(x)), dim=1)[:, :total])  # type: ignore[no-untyped-call]
+        out.copy_(torch.cat(self._gather(padded), dim=1)[:, :total])
+
+    def _gather(self, x: Tensor) -> list[Tensor]:
+        parts = list(x.new_empty(self.size, *x.shape))
+        distributed.all_gather(parts, x, group=self._group)
+        return parts
 
     def gather_rows(self, x: Tensor, crowd: Crowd) -> Tensor:
         out = self._output(x, x.shape[1], crowd.rows)
@@ -141,7 +152,7 @@ class TorchGroup(Group):
         own, splits = out.new_empty(self.size, *out.shape), [len(out)] * self.size
         received = own.flatten(0, 1)
         distributed.all_to_all_single(received, parts, splits, counts.tolist(), group=self._group)
-        out.copy_(functools.reduce(torch.add, (*own[1:], *more), own[0].float()))
+        out.copy_(_add_in_order(*own, *more))
 
     def _output(self, like: Tensor, width: int, rows: Tensor) -> Tensor:
         return like.new_empty(len(rows), width)
@@ -150,3 +161,7 @@ class TorchGroup(Group):
         """The first tensor has as many rows on every rank."""
         if len(tensors[0]):
             function(*tensors)
+
+
+def _add_in_order(first: Tensor, *others: Tensor) -> Tensor:
+    return functools.reduce(torch.add, others, first.float())

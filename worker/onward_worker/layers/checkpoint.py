@@ -88,13 +88,8 @@ class StoredCheckpoint(Checkpoint):
     ) -> None:
         super().__init__(device, dtype)
         self._quantization = quantization
-        entry = files.require("model.safetensors", "model.safetensors.index.json")
-        shards = [entry]
-        if entry.suffix == ".json":
-            names = set(read_json(entry).get("weight_map", {}).values())
-            shards = [files.require(name) for name in sorted(names)]
         self._shards: dict[str, Path] = {}
-        for shard in shards:
+        for shard in fetch_shards(files):
             try:
                 with safe_open(shard, "pt") as file:
                     for name in file.keys():  # noqa: SIM118
@@ -138,3 +133,11 @@ class StoredCheckpoint(Checkpoint):
 def check_shape(name: str, stored: tuple[int, ...], expected: tuple[int, ...]) -> None:
     if stored != expected:
         raise OnwardError(f"{name} has shape {tuple(stored)}; config.json gives {tuple(expected)}")
+
+
+def fetch_shards(files: ModelFiles) -> list[Path]:
+    entry = files.require("model.safetensors", "model.safetensors.index.json")
+    if entry.suffix != ".json":
+        return [entry]
+    names = set(read_json(entry).get("weight_map", {}).values())
+    return [files.require(name) for name in sorted(names)]
