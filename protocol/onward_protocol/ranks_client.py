@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import closing
 
+import numpy as np
 import zmq
 
 from onward_protocol.client import WorkerClient
@@ -20,30 +21,40 @@ class RanksClient:
 
     def __init__(self, addresses: Sequence[str], transport: Transport) -> None:
         with closing(Ring()) as ring:
-            self._ranks = [
+            self.ranks = [
                 WorkerClient(
                     address, transport if address.startswith("ipc://") else None, None, ring
                 )
                 for address in addresses
             ]
-        self.info = self._ranks[0].info
-        self.sockets = [rank.socket for rank in self._ranks]
+        self.info = self.ranks[0].info
 
     def send(self, batch: ForwardInput) -> None:
         encoded = TO_WORKER.encode(batch)
-        for rank in self._ranks:
+        for rank in self.ranks:
             rank.send_encoded(*encoded)
 
-    def receive(self) -> ForwardOutput:
-        """The first rank's answer, once all have answered. Any may be the one that fails."""
-        outputs: dict[int, ForwardOutput] = {}
-        while len(outputs) < len(self._ranks):
-            waiting = [index for index in range(len(self._ranks)) if index not in outputs]
-            if len(waiting) > 1:
-                ready = dict(zmq.zmq_poll([(self.sockets[i], zmq.POLLIN) for i in waiting]))
-                waiting = [index for index in waiting if self.sockets[index] in ready]
-            outputs |= {index: self._ranks[index].receive() for index in waiting}
-        if len({output.batch_id for output in outputs.values()}) > 1:
+
+def receive_all(clients: Sequence[RanksClient]) -> list[ForwardOutput]:
+    """Each client's answer, once all ranks have answered.
+
+    They are read as they come: the others would wait for ever on one that has failed.
+    """
+    outputs: dict[WorkerClient, ForwardOutput] = {}
+    while waiting := [rank for client in clients for rank in client.ranks if rank not in outputs]:
+        if len(waiting) > 1:
+            ready = dict(zmq.zmq_poll([(rank.socket, zmq.POLLIN) for rank in waiting]))
+            waiting = [rank for rank in waiting if rank.socket in ready]
+        outputs |= {rank: rank.receive() for rank in waiting}
+    return [_agreed(*(outputs[rank] for rank in client.ranks)) for client in clients]
+
+
+def _agreed(first: ForwardOutput, *others: ForwardOutput) -> ForwardOutput:
+    for index, other in enumerate(others, 1):
+        if other.batch_id != first.batch_id:
             # A connection that was reset and made again may have dropped one.
             raise WorkerError("the ranks answered different batches")
-        return outputs[0]
+        if not np.array_equal(np.asarray(other.tokens), np.asarray(first.tokens)):
+            # Each goes on from its own, so the text would turn to nonsense.
+            raise WorkerError(f"tensor ranks 0 and {index} sampled different tokens")
+    return first

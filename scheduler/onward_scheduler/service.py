@@ -5,8 +5,7 @@ from collections import deque
 
 import zmq
 
-from onward_protocol.forward import ForwardOutput
-from onward_protocol.ranks_client import RanksClient
+from onward_protocol.ranks_client import RanksClient, receive_all
 from onward_protocol.requests import TO_SCHEDULER, ExpertLoad, SchedulerConfig, Submit
 from onward_scheduler.lockstep import Lockstep
 from onward_scheduler.policy import Report
@@ -26,7 +25,7 @@ def serve(config: SchedulerConfig) -> None:
     scheduler = Lockstep(workers[0].info, config.layout)
     steps = Steps(scheduler, workers, server)
     server.send(workers[0].info)
-    replies = [socket for worker in workers for socket in worker.sockets]
+    replies = [rank.socket for worker in workers for rank in worker.ranks]
     sockets = [(socket, zmq.POLLIN) for socket in (server.socket, *replies)]
     reports: list[Report | ExpertLoad] = []
     while True:
@@ -74,7 +73,7 @@ class Steps:
     def collect(self) -> list[Report | ExpertLoad]:
         started, built = self._launches.popleft()
         # A failed batch ends this process. The server then recovers, and finds who is to blame.
-        outputs = self._receive()
+        outputs = receive_all(self._workers)
         replied = time.perf_counter()
         times = max((output.times for output in outputs), key=lambda times: times.total)
         reports = self._scheduler.complete(outputs)
@@ -84,13 +83,3 @@ class Steps:
         self._server.stage_times.append(stages)
         self._last_reply = replied
         return reports
-
-    def _receive(self) -> list[ForwardOutput]:
-        """In the order in which they come: the others would wait for ever on one that failed."""
-        outputs: dict[RanksClient, ForwardOutput] = {}
-        while waiting := [worker for worker in self._workers if worker not in outputs]:
-            if len(waiting) > 1:
-                ready = dict(zmq.zmq_poll([(s, zmq.POLLIN) for w in waiting for s in w.sockets]))
-                waiting = [w for w in waiting if not ready.keys().isdisjoint(w.sockets)]
-            outputs |= {worker: worker.receive() for worker in waiting}
-        return [outputs[worker] for worker in self._workers]

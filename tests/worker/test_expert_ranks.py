@@ -3,6 +3,7 @@
 import json
 from dataclasses import replace
 from pydoc_data.topics import topics
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -16,6 +17,8 @@ from onward_protocol.errors import OnwardError, WorkerError
 from onward_protocol.forward import NO_LAYER, Experts
 from onward_protocol.model_files import ModelFiles
 from onward_protocol.parallel import Rank
+from onward_protocol.ranks_client import receive_all
+from onward_worker.layers.expert_weights import ExpertReader
 from tests.scheduler.fake_worker import generate
 from tests.worker.agreement import PROMPTS, expected_logits
 from tests.worker.batches import load
@@ -98,7 +101,7 @@ def test_experts_move_while_serving_and_nothing_else_changes(tmp_path):
             group = Experts(False, layer, placement=np.array(placement, np.int32))
             ranks.workers[0].send(replace(empty, experts=group))
             with pytest.raises(WorkerError, match=fault):
-                ranks.workers[0].receive()
+                receive_all(ranks.workers[:1])
 
 
 def test_a_moved_expert_gives_the_same_bits(tmp_path):
@@ -111,6 +114,21 @@ def test_a_moved_expert_gives_the_same_bits(tmp_path):
     after = runner.run(replace(batch, experts=Experts(True)))
     np.testing.assert_array_equal(after.logits, logits)
     np.testing.assert_array_equal(after.expert_load[1], before.expert_load[1, placement])
+
+
+def test_experts_that_cannot_be_read_stay_where_they_are(tmp_path, monkeypatch, capsys):
+    folder = save_mixture(tmp_path, "Qwen3Moe", vocab_size=300)
+    runner = load(folder, rank=Rank(expert_parallel=True, balances_experts=True))
+    batch = ForwardInput.from_prompts(PROMPTS, 32)
+    logits = runner.run(batch).logits.copy()
+    monkeypatch.setattr(ExpertReader, "pack", Mock(side_effect=OSError("the disk is gone")))
+    preload = Experts(False, 1, placement=np.array([4, 1, 0, 2, 3], np.int32))
+    for _ in range(4):
+        output = runner.run(replace(batch, experts=preload))
+        runner._moves._thread.submit(int).result()
+        assert not output.preloaded
+        np.testing.assert_array_equal(output.logits, logits)
+    assert capsys.readouterr().err.count("the disk is gone") == 1
 
 
 @pytest.mark.parametrize(

@@ -41,7 +41,8 @@ def serve(config: WorkerConfig) -> None:
             started = max(started, last_answered)
             reply = _timed(answer, started) if isinstance(answer, Launched) else answer
             if config.rank.tensor_rank and isinstance(reply, ForwardOutput):
-                reply = ForwardOutput(reply.batch_id)  # The first rank's answer is the same.
+                # The first rank's answer is the same, which the tokens prove.
+                reply = ForwardOutput(reply.batch_id, tokens=reply.tokens)
             endpoint.answer(client, reply)
             last_answered = time.perf_counter()
 

@@ -1,5 +1,6 @@
 """Moves experts between steps, once a thread has read and packed them."""
 
+import sys
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from onward_protocol.arrays import I32
@@ -9,6 +10,9 @@ from onward_worker.kernels.platforms import Platform
 from onward_worker.layers.expert_weights import Stacks
 from onward_worker.models.base import Model
 
+_FAILED, _RUNNING, _READY = range(3)
+"""The least of the ranks' states is that of all."""
+
 
 class ExpertMoves:
     def __init__(self, model: Model, platform: Platform) -> None:
@@ -16,6 +20,8 @@ class ExpertMoves:
         self._platform, self._thread = platform, ThreadPoolExecutor(1)
         self._under_way: dict[tuple[int, bytes], Future[dict[int, Stacks]]] = {}
         """The latest layer and placement, unless that has been activated."""
+        self._failed: tuple[int, bytes] | None = None
+        """One that a rank could not preload. It never becomes ready."""
 
     def follow(self, group: Experts, placement: I32) -> bool:
         """Returns whether every rank has finished with the layer to preload."""
@@ -24,7 +30,9 @@ class ExpertMoves:
         if (layer := self._layers.get(index)) is None:
             raise ProtocolError(f"layer {index} has no experts")
         placement = placement.copy()  # The batch's memory does not last.
-        if (key := (index, placement.tobytes())) not in self._under_way:
+        if (key := (index, placement.tobytes())) == self._failed and not activates:
+            return False
+        if key not in self._under_way:
             layer.check(placement)
             if self._platform.is_accelerator and (rank := self._ranks.layout).local_count > 1:
                 # Each thread has a current device of its own.
@@ -33,4 +41,16 @@ class ExpertMoves:
         if activates:
             layer.activate(placement, self._under_way.pop(key).result())
             return False
-        return bool(self._ranks.world.least(self._under_way[key].done()))
+        state = int(self._ranks.world.least(_state(self._under_way[key])))
+        if state == _FAILED:
+            self._failed, self._under_way = key, {}
+        return state == _READY
+
+
+def _state(job: Future[dict[int, Stacks]]) -> int:
+    if not job.done():
+        return _RUNNING
+    if (error := job.exception()) is None:
+        return _READY
+    print(f"onward: experts stay where they are: cannot preload them: {error!r}", file=sys.stderr)
+    return _FAILED
