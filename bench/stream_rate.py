@@ -30,7 +30,7 @@ from onward_protocol.requests import (
     SchedulerStats,
     Submit,
 )
-from onward_scheduler.service import ServerLink
+from onward_scheduler.server_link import ServerLink
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

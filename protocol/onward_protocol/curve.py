@@ -20,6 +20,7 @@ KEY_VARIABLE = "ONWARD_WORKER_KEY"
 _LINKS_VARIABLE = "ONWARD_LINK_KEYS"
 _ADVICE = "make one with `openssl rand -hex 32`, and give it to both the worker and its clients"
 _FEWEST_DISTINCT_DIGITS = 8
+_starting_doorman = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,8 @@ def secure(socket: zmq.Socket[bytes], keys: Keys | None, *, listens: bool) -> No
     socket.curve_secretkey = keys.secret.encode()
     socket.curve_publickey = public_key(keys.secret).encode()
     if listens:
-        _start_doorman(socket.context)
+        with _starting_doorman:  # The cache alone would let two threads in.
+            _start_doorman(socket.context)
         socket.curve_server, socket.zap_domain = True, keys.peer.encode()
     else:
         socket.curve_serverkey = keys.peer.encode()

@@ -10,9 +10,11 @@ import socket
 import stat
 import tempfile
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from pathlib import Path
+from unittest.mock import Mock
 
 import msgpack
 import numpy as np
@@ -340,6 +342,15 @@ def test_the_workers_public_key_is_not_enough(locked, monkeypatch):
     with pytest.raises(OnwardError, match="refused the connection"):
         WorkerClient(locked.address)
     assert locked.endpoint.receive(LIMITS, wait=False) is None
+
+
+def test_threads_that_listen_at_once_start_one_doorman():
+    context, door = Mock(), Mock(recv_multipart=threading.Event().wait)
+    context.socket.side_effect = lambda _: time.sleep(0.05) or door
+    keys = curve.Keys(curve.new_secret(), "peer")
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda _: curve.secure(Mock(context=context), keys, listens=True), range(4)))
+    door.bind.assert_called_once()
 
 
 def test_the_largest_frame_survives_encryption(locked):

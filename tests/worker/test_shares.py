@@ -1,6 +1,7 @@
 """How workers on one host divide its cores and memory."""
 
 import os
+from unittest.mock import Mock
 
 import pytest
 
@@ -17,6 +18,18 @@ def test_a_successor_gets_the_memory_that_the_first_had(monkeypatch, own, other,
     monkeypatch.setattr(host, "available_memory", lambda: 100 - own - other)
     monkeypatch.setattr(host, "_held_by_workers", lambda: {os.getpid(): own, 0: other})
     assert host.memory_share() == share
+
+
+def test_siblings_are_this_users_workers_whoever_started_them(monkeypatch):
+    def process(pid, name, user):
+        answers = {"name": name, "uids": Mock(real=user), "memory_info": Mock(rss=9, shared=2)}
+        return Mock(pid=pid, **{f"{call}.return_value": value for call, value in answers.items()})
+
+    me = os.getuid()
+    kinds = [("onward-worker-1", me), ("onward-worker-0", me + 1), ("onward-scheduler", me)]
+    processes = [process(pid, *kind) for pid, kind in enumerate(kinds)]
+    monkeypatch.setattr("psutil.process_iter", lambda: processes)
+    assert host._held_by_workers() == {0: 7}
 
 
 def test_workers_get_whole_cores_of_one_numa_node(monkeypatch, tmp_path):

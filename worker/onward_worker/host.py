@@ -75,11 +75,11 @@ def return_freed_memory() -> None:
 
 
 def _held_by_workers() -> dict[int, int]:
-    """Anonymous bytes by process id, of the workers that this one's parent has started."""
+    """Anonymous bytes by process id, of this user's workers. Under Ray they share no parent."""
     held = {}
-    for process in psutil.Process(os.getppid()).children():
+    for process in psutil.process_iter():
         with suppress(psutil.Error):
-            if process.name().startswith("onward-worker"):
+            if process.name().startswith("onward-worker") and process.uids().real == os.getuid():
                 memory = process.memory_info()
                 held[process.pid] = memory.rss - memory.shared
     return held
