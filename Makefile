@@ -1,8 +1,9 @@
 MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 PYTHON ?= python3
 BIN := .venv/bin
+TESTS := not slow
 
-.PHONY: setup serve lint test gpu
+.PHONY: setup serve lint pytest test test-all gpu
 
 setup: .venv/installed
 
@@ -20,8 +21,12 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test: lint
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+pytest: setup
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "$(TESTS)" $(ARGS)
+
+# The linters run while the tests wait for their kernels to compile.
+test test-all: setup
+	$(MAKE) --jobs 2 lint pytest $(if $(filter test-all,$@),TESTS=)
 
 # Installs nothing, so that it also runs offline on a machine's own Python.
 gpu: SOURCES := $(CURDIR)/protocol:$(CURDIR)/scheduler:$(CURDIR)/worker:$(CURDIR)/server

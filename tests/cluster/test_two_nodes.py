@@ -68,6 +68,7 @@ def server(cluster, model):
     ],
     ids=["another protocol", "another release", "too few nodes"],
 )
+@pytest.mark.slow
 def test_a_cluster_that_cannot_serve_is_explained(cluster, model, setup, size, cause):
     program = FAILING_REPLICA.format(setup=setup, model=model, address=HEAD, size=size)
     output = cluster.nodes[0].run(sys.executable, "-c", program)
@@ -108,6 +109,7 @@ def test_streams_outlive_a_partition(cluster, server):
     wait_for(lambda: not other.processes("onward-") and not list(other.folder.glob("onward-*")))
 
 
+@pytest.mark.slow
 def test_a_deadlocked_rank_is_found_while_its_peer_spins(cluster, server):
     expected = server.complete("Hello", max_tokens=5).choices[0].text
     (cluster.nodes[0].folder / "deadlock").touch()

@@ -63,6 +63,7 @@ def test_chaos(script, model):
     assert " 0 lost, 0 texts changed" in output
 
 
+@pytest.mark.slow
 def test_soak(script, model):
     options = "--seconds 3 --growth-mb 50 -- --max-num-seqs 4 --max-queued-requests 28"
     output = script("soak.py", model, options)
@@ -83,6 +84,7 @@ def test_the_soak_sees_leaks(load):
     assert growth.startswith("leaky grew by")
 
 
+@pytest.mark.slow
 def test_fairness(script, model):
     options = "--slots 2 --probes 3 --output-len 8 --prompt-len 600 --slowdown inf --pause-ms inf"
     output = script("fairness.py", model, options)

@@ -10,7 +10,7 @@ from onward.served_model import ServedModel
 from onward.text.tokenizer import Tokenizer
 from onward_protocol.model_files import ModelFiles
 from tests.checkpoints import SMOL_135M
-from tests.server.test_sessions import LIMITS, World
+from tests.server.world import LIMITS, World
 
 
 def run(work):

@@ -64,6 +64,7 @@ def logits_of(server, prompts):
     return torch.cat(list(map(fetch, prompts)))
 
 
+@pytest.mark.slow
 def test_quantized_weights_are_as_accurate_as_ggmls(reference):
     for ours, theirs in ((Quantization.INT8, "Q8_0"), (Quantization.INT4, "Q4_0")):
         assert reference.of_onward(quantization=ours).kl <= reference.of_ggml(theirs).kl

@@ -60,7 +60,11 @@ def test_after_preemption(tight_server, alone):
     assert tight_server.metric("vllm:num_preemptions_total") > preemptions
 
 
-@pytest.mark.parametrize("drafter", [[], ["--draft-model", SMOL_135M]], ids=["own copy", "model"])
+@pytest.mark.parametrize(
+    "drafter",
+    [[], pytest.param(["--draft-model", SMOL_135M], marks=pytest.mark.slow)],
+    ids=["own copy", "model"],
+)
 def test_with_drafts_in_every_step(drafter, tight_server):
     """Alone, and in a crowd with preemption, against a server that never drafts."""
     flags = "--speculate 3 --max-model-len 128 --max-num-batched-tokens 24"

@@ -119,6 +119,7 @@ print(table.tolist())
 """
 
 
+@pytest.mark.slow
 def test_a_damaged_or_unwritable_cache_costs_only_time(tmp_path):
     expected = "[0, 0, 7]"
     assert python("-c", STORE, XDG_CACHE_HOME=str(tmp_path)) == expected
@@ -139,7 +140,7 @@ def test_a_damaged_or_unwritable_cache_costs_only_time(tmp_path):
         ("AVX-512 VNNI", "icelake-server", "+avx512f,+avx512bw,+avx512vnni"),
         ("AVX-512", "skylake-avx512", "+avx512f,+avx512bw"),
         ("AVX2", "znver3", "+avx2,+fma"),
-        ("SSE2", "x86-64", "+sse2"),
+        pytest.param("SSE2", "x86-64", "+sse2", marks=pytest.mark.slow),
         ("portable vectors", "x86-64", "+cmov"),
     ],
     ids=["vnni", "avx512", "avx2", "sse2", "portable"],

@@ -44,6 +44,7 @@ def test_logits_match_transformers(tmp_path, variant):
     assert_agrees(tmp_path)
 
 
+@pytest.mark.slow
 def test_the_accuracy_rule():
     """At most a quarter of the KL divergence of transformers' own bfloat16 run."""
     reference = Reference(SMOL_360M)

@@ -1,6 +1,8 @@
 import re
 import subprocess
 
+import pytest
+
 from onward_worker.doctor.checks import CHECKS
 from onward_worker.kernels.cpu.isa import ISA
 from onward_worker.kernels.dispatch import OPERATIONS
@@ -30,6 +32,7 @@ def test_the_cpu_kernels_pass():
         assert re.search(fact, result.stdout)
 
 
+@pytest.mark.slow
 def test_wrong_kernels_are_named_and_fail_the_command(toy):
     result, verdicts = doctor("--device", "toy-miswired", "--dtype", "float32")
     assert result.returncode != 0

@@ -87,6 +87,8 @@ class Speculator:
             raise ProtocolError("a speculative batch cannot hold a stopped sequence")
         firsts = lens.cumsum() - lens
         pending = batch.token_ids[firsts] == PENDING
+        if batch.speculation and np.count_nonzero(pending[batch.speculation.admitted]):
+            raise ProtocolError("a sequence that is new to its slot has no pending token")
         cached = np.where(pending, self._positions[slots], batch.attention.cached_lens)
         if np.count_nonzero(cached + lens > reach):
             raise ProtocolError("a pending token lies beyond its sequence's reach")

@@ -53,6 +53,8 @@ class FallbackConfig(ModelConfig):
         except Exception as error:  # Its checks raise errors of many kinds.
             raise ValueError(" ".join(str(error).split())) from error
         text = native.get_text_config(decoder=True)
+        if getattr(text, "num_attention_heads", None) is None:
+            raise ValueError(f"{architecture} has no attention heads")
         for option in _REFUSED_OPTIONS:
             if getattr(native, option, None) or getattr(text, option, None):
                 raise ValueError(f"{architecture} has {option}")
