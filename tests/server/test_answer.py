@@ -21,7 +21,7 @@ def run(work):
         model = ServedModel("fake", world.engine, Tokenizer(ModelFiles(SMOL_135M)))
         task = asyncio.create_task(work(model, world))
         while not task.done():
-            most = max(most, len(world.scheduler.sequences))
+            most = max(most, len(world.replicas[0].scheduler.sequences))
             world.step()
             await asyncio.sleep(0)
         return task.result(), most
