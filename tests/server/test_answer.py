@@ -49,7 +49,7 @@ def test_logits_are_not_computed_far_ahead_of_their_reader(monkeypatch):
         counts = [len((await anext(blocks))["logits"])]
         for _ in range(50):
             await asyncio.sleep(0)
-        steps = world.scheduler.stats().steps
+        steps = world.replicas[0].scheduler.stats().steps
         return steps, sum(counts + [len(block["logits"]) async for block in blocks])
 
     assert run(work) == ((2, 15), 1)
