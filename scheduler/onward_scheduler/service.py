@@ -30,10 +30,11 @@ def serve(config: SchedulerConfig) -> None:
     reports: list[Report | ExpertLoad] = []
     while True:
         steps.launch()
+        # First, so that a client with its whole answer finds it counted in the metrics.
+        stats_wait = server.update(scheduler.stats(), busy=steps.busy)
         for report in reports:
             server.send(report)
         reports.clear()
-        stats_wait = server.update(scheduler.stats(), busy=steps.busy)
 
         ready = dict(zmq.zmq_poll(sockets, int(stats_wait * 1000) + 1 if steps.busy else -1))
         if not ready.keys().isdisjoint(replies):

@@ -99,7 +99,6 @@ def test_reports_admissions_and_the_stages_of_each_step(world):
     for request_id in range(2):
         world.send(generate(request_id, [1] * 10, 2))
         world.run_until(lambda: len(world.inbox.endings) > request_id)  # noqa: B023
-    world.run_until(lambda: isinstance(world.notices[-1], StageTimes))
     admissions = [n for n in world.notices if isinstance(n, Reading)]
     assert [(n.request_ids.item(), n.positions.item()) for n in admissions] == [(0, 0), (1, 9)]
     timed = [n.seconds for n in world.notices if isinstance(n, StageTimes)]
