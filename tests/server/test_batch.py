@@ -52,6 +52,7 @@ def answer_all(source, target, options=NO_MODEL):
                 results.add(line, b"{}")
 
 
+@pytest.mark.slow
 def test_interrupted_runs_lose_and_repeat_nothing(tiny_model, source, target):
     lines = [request(str(n), prompt=[n], max_tokens=50, ignore_eos=True) for n in range(60)]
     messages = [{"role": "user", "content": "Hi"}]

@@ -1,5 +1,6 @@
 """Data ranks that share experts, behind the server."""
 
+import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.launch import Server, wait_for
@@ -9,6 +10,7 @@ from tests.worker.mixtures import save_mixture
 FLAGS = ("--data-parallel-size", 2, "--enable-expert-parallel", "--enable-eplb")
 
 
+@pytest.mark.slow
 def test_streams_keep_their_text_while_experts_move_and_a_rank_dies(tmp_path):
     folder, options = save_mixture(tmp_path, "GraniteMoe"), {"extra": {"ignore_eos": True}}
     with Server(folder, *FLAGS, "--num-redundant-experts", 1, "--dtype", "float32") as server:

@@ -118,7 +118,7 @@ class TestTensorRanks:
             workers = workers_of(ranks)
             workers[index].send_signal(number)
             wait_for(lambda n=index: ranks.metric(RESTARTS) > n)
-            assert not any(worker.is_running() for worker in workers)
+            wait_for(lambda old=workers: not any(worker.is_running() for worker in old))
         assert contents(stream) == expected
 
 

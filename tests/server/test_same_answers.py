@@ -50,8 +50,9 @@ def test_in_a_crowd_and_from_the_prefix_cache(server, alone):
 
 
 def test_chunked_differently_over_msgpack_with_no_cache(tight_server, alone):
+    hits = tight_server.metric("vllm:prefix_cache_hits_total")  # Of other tests' beams.
     assert [ask(tight_server, request) for request in REQUESTS[:3]] == alone[:3]
-    assert tight_server.metric("vllm:prefix_cache_hits_total") == 0
+    assert tight_server.metric("vllm:prefix_cache_hits_total") == hits
 
 
 def test_after_preemption(tight_server, alone):

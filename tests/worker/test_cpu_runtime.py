@@ -141,7 +141,7 @@ def test_a_damaged_or_unwritable_cache_costs_only_time(tmp_path):
         ("AVX-512", "skylake-avx512", "+avx512f,+avx512bw"),
         ("AVX2", "znver3", "+avx2,+fma"),
         pytest.param("SSE2", "x86-64", "+sse2", marks=pytest.mark.slow),
-        ("portable vectors", "x86-64", "+cmov"),
+        pytest.param("portable vectors", "x86-64", "+cmov", marks=pytest.mark.slow),
     ],
     ids=["vnni", "avx512", "avx2", "sse2", "portable"],
 )
