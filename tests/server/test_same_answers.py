@@ -50,7 +50,7 @@ def test_in_a_crowd_and_from_the_prefix_cache(server, alone):
 
 
 def test_chunked_differently_over_msgpack_with_no_cache(tight_server, alone):
-    hits = tight_server.metric("vllm:prefix_cache_hits_total")  # Of other tests' beams.
+    hits = tight_server.metric("vllm:prefix_cache_hits_total")  # Of requests that found their own.
     assert [ask(tight_server, request) for request in REQUESTS[:3]] == alone[:3]
     assert tight_server.metric("vllm:prefix_cache_hits_total") == hits
 
