@@ -57,9 +57,11 @@ class WorkerEndpoint:
         finally:
             os.umask(previous_mask)
 
-    def receive(self, limits: WorkerInfo, *, wait: bool = True) -> Delivery | None:
-        """The next message. Without `wait`, None if there is none yet."""
-        while ready := dict(self._poller.poll(None if wait else 0)):
+    def receive(
+        self, limits: WorkerInfo, *, wait: bool = True, most_ms: int | None = None
+    ) -> Delivery | None:
+        """The next message. Without `wait`, or after `most_ms`, None if there is none yet."""
+        while ready := dict(self._poller.poll(most_ms if wait else 0)):
             has_message = ready.pop(self._socket, None)
             if has_message and self._rings:
                 # A slot that was announced before this message was sent must come before it.

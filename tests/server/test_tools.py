@@ -36,6 +36,7 @@ def test_a_streamed_call_to_the_named_function(server):
     assert json.loads(arguments) == {"city": "Paris", "unit": "celsius"}
     _, *chunks, last = [c.choices[0] for c in server.chat(QUESTION, stream=True, **request)]
     first, *rest = [chunk.delta.tool_calls[0] for chunk in chunks]
+    rest += last.delta.tool_calls or []  # A step with drafts can bring the last piece and the end.
     assert (first.index, first.type, first.function.name) == (0, "function", name)
     assert first.id not in (None, whole.message.tool_calls[0].id)
     assert {(call.index, call.id, call.function.name) for call in rest} == {(0, None, None)}

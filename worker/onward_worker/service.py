@@ -34,6 +34,8 @@ def serve(config: WorkerConfig) -> None:
             print(f"onward: listening on {config.address}", file=sys.stderr)
         owed: deque[tuple[bytes, Answer, float]] = deque()
         last_answered = 0.0
+        # A signal that comes just as ZeroMQ starts to wait is acted on only when the wait ends.
+        most_ms = 1000 if config.standalone else None
 
         def answer_oldest() -> None:
             nonlocal last_answered
@@ -49,7 +51,7 @@ def serve(config: WorkerConfig) -> None:
         while True:
             # While a step runs, watch both the device and the socket: the next batch usually
             # arrives meanwhile, and must be launched before this one ends.
-            if delivery := endpoint.receive(runner.limits, wait=not owed):
+            if delivery := endpoint.receive(runner.limits, wait=not owed, most_ms=most_ms):
                 client, message = delivery
                 if isinstance(message, ForwardInput):
                     while owed and runner.will_wait(message):
