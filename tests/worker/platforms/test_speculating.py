@@ -33,7 +33,7 @@ class ScheduledEndpoint:
             self.waiting.append(Submit(index, prompt, length - 1, params))
         self.scheduler, self.sequences = None, []
 
-    def receive(self, limits, wait):
+    def receive(self, limits, wait, most_ms):
         scheduler = self.scheduler = self.scheduler or Scheduler(limits)
         if len(scheduler.in_flight) == 2:
             return None
