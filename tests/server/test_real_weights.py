@@ -153,7 +153,7 @@ class TestReplicas:
         victim, survivor = workers_of(replicas)
         victim.kill()
         wait_for(lambda: replicas.metric(RESTARTS))
-        assert states("sequences") == [0, 2]
+        assert states("sequences")[0] == 0  # The survivor's own stream may have ended by now.
         assert states("up") == [0, 1]
         assert replicas.http.get("/health").is_success
         assert [contents([f, *s]) for f, s in zip(firsts, streams, strict=True)] == expected

@@ -6,6 +6,7 @@ from collections.abc import AsyncGenerator, Callable, Coroutine, Generator
 from concurrent.futures import CancelledError, Future
 from contextlib import AsyncExitStack, closing, suppress
 from typing import Any, TypeVar
+from weakref import WeakSet
 
 from onward.errors import UnavailableError
 from onward.offline.running import loaded_model
@@ -23,6 +24,7 @@ class Background:
     def __init__(self, options: ModelOptions) -> None:
         self._loop, self._cleanup = asyncio.new_event_loop(), AsyncExitStack()
         self._closed, self._lock = False, threading.RLock()
+        self._streams = WeakSet[AsyncGenerator[object]]()
         # Python waits for any other kind of thread before it runs the finalizer that closes us.
         self._thread = threading.Thread(target=self._run, name="onward", daemon=True)
         self._thread.start()
@@ -46,6 +48,7 @@ class Background:
         turn = asyncio.Lock()  # A cancelled step must unwind before the generator can close.
 
         async def step() -> list[Result] | None:
+            self._streams.add(batches)
             async with turn:
                 return await anext(batches, None)
 
@@ -86,5 +89,8 @@ class Background:
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
+        # From the outside in. The loop would close nested generators in any order.
+        for stream in list(self._streams):
+            await stream.aclose()
         await self._cleanup.aclose()
         await self._loop.shutdown_asyncgens()
