@@ -15,7 +15,8 @@ from onward_protocol.client import WorkerClient
 from onward_protocol.control import Transport, WorkerInfo
 from onward_protocol.endpoint import WorkerEndpoint
 from onward_protocol.forward import ForwardInput, ForwardOutput, ForwardType
-from onward_protocol.requests import SamplingParams, Submit
+from onward_protocol.requests import Submit
+from onward_protocol.sampling import SamplingParams
 from onward_scheduler.policy import Scheduler
 
 CONTEXT = 2000
@@ -49,7 +50,7 @@ def decoding(sequences: int) -> tuple[Scheduler, ForwardInput]:
     for index in range(sequences):
         prompt = tokens(CONTEXT - index % LIMITS.block_size)
         sampling = SamplingParams(1000, seed=index, temperature=0.7, stop_token_ids=(0,))
-        scheduler.submit(Submit(index, prompt, len(prompt) - 1, sampling))
+        scheduler.submit(Submit(prompt, len(prompt) - 1, sampling, request_id=index))
     batch = scheduler.schedule()
     while batch.meta.forward_type != ForwardType.DECODE:
         previous, batch = batch, scheduler.schedule()

@@ -8,8 +8,8 @@ from onward_protocol.forward import (
     BlockCopy,
     ForwardInput,
     ForwardOutput,
-    Sampling,
 )
+from onward_protocol.sampling import Sampling
 
 __all__ = [
     "AttentionInput",

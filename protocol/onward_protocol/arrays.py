@@ -1,6 +1,6 @@
 """The array types of message fields. The codec reads the element type and rank from them."""
 
-from typing import Annotated
+from typing import Annotated, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +15,13 @@ U8Image = Annotated[NDArray[np.uint8], np.uint8, 3]
 """Height, width, and red, green and blue."""
 
 ALIGNMENT = 64
+
+Count = TypeVar("Count", int, NDArray[np.int32])
+
+
+def ceil_div(count: Count, size: int) -> Count:
+    """How many pieces of this size it takes."""
+    return -(-count // size)
 
 
 def aligned(size: int) -> int:

@@ -97,6 +97,8 @@ def _derive(kind: Any, path: str) -> _Field:
         return _tuple(_derive(arguments[0], path))
     if dataclasses.is_dataclass(kind):
         return _group(kind, path)
+    if kind is bytes:
+        return _bytes(path)
     if kind in (int, float, bool, str):
         return _scalar(kind, path)
     if issubclass(kind, Enum):
@@ -132,6 +134,16 @@ def _array(dtype: np.dtype[Any], rank: int, path: str) -> _Field:
         return np.ndarray(shape, dtype, payload, offset)
 
     return _Field(f"{path}:{dtype}[{rank}]", pack, unpack)
+
+
+def _bytes(path: str) -> _Field:
+    """They may be long, so they travel in the payload."""
+    array = _array(np.dtype(np.uint8), 1, path)
+    return _Field(
+        f"{path}:bytes",
+        lambda value, payload: array.pack(np.frombuffer(value, np.uint8), payload),
+        lambda place, payload: array.unpack(place, payload).tobytes(),
+    )
 
 
 def _optional(field: _Field) -> _Field:

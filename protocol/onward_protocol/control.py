@@ -4,9 +4,11 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 
 from onward_protocol.codec import Codec
+from onward_protocol.diffusion import Painter
 from onward_protocol.forward import ForwardInput, ForwardOutput
 from onward_protocol.parallel import Rank
 from onward_protocol.pooling import Pooling
+from onward_protocol.recommendation import Recommender
 
 
 class Transport(StrEnum):
@@ -32,6 +34,15 @@ class RunnerKind(StrEnum):
     """Answers each text with a vector."""
 
 
+class Task(StrEnum):
+    """What a worker answers with. Each has a runner of its own."""
+
+    GENERATE = "text and logits"
+    POOL = "vectors or scores"
+    RECOMMEND = "recommendations"
+    DRAW = "images"
+
+
 @dataclass(frozen=True, slots=True)
 class WorkerConfig:
     """None leaves the choice to the worker, which knows the model and the device."""
@@ -40,6 +51,8 @@ class WorkerConfig:
     address: str
     revision: str | None = None
     runner: RunnerKind = RunnerKind.AUTO
+    catalogue: str | None = None
+    """The file of the items to recommend."""
     device: str = "auto"
     dtype: str = "auto"
     max_model_len: int | None = None
@@ -73,6 +86,18 @@ class Hello:
 
 
 @dataclass(frozen=True, slots=True)
+class Stepping:
+    """How a worker's sequences may be cut into steps."""
+
+    caches_prefixes: bool = True
+    whole_prompts_up_to: int | None = None
+    """If set, no prompt is cut, and those that share a step have at most this many tokens."""
+    longest_chunk: int = 2**31 - 1
+    batches_in_flight: int = 2
+    """With two, the next waits at the worker, which so never waits for the scheduler."""
+
+
+@dataclass(frozen=True, slots=True)
 class WorkerInfo:
     """The limits that every batch must keep."""
 
@@ -98,7 +123,15 @@ class WorkerInfo:
     """Whether prediction layers read along with the model."""
     num_states: int = 0
     """Of a model with recurrent layers: the padding state, one per slot, then those to save in."""
+    stepping: Stepping = Stepping()
     pooling: Pooling | None = None
+    recommender: Recommender | None = None
+    painter: Painter | None = None
+
+    @property
+    def task(self) -> Task:
+        kinds = {Task.POOL: self.pooling, Task.RECOMMEND: self.recommender, Task.DRAW: self.painter}
+        return next((task for task, kind in kinds.items() if kind), Task.GENERATE)
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,13 +1,23 @@
-"""What a model reads besides token ids: images, ready embeddings and recurrent states."""
+"""What a model reads besides token ids and images: ready embeddings and recurrent states."""
+
+from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from onward_protocol.arrays import I32, F32Matrix, U8Image
+import numpy as np
+
+from onward_protocol.arrays import I32, F32Matrix
+from onward_protocol.bounds import Group, check_range
+from onward_protocol.errors import ProtocolError
+from onward_protocol.sampling import SAMPLE
+
+if TYPE_CHECKING:
+    from onward_protocol.control import WorkerInfo
+    from onward_protocol.forward import ForwardInput
 
 PADDING_STATE = 0
 """Serves made-up sequences, and never holds a real one's state."""
-MAX_IMAGE_BYTES = 40 << 20
-"""Of one encoder input. With the rest of its batch, it must fit in a frame."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +37,14 @@ class States:
     saves: StateCopy | None = None
     """Made after it."""
 
+    def check(self, sequences: int, last: int) -> None:
+        check_range("states.ids", self.ids, sequences, 1, last)
+        if len(np.unique(self.ids)) < sequences:
+            raise ProtocolError("states.ids names one state twice")
+        for copy in filter(None, (self.restores, self.saves)):
+            for ids in (copy.sources, copy.destinations):
+                check_range("a copied state", ids, min(len(copy.sources), sequences), 1, last)
+
 
 @dataclass(frozen=True, slots=True)
 class InputEmbeddings:
@@ -37,7 +55,7 @@ class InputEmbeddings:
 
 
 @dataclass(frozen=True, slots=True)
-class Embedding:
+class Embedding(Group):
     inputs: InputEmbeddings | None = None
     states: States | None = None
     next_tokens: I32 | None = None
@@ -45,18 +63,20 @@ class Embedding:
     second_texts: I32 | None = None
     """Per sequence: the position at which the second text of a pair begins, or 0."""
 
+    def check(self, batch: ForwardInput, limits: WorkerInfo) -> None:
+        sequences, tokens = batch.meta.num_sequences, len(batch.token_ids)
+        if (inputs := self.inputs) is not None:
+            count = min(len(inputs.token_indices), tokens)
+            check_range("token_indices", inputs.token_indices, count, 0, tokens - 1)
+            check_rows(inputs.rows, count, limits)
+        if self.states is not None:
+            self.states.check(sequences, limits.num_states - 1)
+        if self.next_tokens is not None:
+            check_range("next_tokens", self.next_tokens, sequences, SAMPLE, limits.vocab_size - 1)
+        if self.second_texts is not None:
+            check_range("second_texts", self.second_texts, sequences, 0, limits.max_model_len)
 
-@dataclass(frozen=True, slots=True)
-class ImageItem:
-    key: int
-    """Equal keys mean equal pixels, which the worker then need not encode again."""
-    pixels: U8Image
-    sequence: int
-    offset: int
-    """The position of its first token. The step may hold only some of them."""
-    length: int
 
-
-@dataclass(frozen=True, slots=True)
-class Multimodal:
-    images: tuple[ImageItem, ...]
+def check_rows(rows: F32Matrix, count: int, limits: WorkerInfo) -> None:
+    if rows.shape != (shape := (count, limits.hidden_size)):
+        raise ProtocolError(f"input embeddings have the shape {rows.shape}, not {shape}")

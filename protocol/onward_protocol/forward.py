@@ -4,30 +4,30 @@ import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from onward_protocol.arrays import F32, I32, I64, F32Matrix, I32Matrix
-from onward_protocol.embedding import Embedding, Multimodal, States
+from onward_protocol.arrays import I32, F32Matrix, I32Matrix, ceil_div
+from onward_protocol.bounds import Group, check_limit, check_range
+from onward_protocol.diffusion import Diffusion, Drawn
+from onward_protocol.embedding import Embedding, States
+from onward_protocol.errors import ProtocolError
+from onward_protocol.experts import Experts, Parallel
 from onward_protocol.guidance import Guidance
+from onward_protocol.multimodal import Multimodal
+from onward_protocol.recommendation import Found, Recommendation
+from onward_protocol.sampling import Logprobs, Sampling
+from onward_protocol.selection import Selected, Selection
+from onward_protocol.speculation import Acceptance, Speculation
+
+if TYPE_CHECKING:
+    from onward_protocol.control import WorkerInfo
 
 PADDING_BLOCK = 0
 """Fills out block tables, and never holds a sequence's tokens."""
 PENDING = -1
 """As a sequence's first token id: the token that the worker last sampled for its slot."""
-SAMPLE = -1
-"""As a row's target: draw a token instead of scoring a given one."""
-NOT_FINITE = -1
-"""As a row's output token: its logits were NaN or infinite."""
-DEFERRED = -2
-"""As a row's output token: its grammar was not ready, so the row must be run again."""
-DEAD_END = -3
-"""As a row's output token: its grammar failed, or allows no token."""
-NO_LOGPROBS = -1
-NO_LAYER = -1
-MAX_LOGPROBS = 20
-MAX_SELECTED = 1024
-MAX_DRAFTS = 15
 
 
 class ForwardType(IntEnum):
@@ -75,77 +75,19 @@ class BatchMeta:
 
 
 @dataclass(frozen=True, slots=True)
-class Sampling:
-    """`targets` has one entry per logit row; the other fields have one per sequence."""
-
-    targets: I32
-    """The token to score, or SAMPLE, which only a sequence's last row may ask for."""
-    slots: I32
-    """The row of the worker's slot table that keeps the sampled token for the next step."""
-    temperature: F32
-    top_k: I32
-    """0 keeps every token."""
-    top_p: F32
-    min_p: F32
-    seed: I64
-    num_logprobs: I32
-    """How many alternatives to report beside the token's own logprob, or NO_LOGPROBS."""
-
-
-@dataclass(frozen=True, slots=True)
-class BlockCopy:
+class BlockCopy(Group):
     """KV blocks copied before the model runs. No block is both a source and a destination."""
 
     sources: I32
     destinations: I32
 
-
-@dataclass(frozen=True, slots=True)
-class Speculation:
-    """Lets the worker advance a decoding sequence by more than one token.
-
-    The scheduler hears of that a step late, so a PENDING token's position and cached length are
-    the least that they can be. The worker's slot table has the true ones.
-    """
-
-    reach: I32
-    """Per sequence: its blocks cover every position below this, and none beyond is wanted."""
-    admitted: I32
-    """The sequences that are new to their slots."""
-    prefix_ids: I32
-    """Their cached tokens, end to end, which drafters would otherwise never see."""
-
-
-@dataclass(frozen=True, slots=True)
-class Selection:
-    """Asks for a few values from each row of a logits-only batch. One entry per logit row."""
-
-    top_k: I32
-    picks: I32Matrix
-    """The tokens whose logits are wanted."""
-    whole_rows: bool = False
-    """Whether the rows themselves are wanted too."""
-
-
-@dataclass(frozen=True, slots=True)
-class Parallel:
-    """For data ranks that share experts, and so run every step together."""
-
-    token_counts: I32
-    """By data rank. One with none gets an empty batch."""
-
-
-@dataclass(frozen=True, slots=True)
-class Experts:
-    """Carried out after the step, in the order of the fields. Every rank gets the same."""
-
-    collect_load: bool
-    """Report how many tokens each place has had since that was last reported."""
-    layer_to_preload: int = NO_LAYER
-    """Fetch what `placement` needs, in the background. Repeat it until the reply says it is."""
-    layer_to_activate: int = NO_LAYER
-    placement: I32 | None = None
-    """Of that layer: the expert in each place. The ranks hold even runs of the places."""
+    def check(self, batch: "ForwardInput", limits: "WorkerInfo") -> None:
+        copies = len(self.sources)
+        check_limit("block copies", copies, limits.max_num_seqs)
+        check_range("sources", self.sources, copies, 1, limits.num_blocks - 1)
+        check_range("destinations", self.destinations, copies, 1, limits.num_blocks - 1)
+        if len(set(self.destinations.tolist()) - set(self.sources.tolist())) < copies:
+            raise ProtocolError("destinations repeats a block, or overlaps sources")
 
 
 @dataclass(frozen=True, slots=True)
@@ -168,6 +110,8 @@ class ForwardInput:
     experts: Experts | None = None
     position_offsets: I32Matrix | None = None
     """Per token: what its rotary time, height and width add to its position."""
+    recommendation: Recommendation | None = None
+    diffusion: Diffusion | None = None
 
     @property
     def logits_only(self) -> bool:
@@ -187,7 +131,7 @@ class ForwardInput:
     ) -> "ForwardInput":
         """Ask for each prompt's next-token logits, using the worker's cache from block 1 up."""
         lens = np.array([len(prompt) for prompt in prompts], np.int32)
-        blocks = -(-lens // block_size)
+        blocks = ceil_div(lens, block_size)
         occupied = np.arange(blocks.max(initial=0)) < blocks[:, None]
         block_tables = np.full(occupied.shape, PADDING_BLOCK, np.int32)
         block_tables[occupied] = np.arange(1, blocks.sum() + 1)
@@ -199,39 +143,6 @@ class ForwardInput:
             meta=BatchMeta.describe(0, attention),
             attention=attention,
         )
-
-
-@dataclass(frozen=True, slots=True)
-class Logprobs:
-    """One entry per logit row, from the model's own distribution, before temperature and filters.
-
-    A row's entries beyond what its sequence asked for are zeros.
-    """
-
-    chosen: F32
-    top_tokens: I32Matrix
-    """Most likely first, as many columns as the batch's largest `num_logprobs`."""
-    top_logprobs: F32Matrix
-
-
-@dataclass(frozen=True, slots=True)
-class Acceptance:
-    """One entry per sequence. Each accepted draft adds a row to those that it asked for."""
-
-    drafted: I32
-    accepted: I32
-
-
-@dataclass(frozen=True, slots=True)
-class Selected:
-    """One entry per logit row. A row's entries beyond its own `top_k` are zeros."""
-
-    top_tokens: I32Matrix
-    """Largest logit first."""
-    top_logits: F32Matrix
-    picked_logits: F32Matrix
-    log_sum_exp: F32
-    """Of the whole row. A logit less this is a logprob."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -259,6 +170,14 @@ class ForwardOutput:
     preloaded: bool = False
     """Whether every rank is ready to activate the layer to preload."""
     times: StepTimes = field(default=StepTimes(), compare=False)
+    found: tuple[Found, ...] = ()
+    """One for each search."""
+    drawn: tuple[Drawn, ...] = ()
+
+    @property
+    def has_faults(self) -> bool:
+        """Whether some row has a negative code instead of a token."""
+        return self.tokens is not None and bool(np.count_nonzero(self.tokens < 0))
 
     def take(self, rows: list[int]) -> "ForwardOutput":
         """Only these rows of a sampled batch."""

@@ -1,16 +1,28 @@
 """Rules that make a sample depend on the tokens before it: penalties, biases and grammars."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from onward_protocol.arrays import F32, I32, U8
+from onward_protocol.bounds import Group, Part, check_limit, check_range, check_value
+from onward_protocol.errors import ProtocolError
+
+if TYPE_CHECKING:
+    from onward_protocol.control import WorkerInfo
+    from onward_protocol.forward import ForwardInput
+    from onward_protocol.requests import Submit
 
 MAX_GRAMMAR_BYTES = 4 << 20
+_STRONGEST = 1000.0
+"""Stronger penalties or biases could outweigh the masks of a grammar."""
 
 
 @dataclass(frozen=True, slots=True)
-class Rules:
+class Rules(Part):
     prompt_length: int
     """Later tokens count as generated, even those that come back as a resubmitted prompt."""
     presence_penalty: float = 0.0
@@ -32,6 +44,23 @@ class Rules:
         arrays = (self.bias_tokens, self.biases, self.stop_tokens, self.grammar)
         return sum(array.nbytes for array in arrays if array is not None)
 
+    def check(self, request: Submit, limits: WorkerInfo) -> None:
+        if request.sampling is None:
+            raise ProtocolError("rules need sampling")
+        self.check_values(limits)
+
+    def check_values(self, limits: WorkerInfo) -> None:
+        for name in ("prompt_length", "min_tokens"):
+            check_value(name, getattr(self, name), 0, limits.max_model_len)
+        for name in ("presence_penalty", "frequency_penalty"):
+            check_value(name, getattr(self, name), -_STRONGEST, _STRONGEST)
+        check_value("repetition_penalty", self.repetition_penalty, 1 / _STRONGEST, _STRONGEST)
+        check_range("biases", self.biases, len(self.bias_tokens), -_STRONGEST, _STRONGEST)
+        for name, tokens in (("bias_tokens", self.bias_tokens), ("stop_tokens", self.stop_tokens)):
+            check_range(name, tokens, min(len(tokens), limits.vocab_size), 0, limits.vocab_size - 1)
+        if self.grammar is not None:
+            check_limit("bytes in a grammar", len(self.grammar), MAX_GRAMMAR_BYTES)
+
 
 @dataclass(frozen=True, slots=True)
 class GuideStart:
@@ -44,7 +73,21 @@ class GuideStart:
 
 
 @dataclass(frozen=True, slots=True)
-class Guidance:
+class Guidance(Group):
     sequences: I32
     """Those of the batch that have rules, in order."""
     starts: tuple[GuideStart, ...] = ()
+
+    def check(self, batch: ForwardInput, limits: WorkerInfo) -> None:
+        sequences, guided, attention = batch.meta.num_sequences, self.sequences, batch.attention
+        if batch.logits_only:
+            raise ProtocolError("guidance needs a sampled batch")
+        check_range("guidance.sequences", guided, min(len(guided), sequences), 0, sequences - 1)
+        if np.count_nonzero(guided[1:] <= guided[:-1]) or not attention.query_lens[guided].all():
+            raise ProtocolError("guidance.sequences must rise, and name no stopped sequence")
+        for start in self.starts:
+            if not 0 <= start.sequence < sequences:
+                raise ProtocolError(f"guidance starts sequence {start.sequence}, of {sequences}")
+            cached = attention.cached_lens.item(start.sequence)
+            check_range("prefix_ids", start.prefix_ids, cached, 0, limits.vocab_size - 1)
+            start.rules.check_values(limits)

@@ -16,6 +16,7 @@ from huggingface_hub.errors import HfHubHTTPError, HFValidationError
 
 from onward_protocol.errors import OnwardError
 
+PIPELINE_INDEX = "model_index.json"
 _ANNOUNCED_BYTES = 10_000_000
 
 
@@ -31,9 +32,15 @@ class ModelFiles:
         self._last_failure = ""
         self.folder = Path(model)
         if self._on_hub:
-            self.folder = self.require("config.json").parent
+            self.folder = self.require("config.json", PIPELINE_INDEX).parent
             # Every other file comes from the same commit, even if the branch has moved.
             self._revision = self.folder.name
+
+    @property
+    def is_pipeline(self) -> bool:
+        """Whether it is in the format of diffusers, with a folder for each network."""
+        has_config = (self.folder / "config.json").is_file()
+        return not has_config and (self.folder / PIPELINE_INDEX).is_file()
 
     def find(self, *names: str) -> Path | None:
         """The first of these alternatives that is on disk, or else that can be downloaded."""

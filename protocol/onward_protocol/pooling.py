@@ -27,8 +27,6 @@ class Pooling:
     """Each sequence is read whole, in one logits-only step. Its one row is its vector."""
 
     size: int
-    step_tokens: int
-    """Sequences share a step up to this. A longer one has a step to itself."""
     scores_pairs: bool = False
     """A cross-encoder reads a query with a document, and its vector is their one score."""
     text: TextRules = TextRules()

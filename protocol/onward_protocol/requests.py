@@ -1,15 +1,23 @@
 """What the server and the scheduler say to each other."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from enum import IntEnum
 from typing import get_args
 
-from onward_protocol.arrays import I32, I64, U8, F32Matrix, I32Matrix, U8Image
+from onward_protocol.arrays import I32, I64, U8, F32Matrix, I32Matrix
+from onward_protocol.bounds import Part, check_value
 from onward_protocol.codec import Codec
-from onward_protocol.control import Transport, WorkerInfo
-from onward_protocol.forward import NO_LOGPROBS, ForwardOutput
+from onward_protocol.control import Task, Transport, WorkerInfo
+from onward_protocol.diffusion import Drawing
+from onward_protocol.errors import ProtocolError
+from onward_protocol.experts import ExpertLoad
+from onward_protocol.forward import ForwardOutput
 from onward_protocol.guidance import Rules
+from onward_protocol.multimodal import Media, check_prompt_media
 from onward_protocol.parallel import Rank
+from onward_protocol.recommendation import Search
+from onward_protocol.sampling import SamplingParams
+from onward_protocol.selection import LogitQuery
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,39 +31,6 @@ class SchedulerConfig:
 
 
 @dataclass(frozen=True, slots=True)
-class SamplingParams:
-    max_tokens: int
-    seed: int
-    temperature: float = 0.0
-    top_k: int = 0
-    top_p: float = 1.0
-    min_p: float = 0.0
-    num_logprobs: int = NO_LOGPROBS
-    stop_token_ids: tuple[int, ...] = ()
-
-
-@dataclass(frozen=True, slots=True)
-class LogitQuery:
-    """Asks for part of each row of logits, and its log-sum-exp, instead of the whole."""
-
-    top_k: int
-    picks: I32Matrix
-    """Tokens whose logits are wanted: at least a row for each, the last for the prompt's last."""
-
-
-@dataclass(frozen=True, slots=True)
-class Media:
-    """One encoder input, or ready embeddings, in place of `length` tokens of a prompt."""
-
-    offset: int
-    length: int
-    digest: str
-    """SHA-256 of its shape and content, which stands for it in caches."""
-    pixels: U8Image | None = None
-    embeddings: F32Matrix | None = None
-
-
-@dataclass(frozen=True, slots=True)
 class Submit:
     """Start a request. Its rows come back in order, each exactly once.
 
@@ -63,27 +38,65 @@ class Submit:
     then one per generated token. Without, they are the logits at each position from `first_row`.
     """
 
-    request_id: int
     prompt: I32
     first_row: int
     """The first position whose logits matter: the prompt's last, unless the prompt is scored."""
-    sampling: SamplingParams | None
+    sampling: SamplingParams | None = None
     rules: Rules | None = None
     query: LogitQuery | None = None
-    tenant: str = ""
-    """Tenants take turns."""
-    priority: int = 0
-    """Within a tenant, the lowest goes first."""
-    cache_scope: str = ""
-    """Only requests with the same scope share cached prefixes."""
+    search: Search | None = None
+    drawing: Drawing | None = None
     media: tuple[Media, ...] = ()
     """In order."""
     position_offsets: I32Matrix | None = None
     """As in `ForwardInput`, from the first token on. The last row serves all later tokens."""
     second_text: int = 0
     """The position at which the second text of a pair begins."""
+
+    # The dispatcher fills in the rest.
+    request_id: int = 0
+    tenant: str = ""
+    """Tenants take turns."""
+    priority: int = 0
+    """Within a tenant, the lowest goes first."""
+    cache_scope: str = ""
+    """Only requests with the same scope share cached prefixes."""
     data_rank: int = 0
     """Of those that this scheduler leads."""
+
+    @property
+    def parts(self) -> list[Part]:
+        values = (getattr(self, field.name) for field in fields(self))
+        return [value for value in values if isinstance(value, Part)]
+
+    @property
+    def nbytes(self) -> int:
+        arrays = (self.prompt, self.position_offsets, *self.media, *self.parts)
+        return sum(array.nbytes for array in arrays if array is not None)
+
+    def check(self, limits: WorkerInfo) -> None:
+        """Raises ProtocolError if it would make the worker refuse a whole batch."""
+        prompt, last = self.prompt, len(self.prompt) - 1
+        if not len(prompt):
+            raise ProtocolError("the prompt is empty")
+        for token in (prompt.min(), prompt.max()):
+            check_value("a prompt token", int(token), 0, limits.vocab_size - 1)
+        check_value("the prompt's length", len(prompt), 1, limits.max_model_len)
+        check_value("first_row", self.first_row, 0, last)
+        check_value("second_text", self.second_text, 0, last)
+        if limits.task not in self._tasks():
+            raise ProtocolError(f"the request is not for a model that gives {limits.task}")
+        check_prompt_media(self, limits)
+        for part in self.parts:
+            part.check(self, limits)
+
+    def _tasks(self) -> list[Task]:
+        """Those of the models that could answer it."""
+        if self.drawing or self.search:
+            return [Task.DRAW if self.drawing else Task.RECOMMEND]
+        if self.parts or self.first_row < len(self.prompt) - 1:
+            return [Task.GENERATE]
+        return [Task.GENERATE, Task.POOL]
 
 
 @dataclass(frozen=True, slots=True)
@@ -140,18 +153,6 @@ class SchedulerStats:
     drafts: int = 0
     drafted_tokens: int = 0
     accepted_tokens: int = 0
-
-
-@dataclass(frozen=True, slots=True)
-class ExpertLoad:
-    """Since the last such message."""
-
-    tokens: I32Matrix
-    """By layer and expert."""
-    rank_tokens: I32Matrix | None = None
-    """By layer and rank, if the ranks hold whole experts."""
-    moves: int = 0
-    """Places that were given another expert."""
 
 
 STAGES = ("schedule", "transport", "draft", "guide", "model", "complete")

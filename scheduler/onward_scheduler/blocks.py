@@ -6,6 +6,7 @@ even while a batch in flight still uses it.
 
 from collections import OrderedDict
 
+from onward_protocol.arrays import ceil_div
 from onward_protocol.control import WorkerInfo
 from onward_scheduler.prefix_cache import Block
 from onward_scheduler.sequence import Sequence
@@ -65,7 +66,7 @@ class BlockPool:
         written = min(sequence.computed, len(sequence.tokens))
         if written <= sequence.published:
             return
-        for index in range(sequence.published // size, -(-written // size)):
+        for index in range(sequence.published // size, ceil_div(written, size)):
             block, parent = blocks[index], blocks[index - 1] if index else sequence.root
             tokens = sequence.contents(index * size, min((index + 1) * size, written))
             block.unlink()  # It may be there with fewer tokens.

@@ -6,9 +6,9 @@ from dataclasses import replace
 import numpy as np
 
 from onward_protocol.arrays import I32Matrix
-from onward_protocol.forward import NO_LAYER, Experts, ForwardOutput
+from onward_protocol.experts import NO_LAYER, ExpertLoad, Experts
+from onward_protocol.forward import ForwardOutput
 from onward_protocol.parallel import Rank
-from onward_protocol.requests import ExpertLoad
 from onward_scheduler.balancing import Balancer
 
 _STEPS_PER_COLLECTION = 32

@@ -5,9 +5,10 @@ from dataclasses import fields, replace
 import numpy as np
 
 from onward_protocol.control import WorkerInfo
-from onward_protocol.forward import ForwardInput, ForwardOutput, Parallel
+from onward_protocol.experts import ExpertLoad, Parallel
+from onward_protocol.forward import ForwardInput, ForwardOutput
 from onward_protocol.parallel import Rank
-from onward_protocol.requests import ExpertLoad, Reading, RequestFailure, SchedulerStats, Submit
+from onward_protocol.requests import Reading, RequestFailure, SchedulerStats, Submit
 from onward_scheduler.experts import ExpertKeeper
 from onward_scheduler.policy import Report, Scheduler
 

@@ -8,9 +8,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from onward_protocol.arrays import F32Matrix, I32Matrix
-from onward_protocol.embedding import ImageItem, InputEmbeddings, Multimodal
-from onward_protocol.requests import Media, Submit
+from onward_protocol.arrays import F32Matrix
+from onward_protocol.embedding import InputEmbeddings
+from onward_protocol.multimodal import ImageItem, Media
+from onward_protocol.requests import Submit
 from onward_scheduler.prefix_cache import Tokens
 
 _LEAST_IMAGE_BYTES = 128 << 10
@@ -28,7 +29,6 @@ class PromptMedia:
     def __init__(self, request: Submit) -> None:
         self._items = [(m, _content_key(request.cache_scope, m.digest)) for m in request.media]
         self._ends = [media.offset + media.length for media in request.media]
-        self._offsets = request.position_offsets
 
     def within(self, start: int, stop: int) -> Iterator[tuple[Media, int]]:
         """Each item that has a token in this range, with its key."""
@@ -47,17 +47,12 @@ class PromptMedia:
             keys[first - start : end - start] = array("q", [key]) * (end - first)
         return keys
 
-    def position_offsets(self, start: int, stop: int) -> I32Matrix | None:
-        if self._offsets is None:
-            return None
-        return self._offsets.take(np.arange(start, stop), axis=0, mode="clip")
-
 
 class StepMedia:
     """The worker keeps no image for sure, so each chunk brings all those that it touches."""
 
     def __init__(self) -> None:
-        self._images: list[ImageItem] = []
+        self.images: list[ImageItem] = []
         self._indices: list[int] = []
         self._rows: list[F32Matrix] = []
 
@@ -71,7 +66,7 @@ class StepMedia:
             if taken >= room and first > chunk.start:
                 return first, taken
             if media.pixels is not None:
-                self._images.append(
+                self.images.append(
                     ImageItem(key, media.pixels, sequence, media.offset, media.length)
                 )
                 taken += max(media.pixels.nbytes, _LEAST_IMAGE_BYTES)
@@ -85,9 +80,6 @@ class StepMedia:
                 if fitting < count:
                     return first + fitting, max(taken, room)
         return chunk.stop, taken
-
-    def multimodal(self) -> Multimodal | None:
-        return Multimodal(tuple(self._images)) if self._images else None
 
     def input_embeddings(self) -> InputEmbeddings | None:
         if not self._rows:

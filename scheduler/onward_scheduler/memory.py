@@ -1,5 +1,6 @@
 """Gives sequences their slots and blocks, reusing what the prefix cache holds."""
 
+from onward_protocol.arrays import ceil_div
 from onward_protocol.control import WorkerInfo
 from onward_scheduler.batch import Batch
 from onward_scheduler.blocks import BlockPool
@@ -16,7 +17,7 @@ class Memory:
         self.pool, self.roots = BlockPool(limits), Roots()
         self.slots = SlotTable(limits)
         self._block_size = limits.block_size
-        self._caches_prefixes = limits.pooling is None
+        self._caches_prefixes = limits.stepping.caches_prefixes
         self._saved = SavedStates(limits) if limits.num_states and self._caches_prefixes else None
         self._prefilling: list[Sequence] = []
         self._upcoming: set[tuple[Block, bytes]] = set()
@@ -37,7 +38,7 @@ class Memory:
             stateless = range(len(shared) * size, matched * size)
             if self._saved.is_coming(sequence, stateless, self._prefilling):
                 return False
-        fresh = -(-min(len(sequence.tokens), sequence.end) // size) - len(shared)
+        fresh = ceil_div(sequence.known, size) - len(shared)
         left = pool.available - fresh - sum(not block.users for block in shared) - spare_blocks
         if left < 0:
             return False

@@ -6,7 +6,6 @@ token go first, and tenants take turns with the rest.
 
 import itertools
 from collections import Counter, deque
-from dataclasses import replace
 
 import numpy as np
 
@@ -16,11 +15,11 @@ from onward_protocol.forward import ForwardInput, ForwardOutput
 from onward_protocol.requests import Finish, Progress, RequestFailure, SchedulerStats, Submit
 from onward_scheduler import results
 from onward_scheduler.batch import Batch
-from onward_scheduler.embedding import embedding_group, position_offsets
+from onward_scheduler.groups import add_groups
 from onward_scheduler.memory import Memory
 from onward_scheduler.pace import Pace
 from onward_scheduler.queues import Queues
-from onward_scheduler.sequence import Sequence, check_request
+from onward_scheduler.sequence import Sequence
 
 Report = Progress | RequestFailure
 
@@ -49,7 +48,7 @@ class Scheduler:
         try:
             if request.request_id in self.sequences:
                 raise ProtocolError(f"request id {request.request_id} was used twice")
-            check_request(request, self._limits)
+            request.check(self._limits)
         except ProtocolError as error:
             self.cancel(request.request_id)
             return [RequestFailure(request.request_id, str(error), request_at_fault=True)]
@@ -83,7 +82,7 @@ class Scheduler:
         for logits_only in (self._logits_turn, not self._logits_turn):
             if not (self._running(logits_only) or self._queues.waiting):
                 continue
-            batch = Batch(self._limits, logits_only=logits_only)
+            batch = Batch(self._limits, self.memory.slots, logits_only=logits_only)
             self._read_prompts(batch, self._decode(batch), others_stream)
             if batch.sequences:
                 self._logits_turn = not logits_only
@@ -91,7 +90,7 @@ class Scheduler:
         return None
 
     def schedule_empty(self) -> ForwardInput:
-        return self._launch(Batch(self._limits, logits_only=True))
+        return self._launch(Batch(self._limits, self.memory.slots, logits_only=True))
 
     def complete(self, output: ForwardOutput) -> list[Report]:
         batch = self.in_flight.popleft()
@@ -113,15 +112,11 @@ class Scheduler:
         return SchedulerStats(len(self.sequences) - waiting, waiting, usage, **self._counts)
 
     def _launch(self, batch: Batch) -> ForwardInput:
-        step = batch.build(self._counts["steps"], self.memory.slots)
+        step = batch.build(self._counts["steps"])
         self.memory.close(batch)
         self.in_flight.append(batch)
         self._counts["steps"] += 1
-        if embedding := embedding_group(batch, self._limits):
-            step = replace(step, embedding=embedding)
-        if self._limits.takes_images:
-            step = replace(step, position_offsets=position_offsets(batch.sequences, step.attention))
-        return step
+        return add_groups(batch, step)
 
     def _running(self, logits_only: bool) -> list[Sequence]:
         return self._scoring if logits_only else self._sampling
@@ -147,7 +142,7 @@ class Scheduler:
         for sequence in known:
             if sequence.computed + 1 < len(sequence.tokens):
                 prefilling.append(sequence)
-            elif batch.tokens_left and batch.rows_left:
+            elif batch.has_room:
                 batch.add(sequence)
         return prefilling
 
@@ -159,7 +154,7 @@ class Scheduler:
         # A stream waits for a batch of each kind.
         share = 0.5 if self._scoring or batch.logits_only else 1
         heads, refusals = self._queues.heads(), 0
-        while batch.tokens_left and batch.rows_left:
+        while batch.has_room:
             if batch.bytes_left <= 0:
                 heads, prefilling = [], [s for s in prefilling if s.media is None]
             if not self.memory.slots.free:
@@ -192,10 +187,8 @@ class Scheduler:
         # A preempted sequence has lost its slot, so it must wait to hear its last token.
         if sequence.logits_only != batch.logits_only or sequence.delivered < sequence.next_row:
             return False
-        if (pooling := self._limits.pooling) and batch.sequences:
-            spent = self._limits.max_num_batched_tokens - batch.tokens_left
-            if spent + len(sequence.tokens) > pooling.step_tokens:
-                return False
+        if batch.would_cut(sequence):
+            return False
         # Without a block to spare for each that generates, it would soon be preempted.
         if not self.memory.admit(sequence, batch, spare_blocks=len(self._sampling)):
             return False

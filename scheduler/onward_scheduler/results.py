@@ -4,13 +4,14 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from onward_protocol.forward import DEAD_END, DEFERRED, NOT_FINITE, ForwardOutput
+from onward_protocol.forward import ForwardOutput
 from onward_protocol.requests import Finish, Progress, RequestFailure
+from onward_protocol.sampling import DEAD_END, DEFERRED, NOT_FINITE, NOT_FINITE_REASON
 from onward_scheduler.batch import Batch
 from onward_scheduler.sequence import Sequence
 
 _FAILURES = {
-    NOT_FINITE: ("the model produced logits that are NaN or infinite", False),
+    NOT_FINITE: (NOT_FINITE_REASON, False),
     DEAD_END: ("the grammar allows no next token, or is too complex to follow", True),
 }
 
@@ -23,9 +24,9 @@ def settle(
     Returns the output without the rows that follow a stop or lack a token, and sets `row_counts`
     to match.
     """
-    tokens = [] if output.tokens is None else output.tokens.tolist()
-    if not (output.acceptance or batch.void or min(tokens, default=0) < 0):
+    if output.tokens is None or not (output.acceptance or batch.void or output.has_faults):
         return output, []
+    tokens = output.tokens.tolist()
     extras = output.acceptance.accepted.tolist() if output.acceptance else None
     first, failures = 0, []
     kept: list[int] = []

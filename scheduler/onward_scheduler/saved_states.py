@@ -40,7 +40,7 @@ class SavedStates:
             saved = sequence.blocks[sequence.computed // size - 1].saved_state
             self._owners.move_to_end(saved)
             batch.restores.append((saved, sequence.state_id))
-        wanted = {matched * size, (min(len(sequence.tokens), sequence.end) - 1) // size * size}
+        wanted = {matched * size, (sequence.known - 1) // size * size}
         sequence.save_points = sorted(point for point in wanted if point > sequence.computed)
 
     def save(self, sequence: Sequence, batch: Batch) -> None:

@@ -5,14 +5,12 @@ from collections import deque
 
 import zmq
 
+from onward_protocol.experts import ExpertLoad
 from onward_protocol.ranks_client import RanksClient, receive_all
-from onward_protocol.requests import TO_SCHEDULER, ExpertLoad, SchedulerConfig, Submit
+from onward_protocol.requests import TO_SCHEDULER, SchedulerConfig, Submit
 from onward_scheduler.lockstep import Lockstep
 from onward_scheduler.policy import Report
 from onward_scheduler.server_link import ServerLink
-
-BATCHES_IN_FLIGHT = 2
-"""One runs while the next waits at the worker, which so never waits for the scheduler."""
 
 
 def serve(config: SchedulerConfig) -> None:
@@ -60,7 +58,7 @@ class Steps:
         return bool(self._launches)
 
     def launch(self) -> None:
-        while len(self._launches) < BATCHES_IN_FLIGHT:
+        while len(self._launches) < self._workers[0].info.stepping.batches_in_flight:
             started = time.perf_counter()
             if not (batches := self._scheduler.schedule()):
                 return

@@ -2,40 +2,32 @@
 
 import numpy as np
 
-from onward_protocol.arrays import I32
+from onward_protocol.arrays import I32, ceil_div
 from onward_protocol.control import WorkerInfo
-from onward_protocol.forward import PADDING_BLOCK, Sampling
+from onward_protocol.forward import PADDING_BLOCK
+from onward_protocol.sampling import SETTINGS, Sampling
 from onward_scheduler.sequence import Sequence
-
-_SETTINGS = {
-    "temperature": np.float32,
-    "top_k": np.int32,
-    "top_p": np.float32,
-    "min_p": np.float32,
-    "seed": np.int64,
-    "num_logprobs": np.int32,
-}
 
 
 class SlotTable:
     """A sequence's slot is its row here, and in the worker's table of sampled tokens."""
 
     def __init__(self, limits: WorkerInfo) -> None:
-        rows, width = limits.max_num_seqs, -(-limits.max_model_len // limits.block_size)
+        rows, width = limits.max_num_seqs, ceil_div(limits.max_model_len, limits.block_size)
         self.free = list(reversed(range(rows)))
         self.block_tables = np.full((rows, width), PADDING_BLOCK, np.int32)
         self.reach = np.zeros(rows, np.int32)
         self.has_rules = np.zeros(rows, bool)
         self._block_size = limits.block_size
-        self._settings = {name: np.zeros(rows, dtype) for name, dtype in _SETTINGS.items()}
+        self._settings = {name: np.zeros(rows, dtype) for name, (dtype, *_) in SETTINGS.items()}
 
     def assign(self, sequence: Sequence) -> None:
         sequence.slot = self.free.pop()
         self.write_blocks(sequence)
-        self.has_rules[sequence.slot] = sequence.rules is not None
-        if sequence.sampling is not None:
+        self.has_rules[sequence.slot] = sequence.request.rules is not None
+        if (sampling := sequence.request.sampling) is not None:
             for name, column in self._settings.items():
-                column[sequence.slot] = getattr(sequence.sampling, name)
+                column[sequence.slot] = getattr(sampling, name)
 
     def write_blocks(self, sequence: Sequence, first: int = 0) -> None:
         ids = [block.id for block in sequence.blocks[first:]]

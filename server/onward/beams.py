@@ -12,7 +12,7 @@ from onward.choice import read_score
 from onward.generation import MOST_OPEN_BYTES_WITH_MEDIA, BeamSearch, Generation, Score
 from onward.session import Session
 from onward.ticket import Ticket
-from onward_protocol.requests import SamplingParams
+from onward_protocol.sampling import SamplingParams
 
 
 class Beam(NamedTuple):

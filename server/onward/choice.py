@@ -7,8 +7,10 @@ from onward.generation import Delta, Generation, Prompt, Score, ScoredToken
 from onward.text.answer.parser import AnswerParser
 from onward.text.detokenizer import Detokenizer
 from onward.text.tokenizer import Tokenizer
-from onward.ticket import Job, Rows
-from onward_protocol.forward import NO_LOGPROBS, ForwardOutput
+from onward.ticket import Rows
+from onward_protocol.forward import ForwardOutput
+from onward_protocol.requests import Submit
+from onward_protocol.sampling import NO_LOGPROBS
 
 LOWEST_LOGPROB = -9999.0
 """Stands for minus infinity, which JSON lacks."""
@@ -35,7 +37,7 @@ class Choice:
         if self._options.echo:
             self._echo(generation.prompt)
 
-    def job(self, draw: int) -> Job | None:
+    def job(self, draw: int) -> Submit | None:
         """None if the model is not needed. Each `draw` from one prompt has its own noise."""
         prompt, sampling = self.generation.prompt, self.generation.sampling
         if not (sampling.max_tokens or self._unscored_offsets):

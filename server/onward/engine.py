@@ -15,20 +15,25 @@ from onward.replica import Replica, ReplicaLost
 from onward.session import Session
 from onward.supervisor import Supervisor
 from onward.ticket import Caller
-from onward_protocol.control import WorkerInfo
+from onward_protocol.control import Task, WorkerInfo
 from onward_protocol.errors import OnwardError
-from onward_protocol.requests import ExpertLoad, FromScheduler, SchedulerStats, StageTimes
+from onward_protocol.experts import ExpertLoad
+from onward_protocol.requests import FromScheduler, SchedulerStats, StageTimes
 
 _ROOM_FOR_LIGHT_TENANTS = 8192
 """Well above what a few requests, with all their choices, can overfill the queue by."""
-_GIVES_NO_VECTORS = (
-    "this model is serving text generation; for embeddings or reranking, serve a model made for "
-    "them, or this one with --runner pooling"
-)
-_GIVES_NO_TOKENS = (
-    "this model gives vectors or scores, and no text or logits: use /v1/embeddings or /v1/rerank "
-    "(in Python, embed or score), or serve a language model with --runner generate"
-)
+_WHERE_TO_ASK = {
+    Task.GENERATE: "/v1/chat/completions, /v1/completions or /v1/logits",
+    Task.POOL: "/v1/embeddings or /v1/rerank (in Python, embed or score)",
+    Task.RECOMMEND: "/v1/recommendations (in Python, recommend)",
+    Task.DRAW: "/v1/images/generations or /v1/images/edits (in Python, draw)",
+}
+_WHAT_TO_SERVE = {
+    Task.GENERATE: "a language model, with --runner generate and no --catalogue",
+    Task.POOL: "a model made for them, or a language model with --runner pooling",
+    Task.RECOMMEND: "a model with --catalogue",
+    Task.DRAW: "a diffusers pipeline",
+}
 
 _log = logging.getLogger("onward")
 
@@ -90,15 +95,15 @@ class Engine:
         if self._refusal or not (self._limits and self._stats):
             raise UnavailableError(self._refusal or self._trouble)
 
-    def check_room(self, tenant: str, *, pools: bool = False) -> None:
-        """Raises unless a session could open now. During a recovery it can, and waits.
-
-        One that `pools` asks for vectors, and any other for tokens or logits.
-        """
+    def check_room(self, tenant: str, task: Task = Task.GENERATE) -> None:
+        """Raises unless a session could open now. During a recovery it can, and waits."""
         if self._refusal:
             raise UnavailableError(self._refusal)
-        if pools != (self.limits().pooling is not None):
-            raise RequestError(_GIVES_NO_VECTORS if pools else _GIVES_NO_TOKENS)
+        if task is not (served := self.limits().task):
+            raise RequestError(
+                f"this model gives {served}: use {_WHERE_TO_ASK[served]}. "
+                f"For {task}, serve {_WHAT_TO_SERVE[task]}"
+            )
         loads, total = self._dispatcher.tenant_loads, len(self._dispatcher.sessions)
         room = self.limits().max_num_seqs + self.width * self._max_queued
         # Whoever filled the queue must not lock out a tenant that has less than its share.
@@ -108,9 +113,9 @@ class Engine:
             wait = min(math.ceil((time.monotonic() - oldest.created) / 10), 30)
             raise OverloadedError(f"the queue is full, with {total} sequences open", wait)
 
-    def session(self, caller: Caller, *, pools: bool = False) -> Session:
+    def session(self, caller: Caller, task: Task = Task.GENERATE) -> Session:
         """Once open, a session is never refused for lack of room."""
-        self.check_room(caller.tenant, pools=pools)
+        self.check_room(caller.tenant, task)
         scope = json.dumps([caller.tenant, caller.cache_salt])
         return Session(
             self._dispatcher, caller, scope if self._prefix_caching else uuid.uuid4().hex

@@ -5,15 +5,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 from numpy.typing import NDArray
 
 from onward.images.cuts import Cut
 from onward.images.picture import Picture
 from onward.text.answer.form import AnswerForm
-from onward.ticket import Caller, Job
+from onward.ticket import Caller
 from onward_protocol.arrays import I32Matrix
 from onward_protocol.guidance import Rules
-from onward_protocol.requests import Media, SamplingParams
+from onward_protocol.multimodal import Media
+from onward_protocol.requests import Submit
+from onward_protocol.sampling import SamplingParams
 
 MOST_OPEN_BYTES_WITH_MEDIA = 128 << 20
 """Each job takes a copy of its media, so past this a request's other jobs wait."""
@@ -44,10 +47,12 @@ class Prompt(NamedTuple):
 
     def job(
         self, more: list[int], first_row: int, sampling: SamplingParams, rules: Rules | None = None
-    ) -> Job:
+    ) -> Submit:
         """For the prompt with `more` tokens after it."""
-        token_ids = self.token_ids + more if more else self.token_ids
-        return Job(token_ids, first_row, sampling, rules, None, self.media, self.position_offsets)
+        token_ids, offsets = np.array(self.token_ids + more, np.int32), self.position_offsets
+        return Submit(
+            token_ids, first_row, sampling, rules, media=self.media, position_offsets=offsets
+        )
 
 
 def digest(content: NDArray[Any]) -> str:

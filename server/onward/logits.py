@@ -12,9 +12,11 @@ from numpy.typing import NDArray
 from onward.generation import Usage
 from onward.served_model import ServedModel
 from onward.session import Session
-from onward.ticket import Caller, Job, Rows
+from onward.ticket import Caller, Rows
 from onward_protocol.errors import WorkerError
-from onward_protocol.requests import LogitQuery
+from onward_protocol.requests import Submit
+from onward_protocol.sampling import NOT_FINITE_REASON
+from onward_protocol.selection import LogitQuery
 
 _WINDOW_VALUES = 1 << 22
 
@@ -87,7 +89,8 @@ class LogitRows:
         query, offset = self.query, window.start - self.positions.start
         if query is not None:
             query = LogitQuery(query.top_k, query.picks[offset : offset + len(window)])
-        session.submit(Job(self.token_ids[: window.stop], window.start, None, query=query))
+        prompt = np.array(self.token_ids[: window.stop], np.int32)
+        session.submit(Submit(prompt, window.start, query=query))
 
 
 def _extract(rows: Rows, layouts: dict[str, Layout]) -> Tensors:
@@ -103,5 +106,5 @@ def _extract(rows: Rows, layouts: dict[str, Layout]) -> Tensors:
         for name, (_, shape) in layouts.items()
     }
     if not all(np.isfinite(values).all() for values in block.values()):
-        raise WorkerError("the model produced logits that are NaN or infinite")
+        raise WorkerError(NOT_FINITE_REASON)
     return block

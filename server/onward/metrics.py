@@ -5,7 +5,8 @@ from typing import Any, TypeVar
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, disable_created_metrics
 
-from onward_protocol.requests import STAGES, ExpertLoad, SchedulerStats, StageTimes
+from onward_protocol.experts import ExpertLoad
+from onward_protocol.requests import STAGES, SchedulerStats, StageTimes
 
 _SECONDS = [float(f"{digits}e{power}") for power in range(-3, 3) for digits in (1, 2, 3, 5, 7.5)]
 _STAGE_SECONDS = [float(f"{digits}e{power}") for power in range(-5, 1) for digits in (1, 2, 5)]

@@ -9,8 +9,8 @@ from onward.replica import ReplicaConfig
 from onward.text.answer.formats import TOOL_FORMATS
 from onward_protocol.control import LoadFormat, Quantization, RunnerKind, Transport, WorkerConfig
 from onward_protocol.errors import OnwardError
-from onward_protocol.forward import MAX_DRAFTS
 from onward_protocol.parallel import Rank
+from onward_protocol.speculation import MAX_DRAFTS
 
 _DEFAULT = WorkerConfig(model="", address="")
 _COUNTS = ("max_model_len", "max_num_seqs", "max_num_batched_tokens", "kv_cache_memory_bytes")
@@ -37,6 +37,9 @@ class WorkerOptions:
     runner: Annotated[RunnerKind, Option(help="pooling serves embeddings instead of text.")] = (
         _DEFAULT.runner
     )
+    catalogue: Annotated[
+        str | None, Option(help="Recommend these items instead of generating text.", metavar="FILE")
+    ] = None
     device: Device = _DEFAULT.device
     dtype: Dtype = _DEFAULT.dtype
     quantization: Annotated[

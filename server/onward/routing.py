@@ -46,7 +46,7 @@ class Router:
 
     def open(self, request: Submit, places: list[Place], previous: Route | None = None) -> Route:
         """`previous` is the latest route of the same session."""
-        caches = places[0].limits.pooling is None
+        caches = places[0].limits.stepping.caches_prefixes
         prefixes = prefixes_of(request) if caches else []
         if previous and caches and _follows(request, previous, places):
             place, stem = previous.place, previous.stem

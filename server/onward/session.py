@@ -4,8 +4,9 @@ import asyncio
 from typing import Protocol, Self
 
 from onward.routing import Route
-from onward.ticket import Caller, Job, Rows, Ticket
+from onward.ticket import Caller, Rows, Ticket
 from onward_protocol.errors import OnwardError
+from onward_protocol.requests import Submit
 
 _MOST_UNREAD_STEPS = 256
 
@@ -43,7 +44,7 @@ class Session:
             missed = caller.missed_deadline()
             self._deadline = self._loop.call_later(caller.timeout - caller.spent, self.fail, missed)
 
-    def submit(self, job: Job) -> Ticket:
+    def submit(self, job: Submit) -> Ticket:
         ticket = Ticket(job)
         if not self._failure:
             self._dispatcher.open(ticket, self)

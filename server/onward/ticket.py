@@ -7,30 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from onward.errors import DeadlineError
-from onward_protocol.arrays import I32Matrix
 from onward_protocol.forward import ForwardOutput
-from onward_protocol.guidance import Rules
-from onward_protocol.requests import LogitQuery, Media, SamplingParams, Submit
-
-
-@dataclass(frozen=True, slots=True)
-class Job:
-    """The fields mean what they do in `Submit`."""
-
-    prompt: list[int]
-    first_row: int
-    sampling: SamplingParams | None
-    rules: Rules | None = None
-    query: LogitQuery | None = None
-    media: tuple[Media, ...] = ()
-    position_offsets: I32Matrix | None = None
-    second_text: int = 0
-
-    @property
-    def nbytes(self) -> int:
-        contents = (content for m in self.media for content in (m.pixels, m.embeddings))
-        parts = (self.rules, self.position_offsets, *contents)
-        return 4 * len(self.prompt) + sum(part.nbytes for part in parts if part is not None)
+from onward_protocol.requests import Submit
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,7 +28,7 @@ class Caller:
 
 
 class Ticket:
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Submit) -> None:
         self.job, self.created = job, time.monotonic()
         self.cached_tokens: int | None = None
         """Of the prompt. Known before the first row arrives."""
@@ -74,19 +52,15 @@ class Ticket:
         sampling = job.sampling
         if sampling is not None and generated:
             sampling = replace(sampling, max_tokens=sampling.max_tokens - len(generated))
-        return Submit(
-            request_id,
-            np.array(job.prompt + generated, np.int32),
-            job.first_row + self.rows,
-            sampling,
-            job.rules,
-            job.query,
-            caller.tenant,
-            caller.priority,
-            cache_scope,
-            job.media,
-            job.position_offsets,
-            job.second_text,
+        return replace(
+            job,
+            prompt=np.append(job.prompt, np.array(generated, np.int32)),
+            first_row=job.first_row + self.rows,
+            sampling=sampling,
+            request_id=request_id,
+            tenant=caller.tenant,
+            priority=caller.priority,
+            cache_scope=cache_scope,
         )
 
 

@@ -11,16 +11,8 @@ from hypothesis.extra import numpy as npst
 
 from onward_protocol import control, requests
 from onward_protocol.control import WorkerInfo
-from onward_protocol.forward import (
-    NO_LOGPROBS,
-    PENDING,
-    SAMPLE,
-    AttentionInput,
-    BatchMeta,
-    BlockCopy,
-    ForwardInput,
-    Sampling,
-)
+from onward_protocol.forward import PENDING, AttentionInput, BatchMeta, BlockCopy, ForwardInput
+from onward_protocol.sampling import NO_LOGPROBS, SAMPLE, Sampling
 
 seeded = settings(derandomize=True, deadline=None, max_examples=60)
 

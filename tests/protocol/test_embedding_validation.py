@@ -3,16 +3,10 @@ import dataclasses
 import numpy as np
 import pytest
 
-from onward_protocol.embedding import (
-    Embedding,
-    ImageItem,
-    InputEmbeddings,
-    Multimodal,
-    StateCopy,
-    States,
-)
+from onward_protocol.embedding import Embedding, InputEmbeddings, StateCopy, States
 from onward_protocol.errors import ProtocolError
-from onward_protocol.forward import Experts
+from onward_protocol.experts import Experts
+from onward_protocol.multimodal import ImageItem, Multimodal
 from onward_protocol.validation import validate
 from tests.protocol.messages import LIMITS, altered, ints, mixed_batch
 

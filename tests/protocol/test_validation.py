@@ -5,8 +5,9 @@ import pytest
 from hypothesis import given
 
 from onward_protocol.errors import ProtocolError
-from onward_protocol.forward import AttentionInput, BatchMeta, ForwardInput, ForwardType, Selection
+from onward_protocol.forward import AttentionInput, BatchMeta, ForwardInput, ForwardType
 from onward_protocol.guidance import Guidance, GuideStart, Rules
+from onward_protocol.selection import Selection
 from onward_protocol.validation import validate
 from tests.protocol.messages import (
     LIMITS,
@@ -63,9 +64,9 @@ FAULTS = [
     ("guidance", Guidance(ints([2])), "guidance.sequences holds 2"),
     ("guidance", guided(sequence=2), "starts sequence 2"),
     ("guidance", guided(prefix=[1, 2]), "prefix_ids has 2 entries"),
-    ("guidance", guided(min_tokens=-1), "min_tokens holds -1"),
-    ("guidance", guided(presence_penalty=np.nan), "penalty holds nan"),
-    ("guidance", guided(repetition_penalty=0.0), "repetition_penalty holds 0"),
+    ("guidance", guided(min_tokens=-1), "min_tokens is -1"),
+    ("guidance", guided(presence_penalty=np.nan), "presence_penalty is nan"),
+    ("guidance", guided(repetition_penalty=0.0), "repetition_penalty is 0"),
     ("guidance", guided(stop_tokens=ints([100])), "stop_tokens holds 100"),
     ("guidance", guided(bias_tokens=ints([1])), "biases has 0 entries"),
     ("selection", Selection(ints([0] * 3), ints([[]] * 3)), "logits-only"),

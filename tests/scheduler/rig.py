@@ -4,7 +4,6 @@ from collections import deque
 from dataclasses import replace
 
 from onward_scheduler.policy import Scheduler
-from onward_scheduler.service import BATCHES_IN_FLIGHT
 from tests.scheduler.fake_worker import FakeWorker, Inbox
 from tests.scheduler.speculating_worker import SpeculatingWorker
 
@@ -16,7 +15,7 @@ class Rig:
             (SpeculatingWorker if info.max_drafts else FakeWorker)(info),
             Inbox(),
         )
-        self.batches, self.queue = [], deque()
+        self.batches, self.queue, self.depth = [], deque(), info.stepping.batches_in_flight
 
     def submit(self, *requests):
         for request in requests:
@@ -25,7 +24,7 @@ class Rig:
             self.inbox.take(self.scheduler.submit(request))
 
     def launch(self):
-        if len(self.queue) < BATCHES_IN_FLIGHT and (batch := self.scheduler.schedule()):
+        if len(self.queue) < self.depth and (batch := self.scheduler.schedule()):
             self.queue.append(batch)
             self.batches.append(batch)
             return True

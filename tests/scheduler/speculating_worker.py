@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 from onward_protocol.validation import validate
 from onward_worker.kernels.collectives import Group
-from onward_worker.runner.text import Launched
+from onward_worker.runner.base import Launched
 from onward_worker.speculation.odds import Odds
 from onward_worker.speculation.speculator import Speculator
 from tests.scheduler.fake_worker import FakeWorker, sample

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from onward_protocol.forward import ForwardOutput, StepTimes
-from onward_protocol.requests import Media
+from onward_protocol.multimodal import Media
 from tests.scheduler.fake_worker import generate, limits
 from tests.scheduler.rig import Rig
 

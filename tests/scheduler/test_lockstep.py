@@ -7,12 +7,11 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from onward_protocol.forward import NO_LAYER
+from onward_protocol.control import Stepping
+from onward_protocol.experts import NO_LAYER, ExpertLoad
 from onward_protocol.parallel import Rank
-from onward_protocol.requests import ExpertLoad
 from onward_scheduler.balancing import Balancer, improve, rank_loads
 from onward_scheduler.lockstep import Lockstep
-from onward_scheduler.service import BATCHES_IN_FLIGHT
 from tests.scheduler.fake_worker import FakeWorker, Inbox, generate, limits, logits, undisturbed
 
 LAYOUT = Rank(data_size=2, expert_parallel=True, balances_experts=True, redundant_experts=2)
@@ -54,7 +53,7 @@ def test_ranks_step_together_while_their_experts_are_balanced():
     assert "data rank 2" in scheduler.submit(replace(requests[0], data_rank=2))[0].reason
     assert scheduler.stats().waiting == 3
     while True:
-        while len(queue) < BATCHES_IN_FLIGHT and (batches := scheduler.schedule()):
+        while len(queue) < Stepping().batches_in_flight and (batches := scheduler.schedule()):
             queue.append(batches)
         if not queue:
             break

@@ -12,7 +12,8 @@ from onward.bodies.requests import CompletionRequest
 from onward.errors import RequestError
 from onward.generation import BeamSearch, Generation, Prompt, Score, TextOptions
 from onward.ticket import Ticket
-from onward_protocol.requests import Media, SamplingParams
+from onward_protocol.multimodal import Media
+from onward_protocol.sampling import SamplingParams
 
 
 def test_only_so_many_beams_are_in_flight(monkeypatch):

@@ -19,8 +19,10 @@ from onward.prefixes import SeenPrefixes, prefixes_of
 from onward.replica import ReplicaLost
 from onward.routing import Place, Router
 from onward.ticket import Caller
+from onward_protocol.control import Stepping
 from onward_protocol.errors import WorkerError
-from onward_protocol.requests import Media, SchedulerStats
+from onward_protocol.multimodal import Media
+from onward_protocol.requests import SchedulerStats
 from tests.scheduler.fake_worker import generate, limits, undisturbed
 from tests.server.world import LETHAL, World, engine_with, job_of, read
 
@@ -99,7 +101,7 @@ def test_choices_and_beams_stay_together_while_there_are_slots():
 @pytest.mark.parametrize("pools", [False, True])
 def test_the_prompts_of_one_request_spread(pools):
     """With no cache, even those that are the same."""
-    places = places_of(2, replace(ROOMY, pooling=Mock() if pools else None))
+    places = places_of(2, replace(ROOMY, stepping=Stepping(caches_prefixes=not pools)))
     router, route = Router(), None
     for index in range(10):
         route = router.open(request(text(0 if pools else index, 200)), places, route)

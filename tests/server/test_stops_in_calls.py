@@ -10,7 +10,7 @@ from onward.text.answer.parser import AnswerParser
 from onward.text.answer.tool_format import Function
 from onward.text.tokenizer import Tokenizer
 from onward_protocol.model_files import ModelFiles
-from onward_protocol.requests import SamplingParams
+from onward_protocol.sampling import SamplingParams
 
 USE = ToolUse([Function("f", {}, strict=False)], required=False, parallel=True)
 

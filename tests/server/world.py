@@ -6,7 +6,7 @@ from types import SimpleNamespace
 from onward.engine import Engine
 from onward.options import ModelOptions
 from onward.replica import ReplicaLost
-from onward.ticket import Caller, Job
+from onward.ticket import Caller
 from onward_protocol.requests import Cancel
 from onward_scheduler.policy import Scheduler
 from tests.scheduler.fake_worker import FakeWorker, limits
@@ -75,7 +75,7 @@ class World:
 
 
 def job_of(request):
-    return Job(request.prompt.tolist(), request.first_row, request.sampling)
+    return request
 
 
 async def read(world, request, rng):

@@ -7,7 +7,7 @@ import torch
 
 from onward_protocol import AttentionInput, BatchMeta, ForwardInput, Sampling
 from onward_protocol.control import WorkerConfig
-from onward_protocol.forward import NO_LOGPROBS, SAMPLE
+from onward_protocol.sampling import NO_LOGPROBS, SAMPLE
 from onward_worker.kernels import layout
 from onward_worker.kernels.operands import BLOCK_SIZE, Packing, SamplingRows
 from onward_worker.loading import load_runner

@@ -13,8 +13,9 @@ from tqdm import tqdm
 
 from onward_protocol.client import WorkerClient
 from onward_protocol.control import Transport, WorkerConfig
+from onward_protocol.experts import ExpertLoad
 from onward_protocol.ranks_client import RanksClient
-from onward_protocol.requests import ExpertLoad, Progress, RequestFailure, Submit
+from onward_protocol.requests import Progress, RequestFailure, Submit
 from onward_scheduler.lockstep import Lockstep
 from onward_scheduler.service import Steps
 from onward_worker import rendezvous, service
@@ -58,7 +59,7 @@ class Team:
     def logits(self, prompts, data_ranks):
         """Of every position, which no cached prefix can spare."""
         requests = [
-            Submit(index, np.array(prompt, np.int32), 0, None, data_rank=rank)
+            Submit(np.array(prompt, np.int32), 0, None, data_rank=rank, request_id=index)
             for index, (prompt, rank) in enumerate(zip(prompts, data_ranks, strict=True))
         ]
         return np.concatenate(self.serve(*requests))

@@ -7,8 +7,8 @@ from unittest.mock import Mock
 import numpy as np
 import pytest
 
-from onward_protocol.forward import DEFERRED, SAMPLE
 from onward_protocol.guidance import Rules
+from onward_protocol.sampling import DEFERRED, SAMPLE
 from onward_worker.guidance.guide import Guide
 from onward_worker.guidance.runner import _Steering
 

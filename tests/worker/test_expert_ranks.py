@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM
 
 from onward_protocol import ForwardInput
 from onward_protocol.errors import OnwardError, WorkerError
-from onward_protocol.forward import NO_LAYER, Experts
+from onward_protocol.experts import NO_LAYER, Experts
 from onward_protocol.model_files import ModelFiles
 from onward_protocol.parallel import Rank
 from onward_protocol.ranks_client import receive_all

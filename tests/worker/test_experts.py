@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 
 from onward_protocol import ForwardInput
 from onward_protocol.errors import OnwardError
-from onward_protocol.forward import Experts
+from onward_protocol.experts import Experts
 from onward_worker.kernels import cpu, dispatch, expert_ops, ops, platforms
 from tests.worker.agreement import PROMPTS, all_logits, assert_agrees, expected_logits, mixed_logits
 from tests.worker.batches import block_tables, load, make_batch

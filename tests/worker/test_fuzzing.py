@@ -12,7 +12,9 @@ from hypothesis import strategies as st
 from onward_protocol.control import TO_WORKER, WorkerConfig
 from onward_protocol.errors import ProtocolError
 from onward_protocol.guidance import Rules
-from onward_protocol.requests import LogitQuery, SamplingParams, Submit
+from onward_protocol.requests import Submit
+from onward_protocol.sampling import SamplingParams
+from onward_protocol.selection import LogitQuery
 from onward_protocol.validation import validate
 from onward_scheduler.policy import Scheduler
 from onward_worker.kernels import platforms
@@ -34,9 +36,11 @@ def real_batches(runner):
         prompt, params = ints([5] * length), SamplingParams(4, index, 0.5, num_logprobs=1)
         if index < 4:
             own = dataclasses.replace(rules, grammar=rules.grammar if index == 3 else None)
-            scheduler.submit(Submit(index, prompt, length - 1, params, own if index % 2 else None))
+            scheduler.submit(
+                Submit(prompt, length - 1, params, own if index % 2 else None, request_id=index)
+            )
         else:
-            scheduler.submit(Submit(index, prompt, length - 4, None, query=query))
+            scheduler.submit(Submit(prompt, length - 4, None, query=query, request_id=index))
         while batch := scheduler.schedule():
             batches.append(copy.deepcopy(batch))
             scheduler.complete(runner.launch(batch).wait())

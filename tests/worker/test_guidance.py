@@ -17,7 +17,9 @@ from onward_protocol import ForwardInput
 from onward_protocol.control import WorkerConfig
 from onward_protocol.errors import ProtocolError
 from onward_protocol.guidance import Guidance, Rules
-from onward_protocol.requests import LogitQuery, Progress, SamplingParams, Submit
+from onward_protocol.requests import Progress, Submit
+from onward_protocol.sampling import SamplingParams
+from onward_protocol.selection import LogitQuery
 from onward_protocol.validation import validate
 from onward_scheduler.policy import Scheduler
 from onward_worker.guidance import grammar
@@ -55,7 +57,7 @@ def request(index, prompt, temperature=0.0, pattern=None, bias=None, **rules):
         rules |= {"bias_tokens": ints(list(bias)), "biases": np.float32(list(bias.values()))}
     params = SamplingParams(NEW_TOKENS, index, temperature, num_logprobs=0, stop_token_ids=(EOS,))
     rules = Rules(len(prompt), stop_tokens=ints([EOS]), **rules) if rules else None
-    return Submit(index, ints(prompt), len(prompt) - 1, params, rules)
+    return Submit(ints(prompt), len(prompt) - 1, params, rules, request_id=index)
 
 
 def serve(runner, requests, after_step=lambda rows: None):
@@ -186,10 +188,12 @@ def test_selections_match_whole_rows(runners):
     rng = np.random.default_rng(0)
     prompts = [rng.integers(3, 1000, length, np.int32) for length in (35, 9, 30, 12)]
     shapes = [(3, 7, 2), (0, 0, 5), (29, 100, 0)]
-    requests = [Submit(3, prompts[3], 2, None)]
+    requests = [Submit(prompts[3], 2, None, request_id=3)]
     for index, (first, top_k, width) in enumerate(shapes):
         picks = rng.integers(0, 49152, (len(prompts[index]) - first, width), np.int32)
-        requests.append(Submit(index, prompts[index], first, None, query=LogitQuery(top_k, picks)))
+        requests.append(
+            Submit(prompts[index], first, None, query=LogitQuery(top_k, picks), request_id=index)
+        )
     served = serve(runners[0], requests)
     for each in requests:
         expected, query = logits_of(runners[0], each.prompt)[each.first_row :], each.query

@@ -10,14 +10,13 @@ import numpy as np
 import pytest
 from llguidance import LLMatcher
 
-from onward_protocol.control import WorkerConfig
+from onward_protocol.control import Stepping, WorkerConfig
 from onward_protocol.errors import ProtocolError
-from onward_protocol.forward import DEFERRED
 from onward_protocol.guidance import Rules
-from onward_protocol.requests import Progress, SamplingParams, Submit
+from onward_protocol.requests import Progress, Submit
+from onward_protocol.sampling import DEFERRED, SamplingParams
 from onward_protocol.validation import validate
 from onward_scheduler.policy import Scheduler
-from onward_scheduler.service import BATCHES_IN_FLIGHT
 from onward_worker.guidance.guide import Guide
 from onward_worker.loading import load_runner
 from onward_worker.speculation.chains import Chain
@@ -50,7 +49,9 @@ class Served:
         assert not self.scheduler.submit(request)
 
     def step(self):
-        while len(self.batches) < BATCHES_IN_FLIGHT and (batch := self.scheduler.schedule()):
+        while len(self.batches) < Stepping().batches_in_flight and (
+            batch := self.scheduler.schedule()
+        ):
             validate(batch, self.limits)
             self.batches.append(batch)
         if not self.batches:
@@ -93,7 +94,11 @@ def request(index, prompt, new_tokens=3, first_row=None, temperature=1.0, **rule
     params = SamplingParams(new_tokens, index, temperature, num_logprobs=0, stop_token_ids=(EOS,))
     rules = Rules(len(prompt), stop_tokens=ints([EOS]), **rules) if rules else None
     return Submit(
-        index, ints(prompt), len(prompt) - 1 if first_row is None else first_row, params, rules
+        ints(prompt),
+        len(prompt) - 1 if first_row is None else first_row,
+        params,
+        rules,
+        request_id=index,
     )
 
 
@@ -102,7 +107,7 @@ def random_request(index, rng):
     prompt = shared + text(rng.randrange(9), rng.choice([1, 1, 2, 31, 32, 33, 50]))
     some_row = rng.randrange(len(prompt))
     if rng.random() < 0.15:
-        return Submit(index, ints(prompt), max(some_row, len(prompt) - 9), None)
+        return Submit(ints(prompt), max(some_row, len(prompt) - 9), None, request_id=index)
     few = {"bias_tokens": ints([300, 301]), "biases": np.float32([12, 12])}  # So that text repeats.
     kind = rng.choice([{}, {}, {"first_row": some_row}, few, *[{"grammar": GRAMMAR}] * 2])
     return request(

@@ -18,9 +18,9 @@ from onward.served_model import ServedModel
 from onward.startup import processor_template
 from onward.text.tokenizer import Tokenizer
 from onward_protocol.control import WorkerConfig
-from onward_protocol.embedding import ImageItem, Multimodal
 from onward_protocol.errors import ProtocolError
 from onward_protocol.model_files import ModelFiles
+from onward_protocol.multimodal import ImageItem, Multimodal
 from onward_worker.kernels import dispatch, platforms
 from onward_worker.layers.formats import DRAFT
 from onward_worker.sizing import Sizing

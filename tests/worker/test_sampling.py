@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from onward_protocol.forward import NOT_FINITE
+from onward_protocol.sampling import NOT_FINITE
 from onward_worker.kernels import cpu, ops
 from tests.worker.batches import sampling_rows
 

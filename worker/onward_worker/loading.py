@@ -1,27 +1,24 @@
 """From a `WorkerConfig` to a runner that is ready for its first step."""
 
-import math
 import sys
 import time
 
-from onward_protocol.control import RunnerKind, WorkerConfig, WorkerInfo
+from onward_protocol.control import RunnerKind, WorkerConfig
 from onward_protocol.errors import OnwardError
-from onward_worker import drafting
-from onward_worker.guidance.grammar import Vocabulary
-from onward_worker.guidance.runner import GuidedRunner
+from onward_protocol.model_files import ModelFiles
+from onward_worker.diffusion.loading import load_painter
 from onward_worker.kernels import dispatch, platforms
 from onward_worker.models.encoder import EncoderConfig
 from onward_worker.pooling.loading import load_pooling
 from onward_worker.pooling.recipe import MODULES
-from onward_worker.pooling.runner import PoolingRunner
-from onward_worker.runner.text import TextRunner
-from onward_worker.sizing import OUT_OF_MEMORY, Sizing, is_out_of_memory
-from onward_worker.source import Source, choose_bits
-from onward_worker.speculation.speculator import Speculator
+from onward_worker.recommendation.loading import load_recommender
+from onward_worker.runner.base import Runner
+from onward_worker.sizing import OUT_OF_MEMORY, is_out_of_memory
+from onward_worker.source import Source
+from onward_worker.text_loading import load_text
 
 _GENERATORS = ("ForCausalLM", "ForConditionalGeneration", "LMHeadModel")
-
-Runner = TextRunner | Speculator | PoolingRunner
+_FOR_TEXT = ("--draft-model", "--speculate")
 
 
 def load_runner(config: WorkerConfig) -> Runner:
@@ -44,65 +41,41 @@ def load_runner(config: WorkerConfig) -> Runner:
         return runner
     print(
         f"onward: loaded {config.model} on {platform.name} in {time.monotonic() - started:.1f} s; "
-        + _describe(runner.limits),
+        f"{runner.summary}",
         file=sys.stderr,
     )
     return runner
 
 
-def _describe(limits: WorkerInfo) -> str:
-    if limits.pooling is None:
-        return f"the KV cache holds {(limits.num_blocks - 1) * limits.block_size:,} tokens"
-    work = "scores pairs" if limits.pooling.scores_pairs else "embeds texts"
-    return f"it {work} of up to {limits.max_model_len:,} tokens"
-
-
-def _speculates(config: WorkerConfig) -> bool:
-    """Data ranks that share experts cannot: the scheduler must know each step's tokens."""
-    if config.rank.data_size == 1:
-        return config.draft_length != 0 and not config.standalone
-    if config.draft_length or config.draft_model:
-        raise OnwardError(
-            f"{'--draft-model' if config.draft_model else '--speculate'} cannot be honoured with "
-            "both --data-parallel-size and --enable-expert-parallel"
-        )
-    return False
-
-
 def _load(config: WorkerConfig, platform: platforms.Platform) -> Runner:
-    speculates = _speculates(config)
-    target = Source(config, platform)
-    architecture, is_encoder = target.config.architecture, isinstance(target.config, EncoderConfig)
+    files = ModelFiles(config.model, config.revision)
+    if files.is_pipeline:
+        _refuse(config, "a diffusion pipeline", *_FOR_TEXT, "--catalogue", "--runner")
+        return load_painter(config, platform, files)
+    if config.catalogue is not None:
+        _refuse(config, "--catalogue", *_FOR_TEXT, "--runner")
+        return load_recommender(config, platform)
+    source = Source(config, platform)
+    architecture, is_encoder = source.config.architecture, isinstance(source.config, EncoderConfig)
     generates = architecture.endswith(_GENERATORS) and not is_encoder
-    if config.runner == RunnerKind.AUTO:
-        pools = not generates or target.files.find(MODULES) is not None
-    else:
-        pools = config.runner == RunnerKind.POOLING
-    if pools and config.rank.size > 1:
-        raise OnwardError("a pooling model runs on one rank: use --data-parallel-size alone")
-    if pools:
-        return load_pooling(config, platform, target)
+    pools = not generates or files.find(MODULES) is not None
+    if config.runner == RunnerKind.POOLING or (pools and config.runner == RunnerKind.AUTO):
+        _refuse(config, "a model that generates no text", *_FOR_TEXT, "--kv-cache-memory-bytes")
+        return load_pooling(config, platform, source)
     if not generates:
         raise OnwardError(f"{architecture} generates no text: leave out --runner generate")
-    sizing = Sizing(config, target.config, platform, target.ranks.world)
-    vocabulary = Vocabulary(target.files, target.config.vocab_size, target.config.end_tokens)
-    named = drafting.named_source(config, platform, target) if speculates else None
-    model = target.build(sizing, choose_bits(config, platform))
-    draft = drafting.load(config, platform, sizing, target, model, named) if speculates else None
+    return load_text(config, platform, source)
 
-    def start(limits: WorkerInfo) -> Runner:
-        memory = target.allocate(model, limits)
-        runner: Runner
-        runner = text = GuidedRunner(vocabulary, model, memory, limits, platform, config)
-        if speculates:
-            drafters = [draft.start(memory, limits, platform, config)] if draft else []
-            runner = Speculator(text, drafters, config.draft_length, model.config.end_tokens)
-        if model.expert_load is not None:
-            model.expert_load.zero_()  # Of the trial steps.
-        return runner
 
-    block_bytes = target.allocate_cache(model.config, 1).nbytes
-    block_bytes += draft.block_bytes if draft else 0
-    runner = start(sizing.choose_limits(block_bytes, 4 * math.prod(model.state_shape), start))
-    vocabulary.tokenizer.result()
-    return runner
+def _refuse(config: WorkerConfig, what: str, *flags: str) -> None:
+    if config.rank.size > 1:
+        raise OnwardError(f"with {what}, a replica has one rank: use --data-parallel-size alone")
+    given = {
+        "--draft-model": config.draft_model,
+        "--speculate": config.draft_length,
+        "--catalogue": config.catalogue,
+        "--runner": config.runner != RunnerKind.AUTO,
+        "--kv-cache-memory-bytes": config.kv_cache_memory_bytes,
+    }
+    for flag in filter(given.get, flags):
+        raise OnwardError(f"{flag} has no use with {what}")

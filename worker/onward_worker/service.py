@@ -17,8 +17,8 @@ from onward_protocol.errors import ProtocolError
 from onward_protocol.forward import ForwardInput, ForwardOutput, StepTimes
 from onward_worker import host, sizing
 from onward_worker.kernels import platforms
-from onward_worker.loading import Runner, load_runner
-from onward_worker.runner.text import Launched
+from onward_worker.loading import load_runner
+from onward_worker.runner.base import Launched, Runner
 
 Answer = Launched | WorkerInfo | BatchFailure
 

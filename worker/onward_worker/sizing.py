@@ -8,7 +8,8 @@ from dataclasses import replace
 
 import torch
 
-from onward_protocol.control import WorkerConfig, WorkerInfo
+from onward_protocol.arrays import ceil_div
+from onward_protocol.control import Stepping, WorkerConfig, WorkerInfo
 from onward_protocol.errors import OnwardError
 from onward_protocol.pooling import Pooling
 from onward_worker import host
@@ -124,6 +125,7 @@ class Sizing:
             max_logit_rows=limits.max_num_seqs,
             takes_images=False,
             has_experts=False,
+            stepping=Stepping(caches_prefixes=False, whole_prompts_up_to=self.step_tokens),
             pooling=pooling,
         )
 
@@ -215,4 +217,4 @@ def _megabytes(size: float) -> str:
 
 
 def _blocks(tokens: int) -> int:
-    return -(-tokens // BLOCK_SIZE)
+    return ceil_div(tokens, BLOCK_SIZE)

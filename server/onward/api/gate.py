@@ -8,8 +8,8 @@ from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from onward.api.probes import PROBES
 from onward.api.responses import error_response
+from onward.api.routes import PUBLIC_PATHS
 from onward.metrics import Metrics
 
 MAX_TENANT_CHARACTERS = 256
@@ -29,7 +29,7 @@ class Gate:
         self._digests = [_digest(key.encode()) for key in access.api_keys]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["path"] in PROBES:
+        if scope["path"] in PUBLIC_PATHS:
             return await self._app(scope, receive, send)
 
         async def count_and_send(message: Message) -> None:

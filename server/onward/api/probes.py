@@ -7,19 +7,16 @@ from onward.api.reading import served_model
 from onward.api.responses import json_response
 
 
-async def _health(request: Request) -> Response:
+async def health(request: Request) -> Response:
     served_model(request).engine.check_health()
     return json_response({"status": "ok"})
 
 
-async def _liveness(_: Request) -> Response:
+async def liveness(_: Request) -> Response:
     """A server that cannot recover exits."""
     return json_response({"status": "ok"})
 
 
-async def _metrics(request: Request) -> Response:
+async def metrics(request: Request) -> Response:
     text = generate_latest(served_model(request).metrics.registry)
     return Response(text, media_type=CONTENT_TYPE_LATEST)
-
-
-PROBES = {"/health": _health, "/health/live": _liveness, "/metrics": _metrics}

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from onward.api.probes import PROBES
+from onward.api.routes import PUBLIC_PATHS
 from onward.generation import Usage
 
 _SAFE_TO_LOG = re.compile(r"[\w.:/+=-]{1,128}", re.ASCII)
@@ -51,7 +51,7 @@ class RequestLog:
         try:
             await self._app(scope, receive, label_and_send)
         finally:
-            if scope["path"] not in PROBES:
+            if scope["path"] not in PUBLIC_PATHS:
                 path = scope["path"] if _SAFE_TO_LOG.fullmatch(scope["path"]) else "-"
                 usage, seconds = record.usage, time.monotonic() - started
                 counts = (usage.prompt_tokens, usage.cached_tokens, usage.completion_tokens)

@@ -10,7 +10,7 @@ from onward.errors import RequestError
 from onward.offload import offload
 from onward.served_model import ServedModel
 from onward.text.answer.form import AnswerForm
-from onward_protocol.forward import NO_LOGPROBS
+from onward_protocol.sampling import NO_LOGPROBS
 
 DEFAULT_COMPLETION_TOKENS = 16
 MAX_ECHOED = 1_000_000

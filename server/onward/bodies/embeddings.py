@@ -15,6 +15,7 @@ from onward.pooling.inputs import WHOLE_CONTEXT, Inputs
 from onward.pooling.vectors import Vectors, normalize
 from onward.served_model import ServedModel
 from onward_protocol.arrays import F32, F32Matrix
+from onward_protocol.control import Task
 
 MAX_INPUTS = 2048
 
@@ -71,7 +72,7 @@ class EmbeddingReply:
 async def embedding_reply(
     model: ServedModel, body: EmbeddingRequest, tenant: str = ""
 ) -> EmbeddingReply:
-    model.engine.check_room(tenant, pools=True)
+    model.engine.check_room(tenant, Task.POOL)
     pooling = model.engine.limits().pooling
     assert pooling is not None
     if pooling.scores_pairs:

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from onward.errors import ContextError, RequestError
 from onward.generation import Prompt, digest
 from onward.served_model import ServedModel
-from onward_protocol.requests import Media
+from onward_protocol.multimodal import Media
 
 _PARAM = "prompt_embeds"
 _STORAGES: dict[str, np.dtype[Any]] = {

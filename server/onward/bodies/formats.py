@@ -7,7 +7,7 @@ from onward.generation import Delta, Generation, ScoredToken
 from onward.text.answer.form import AnswerForm
 from onward.text.answer.parser import AnswerParser
 from onward.text.answer.parts import CallPiece
-from onward_protocol.forward import NO_LOGPROBS
+from onward_protocol.sampling import NO_LOGPROBS
 
 
 class Format(ABC):

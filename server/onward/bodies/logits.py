@@ -19,8 +19,7 @@ from onward.logits import Layout, LogitRows
 from onward.offload import offload
 from onward.served_model import ServedModel
 from onward_protocol.arrays import I32Matrix
-from onward_protocol.forward import MAX_SELECTED
-from onward_protocol.requests import LogitQuery
+from onward_protocol.selection import MAX_SELECTED, LogitQuery
 
 MAX_SELECTED_IN_ALL = 1 << 24
 _VALUES_PER_TURN = 1 << 16

@@ -11,9 +11,8 @@ from onward.errors import ContextError, RequestError
 from onward.generation import BeamSearch, Generation, Plan, Prompt, TextOptions
 from onward.served_model import ServedModel
 from onward.text.answer.form import AnswerForm
-from onward_protocol.forward import MAX_LOGPROBS
 from onward_protocol.guidance import Rules
-from onward_protocol.requests import SamplingParams
+from onward_protocol.sampling import MAX_LOGPROBS, SamplingParams
 
 MAX_CHOICES = 1024
 MAX_BEAMS = 16

@@ -10,7 +10,7 @@ from onward.bodies.messages import Conversation
 from onward.bodies.schema import Items, ModelRequest, Schema
 from onward.errors import RequestError
 from onward.ticket import Caller
-from onward_protocol.forward import MAX_LOGPROBS
+from onward_protocol.sampling import MAX_LOGPROBS
 
 MAX_PROMPTS = 1024
 MAX_N = 128

@@ -13,8 +13,9 @@ from onward.offload import offload
 from onward.pooling.inputs import Inputs
 from onward.pooling.vectors import Vectors, normalize
 from onward.served_model import ServedModel
-from onward.ticket import Job
 from onward_protocol.arrays import F32
+from onward_protocol.control import Task
+from onward_protocol.requests import Submit
 
 _DOCUMENT_PROMPTS = ("document", "passage", "corpus")
 
@@ -58,11 +59,11 @@ class RerankReply:
 
 
 async def rerank_reply(model: ServedModel, body: RerankRequest, tenant: str = "") -> RerankReply:
-    model.engine.check_room(tenant, pools=True)
+    model.engine.check_room(tenant, Task.POOL)
     pooling, inputs = model.engine.limits().pooling, Inputs(model, body.truncate_prompt_tokens)
     texts = [entry if isinstance(entry, str) else entry.text for entry in body.documents]
 
-    def prepare() -> list[Job]:
+    def prepare() -> list[Submit]:
         if pooling and pooling.scores_pairs:
             return inputs.pairs(body.query, texts)
         query = "query" if "query" in inputs.prompts else None

@@ -12,7 +12,7 @@ import numpy as np
 
 from onward.errors import OverloadedError
 from onward.generation import MOST_OPEN_BYTES_WITH_MEDIA, Generation, PlacedImage, Plan, digest
-from onward_protocol.requests import Media
+from onward_protocol.multimodal import Media
 
 MAX_HELD_BYTES = 2 << 30
 """By running requests. Each keeps its media until it ends, since recovery sends them again."""

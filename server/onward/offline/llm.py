@@ -52,9 +52,9 @@ from onward_protocol.errors import OnwardError
 Prompt = str | Sequence[int] | Mapping[str, Any]
 Conversation = str | Sequence[Mapping[str, Any]]
 Stream = Generator[CompletionOutput, None, None]
-Job = TypeVar("Job")
+Submit = TypeVar("Submit")
 Output = TypeVar("Output")
-_Prepare = Callable[[ServedModel, Any, Json], Coroutine[Any, Any, Job]]
+_Prepare = Callable[[ServedModel, Any, Json], Coroutine[Any, Any, Submit]]
 
 
 class LLM:
@@ -149,15 +149,15 @@ class LLM:
 
     def _run(
         self,
-        prepare: _Prepare[Job],
-        finish: Callable[[Job], Awaitable[Output]],
+        prepare: _Prepare[Submit],
+        finish: Callable[[Submit], Awaitable[Output]],
         prompts: list[Any],
         params: Params,
         fields: Json,
         use_tqdm: bool,
     ) -> list[Output]:
         own_fields = fields_for_each(len(prompts), params, fields)
-        jobs: dict[int, Job] = {}
+        jobs: dict[int, Submit] = {}
         outputs: dict[int, Output] = {}
 
         async def answer(index: int) -> None:

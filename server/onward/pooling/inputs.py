@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 
+import numpy as np
+
 from onward.errors import ContextError, RequestError
 from onward.served_model import ServedModel
 from onward.text.frame import NO_FRAME, Frame
-from onward.ticket import Job
+from onward_protocol.requests import Submit
 
 MAX_TOKENS = 1 << 21
 """In all the inputs of a request. A reranker's query counts once for each document."""
@@ -34,7 +36,7 @@ class Inputs:
         param: str,
         prompt_name: str | None = None,
         add_special_tokens: bool = True,
-    ) -> list[Job]:
+    ) -> list[Submit]:
         """Token ids stay as they are: they get no prompt and no special tokens."""
         prompt = self._prompt(prompt_name)
         frame = self._model.tokenizer.single_frame if add_special_tokens else NO_FRAME
@@ -56,7 +58,7 @@ class Inputs:
             jobs.append(self._job(given[: self._cut], 0, name, param))
         return jobs
 
-    def pairs(self, query: str, documents: Sequence[str]) -> list[Job]:
+    def pairs(self, query: str, documents: Sequence[str]) -> list[Submit]:
         tokenizer = self._model.tokenizer
         frame, texts = tokenizer.pair_frame, [query, *documents]
         # Without a frame, callers must write their own, and so need its control tokens.
@@ -99,7 +101,7 @@ class Inputs:
             raise RequestError(message, "truncate_prompt_tokens")
         return None if self._cut is None else self._cut - frame.size
 
-    def _job(self, tokens: list[int], second_text: int, name: str, param: str) -> Job:
+    def _job(self, tokens: list[int], second_text: int, name: str, param: str) -> Submit:
         if not tokens:
             raise RequestError(f"{name} is empty", param)
         if len(tokens) > self._context:
@@ -108,7 +110,7 @@ class Inputs:
         self._total += len(tokens)
         if self._total > MAX_TOKENS:
             raise RequestError(f"the request has over {MAX_TOKENS} tokens in all", param)
-        return Job(tokens, len(tokens) - 1, None, second_text=second_text)
+        return Submit(np.array(tokens, np.int32), len(tokens) - 1, second_text=second_text)
 
 
 def _trim_longest(first: list[int], second: list[int], room: int) -> tuple[list[int], list[int]]:

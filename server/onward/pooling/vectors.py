@@ -9,9 +9,11 @@ import numpy as np
 
 from onward.generation import Usage
 from onward.served_model import ServedModel
-from onward.ticket import Caller, Job, Ticket
+from onward.ticket import Caller, Ticket
 from onward_protocol.arrays import F32Matrix
+from onward_protocol.control import Task
 from onward_protocol.errors import WorkerError
+from onward_protocol.requests import Submit
 
 _STEPS_AHEAD = 4
 """Enough to keep the worker busy. Other requests wait behind no more of this one than that."""
@@ -20,7 +22,7 @@ _STEPS_AHEAD = 4
 @dataclass(frozen=True)
 class Vectors:
     model: ServedModel
-    jobs: list[Job]
+    jobs: list[Submit]
     caller: Caller
 
     @cached_property
@@ -30,17 +32,18 @@ class Vectors:
     async def compute(self) -> F32Matrix:
         engine, metrics, started = self.model.engine, self.model.metrics, time.monotonic()
         limits, waiting = engine.limits(), deque(enumerate(self.jobs))
+        step_tokens = limits.stepping.whole_prompts_up_to
         assert limits.pooling is not None
-        size, step_tokens = limits.pooling.size, limits.pooling.step_tokens
-        vectors, done = np.empty((len(self.jobs), size), np.float32), 0
+        assert step_tokens is not None
+        vectors, done = np.empty((len(self.jobs), limits.pooling.size), np.float32), 0
         running: dict[Ticket, int] = {}
         room, slots = _STEPS_AHEAD * step_tokens * engine.width, limits.max_num_seqs // engine.width
 
-        def cost(job: Job) -> int:
+        def cost(job: Submit) -> int:
             """Its share of a step, which limits sequences as well as tokens."""
             return min(max(len(job.prompt), step_tokens // slots), step_tokens)
 
-        with engine.session(self.caller, pools=True) as session:
+        with engine.session(self.caller, Task.POOL) as session:
             metrics.prompt_tokens.inc(self.usage.prompt_tokens)
             try:
                 while done < len(vectors):

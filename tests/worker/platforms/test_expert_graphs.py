@@ -4,7 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from onward_protocol.forward import NO_LAYER, PENDING, Experts
+from onward_protocol.experts import NO_LAYER, Experts
+from onward_protocol.forward import PENDING
 from onward_protocol.parallel import Rank
 from tests.worker.batches import block_tables, make_batch, sampled
 from tests.worker.mixtures import save_mixture

@@ -9,7 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from onward_protocol import BlockCopy, OnwardError
-from onward_protocol.forward import PENDING, SAMPLE
+from onward_protocol.forward import PENDING
+from onward_protocol.sampling import SAMPLE
 from onward_worker.kernels import ops
 from tests.worker.batches import block_tables, ints, load, make_batch, sampled
 

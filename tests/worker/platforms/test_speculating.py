@@ -8,7 +8,8 @@ import pytest
 from transformers import LlamaConfig
 
 from onward_protocol.control import BatchFailure, WorkerConfig
-from onward_protocol.requests import SamplingParams, Submit
+from onward_protocol.requests import Submit
+from onward_protocol.sampling import SamplingParams
 from onward_protocol.validation import validate
 from onward_scheduler.policy import Scheduler
 from onward_worker import service
@@ -30,7 +31,7 @@ class ScheduledEndpoint:
         for index, length in enumerate(PROMPTS):
             params = SamplingParams(NEW_TOKENS, index, temperature=(0, 0.02)[index % 2])
             prompt = rng.integers(3, VOCABULARY, length, np.int32)
-            self.waiting.append(Submit(index, prompt, length - 1, params))
+            self.waiting.append(Submit(prompt, length - 1, params, request_id=index))
         self.scheduler, self.sequences = None, []
 
     def receive(self, limits, wait, most_ms):

@@ -7,7 +7,8 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
-from onward_protocol.forward import PENDING, SAMPLE
+from onward_protocol.forward import PENDING
+from onward_protocol.sampling import SAMPLE
 from onward_worker.kernels import platforms
 from onward_worker.kernels.dispatch import Operation
 from tests.worker.batches import ints, load, make_batch, sampled

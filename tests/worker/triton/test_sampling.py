@@ -3,7 +3,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from onward_protocol.forward import NOT_FINITE, SAMPLE
+from onward_protocol.sampling import NOT_FINITE, SAMPLE
 from onward_worker.kernels import ops
 from onward_worker.kernels import triton as kernels
 from onward_worker.kernels.triton import chunks

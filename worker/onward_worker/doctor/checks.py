@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from onward_protocol.forward import MAX_LOGPROBS, SAMPLE
+from onward_protocol.sampling import MAX_LOGPROBS, SAMPLE
 from onward_worker.doctor import attention_checks, expert_checks, recurrent_checks
 from onward_worker.doctor.check import Check, Outcome, once
 from onward_worker.doctor.inputs import Inputs

@@ -7,8 +7,8 @@ from concurrent import futures
 import numpy as np
 
 from onward_protocol.arrays import I32
-from onward_protocol.forward import DEAD_END, DEFERRED
 from onward_protocol.guidance import GuideStart
+from onward_protocol.sampling import DEAD_END, DEFERRED
 from onward_worker.guidance.grammar import Grammar, Vocabulary
 from onward_worker.guidance.penalties import Penalties
 

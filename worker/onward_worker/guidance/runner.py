@@ -15,16 +15,18 @@ from torch import Tensor
 
 from onward_protocol.arrays import I32
 from onward_protocol.errors import ProtocolError
-from onward_protocol.forward import DEFERRED, PENDING, SAMPLE, ForwardInput
+from onward_protocol.forward import PENDING, ForwardInput
 from onward_protocol.guidance import Guidance
+from onward_protocol.sampling import DEFERRED, SAMPLE
 from onward_worker.guidance.grammar import Vocabulary
 from onward_worker.guidance.guide import Guide
 from onward_worker.kernels import ops
 from onward_worker.kernels.collectives import Group
 from onward_worker.kernels.operands import SamplingRows
 from onward_worker.runner import trials
+from onward_worker.runner.base import Launched
 from onward_worker.runner.step import StepResult
-from onward_worker.runner.text import Launched, TextRunner
+from onward_worker.runner.text import TextRunner
 
 _PATIENCE_SECONDS = 0.003
 """How long a step waits for slow grammars, in all, before it defers their rows."""

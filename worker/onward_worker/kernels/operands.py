@@ -1,8 +1,8 @@
-"""The groups of tensors that operations take. Indices are int32."""
+"""The groups of tensors that operations take."""
 
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,16 +17,23 @@ MAX_STATE_LAG = 32
 RULED_OUT = -1e30
 """Added to a logit. It is finite, because an infinite logit means that the model has failed."""
 
+# What a step's tensor has an entry for, and its type. The runner makes room for it by these.
+PerSequence = Annotated[Tensor, "sequences", torch.int32]
+Bounds = Annotated[Tensor, "bounds", torch.int32]
+PerToken = Annotated[Tensor, "tokens", torch.int32]
+PerRow = Annotated[Tensor, "rows", torch.int32]
+FloatPerRow = Annotated[Tensor, "rows", torch.float32]
+
 
 @dataclass(frozen=True)
 class Packing:
     """Where each sequence lies in the slot table, among the packed tokens and among logit rows."""
 
-    slots: Tensor
-    cu_seqlens_q: Tensor
-    batch_id_per_token: Tensor
-    cu_seqlens_q_output: Tensor
-    batch_id_per_row: Tensor
+    slots: PerSequence
+    cu_seqlens_q: Bounds
+    batch_id_per_token: PerToken
+    cu_seqlens_q_output: Bounds
+    batch_id_per_row: PerRow
 
 
 @dataclass(frozen=True)
@@ -34,25 +41,25 @@ class AttentionMetadata:
     meta: BatchMeta
     host: AttentionInput
     """For choices made in Python, so that they need no read from the device."""
-    positions: Tensor
-    cache_slots: Tensor
-    cu_seqlens_q: Tensor
-    cu_seqlens_kv: Tensor
-    batch_id_per_token: Tensor
-    indptr: Tensor
+    positions: PerToken
+    cache_slots: PerToken
+    cu_seqlens_q: Bounds
+    cu_seqlens_kv: Bounds
+    batch_id_per_token: PerToken
+    indptr: Bounds
     """With `indices` and `last_page_len`, FlashInfer's paged layout."""
-    indices: Tensor
-    last_page_len: Tensor
+    indices: Annotated[Tensor, "pages", torch.int32]
+    last_page_len: PerSequence
 
 
 @dataclass(frozen=True)
 class StateRows:
     """Per sequence. A state lags its tokens, so that those which are taken back leave no trace."""
 
-    state_ids: Tensor
-    held: Tensor
+    state_ids: PerSequence
+    held: PerSequence
     """How many tokens the state has taken in. With 0, its memory may hold anything."""
-    settled: Tensor
+    settled: PerSequence
     """How many it must have taken in after this step: from `held` up to the KV length."""
 
 
@@ -69,14 +76,14 @@ class HeadNorms:
 class SamplingRows:
     """The sampling group with one entry per logit row."""
 
-    targets: Tensor
-    temperature: Tensor
-    top_k: Tensor
-    top_p: Tensor
-    min_p: Tensor
-    seed: Tensor
-    row_positions: Tensor
-    num_logprobs: Tensor
+    targets: PerRow
+    temperature: FloatPerRow
+    top_k: PerRow
+    top_p: FloatPerRow
+    min_p: FloatPerRow
+    seed: Annotated[Tensor, "rows", torch.int64]
+    row_positions: PerRow
+    num_logprobs: PerRow
 
 
 class RowLogprobs(NamedTuple):

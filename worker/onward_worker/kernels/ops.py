@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from onward_protocol.errors import OnwardError
-from onward_protocol.forward import MAX_LOGPROBS, NOT_FINITE, SAMPLE, ForwardType
+from onward_protocol.forward import ForwardType
+from onward_protocol.sampling import MAX_LOGPROBS, NOT_FINITE, SAMPLE
 from onward_worker.kernels import noise
 from onward_worker.kernels.dispatch import Operation
 from onward_worker.kernels.operands import (

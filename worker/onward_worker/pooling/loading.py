@@ -5,7 +5,6 @@ from dataclasses import replace
 from functools import partial
 
 from onward_protocol.control import WorkerConfig
-from onward_protocol.errors import OnwardError
 from onward_protocol.pooling import Pooling
 from onward_worker.kernels import ops
 from onward_worker.kernels.operands import CacheShape
@@ -24,13 +23,6 @@ _LEAST_CONTEXT = 512
 
 
 def load_pooling(config: WorkerConfig, platform: Platform, source: Source) -> PoolingRunner:
-    useless = {
-        "--draft-model": config.draft_model,
-        "--speculate": config.draft_length,
-        "--kv-cache-memory-bytes": config.kv_cache_memory_bytes,
-    }
-    for flag in filter(useless.get, useless):
-        raise OnwardError(f"{flag} has no use with a model that generates no text")
     recipe = read_recipe(source.files, source.config)
     context = config.max_model_len or _default_context(recipe.context, platform, source)
     config = replace(config, max_model_len=context)
@@ -45,9 +37,7 @@ def load_pooling(config: WorkerConfig, platform: Platform, source: Source) -> Po
     shape = model.config
     one_layer = CacheShape(1, shape.kv_heads, shape.head_size, source.checkpoint.dtype)
     allocate = partial(ops.allocate_cache, one_layer, device=source.checkpoint.device)
-    pooling = Pooling(
-        head.size, sizing.step_tokens, recipe.score_activation is not None, recipe.text
-    )
+    pooling = Pooling(head.size, recipe.score_activation is not None, recipe.text)
     limits = sizing.pooling_limits(allocate(1).nbytes, pooling)
     if not platform.is_accelerator:
         stretch = max(_operations(source, context) / _CPU_STEP_OPERATIONS, 1)

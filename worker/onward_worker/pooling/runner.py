@@ -16,12 +16,13 @@ from onward_worker.pooling.head import Head
 from onward_worker.pooling.recipe import Recipe
 from onward_worker.pooling.settings import Mode
 from onward_worker.runner import trials
+from onward_worker.runner.base import Launched, Runner
+from onward_worker.runner.executors import records
 from onward_worker.runner.step import Memory, TextStep
-from onward_worker.runner.tensors import StagedBuffer, StepBuffer
-from onward_worker.runner.text import Launched
+from onward_worker.runner.tensors import make_buffer
 
 
-class PoolingRunner:
+class PoolingRunner(Runner):
     def __init__(
         self,
         model: Model,
@@ -33,29 +34,21 @@ class PoolingRunner:
         config: WorkerConfig,
     ) -> None:
         self.limits, self._recipe, self._head = limits, recipe, head
-        self._runtime, device = platform.runtime, memory.cache.device
+        self._platform = platform
         # Where one row of each text is wanted, the last layer finishes only those.
         self._reads_all_rows = model.shows_hidden = recipe.modes not in (["cls"], ["lasttoken"])
         self._step = step = TextStep(model, memory, limits)
-        if platform.is_accelerator:
-            self._buffer: StepBuffer = StagedBuffer(limits, device, platform.runtime)
-        else:
-            self._buffer = StepBuffer(limits, device)
+        self._buffer = make_buffer(limits, memory.cache.device, platform)
         self.recording = None
-        if platform.recorded and model.replayable and not config.enforce_eager:
-            from onward_worker.kernels.cpu.launching import Recording  # Only it needs Numba.
-
-            tensors = self._buffer.whole(ForwardInput.from_prompts([], block_size=1))
-            self.recording = Recording(lambda: step.read(tensors), self._buffer.counters())
+        if records(model, platform, config):
+            self.recording = self._buffer.record(step.read)
         for lens in _trial_lengths(limits) if platform.is_accelerator else [[1]]:
             self.run(trials.batch(lens, [0] * len(lens), [1] * len(lens), limits.block_size))
 
-    def will_wait(self, batch: ForwardInput) -> bool:
-        return False
-
-    def run(self, batch: ForwardInput) -> ForwardOutput:
-        """The batch must be valid. On a CPU, the next step may overwrite the output's arrays."""
-        return self.launch(batch).wait()
+    @property
+    def summary(self) -> str:
+        work = "embeds texts" if self._recipe.score_activation is None else "scores pairs"
+        return f"it {work} of up to {self.limits.max_model_len:,} tokens"
 
     def launch(self, batch: ForwardInput) -> Launched:
         _check(batch)
@@ -76,9 +69,7 @@ class PoolingRunner:
             arrays["cu_seqlens_q_output"][1:] += batch.attention.query_lens - 1 - chosen
             pooled = self._read(batch, arrays)[:count].float()
         vectors = self._buffer.fetch(self._head(pooled), count)
-        finished = self._runtime.Event()
-        finished.record()
-        return Launched(ForwardOutput(batch.meta.batch_id, vectors), finished)
+        return Launched.on(self._platform, ForwardOutput(batch.meta.batch_id, vectors))
 
     def _read(self, batch: ForwardInput, arrays: Arrays) -> Tensor:
         self._buffer.load(arrays)

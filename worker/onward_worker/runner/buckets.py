@@ -7,14 +7,13 @@ import numpy as np
 from onward_protocol.control import WorkerInfo
 from onward_protocol.embedding import PADDING_STATE, Embedding, States
 from onward_protocol.forward import (
-    NO_LOGPROBS,
     PADDING_BLOCK,
     AttentionInput,
     BatchMeta,
     ForwardInput,
     ForwardType,
-    Sampling,
 )
+from onward_protocol.sampling import NO_LOGPROBS, Sampling
 
 _LARGEST = 512
 """Beyond this the device is busy for longer than Python takes to launch the step."""

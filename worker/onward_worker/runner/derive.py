@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from onward_protocol.forward import NO_LOGPROBS, ForwardInput, Sampling
+from onward_protocol.forward import ForwardInput
+from onward_protocol.sampling import NO_LOGPROBS, Sampling
 from onward_worker.kernels.layout import Arrays
 
 

@@ -13,6 +13,7 @@ from onward_protocol.errors import OnwardError
 from onward_protocol.forward import ForwardInput
 from onward_worker.kernels import layout, ops
 from onward_worker.kernels.platforms import Platform
+from onward_worker.models.base import Model
 from onward_worker.runner import buckets, trials
 from onward_worker.runner.step import StepResult, TextStep
 from onward_worker.runner.tensors import StepBuffer
@@ -26,14 +27,17 @@ class Executor(Protocol):
         """Starts the step. The result may be overwritten by the next."""
 
 
+def records(model: Model, platform: Platform, config: WorkerConfig) -> bool:
+    return platform.recorded and model.replayable and not config.enforce_eager
+
+
 def choose_executor(
     step: TextStep, buffer: StepBuffer, platform: Platform, config: WorkerConfig
 ) -> Executor:
-    replays = step.model.replayable and (platform.recorded or platform.graph_class)
-    if config.enforce_eager or not replays:
-        return Eager(step, buffer)
-    if platform.recorded:
+    if records(step.model, platform, config):
         return Recorded(step, buffer)
+    if config.enforce_eager or not (step.model.replayable and platform.graph_class):
+        return Eager(step, buffer)
     if config.rank.data_size > 1:  # A graph would fix the sizes of the exchanges.
         if not config.rank.index:
             print("onward: data ranks that share experts run without graphs", file=sys.stderr)
@@ -54,11 +58,7 @@ class Recorded:
     """For the CPU kernels: one recording serves every batch, with no padding."""
 
     def __init__(self, step: TextStep, buffer: StepBuffer) -> None:
-        from onward_worker.kernels.cpu.launching import Recording  # Only this platform needs Numba.
-
-        self._step, self._buffer = step, buffer
-        tensors = buffer.whole(ForwardInput.from_prompts([], block_size=1))
-        self.recording = Recording(lambda: step(tensors), buffer.counters())
+        self._step, self._buffer, self.recording = step, buffer, buffer.record(step)
 
     def run(self, batch: ForwardInput) -> StepResult:
         self._buffer.load(self._step.arrays(batch))

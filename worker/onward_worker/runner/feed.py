@@ -8,9 +8,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from onward_protocol.embedding import ImageItem
 from onward_protocol.errors import ProtocolError
 from onward_protocol.forward import ForwardInput
+from onward_protocol.multimodal import ImageItem
 from onward_worker.models.base import Model
 from onward_worker.runner.tensors import StepBuffer
 

@@ -1,14 +1,17 @@
-"""Moves experts between steps, once a thread has read and packed them."""
+"""Reports the experts' load, and moves them between steps once a thread has packed them."""
 
 import sys
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 
 from onward_protocol.arrays import I32
 from onward_protocol.errors import ProtocolError
-from onward_protocol.forward import NO_LAYER, Experts
+from onward_protocol.experts import NO_LAYER, Experts
+from onward_protocol.forward import ForwardOutput
 from onward_worker.kernels.platforms import Platform
 from onward_worker.layers.expert_weights import Stacks
 from onward_worker.models.base import Model
+from onward_worker.runner.tensors import StepBuffer
 
 _FAILED, _RUNNING, _READY = range(3)
 """The least of the ranks' states is that of all."""
@@ -16,12 +19,20 @@ _FAILED, _RUNNING, _READY = range(3)
 
 class ExpertMoves:
     def __init__(self, model: Model, platform: Platform) -> None:
-        self._layers, self._ranks = model.expert_layers, model.ranks
+        self._layers, self._load, self._ranks = model.expert_layers, model.expert_load, model.ranks
         self._platform, self._thread = platform, ThreadPoolExecutor(1)
         self._under_way: dict[tuple[int, bytes], Future[dict[int, Stacks]]] = {}
         """The latest layer and placement, unless that has been activated."""
         self._failed: tuple[int, bytes] | None = None
         """One that a rank could not preload. It never becomes ready."""
+
+    def carry_out(self, group: Experts, output: ForwardOutput, buffer: StepBuffer) -> ForwardOutput:
+        if group.collect_load and (load := self._load) is not None:
+            output = replace(output, expert_load=buffer.fetch(load.clone(), len(load)))
+            load.zero_()
+        if group.placement is not None:
+            output = replace(output, preloaded=self.follow(group, group.placement))
+        return output
 
     def follow(self, group: Experts, placement: I32) -> bool:
         """Returns whether every rank has finished with the layer to preload."""

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from onward_protocol.forward import Selected, Selection
+from onward_protocol.selection import Selected, Selection
 from onward_worker.kernels import ops
 from onward_worker.runner.tensors import StepBuffer
 

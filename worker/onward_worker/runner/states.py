@@ -12,7 +12,8 @@ import torch
 from onward_protocol.arrays import I32
 from onward_protocol.embedding import PADDING_STATE, StateCopy
 from onward_protocol.errors import ProtocolError
-from onward_protocol.forward import SAMPLE, ForwardInput
+from onward_protocol.forward import ForwardInput
+from onward_protocol.sampling import SAMPLE
 from onward_worker.kernels.layout import Arrays
 from onward_worker.kernels.operands import MAX_STATE_LAG, StateRows
 

@@ -3,74 +3,95 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from onward_protocol.arrays import aligned
+from onward_protocol.arrays import aligned, ceil_div
 from onward_protocol.control import WorkerInfo
 from onward_protocol.forward import ForwardInput
 from onward_worker.kernels.layout import Arrays
-from onward_worker.kernels.operands import AttentionMetadata, Packing, SamplingRows, StateRows
+from onward_worker.kernels.operands import (
+    AttentionMetadata,
+    Packing,
+    PerRow,
+    PerSequence,
+    PerToken,
+    SamplingRows,
+    StateRows,
+)
+from onward_worker.kernels.platforms import Platform
 from onward_worker.runner.buckets import most_sequences
 
-_DTYPES = {
-    "temperature": torch.float32,
-    "top_p": torch.float32,
-    "min_p": torch.float32,
-    "seed": torch.int64,
-}
+if TYPE_CHECKING:
+    from onward_worker.kernels.cpu.launching import Recording
+
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
 class StepTensors:
-    token_ids: Tensor
-    token_cells: Tensor
-    sample_cells: Tensor
-    sources: Tensor
-    destinations: Tensor
-    given_tokens: Tensor
-    position_offsets: Tensor
-    token_types: Tensor
-    token_ranks: Tensor
-    """For the tokens of all data ranks."""
+    """`TextStep.arrays` gives the values of each tensor here, by its name."""
+
+    token_ids: PerToken
+    token_cells: PerToken
+    sample_cells: PerRow
+    sources: PerSequence
+    destinations: PerSequence
+    given_tokens: PerToken
+    position_offsets: Annotated[Tensor, "axes of tokens", torch.int32]
+    token_types: PerToken
+    token_ranks: Annotated[Tensor, "tokens of all data ranks", torch.int32]
     packing: Packing
     attention: AttentionMetadata
     sampling: SamplingRows
     states: StateRows
 
 
+def _declared(group: Any) -> Iterator[tuple[str, tuple[str, torch.dtype]]]:
+    for field in dataclasses.fields(group):
+        if hasattr(field.type, "__metadata__"):
+            yield field.name, field.type.__metadata__
+        elif field.name not in ("meta", "host"):
+            yield from _declared(field.type)
+
+
+# Pages come last, being many and mostly unused: a copy to the device stops at their live end.
+_TENSORS = dict(sorted(_declared(StepTensors), key=lambda entry: entry[1][0] == "pages"))
+
+
 def _capacities(limits: WorkerInfo, data_size: int) -> dict[str, int]:
-    sequences = most_sequences(limits)
-    per_row = [field.name for field in dataclasses.fields(SamplingRows)]
-    per_token = ["token_ids", "token_cells", "positions", "cache_slots", "batch_id_per_token"]
-    per_token += ["given_tokens", "token_types"]
-    per_sequence = ["slots", "last_page_len", "sources", "destinations"]
-    per_sequence += [field.name for field in dataclasses.fields(StateRows)]
-    bounds = ["cu_seqlens_q", "cu_seqlens_q_output", "cu_seqlens_kv", "indptr"]
+    sequences, tokens = most_sequences(limits), limits.max_num_batched_tokens
     return {
-        **dict.fromkeys(per_sequence, sequences),
-        **dict.fromkeys(bounds, sequences + 1),
-        **dict.fromkeys([*per_row, "batch_id_per_row", "sample_cells"], limits.max_logit_rows),
-        **dict.fromkeys(per_token, limits.max_num_batched_tokens),
-        "position_offsets": 3 * limits.max_num_batched_tokens,
-        "token_ranks": data_size * limits.max_num_batched_tokens,
-        # Last, because it is large and mostly unused: a copy to the device stops at its live end.
-        "indices": sequences * -(-limits.max_model_len // limits.block_size),
+        "sequences": sequences,
+        "bounds": sequences + 1,
+        "rows": limits.max_logit_rows,
+        "tokens": tokens,
+        "axes of tokens": 3 * tokens,
+        "tokens of all data ranks": data_size * tokens,
+        "pages": sequences * ceil_div(limits.max_model_len, limits.block_size),
     }
+
+
+def make_buffer(
+    limits: WorkerInfo, device: torch.device, platform: Platform, data_size: int = 1
+) -> "StepBuffer":
+    if platform.is_accelerator:
+        return StagedBuffer(limits, device, platform.runtime, data_size)
+    return StepBuffer(limits, device, data_size)
 
 
 class StepBuffer:
     """For a device that shares the host's memory: arrays are written where kernels read them."""
 
     def __init__(self, limits: WorkerInfo, device: torch.device, data_size: int = 1) -> None:
-        self._places, size = {}, 0
-        for name, capacity in _capacities(limits, data_size).items():
-            end = size + capacity * _DTYPES.get(name, torch.int32).itemsize
+        self._places, size, capacities = {}, 0, _capacities(limits, data_size)
+        for name, (unit, dtype) in _TENSORS.items():
+            end = size + capacities[unit] * dtype.itemsize
             self._places[name], size = slice(size, end), aligned(end)
         self._memory = torch.zeros(size, dtype=torch.uint8, device=device)
         self._tensors = self._divide(self._memory)
@@ -88,12 +109,13 @@ class StepBuffer:
         """Views that fit every later batch with as many sequences, tokens and rows as this."""
         return _assemble(batch, self._live_views() | {"indices": self._tensors["indices"]})
 
-    def whole(self, batch: ForwardInput) -> StepTensors:
-        """Views at full capacity, for kernels that read the live lengths from `counters`."""
-        return _assemble(batch, self._tensors)
+    def record(self, step: Callable[[StepTensors], Result]) -> "Recording[Result]":
+        """For the CPU kernels, which read at each replay how much of a tensor has been loaded."""
+        from onward_worker.kernels.cpu.launching import Recording  # Only they need Numba.
 
-    def counters(self) -> Iterator[tuple[Tensor, Tensor]]:
-        return zip(self._tensors.values(), self._lengths, strict=True)
+        whole = _assemble(ForwardInput.from_prompts([], block_size=1), self._tensors)
+        lengths = zip(self._tensors.values(), self._lengths, strict=True)
+        return Recording(lambda: step(whole), lengths)
 
     def fetch(self, result: Tensor, rows: int) -> NDArray[Any]:
         """A result's leading rows on the host, complete once the device has finished the step."""
@@ -108,7 +130,7 @@ class StepBuffer:
         return self._as_arrays(self._memory)
 
     def _divide(self, memory: Tensor) -> dict[str, Tensor]:
-        return {n: memory[at].view(_DTYPES.get(n, torch.int32)) for n, at in self._places.items()}
+        return {n: memory[at].view(_TENSORS[n][1]) for n, at in self._places.items()}
 
     def _as_arrays(self, memory: Tensor) -> Arrays:
         return {name: tensor.numpy() for name, tensor in self._divide(memory).items()}

@@ -7,7 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from onward_protocol.embedding import Embedding, States
-from onward_protocol.forward import SAMPLE, AttentionInput, BatchMeta, ForwardInput, Sampling
+from onward_protocol.forward import AttentionInput, BatchMeta, ForwardInput
+from onward_protocol.sampling import SAMPLE, Sampling
 from onward_worker.speculation.history import History
 from onward_worker.speculation.odds import Odds
 

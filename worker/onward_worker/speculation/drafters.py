@@ -6,7 +6,8 @@ import time
 from abc import ABC, abstractmethod
 
 from onward_protocol.forward import ForwardInput
-from onward_worker.runner.text import Launched, TextRunner
+from onward_worker.runner.base import Launched
+from onward_worker.runner.text import TextRunner
 from onward_worker.speculation.chains import Chain, Span, chunks
 from onward_worker.speculation.costs import StepCosts
 from onward_worker.speculation.history import History

@@ -10,8 +10,11 @@ import numpy as np
 
 from onward_protocol.arrays import F32, I32, F32Matrix
 from onward_protocol.embedding import Embedding, InputEmbeddings
-from onward_protocol.forward import MAX_DRAFTS, SAMPLE, ForwardInput
-from onward_worker.runner.text import Launched, TextRunner
+from onward_protocol.forward import ForwardInput
+from onward_protocol.sampling import SAMPLE
+from onward_protocol.speculation import MAX_DRAFTS
+from onward_worker.runner.base import Launched
+from onward_worker.runner.text import TextRunner
 from onward_worker.speculation.chains import Chain, Span, chunks
 from onward_worker.speculation.drafters import ModelDrafter
 from onward_worker.speculation.history import History

@@ -9,16 +9,11 @@ import numpy as np
 
 from onward_protocol.arrays import I32
 from onward_protocol.errors import ProtocolError
-from onward_protocol.forward import (
-    MAX_DRAFTS,
-    PENDING,
-    SAMPLE,
-    Acceptance,
-    BatchMeta,
-    ForwardInput,
-    ForwardOutput,
-)
-from onward_worker.runner.text import Launched, TextRunner
+from onward_protocol.forward import PENDING, BatchMeta, ForwardInput, ForwardOutput
+from onward_protocol.sampling import SAMPLE
+from onward_protocol.speculation import MAX_DRAFTS, Acceptance
+from onward_worker.runner.base import Launched, Runner
+from onward_worker.runner.text import TextRunner
 from onward_worker.speculation.chains import Chain, Span, chunks
 from onward_worker.speculation.costs import StepCosts
 from onward_worker.speculation.drafters import Drafter, TextDrafter
@@ -27,7 +22,7 @@ from onward_worker.speculation.planner import AutoPlanner, Planner
 from onward_worker.speculation.prediction import PredictionDrafter
 
 
-class Speculator:
+class Speculator(Runner):
     def __init__(
         self,
         runner: TextRunner,
@@ -53,7 +48,7 @@ class Speculator:
         self._unrecorded: deque[tuple[ForwardInput, Launched]] = deque()
 
     def will_wait(self, batch: ForwardInput) -> bool:
-        """Whether `launch` will wait for the steps before this one, to draft from their tokens."""
+        """It drafts from their tokens."""
         return _only_decodes(batch) and self._planner.may_draft(batch.meta.num_sequences)
 
     def launch(self, batch: ForwardInput) -> Launched:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from onward_protocol.forward import MAX_LOGPROBS, NOT_FINITE, SAMPLE
+from onward_protocol.sampling import MAX_LOGPROBS, NOT_FINITE, SAMPLE
 from onward_worker.kernels import noise
 from onward_worker.kernels.cpu.compiler import inline, subroutine
 from onward_worker.kernels.cpu.functions import LOG2_E, LOWEST, exp2, log, maximum

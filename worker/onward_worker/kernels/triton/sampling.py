@@ -10,7 +10,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from onward_protocol.forward import NOT_FINITE, SAMPLE
+from onward_protocol.sampling import NOT_FINITE, SAMPLE
 from onward_worker.kernels import noise
 from onward_worker.kernels.operands import SamplingRows
 from onward_worker.kernels.triton.chunks import CHUNK, WARPS, Chunks, load_chunk, load_results

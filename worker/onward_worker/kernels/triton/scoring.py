@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from onward_protocol.forward import MAX_LOGPROBS
+from onward_protocol.sampling import MAX_LOGPROBS
 from onward_worker.kernels.operands import RowLogprobs
 from onward_worker.kernels.triton.chunks import CHUNK, WARPS, Chunks, load_chunk, load_results
 from onward_worker.kernels.triton.compiler import inline, kernel, program

@@ -1,0 +1,103 @@
+"""How tokens are drawn: for a request, for a batch, and the scores that come back."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from onward_protocol.arrays import F32, I32, I64, F32Matrix, I32Matrix
+from onward_protocol.bounds import Group, Part, check_range, check_value
+from onward_protocol.errors import ProtocolError
+
+if TYPE_CHECKING:
+    from onward_protocol.control import WorkerInfo
+    from onward_protocol.forward import ForwardInput
+    from onward_protocol.requests import Submit
+
+SAMPLE = -1
+"""As a row's target: draw a token instead of scoring a given one."""
+NOT_FINITE = -1
+"""As a row's output token: its logits were NaN or infinite."""
+NOT_FINITE_REASON = "the model produced logits that are NaN or infinite"
+DEFERRED = -2
+"""As a row's output token: its grammar was not ready, so the row must be run again."""
+DEAD_END = -3
+"""As a row's output token: its grammar failed, or allows no token."""
+NO_LOGPROBS = -1
+MAX_LOGPROBS = 20
+
+SETTINGS: dict[str, tuple[type[np.number], float, float]] = {
+    "temperature": (np.float32, 0, float(np.finfo(np.float32).max)),
+    "top_k": (np.int32, 0, 2**31 - 1),
+    "top_p": (np.float32, 0, 1),
+    "min_p": (np.float32, 0, 1),
+    "seed": (np.int64, -(2**63), 2**63 - 1),
+    "num_logprobs": (np.int32, NO_LOGPROBS, MAX_LOGPROBS),
+}
+"""What a request repeats in every batch, with its type and range."""
+
+
+@dataclass(frozen=True, slots=True)
+class SamplingParams(Part):
+    max_tokens: int
+    seed: int
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    num_logprobs: int = NO_LOGPROBS
+    stop_token_ids: tuple[int, ...] = ()
+
+    def check(self, request: Submit, limits: WorkerInfo) -> None:
+        check_value("max_tokens", self.max_tokens, 0, limits.max_model_len - len(request.prompt))
+        for name, (_, low, high) in SETTINGS.items():
+            check_value(name, getattr(self, name), low, high)
+
+
+@dataclass(frozen=True, slots=True)
+class Sampling(Group):
+    """`targets` has one entry per logit row; the other fields have one per sequence."""
+
+    targets: I32
+    """The token to score, or SAMPLE, which only a sequence's last row may ask for."""
+    slots: I32
+    """The row of the worker's slot table that keeps the sampled token for the next step."""
+    temperature: F32
+    top_k: I32
+    """0 keeps every token."""
+    top_p: F32
+    min_p: F32
+    seed: I64
+    num_logprobs: I32
+    """How many alternatives to report beside the token's own logprob, or NO_LOGPROBS."""
+
+    def check(self, batch: ForwardInput, limits: WorkerInfo) -> None:
+        sequences, rows = batch.meta.num_sequences, batch.logit_rows
+        check_range("targets", self.targets, int(rows.sum()), SAMPLE, limits.vocab_size - 1)
+        check_range("slots", self.slots, sequences, 0, limits.max_num_seqs - 1)
+        for name, (_, low, high) in SETTINGS.items():
+            check_range(name, getattr(self, name), sequences, low, high)
+        if np.count_nonzero(np.bincount(self.slots)) < sequences:
+            raise ProtocolError("slots names one slot twice")
+        if batch.meta.max_query_len > 1:
+            sampled = self.targets == SAMPLE
+            sampled[(rows.cumsum() - 1)[rows > 0]] = False
+            if np.count_nonzero(sampled):
+                raise ProtocolError(
+                    "targets may ask for a sample (-1) only in a sequence's last row"
+                )
+
+
+@dataclass(frozen=True, slots=True)
+class Logprobs:
+    """One entry per logit row, from the model's own distribution, before temperature and filters.
+
+    A row's entries beyond what its sequence asked for are zeros.
+    """
+
+    chosen: F32
+    top_tokens: I32Matrix
+    """Most likely first, as many columns as the batch's largest `num_logprobs`."""
+    top_logprobs: F32Matrix

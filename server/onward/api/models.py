@@ -1,0 +1,30 @@
+"""`/v1/models`."""
+
+import time
+
+from fastapi import Request, Response
+
+from onward.api.reading import served_model
+from onward.api.responses import json_response
+from onward.bodies.schema import Json
+from onward.served_model import ServedModel
+
+_STARTED = int(time.time())
+
+
+async def list_models(request: Request) -> Response:
+    return json_response({"object": "list", "data": [_describe(served_model(request))]})
+
+
+async def show_model(request: Request) -> Response:
+    return json_response(_describe(served_model(request, request.path_params["name"])))
+
+
+def _describe(model: ServedModel) -> Json:
+    return {
+        "id": model.name,
+        "object": "model",
+        "created": _STARTED,
+        "owned_by": "onward",
+        "max_model_len": model.engine.limits().max_model_len,
+    }

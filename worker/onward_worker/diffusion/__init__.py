@@ -1,0 +1,1 @@
+"""Images from diffusion transformers."""
