@@ -35,16 +35,26 @@ class ServedModel:
         self,
         name: str,
         engine: Engine,
-        tokenizer: Tokenizer,
+        tokenizer: Tokenizer | None,
         tool_format: str | None = None,
         images: ImageReader | None = None,
         pixels: PixelBudget | None = None,
     ) -> None:
-        self.name, self.engine, self.tokenizer = name, engine, tokenizer
-        self.metrics = engine.metrics
-        self.dialect = Dialect(tokenizer.chat_template, tool_format)
+        self.name, self.engine, self.metrics = name, engine, engine.metrics
+        self._text = None
+        if tokenizer:
+            self._text = tokenizer, Dialect(tokenizer.chat_template, tool_format)
         self.grammars = GrammarCompiler()
         self._images, self.pixels = images, pixels or PixelBudget(may_refuse=False)
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        """Raises RequestError if the model has none, as does `dialect`."""
+        return self._require_text()[0]
+
+    @property
+    def dialect(self) -> Dialect:
+        return self._require_text()[1]
 
     def check_name(self, name: str | None) -> None:
         if name is not None and name != self.name:
@@ -101,6 +111,12 @@ class ServedModel:
         vocab_size = self.engine.limits().vocab_size
         if token_ids and (min(token_ids) < 0 or max(token_ids) >= vocab_size):
             raise RequestError(f"token ids must be from 0 to {vocab_size - 1}", param)
+
+    def _require_text(self) -> tuple[Tokenizer, Dialect]:
+        if self._text is None:
+            gives = self.engine.limits().task
+            raise RequestError(f"this model gives {gives}, and has no tokenizer for this request")
+        return self._text
 
     def _encode(self, text: str, param: str, add_special_tokens: bool, must_fit: bool) -> Prompt:
         context = self.engine.limits().max_model_len

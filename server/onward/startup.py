@@ -45,16 +45,18 @@ async def start_model(
         worker = supervisor.config.worker
         try:
             files = ModelFiles(worker.model, worker.revision)
-            cutter = find_cutter(files)
-            template = options.chat_template or (processor_template(files) if cutter else None)
-            tokenizer = Tokenizer(files, template)
+            tokenizer = cutter = None
+            if _reads_text(files, options):
+                cutter = find_cutter(files)
+                template = options.chat_template or (processor_template(files) if cutter else None)
+                tokenizer = Tokenizer(files, template)
         except ChatTemplateError:
             raise
         except OnwardError:
             # The worker's account of the same fault says more, such as that the model is unknown.
             await _loaded(engine, task, VERDICT_SECONDS)
             raise
-        images = ImageReader(cutter, tokenizer, sources) if cutter else None
+        images = ImageReader(cutter, tokenizer, sources) if cutter and tokenizer else None
         pixels = PixelBudget(may_refuse=max_queued < math.inf)
         model = ServedModel(
             options.name, engine, tokenizer, options.tool_call_parser, images, pixels
@@ -64,6 +66,13 @@ async def start_model(
     finally:
         task.cancel()
         await asyncio.wait([task])
+
+
+def _reads_text(files: ModelFiles, options: ModelOptions) -> bool:
+    """A pipeline's worker tokenizes for itself, and a recommender may know only token ids."""
+    if options.catalogue:
+        return files.find("tokenizer.json") is not None
+    return not files.is_pipeline
 
 
 def processor_template(files: ModelFiles) -> str | None:
