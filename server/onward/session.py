@@ -1,24 +1,17 @@
 """The sequences of one request, and the rows that wait for its reader."""
 
 import asyncio
-from typing import Protocol, Self
+from typing import TYPE_CHECKING, Self
 
 from onward.routing import Route
 from onward.ticket import Caller, Rows, Ticket
 from onward_protocol.errors import OnwardError
 from onward_protocol.requests import Submit
 
+if TYPE_CHECKING:
+    from onward.dispatcher import Dispatcher
+
 _MOST_UNREAD_STEPS = 256
-
-
-class Dispatcher(Protocol):
-    def open(self, ticket: Ticket, session: "Session") -> None: ...
-
-    def close(self, ticket: Ticket) -> None: ...
-
-    def send(self, ticket: Ticket) -> None: ...
-
-    def withdraw(self, ticket: Ticket) -> None: ...
 
 
 class Session:
@@ -27,7 +20,7 @@ class Session:
     If the reader falls behind, its sequences leave the scheduler until it has caught up.
     """
 
-    def __init__(self, dispatcher: Dispatcher, caller: Caller, cache_scope: str) -> None:
+    def __init__(self, dispatcher: "Dispatcher", caller: Caller, cache_scope: str) -> None:
         self.caller, self.cache_scope = caller, cache_scope
         self.tickets: dict[Ticket, None] = {}
         """Those still open, oldest first."""

@@ -92,16 +92,19 @@ def test_each_node_has_a_rank_and_no_secret_is_on_show(cluster, server):
 
 def test_streams_outlive_a_partition(cluster, server):
     head, other = cluster.nodes
-    streams = [server.complete(p, seed=seed, stream=True, **LONG) for seed, p in enumerate(PROMPTS)]
+
+    def start():
+        return [server.complete(p, seed=i, stream=True, **LONG) for i, p in enumerate(PROMPTS)]
+
+    def text(chunks):
+        return "".join(chunk.choices[0].text for chunk in chunks)
+
+    streams = start()
     openings = [next(stream) for stream in streams]
     cluster.partition(other)
-    texts = [
-        "".join(chunk.choices[0].text for chunk in (opening, *stream))
-        for opening, stream in zip(openings, streams, strict=True)
-    ]
+    texts = [text([first, *stream]) for first, stream in zip(openings, streams, strict=True)]
     assert server.metric(RESTARTS) == 1
-    for seed, prompt in enumerate(PROMPTS):
-        assert texts[seed] == server.complete(prompt, seed=seed, **LONG).choices[0].text
+    assert texts == list(map(text, start()))
     first, second = head.processes("onward-worker")
     if len(head.init.cpu_affinity()) >= 4:  # Or it may have one core, with two threads.
         assert set(first.cpu_affinity()).isdisjoint(second.cpu_affinity())

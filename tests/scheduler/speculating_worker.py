@@ -6,6 +6,7 @@ from types import SimpleNamespace
 from onward_protocol.validation import validate
 from onward_worker.kernels.collectives import Group
 from onward_worker.runner.base import Launched
+from onward_worker.speculation.history import History
 from onward_worker.speculation.odds import Odds
 from onward_worker.speculation.speculator import Speculator
 from tests.scheduler.fake_worker import FakeWorker, sample
@@ -14,13 +15,16 @@ FINISHED = SimpleNamespace(query=lambda: True, synchronize=lambda: None)
 
 
 class LuckyDrafter:
-    def __init__(self):
-        self.random = random.Random(0)
+    needs_next_tokens = False
+
+    def __init__(self, history):
+        self.history, self.random = history, random.Random(0)
 
     def chance(self, chain):
         return self.random.random()
 
-    def extend(self, batch, history, chains):
+    def extend(self, batch, chains):
+        history = self.history
         for chain in chains:
             context = history.tokens[chain.slot, : chain.end].tolist()
             token = sample(context, int(batch.sampling.seed[chain.index]))
@@ -38,8 +42,10 @@ class SpeculatingWorker(FakeWorker):
         super().__init__(info)
         runner = SimpleNamespace(limits=info, launch=lambda b: Launched(self.compute(b), FINISHED))
         runner.ranks = Group()
-        drafter = LuckyDrafter()
-        self.speculator = Speculator(runner, [drafter], info.max_drafts, frozenset())
+        drafter = LuckyDrafter(History(info))
+        self.speculator = Speculator(
+            runner, drafter.history, [drafter], info.max_drafts, frozenset()
+        )
         self.speculator._planner.may_draft = lambda _: drafter.random.random() < 0.8
 
     def run(self, batch):

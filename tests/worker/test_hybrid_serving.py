@@ -20,7 +20,8 @@ from onward_scheduler.policy import Scheduler
 from onward_worker.guidance.guide import Guide
 from onward_worker.loading import load_runner
 from onward_worker.speculation.chains import Chain
-from onward_worker.speculation.drafters import ModelDrafter, TextDrafter
+from onward_worker.speculation.drafters.lookup import TextDrafter
+from onward_worker.speculation.drafters.model import ModelDrafter
 from tests.worker.batches import ints, make_batch
 from tests.worker.hybrid import save_tiny_hybrid
 

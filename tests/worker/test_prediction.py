@@ -14,7 +14,7 @@ from onward_protocol.model_files import ModelFiles
 from onward_protocol.parallel import Rank
 from onward_protocol.validation import validate
 from onward_worker.loading import load_runner
-from onward_worker.speculation.prediction import PredictionDrafter
+from onward_worker.speculation.drafters.prediction import PredictionDrafter
 from tests.checkpoints import SMOL_135M, TINY_LLAMA
 from tests.scheduler.fake_worker import generate
 from tests.scheduler.rig import Rig
@@ -117,8 +117,8 @@ def test_tensor_ranks_draft_too(trained, spread):
 def test_the_drafts_are_those_of_the_layer_in_torch(trained, monkeypatch):
     run, drafts = PredictionDrafter._run, []
 
-    def watch(self, step, history, spans):
-        launched = run(self, step, history, spans)
+    def watch(self, step, spans):
+        launched = run(self, step, spans)
         output = launched.wait()
         drafts.append((spans[0].start, output.tokens.item(), output.logprobs.chosen.item()))
         return launched

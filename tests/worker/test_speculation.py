@@ -7,7 +7,7 @@ import pytest
 
 from onward_worker.speculation.chains import Chain
 from onward_worker.speculation.costs import StepCosts
-from onward_worker.speculation.drafters import TextDrafter
+from onward_worker.speculation.drafters.lookup import TextDrafter
 from onward_worker.speculation.history import History
 from onward_worker.speculation.odds import Odds
 from onward_worker.speculation.planner import AutoPlanner
@@ -27,7 +27,7 @@ def test_the_text_drafter(tokens, expected):
     history.tokens[0], history.tokens[1, : len(tokens)] = 3, tokens
     chain = Chain(0, slot=1, position=len(tokens) - 1, room=3)
     for _ in range(3):
-        TextDrafter(history).extend(None, history, [chain])
+        TextDrafter(history).extend(None, [chain])
     assert [token for token, _ in chain.drafts] == expected
 
 

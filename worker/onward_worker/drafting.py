@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from onward_protocol.control import Quantization, WorkerConfig, WorkerInfo
 from onward_protocol.errors import OnwardError
+from onward_worker.discovery import classes_in
 from onward_worker.kernels.platforms import Platform
 from onward_worker.layers import formats
 from onward_worker.models.base import Model
@@ -12,8 +13,10 @@ from onward_worker.runner.step import Memory
 from onward_worker.runner.text import TextRunner
 from onward_worker.sizing import Sizing
 from onward_worker.source import Source, choose_bits
-from onward_worker.speculation.drafters import Drafter, ModelDrafter
-from onward_worker.speculation.prediction import PredictionDrafter
+from onward_worker.speculation import drafters
+from onward_worker.speculation.drafters.base import Drafter, Means
+from onward_worker.speculation.history import History
+from onward_worker.speculation.speculator import Speculator
 
 _COPY_ROWS = 16
 
@@ -30,7 +33,7 @@ class Draft:
 
     def start(
         self, target: Memory, limits: WorkerInfo, platform: Platform, config: WorkerConfig
-    ) -> Drafter:
+    ) -> TextRunner:
         if self.source:
             memory = self.source.allocate(self.model, limits)
         else:
@@ -41,10 +44,25 @@ class Draft:
             limits = replace(limits, max_num_batched_tokens=rows, max_logit_rows=rows)
         if self.model.lookahead and platform.is_accelerator:
             config = replace(config, enforce_eager=True)  # No graph takes input embeddings.
-        runner = TextRunner(self.model, memory, limits, platform, config)
-        if self.model.lookahead:
-            return PredictionDrafter(runner)
-        return ModelDrafter(runner, shares_cache=self.source is None)
+        return TextRunner(self.model, memory, limits, platform, config)
+
+
+def speculate(
+    target: TextRunner,
+    memory: Memory,
+    draft: Draft | None,
+    platform: Platform,
+    config: WorkerConfig,
+) -> Speculator:
+    means = Means(History(target.limits))
+    if draft:
+        runner = draft.start(memory, target.limits, platform, config)
+        means = Means(means.history, runner, shares_cache=draft.source is None)
+    created = (kind.create(means) for kind in classes_in(drafters, Drafter))
+    end_tokens = target.step.model.config.end_tokens
+    return Speculator(
+        target, means.history, list(filter(None, created)), config.draft_length, end_tokens
+    )
 
 
 def named_source(config: WorkerConfig, platform: Platform, target: Source) -> Source | None:

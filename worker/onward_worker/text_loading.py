@@ -11,7 +11,6 @@ from onward_worker.kernels.platforms import Platform
 from onward_worker.runner.base import Runner
 from onward_worker.sizing import Sizing
 from onward_worker.source import Source, choose_bits
-from onward_worker.speculation.speculator import Speculator
 
 
 def load_text(config: WorkerConfig, platform: Platform, target: Source) -> Runner:
@@ -24,11 +23,8 @@ def load_text(config: WorkerConfig, platform: Platform, target: Source) -> Runne
 
     def start(limits: WorkerInfo) -> Runner:
         memory = target.allocate(model, limits)
-        runner: Runner
-        runner = text = GuidedRunner(vocabulary, model, memory, limits, platform, config)
-        if speculates:
-            drafters = [draft.start(memory, limits, platform, config)] if draft else []
-            runner = Speculator(text, drafters, config.draft_length, model.config.end_tokens)
+        text = GuidedRunner(vocabulary, model, memory, limits, platform, config)
+        runner = drafting.speculate(text, memory, draft, platform, config) if speculates else text
         if model.expert_load is not None:
             model.expert_load.zero_()  # Of the trial steps.
         return runner

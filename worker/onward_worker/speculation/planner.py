@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from onward_worker.speculation.account import Account
 from onward_worker.speculation.chains import Chain
 from onward_worker.speculation.costs import StepCosts
-from onward_worker.speculation.drafters import Drafter
+from onward_worker.speculation.drafters.base import Drafter
 
 Assignment = tuple[Drafter, list[Chain]]
 

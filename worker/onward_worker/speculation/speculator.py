@@ -16,17 +16,17 @@ from onward_worker.runner.base import Launched, Runner
 from onward_worker.runner.text import TextRunner
 from onward_worker.speculation.chains import Chain, Span, chunks
 from onward_worker.speculation.costs import StepCosts
-from onward_worker.speculation.drafters import Drafter, TextDrafter
+from onward_worker.speculation.drafters.base import Drafter
 from onward_worker.speculation.history import History
 from onward_worker.speculation.planner import AutoPlanner, Planner
-from onward_worker.speculation.prediction import PredictionDrafter
 
 
 class Speculator(Runner):
     def __init__(
         self,
         runner: TextRunner,
-        models: list[Drafter],
+        history: History,
+        drafters: list[Drafter],
         draft_length: int | None,
         end_tokens: frozenset[int],
     ) -> None:
@@ -34,10 +34,10 @@ class Speculator(Runner):
         self.limits = dataclasses.replace(
             runner.limits,
             max_drafts=draft_length or MAX_DRAFTS,
-            needs_next_tokens=any(isinstance(model, PredictionDrafter) for model in models),
+            needs_next_tokens=any(drafter.needs_next_tokens for drafter in drafters),
         )
-        self._runner, self._history, self._end_tokens = runner, History(self.limits), end_tokens
-        self._drafters = [TextDrafter(self._history), *models]
+        self._runner, self._history, self._end_tokens = runner, history, end_tokens
+        self._drafters = drafters
         self._planner = Planner(self._drafters)
         if draft_length is None:
             self._planner = AutoPlanner(self._drafters, StepCosts.measure(runner))
@@ -55,12 +55,13 @@ class Speculator(Runner):
         if batch.speculation is None or batch.sampling is None:
             return self._step(batch)
         slots, group = batch.sampling.slots, batch.speculation
-        if self.will_wait(batch):
+        only_decodes = _only_decodes(batch)
+        if only_decodes and self._planner.may_draft(len(slots)):
             return self._speculate(batch, slots, group.reach)
         for slot in slots[group.admitted].tolist():
             self._rewind(slot, 0)
             self._planner.admit(slot)
-        if _only_decodes(batch):
+        if only_decodes:
             self._planner.skip(len(slots))
         batch = self._resolve(batch, slots, group.reach)
         launched = self._step(batch)
@@ -161,7 +162,7 @@ class Speculator(Runner):
             if not growing:
                 return
             for drafter, group in list(self._planner.assign(growing, chains)):
-                drafter.extend(batch, self._history, group)
+                drafter.extend(batch, group)
                 spare_rows -= len(group)
 
     def _record(self, *, wait: bool) -> None:

@@ -5,6 +5,7 @@ own, under the same block ids, so it reads along with every step of the model.
 """
 
 import dataclasses
+from typing import Self
 
 import numpy as np
 
@@ -16,15 +17,23 @@ from onward_protocol.speculation import MAX_DRAFTS
 from onward_worker.runner.base import Launched
 from onward_worker.runner.text import TextRunner
 from onward_worker.speculation.chains import Chain, Span, chunks
-from onward_worker.speculation.drafters import ModelDrafter
+from onward_worker.speculation.drafters.base import Means
+from onward_worker.speculation.drafters.model import ModelDrafter
 from onward_worker.speculation.history import History
 
 
 class PredictionDrafter(ModelDrafter):
-    def __init__(self, runner: TextRunner) -> None:
-        super().__init__(runner, shares_cache=True)
+    needs_next_tokens = True
+
+    def __init__(self, history: History, runner: TextRunner) -> None:
+        super().__init__(history, runner, shares_cache=True)
         self._hidden: dict[int, dict[int, F32]] = {}
         """By slot and position: the latest states, the model's or else its own."""
+
+    @classmethod
+    def create(cls, means: Means) -> Self | None:
+        runner = means.runner
+        return cls(means.history, runner) if runner and runner.step.model.lookahead else None
 
     def chance(self, chain: Chain) -> float:
         return super().chance(chain) if self._can_extend(chain) else 0.0
@@ -54,14 +63,14 @@ class PredictionDrafter(ModelDrafter):
         )
         self._runner.launch(_fed(reading, reading.token_ids, hidden))
 
-    def extend(self, batch: ForwardInput, history: History, chains: list[Chain]) -> None:
+    def extend(self, batch: ForwardInput, chains: list[Chain]) -> None:
         if not (chains := list(filter(self._can_extend, chains))):
             return
         spans = [Span(chain, chain.end - 2, chain.end - 1, rows=1) for chain in chains]
-        newest = np.array([history.tokens[c.slot, c.end - 1] for c in chains], np.int32)
+        newest = np.array([self._history.tokens[c.slot, c.end - 1] for c in chains], np.int32)
         hidden = np.stack([self._hidden[chain.slot][chain.end - 2] for chain in chains])
-        step = _fed(chunks(batch, history, spans), newest, hidden)
-        own = self._run(step, history, spans).hidden
+        step = _fed(chunks(batch, self._history, spans), newest, hidden)
+        own = self._run(step, spans).hidden
         assert own is not None
         for span, row in zip(spans, own, strict=True):
             self._hidden[span.chain.slot] = {span.stop: row.copy()}
