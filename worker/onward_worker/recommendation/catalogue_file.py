@@ -1,0 +1,152 @@
+"""Reads a catalogue's items from JSON Lines or CSV, as programs and spreadsheets save them."""
+
+import codecs
+import csv
+import io
+import re
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice, product
+from pathlib import Path
+from typing import Any, TextIO
+
+from pydantic_core import from_json
+
+from onward_protocol.errors import OnwardError
+
+MAX_ITEM_TOKENS = 64
+MAX_ID_CHARACTERS = 1024
+MAX_LINE_CHARACTERS = 1 << 17
+_OPENING_LINES = 20
+_NAMES = ("id", "tokens")
+_NUMBERS = r"\s*(?:-?[0-9]{1,18}(?:(?:\s*[,;]\s*|\s+)-?[0-9]{1,18})*\s*)?"
+_TOKEN_LIST = re.compile(rf"{_NUMBERS}|\[{_NUMBERS}\]|\({_NUMBERS},?\)")
+_PUNCTUATION = str.maketrans("[](),;", "      ")
+_NOT_UTF8 = "it is not UTF-8; save the file as UTF-8 text"
+
+Id = str | int
+Item = tuple[int, Id, list[int]]
+"""Its line, its id and its tokens."""
+_Unchecked = tuple[int, Any, Any]
+
+
+class LineError(OnwardError):
+    def __init__(self, line: int, fault: str) -> None:
+        super().__init__(f"line {line}: {fault}")
+
+
+def read_items(path: Path, vocab_size: int) -> Iterator[Item]:
+    with path.open("rb") as raw:
+        is_utf16 = raw.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        file = io.TextIOWrapper(raw, "utf-16" if is_utf16 else "utf-8-sig", "surrogateescape")
+        for line, item_id, tokens in _parse(_lines(file)):
+            if fault := _id_fault(item_id) or _tokens_fault(tokens, vocab_size):
+                raise LineError(line, fault)
+            yield line, item_id, tokens
+
+
+def _lines(file: TextIO) -> Iterator[str]:
+    try:
+        for line, text in enumerate(iter(lambda: file.readline(MAX_LINE_CHARACTERS + 1), ""), 1):
+            if len(text) > MAX_LINE_CHARACTERS:
+                limit = f"{MAX_LINE_CHARACTERS:,} characters"
+                raise LineError(line, f"it is over {limit}; put each item on a line of its own")
+            if "\0" in text:
+                raise LineError(line, _NOT_UTF8)
+            yield text
+    except UnicodeError as error:
+        raise OnwardError(f"it is damaged: {error}") from None
+
+
+def _parse(lines: Iterator[str]) -> Iterator[_Unchecked]:
+    opening = list(islice(lines, _OPENING_LINES))
+    start, lines = "".join(opening).lstrip(), chain(opening, lines)
+    if start.startswith("{") or not start:
+        return _json_rows(lines)
+    for (line, text), delimiter in product(enumerate(opening, 1), ",;\t|"):
+        names = [name.strip().lower() for name in next(csv.reader([text], **_dialect(delimiter)))]
+        if set(_NAMES) <= set(names):
+            return _csv_rows(lines, delimiter, line, names)
+    if start.startswith("["):
+        raise OnwardError("it is a JSON array; JSON Lines has one object on each line")
+    raise OnwardError("it begins with neither a JSON object nor a CSV header with id and tokens")
+
+
+def _json_rows(lines: Iterable[str]) -> Iterator[_Unchecked]:
+    for line, text in enumerate(lines, 1):
+        if not (text := text.strip()):
+            continue
+        try:
+            fields = from_json(text.encode(), cache_strings="keys")
+        except UnicodeError:
+            raise LineError(line, _NOT_UTF8) from None
+        except ValueError as error:
+            cause = str(error).replace("line 1 column", "column")
+            raise LineError(line, f"it is not one JSON object: {cause}") from None
+        if not isinstance(fields, dict):
+            raise LineError(line, "it is not a JSON object")
+        if "id" not in fields or "tokens" not in fields:
+            fields = {name.strip().lower(): value for name, value in fields.items()}
+        yield line, fields.get("id"), _token_list(fields.get("tokens"))
+
+
+def _csv_rows(
+    lines: Iterable[str], delimiter: str, header_line: int, names: list[str]
+) -> Iterator[_Unchecked]:
+    if repeated := [name for name in _NAMES if names.count(name) > 1]:
+        raise LineError(header_line, f"two columns are named {repeated[0]}")
+    id_column, tokens_column = map(names.index, _NAMES)
+    width = max(index for index, name in enumerate(names, 1) if name)
+    reader, last = csv.reader(lines, strict=True, **_dialect(delimiter)), 0
+    try:
+        for cells in reader:
+            line, last = last + 1, reader.line_num
+            cells += [""] * (width - len(cells))
+            tokens = _token_list(cells[tokens_column])
+            if line <= header_line:  # A title may stand above the header.
+                if tokens and isinstance(tokens, list):
+                    raise LineError(line, f"it is above the header, on line {header_line}")
+            elif len(cells) > width and "".join(cells[width:]).strip():
+                advice = "quote the tokens, or separate them with spaces"
+                raise LineError(line, f"it has more cells than the header; {advice}")
+            elif tokens or "".join(cells).strip():
+                yield line, cells[id_column].strip(), tokens
+    except csv.Error as error:
+        raise LineError(last + 1, f"it is not valid CSV; check its quotes ({error})") from None
+
+
+def _dialect(delimiter: str) -> dict[str, Any]:
+    return {"delimiter": delimiter, "skipinitialspace": True}
+
+
+def _token_list(value: Any) -> Any:
+    """A text such as "[12, 840]" or "12 840" becomes a list."""
+    if isinstance(value, str) and _TOKEN_LIST.fullmatch(value.strip()):
+        return list(map(int, value.translate(_PUNCTUATION).split()))
+    return value
+
+
+def _id_fault(item_id: Any) -> str | None:
+    if item_id is None or item_id == "":
+        return "it has no id"
+    if type(item_id) not in (str, int):
+        return f"the id {item_id!r:.100} is neither a string nor an integer"
+    if len(text := str(item_id)) > MAX_ID_CHARACTERS:
+        return f"the id has over {MAX_ID_CHARACTERS} characters"
+    if not text.isascii() and text.encode(errors="replace").decode() != text:
+        return _NOT_UTF8
+    return None
+
+
+def _tokens_fault(tokens: Any, vocab_size: int) -> str | None:
+    if tokens is None or tokens == []:
+        return "it has no tokens"
+    if not isinstance(tokens, list):
+        return f"tokens must be a list of integers, such as [12, 840], not {tokens!r:.100}"
+    if len(tokens) > MAX_ITEM_TOKENS:
+        return f"it has {len(tokens)} tokens; the limit is {MAX_ITEM_TOKENS}"
+    for token in tokens:
+        if type(token) is not int:
+            return f"the token {token!r:.100} is not an integer"
+        if not 0 <= token < vocab_size:
+            return f"the token {token!r:.100} is outside the vocabulary, 0 to {vocab_size - 1}"
+    return None
