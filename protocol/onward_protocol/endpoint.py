@@ -2,6 +2,7 @@
 
 import os
 import socket
+from collections import OrderedDict
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -16,6 +17,8 @@ from onward_protocol.forward import ForwardInput, ForwardOutput
 from onward_protocol.validation import validate
 
 MAX_HEADER_BYTES = 64 << 10
+_MOST_CLIENTS = 1 << 16
+_RESTARTED = "the worker may have restarted, so connect again"
 _CURVE_BYTES = 33
 """What encryption adds to a frame."""
 
@@ -45,6 +48,8 @@ class WorkerEndpoint:
         self._listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self._handovers: dict[int, tuple[socket.socket, bytes]] = {}
         self._rings: dict[bytes, list[memoryview]] = {}
+        self._greeted = OrderedDict[bytes, None]()
+        """The clients that have said hello to this process, least recently heard first."""
         self._files: list[Path] = []
         previous_mask = os.umask(0o177)  # Socket files are for their owner alone.
         try:
@@ -97,8 +102,15 @@ class WorkerEndpoint:
         try:
             message = TO_WORKER.decode(*self._locate(client, frames))
             if isinstance(message, Hello):
+                self._greeted[client] = None
+                if len(self._greeted) > _MOST_CLIENTS:
+                    self._greeted.popitem(last=False)
                 return limits
             batch_id = message.meta.batch_id
+            # ZeroMQ reconnects unasked, though the cache and the batches in flight are lost.
+            if client not in self._greeted:
+                raise ProtocolError(f"the client is unknown; {_RESTARTED}")
+            self._greeted.move_to_end(client)
             validate(message, limits)
         except ProtocolError as error:
             return BatchFailure(batch_id, str(error))
@@ -114,8 +126,7 @@ class WorkerEndpoint:
         if len(frames) == 1 and frames[0] and frames[0][0] < len(slots):
             return frames[0][1:], slots[frames[0][0]]
         raise ProtocolError(
-            "message has neither a payload frame nor a shared-memory slot; "
-            "the worker may have restarted, so connect again"
+            f"message has neither a payload frame nor a shared-memory slot; {_RESTARTED}"
         )
 
     def _listen_for_rings(self, address: str) -> None:

@@ -226,8 +226,9 @@ def test_ctrl_c_closes_the_client(worker, transport, request):
     worker.assert_serves(worker.connect(transport))
 
 
-def test_a_restart_is_named(worker):
-    client = worker.connect(Transport.SHM)
+@each_transport
+def test_a_restart_is_named(worker, transport):
+    client = worker.connect(transport)
     worker.endpoint.close()
     with client.socket.get_monitor_socket(zmq.EVENT_HANDSHAKE_SUCCEEDED) as reconnections:
         restarted = Worker(worker.address, worker.stack)
