@@ -91,7 +91,7 @@ class TestSteps:
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"architectures": ["T5ForConditionalGeneration"]}, "T5ForConditionalGeneration, is not"),
+        ({"architectures": ["MT5ForConditionalGeneration"]}, "MT5ForConditionalGeneration, is not"),
         ({"architectures": ["GPT2LMHeadModel"]}, "model_type of GPT2LMHeadModel is not llama"),
         ({"is_causal": False}, "is_causal"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),

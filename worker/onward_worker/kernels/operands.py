@@ -92,11 +92,20 @@ class RowLogprobs(NamedTuple):
     top_logprobs: Tensor
 
 
+class Attended(NamedTuple):
+    """Attention over some of the keys, and what is needed to merge it with that over the rest."""
+
+    output: Tensor
+    log2_masses: Tensor
+    """[tokens, heads]: the float32 log-sum-exp of the scores, in base 2."""
+
+
 class Activation(IntEnum):
     NONE = 0
     SILU = 1
     GELU = 2
     GELU_TANH = 3
+    RELU = 4
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,9 @@
 The residual stream is float32 everywhere.
 """
 
+import functools
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -28,6 +31,11 @@ from onward_worker.kernels.operands import (
 
 _MOST_GATHERED_KEYS = 512 * 1024
 """Enough for every graph. A larger decode step goes one sequence at a time, to bound memory."""
+_FUNCTIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    Activation.GELU: functional.gelu,
+    Activation.GELU_TANH: functools.partial(functional.gelu, approximate="tanh"),
+    Activation.RELU: functional.relu,
+}
 
 
 @Operation
@@ -123,10 +131,9 @@ def linear(x: Tensor, weight: Weight) -> Tensor:
 
 
 def activate(product: Tensor, weight: Weight) -> Tensor:
-    if weight.activation in (Activation.GELU, Activation.GELU_TANH):
+    if function := _FUNCTIONS.get(weight.activation):
         gate, *value = product.chunk(1 + weight.gated, dim=-1)
-        form = "none" if weight.activation is Activation.GELU else "tanh"
-        active = functional.gelu(gate, approximate=form)
+        active = function(gate)
         return active * value[0] if value else active
     if weight.gated:
         return swiglu(product)
@@ -177,7 +184,8 @@ def rotate_and_cache(
     """Rotate queries and keys, and write keys and values to one layer's cache.
 
     `cos_sin` has a row for each token. If it is narrower than a head, or absent, the head's other
-    elements stay as they are, and `head_dim` is needed. Returns [tokens, heads, head_dim] queries.
+    elements stay as they are, and `head_dim` is needed. Returns [tokens, heads, head_dim] queries,
+    of which `qkv` may have none.
     """
     kv_heads = cache.shape[-2]
     heads = torch.unflatten(qkv, 1, (-1, head_dim or cache.shape[-1]))

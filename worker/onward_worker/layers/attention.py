@@ -6,7 +6,7 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from onward_protocol.errors import OnwardError
-from onward_worker.kernels import ops
+from onward_worker.kernels import beam_ops, ops
 from onward_worker.kernels.collectives import Group, Part
 from onward_worker.kernels.operands import AttentionMetadata, HeadNorms
 from onward_worker.layers.checkpoint import Checkpoint
@@ -88,7 +88,10 @@ class Attention(Mixer):
         style, angles, metadata = self.style, context.angles(self._rotation), context.attention
         partial = None if angles.shape[1] == style.head_dim else style.head_dim
         query = ops.rotate_and_cache(self.qkv(x), angles, cache, metadata, partial, self._norms)
-        return ops.attention(query, cache, metadata, style.window, style.scale)
+        if context.lineage is None:
+            return ops.attention(query, cache, metadata, style.window, style.scale)
+        prompt = beam_ops.shared_attention(query, cache, metadata, style.scale)
+        return beam_ops.beam_attention(query, cache, context.lineage, prompt, style.scale)
 
 
 class EncoderAttention(nn.Module):

@@ -23,6 +23,8 @@ class Context:
     """For each layer that keeps pages."""
     states: list[Tensor]
     """For each recurrent layer: float32, indexed by state id."""
+    lineage: Tensor | None = None
+    """If each token is the newest of a beam, and its sequence is the prompt: see `beam_ops`."""
     _angles: dict[Rotation, Tensor] = field(default_factory=dict)
 
     def angles(self, rotation: Rotation) -> Tensor:

@@ -1,10 +1,77 @@
 """From a model's files and a catalogue to a runner that recommends."""
 
-from onward_protocol.control import WorkerConfig
+import sys
+from dataclasses import replace
+from functools import partial
+
+from onward_protocol.control import Stepping, WorkerConfig, WorkerInfo
 from onward_protocol.errors import OnwardError
+from onward_protocol.recommendation import MAX_BEAMS, Recommender
 from onward_worker.kernels.platforms import Platform
+from onward_worker.models.config import DecoderConfig, ModelConfig
+from onward_worker.models.families.t5 import T5Config
+from onward_worker.recommendation.catalogue import load_catalogue
+from onward_worker.recommendation.runner import RecommendationRunner
 from onward_worker.runner.base import Runner
+from onward_worker.sizing import Sizing
+from onward_worker.source import Source, choose_bits
+
+_ACCELERATOR_BEAM_TOKENS = 8192
+"""The beams of a round, times the tokens of the longest item. The cache keeps room for them."""
+_ACCELERATOR_BEAMS = 2048
 
 
 def load_recommender(config: WorkerConfig, platform: Platform) -> Runner:
-    raise OnwardError("--catalogue is not supported yet")
+    assert config.catalogue is not None
+    source = Source(config, platform)
+    whole = _context(source.config)
+    catalogue = load_catalogue(config.catalogue, source.config.vocab_size)
+    # Here --max-model-len, like the limit that is reported, counts the prompt alone.
+    if (asked := config.max_model_len) and asked > whole:
+        raise OnwardError(f"--max-model-len {asked} is more than a search's context, {whole}")
+    if asked or whole < source.config.max_position_embeddings:
+        config = replace(config, max_model_len=min((asked or whole) + catalogue.depth, whole))
+    sizing = Sizing(config, source.config, platform)
+    model = source.build(sizing, choose_bits(config, platform))
+    allocate_cache = partial(source.allocate_cache, model.config)
+    beams = MAX_BEAMS
+    if platform.is_accelerator:
+        beams = min(max(_ACCELERATOR_BEAM_TOKENS // catalogue.depth, beams), _ACCELERATOR_BEAMS)
+
+    def start(limits: WorkerInfo) -> Runner:
+        if (longest := limits.max_model_len - catalogue.depth) < 1:
+            raise OnwardError(
+                f"an item of {catalogue.depth} tokens leaves no room for a prompt in a context of "
+                f"{limits.max_model_len}"
+            )
+        limits = replace(
+            limits,
+            max_model_len=longest,
+            max_logit_rows=beams,
+            takes_images=False,
+            has_experts=False,
+            recommender=Recommender(len(catalogue)),
+        )
+        if isinstance(model.config, T5Config):
+            stepping = Stepping(caches_prefixes=False, whole_prompts_up_to=sizing.step_tokens)
+            tokens = max(sizing.step_tokens, longest)
+            limits = replace(limits, stepping=stepping, max_num_batched_tokens=tokens)
+        return RecommendationRunner(model, catalogue, allocate_cache, limits, platform, config)
+
+    return start(sizing.choose_limits(allocate_cache(1).nbytes, 0, start))
+
+
+def _context(model: ModelConfig) -> int:
+    """Beams see their whole prompt, so it must fit in any window."""
+    if isinstance(model, T5Config):
+        return model.max_position_embeddings
+    if not isinstance(model, DecoderConfig) or model.state_shape[0]:
+        raise OnwardError(
+            f"--catalogue cannot be honoured with {model.architecture}: it needs T5, or a decoder "
+            "of onward's own families that has no recurrent layers"
+        )
+    windows = (model.attention(layer).window for layer in range(model.num_hidden_layers))
+    context = min(filter(None, (model.max_position_embeddings, *windows)))
+    if context < model.max_position_embeddings:
+        print(f"onward: the sliding window limits a search to {context} tokens", file=sys.stderr)
+    return context

@@ -1,6 +1,7 @@
 """The tuned CPU kernels. Each row's result is the same whatever shares its batch."""
 
-from onward_worker.kernels.cpu.attend import attention
+from onward_worker.kernels.cpu.attend import attention, shared_attention
+from onward_worker.kernels.cpu.beams import beam_attention
 from onward_worker.kernels.cpu.cache import allocate_cache, copy_blocks, rotate_and_cache
 from onward_worker.kernels.cpu.embedding import embed
 from onward_worker.kernels.cpu.experts import combine_experts, expert_linear, replace_expert
@@ -23,6 +24,7 @@ __all__ = [
     "add_rms_norm",
     "allocate_cache",
     "attention",
+    "beam_attention",
     "choose_copies",
     "combine_experts",
     "copy_blocks",
@@ -41,6 +43,7 @@ __all__ = [
     "rotate_and_cache",
     "route",
     "sample",
+    "shared_attention",
     "sigmoid_gate",
     "sort_routes",
     "store_tokens",

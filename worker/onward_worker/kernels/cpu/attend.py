@@ -4,6 +4,7 @@ Keys are taken in spans fixed by absolute position, and a span that a row cannot
 untouched. So a row's result does not depend on how its sequence was chunked or batched.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,7 +21,7 @@ from onward_worker.kernels.cpu.compiler import inline, subroutine
 from onward_worker.kernels.cpu.functions import LOG2_E
 from onward_worker.kernels.cpu.launching import launch, output
 from onward_worker.kernels.cpu.primitive import LANES, Pointer
-from onward_worker.kernels.cpu.softmax import NO_PEAK, Rows, Span, weigh
+from onward_worker.kernels.cpu.softmax import NO_PEAK, Bias, Rows, Span, weigh
 from onward_worker.kernels.cpu.tile_primitives import ROW_WORDS
 from onward_worker.kernels.cpu.tiles import multiply, tile_count
 from onward_worker.kernels.cpu.vectors import (
@@ -34,7 +35,7 @@ from onward_worker.kernels.cpu.vectors import (
     store,
     to_floats,
 )
-from onward_worker.kernels.operands import AttentionMetadata
+from onward_worker.kernels.operands import Attended, AttentionMetadata
 
 _ROWS = 48
 """Query heads, of neighbouring tokens, that share one pass over their keys."""
@@ -70,13 +71,39 @@ def attention(
     scale: float | None = None,
     causal: bool = True,
 ) -> Tensor:
+    return _launch(query, cache, metadata, window, scale, causal, bias=None, masses=None)
+
+
+def shared_attention(
+    query: Tensor,
+    cache: Tensor,
+    metadata: AttentionMetadata,
+    scale: float | None = None,
+    bias: Tensor | None = None,
+) -> Attended:
+    masses = output(query, query.shape[1])
+    return Attended(_launch(query, cache, metadata, None, scale, False, bias, masses), masses)
+
+
+def _launch(
+    query: Tensor,
+    cache: Tensor,
+    metadata: AttentionMetadata,
+    window: int | None,
+    scale: float | None,
+    causal: bool,
+    bias: Tensor | None,
+    masses: Tensor | None,
+) -> Tensor:
     (_, heads, head_dim), kv_heads = query.shape, cache.shape[1]
     group = heads // kv_heads
     out = output(query, heads * head_dim)
     lengths = (metadata.batch_id_per_token, metadata.cu_seqlens_q, metadata.cu_seqlens_kv)
     pages = (metadata.indptr, metadata.indices, cache, cache.stride(0), cache.stride(1))
     sight = (window or 2**30, LOG2_E * (scale or head_dim**-0.5), causal)
-    arguments = (query, *lengths, *pages, heads, group, head_dim, *sight, out)
+    biases = (query, 0) if bias is None else (bias, bias.shape[1])
+    results = (out, out, False) if masses is None else (out, masses, True)
+    arguments = (query, *lengths, *pages, heads, group, head_dim, *sight, *biases, *results)
     launch(_attend, query, *arguments, splits=kv_heads)
     return out
 
@@ -99,7 +126,11 @@ def _attend(
     window: int,
     scale: Pointer,
     causal: int,
+    bias: Pointer,
+    distances: int,
     out: Pointer,
+    log2_masses: Pointer,
+    keeps_masses: int,
 ) -> None:
     """One token and KV head. A token that begins a run does the work of the whole run."""
     token, kv_head = divmod(task, heads // group)
@@ -120,9 +151,13 @@ def _attend(
     table, length = indices + indptr[other], kv_starts[other + 1] - kv_starts[other]
     upcoming = _Keys(cache + head * head_stride, table, block_stride, 0, length)
 
-    first = (token * heads + kv_head * group) * head_dim
+    position = kv_starts[sequence + 1] - kv_starts[sequence] - remaining
+    entry = bias + (kv_head * group * distances + distances // 2 - position)
+    biases = Bias(entry, distances, group)
     shape = _Run(count, heads, group, head_dim, window, scale[0], causal)
-    _attend_run(query + first, out + first, shape, keys, upcoming)
+    first = token * heads + kv_head * group
+    outputs = (out + first * head_dim, log2_masses + first, keeps_masses)
+    _attend_run(query + first * head_dim, outputs, shape, biases, keys, upcoming)
 
 
 @inline
@@ -138,7 +173,9 @@ def _from(keys: _Keys, start: int) -> _Keys:
 
 
 @subroutine
-def _attend_run(query: Pointer, out: Pointer, run: _Run, keys: _Keys, upcoming: _Keys) -> None:
+def _attend_run(
+    query: Pointer, outputs: Any, run: _Run, bias: Bias, keys: _Keys, upcoming: _Keys
+) -> None:
     (tokens, heads, group, head_dim, window, score_scale, causal), cache = run, keys.cache
     count, words, span = tokens * group, key_words(cache, head_dim), ROW_WORDS * per_word(cache)
     dims = words * per_word(cache)
@@ -160,7 +197,9 @@ def _attend_run(query: Pointer, out: Pointer, run: _Run, keys: _Keys, upcoming: 
     for start in range(keys.start // span * span, keys.end, span):
         here, tile = _from(keys, start), Span(min(span, keys.end - start), scales, scales + span)
         _score(scores, queries, count, words, here, tile)
-        weigh(scores, count, rows, tile, (first_end - start, rows_per_key, window), weights)
+        sight = (first_end - start, rows_per_key, window)
+        shifted = Bias(bias.table + start, bias.distances, group)
+        weigh(scores, count, rows, tile, sight, shifted, weights)
         following = _from(keys, start + span) if start + span < keys.end else upcoming
         _gather(sums, weights, count, words, here, tile, following)
         for row in range(count):
@@ -169,8 +208,12 @@ def _attend_run(query: Pointer, out: Pointer, run: _Run, keys: _Keys, upcoming: 
                 cell = results + row * dims + i
                 store(cell, multiply_add(load(cell), rows.decay[row], added))
 
+    out, log2_masses, keeps_masses = outputs
     for row in range(count):
-        into, inverse = out + _offset(row, heads, group) * head_dim, np.float32(1) / rows.mass[row]
+        offset = _offset(row, heads, group)
+        if keeps_masses:
+            log2_masses[offset] = rows.peak[row] + math.log2(rows.mass[row])
+        into, inverse = out + offset * head_dim, np.float32(1) / rows.mass[row]
         for i in range(0, head_dim, LANES):
             store(into + i, load(results + row * dims + i) * inverse, head_dim - i)
 

@@ -181,3 +181,22 @@ def _write_value(values: Pointer, token: int, encoded: Pointer, dims: int) -> No
             halves = recast(values + (first + token) // 2 * LANES, np.int16) + token % 2
             for i in range(LANES):
                 halves[2 * i] = recast(encoded, np.int16)[first + i]
+
+
+@inline
+def read_token(page: Pointer, token: int, head_dim: int, key: Pointer, value: Pointer) -> None:
+    """One of a page's keys, and its value, as floats."""
+    values, key_scales, value_scales = page_parts(page, key_words(page, head_dim))
+    key_scale, value_scale = key_scales[token], value_scales[token]
+    for first in range(0, head_dim, LANES):
+        dims = range(min(LANES, head_dim - first))
+        if holds_floats(page):
+            for i in dims:
+                key[first + i] = page[(first + i) * LANES + token]
+                value[first + i] = values[(first + token) * LANES + i]
+        else:
+            keys = recast(page + first // 2 * LANES + token, np.int16)
+            halves = recast(values + (first + token) // 2 * LANES, np.int16) + token % 2
+            for i in dims:
+                key[first + i] = np.float32(keys[i // 2 * 2 * LANES + i % 2]) * key_scale
+                value[first + i] = np.float32(halves[2 * i]) * value_scale

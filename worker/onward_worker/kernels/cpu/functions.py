@@ -15,6 +15,7 @@ _ROUNDER = 1.5 * 2**23
 """Adding this leaves the nearest integer in a float's low bits."""
 _SQRT_HALF_BITS = 0x3F3504F3
 _GELU, _GELU_TANH = Activation.GELU.value, Activation.GELU_TANH.value
+_RELU = Activation.RELU.value
 _TANH_SLOPE = 2 * math.sqrt(2 / math.pi)
 
 
@@ -98,4 +99,6 @@ def activate(x: Vector, kind: int) -> Vector:
         return gelu(x)
     if kind == _GELU_TANH:
         return gate(x, x * multiply_add(x * x, 0.044715 * _TANH_SLOPE, _TANH_SLOPE))
+    if kind == _RELU:
+        return where(x < 0.0, 0.0, x)
     return silu(x)

@@ -87,7 +87,7 @@ class Recording(Generic[Result]):
 class _OnlyDispatched(TorchFunctionMode):
     """Any other torch operation would run once, now, and be missing from every replay."""
 
-    _HARMLESS = frozenset({"__get__", "__len__", "data_ptr", "element_size", "stride", "view"})
+    _HARMLESS = ("__get__", "__len__", "data_ptr", "element_size", "empty", "stride", "view")
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None

@@ -10,7 +10,7 @@ import numpy as np
 
 from onward_worker.kernels.cpu.cache import MAX_VALUE
 from onward_worker.kernels.cpu.compiler import inline
-from onward_worker.kernels.cpu.functions import LOWEST, exp2, maximum, to_int16
+from onward_worker.kernels.cpu.functions import LOG2_E, LOWEST, exp2, maximum, to_int16
 from onward_worker.kernels.cpu.primitive import LANES, Pointer
 from onward_worker.kernels.cpu.tile_primitives import ROW_WORDS
 from onward_worker.kernels.cpu.vectors import (
@@ -18,6 +18,7 @@ from onward_worker.kernels.cpu.vectors import (
     lane_ids,
     largest,
     load,
+    multiply_add,
     recast,
     splat,
     store,
@@ -53,9 +54,17 @@ class Span(NamedTuple):
     value_scales: Pointer
 
 
+class Bias(NamedTuple):
+    table: Pointer
+    """At the entry of the first row's head, for its distance from the span's first key."""
+    distances: int
+    """For each head. 0 if there is no bias."""
+    group: int
+
+
 @inline
 def weigh(
-    scores: Pointer, count: int, rows: Rows, span: Span, sight: Any, weights: Pointer
+    scores: Pointer, count: int, rows: Rows, span: Span, sight: Any, bias: Bias, weights: Pointer
 ) -> None:
     """With `sight` as (end, group, window), row r sees a window of keys below end + r // group."""
     end, group, window = sight
@@ -67,6 +76,9 @@ def weigh(
             top = _scale(
                 scores + row * LANES, count, rows.query_scale[row], span, limit - window, limit
             )
+            if bias.distances:
+                entries = bias.table + (row % bias.group * bias.distances - row // bias.group)
+                top = _add_bias(work + row * LANES, count, entries, span.keys)
             peak = max(rows.peak[row], top)
             rows.decay[row], rows.peak[row] = rows.peak[row] - peak, peak
         store(rows.decay + first, exp2(load(rows.decay + first, len(some))), len(some))
@@ -93,6 +105,17 @@ def _scale(scores: Pointer, stride: int, scale: Any, span: Span, low: int, high:
         if i < low or i + LANES > high:
             score = where((low - i <= lane_ids()) & (lane_ids() < high - i), score, LOWEST)
         store(recast(scores, np.float32) + i * stride, score)
+        top = maximum(top, score)
+    return largest(top)
+
+
+@inline
+def _add_bias(work: Pointer, stride: int, entries: Pointer, keys: int) -> Any:
+    """Returns the largest score."""
+    top = splat(LOWEST)
+    for i in range(0, keys, LANES):
+        score = multiply_add(load(entries + i, keys - i), LOG2_E, load(work + i * stride))
+        store(work + i * stride, score)
         top = maximum(top, score)
     return largest(top)
 

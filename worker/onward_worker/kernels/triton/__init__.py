@@ -1,6 +1,7 @@
 """The GPU kernels. Products are left to torch, and none of these reads from the device."""
 
 from onward_worker.kernels.triton.attend import attention
+from onward_worker.kernels.triton.beams import beam_attention, shared_attention
 from onward_worker.kernels.triton.cache import copy_blocks, rotate_and_cache
 from onward_worker.kernels.triton.experts import combine_experts, expert_linear
 from onward_worker.kernels.triton.padding import rebuild_padding, remove_padding, store_tokens
@@ -21,6 +22,7 @@ __all__ = [
     "add_layer_norm",
     "add_rms_norm",
     "attention",
+    "beam_attention",
     "combine_experts",
     "copy_blocks",
     "delta_rule",
@@ -34,6 +36,7 @@ __all__ = [
     "rotate_and_cache",
     "route",
     "sample",
+    "shared_attention",
     "sigmoid_gate",
     "sort_routes",
     "store_tokens",

@@ -23,6 +23,8 @@ LEAST_TILE = 16
 KEYS_PER_SPLIT = 16384
 """Beyond this, one sequence would hold up a whole crowd."""
 
+LOG2_E = tl.constexpr(math.log2(math.e))
+
 _NO_WINDOW = 2**30
 _SEARCH_TILE = tl.constexpr(256)
 
@@ -33,6 +35,8 @@ class Sight(NamedTuple):
     window: int | None
     scale: float | None
     causal: bool
+    bias: Tensor | None = None
+    """As in `beam_ops`."""
 
 
 class Tiling(NamedTuple):
@@ -65,8 +69,12 @@ def paged_attention(
     tiling: Tiling,
     least_splits: int,
     long_splits: int = 1,
+    log2_masses: Tensor | None = None,
 ) -> Tensor:
-    """A sequence uses more than `least_splits`, up to `long_splits`, only if it is very long."""
+    """A sequence uses more than `least_splits`, up to `long_splits`, only if it is very long.
+
+    With one split, it can fill `log2_masses` too.
+    """
     splits = max(least_splits, long_splits)
     (tokens, heads, head_dim), kv_heads = query.shape, cache.shape[-2]
     out = query.new_empty(tokens, heads * head_dim)
@@ -83,6 +91,9 @@ def paged_attention(
         out,
         partials,
         log_masses,
+        log2_masses,
+        sight.bias,
+        0 if sight.bias is None else sight.bias.shape[1],
         len(metadata.cu_seqlens_q) - 1,
         min(sight.window or _NO_WINDOW, _NO_WINDOW) if sight.causal else _NO_WINDOW,
         least_splits,
@@ -115,6 +126,9 @@ def _attend(
     out: tl.tensor,
     partials: tl.tensor,
     log_masses: tl.tensor,
+    whole_masses: tl.tensor,
+    bias: tl.tensor,
+    distances: int,
     sequences: int,
     window: int,
     least_splits: int,
@@ -173,6 +187,10 @@ def _attend(
         values = tl.load(at + PAGE * KV_HEADS * HEAD_DIM, wanted, other=0.0)
 
         scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * SCALE
+        if bias is not None:
+            middle = bias + (kv_head * GROUP + row % GROUP) * distances + distances // 2
+            entries = middle[:, None] + key[None, :] - position
+            scores += tl.load(entries, live[:, None] & held[None, :], other=0.0) * LOG2_E
         last = position if CAUSAL else kv_len - 1
         visible = (key[None, :] <= last) & (key[None, :] > position - window)
         scores = tl.where(visible, scores, float("-inf"))
@@ -185,6 +203,8 @@ def _attend(
     total /= tl.where(mass == 0, 1.0, mass)[:, None]
     if splits == 1:
         tl.store(out + head[:, None] * HEAD_DIM + dim, total, in_tile)
+        if whole_masses is not None:
+            tl.store(whole_masses + head, peak + tl.log2(mass), live)
     else:
         tl.store(log_masses + part, peak + tl.log2(mass), live)
         tl.store(partials + part[:, None] * HEAD_DIM + dim, total, in_tile & (mass != 0)[:, None])

@@ -11,6 +11,7 @@ from onward_worker.kernels.triton.compiler import inline, kernel, program
 
 _TILE = 1024
 _GELU, _GELU_TANH = tl.constexpr(Activation.GELU.value), tl.constexpr(Activation.GELU_TANH.value)
+_RELU = tl.constexpr(Activation.RELU.value)
 
 
 def embed(table: Weight, token_ids: Tensor, scale: float = 1.0) -> Tensor:
@@ -171,9 +172,11 @@ def _activate(
 
 @inline
 def activation(x: tl.tensor, FUNCTION: tl.constexpr) -> tl.tensor:
-    """A GELU, by its value in `Activation`, or else SiLU."""
+    """A GELU or ReLU, by its value in `Activation`, or else SiLU."""
     if FUNCTION == _GELU:
         result = x / 2 * (1 + tl.erf(x * 0.5**0.5))
+    elif FUNCTION == _RELU:
+        result = tl.where(x < 0, 0.0, x)
     else:
         # (1 + tanh z) / 2 is the sigmoid of 2z.
         z = 1.5957691216 * (x + 0.044715 * x * x * x) if FUNCTION == _GELU_TANH else x

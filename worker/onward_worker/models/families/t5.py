@@ -1,0 +1,171 @@
+"""T5: an encoder reads the prompt, and a decoder writes items. It serves recommendations only.
+
+In each decoder layer's cache, the prompt's pages hold the keys and values of cross-attention.
+"""
+
+import math
+from typing import Any, Literal, NamedTuple, Self
+
+import torch
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from torch import Tensor, nn
+
+from onward_protocol.errors import OnwardError
+from onward_worker.kernels import beam_ops, ops
+from onward_worker.layers.checkpoint import Checkpoint
+from onward_worker.layers.context import Context
+from onward_worker.layers.dense import Embedding, Head, Linear, RMSNorm
+from onward_worker.models.base import Model
+from onward_worker.models.config import ModelConfig
+
+_ACTIVATIONS: dict[str, Any] = {"relu": "relu", "gated-gelu": "gelu_new"}
+
+
+class T5Config(ModelConfig):
+    hidden_size: PositiveInt = Field(validation_alias="d_model")
+    num_hidden_layers: PositiveInt = Field(validation_alias="num_decoder_layers")
+    num_attention_heads: PositiveInt = Field(validation_alias="num_heads")
+    head_dim: PositiveInt = Field(validation_alias="d_kv")
+    max_position_embeddings: PositiveInt = 4096
+    """Positions are relative, so the model sets no limit. But a prompt is read in one step."""
+    num_layers: PositiveInt
+    d_ff: PositiveInt
+    feed_forward_proj: Literal["relu", "gated-gelu"] = "relu"
+    layer_norm_epsilon: PositiveFloat = 1e-6
+    relative_attention_num_buckets: int = Field(32, ge=4)
+    relative_attention_max_distance: PositiveInt = 128
+    decoder_start_token_id: NonNegativeInt = 0
+    scale_decoder_outputs: bool
+
+    @classmethod
+    def normalise(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        defaults = {
+            "num_decoder_layers": fields.get("num_layers"),
+            "decoder_start_token_id": fields.get("pad_token_id") or 0,
+            "scale_decoder_outputs": fields.get("tie_word_embeddings") is not False,
+        }
+        given = {key: value for key, value in fields.items() if value is not None}
+        return defaults | given | {"dtype": None}  # Even weights stored as float16 cannot run so.
+
+    @model_validator(mode="after")
+    def _check_start(self) -> Self:
+        if self.decoder_start_token_id >= self.vocab_size:
+            raise ValueError("decoder_start_token_id is outside the vocabulary")
+        return self
+
+    def buckets(self, context: int, both_ways: bool) -> Tensor:
+        """Of each distance from a query to a key. Far ones share buckets, on a log scale."""
+        distances = torch.arange(-context, context + 1)
+        count = self.relative_attention_num_buckets // (1 + both_ways)
+        exact, size = count // 2, distances.abs()
+        reach = math.log(self.relative_attention_max_distance / exact)
+        far = exact + (torch.log(size.clamp(min=exact) / exact) / reach * (count - exact)).long()
+        ahead = (distances > 0) * (count if both_ways else 0)
+        return ahead + torch.where(size < exact, size, far.clamp(max=count - 1))
+
+
+class _Attention(NamedTuple):
+    norm: RMSNorm
+    inputs: Linear
+    out: Linear
+
+
+class _Layer(NamedTuple):
+    own: _Attention
+    mlp_norm: RMSNorm
+    mlp: nn.Sequential
+
+
+class T5(Model):
+    architectures = ("T5",)
+    config_class = T5Config
+    config: T5Config
+
+    def __init__(self, config: T5Config, checkpoint: Checkpoint, max_model_len: int) -> None:
+        super().__init__(config, checkpoint, max_model_len)
+        if checkpoint.dtype == torch.float16:
+            raise OnwardError("T5's activations overflow float16: leave out --dtype")
+        self._embedding = Embedding(checkpoint, "shared", config.vocab_size, config.hidden_size)
+        encoder = [f"encoder.block.{index}.layer" for index in range(config.num_layers)]
+        decoder = [f"decoder.block.{index}.layer" for index in range(config.num_hidden_layers)]
+        self._encoder = [self._load_layer(checkpoint, name, f"{name}.1") for name in encoder]
+        self._decoder = [self._load_layer(checkpoint, name, f"{name}.2") for name in decoder]
+        crossing = [f"{name}.1.EncDecAttention" for name in decoder]
+        self._cross = [self._load_attention(checkpoint, name, "q") for name in crossing]
+        self._cross_kv = [self._load_inputs(checkpoint, name, "kv") for name in crossing]
+        self._encoder_norm = self._load_norm(checkpoint, "encoder.final_layer_norm")
+        self._decoder_norm = self._load_norm(checkpoint, "decoder.final_layer_norm")
+        self._encoder_bias = self._load_bias(checkpoint, encoder[0], max_model_len, True)
+        self._decoder_bias = self._load_bias(checkpoint, decoder[0], max_model_len, False)
+
+    def load_head(self, checkpoint: Checkpoint) -> None:
+        config, name = self.config, "lm_head" if "lm_head.weight" in checkpoint else "shared"
+        self.head = Head(checkpoint, name, config.vocab_size, config.hidden_size)
+        if config.scale_decoder_outputs:
+            self._decoder_norm.weight *= config.hidden_size**-0.5
+
+    def embed(self, token_ids: Tensor) -> Tensor:
+        rows: Tensor = self._embedding(token_ids)
+        return rows
+
+    def encode(self, residual: Tensor, context: Context) -> None:
+        """Until their turn comes, the first decoder layer's pages serve each encoder layer."""
+        pages, head_dim, update = (context.caches[0], context.attention), self.config.head_dim, None
+        for own, mlp_norm, mlp in self._encoder:
+            qkv = own.inputs(own.norm(update, residual))
+            query = ops.rotate_and_cache(qkv, None, *pages, head_dim)
+            mixed = beam_ops.shared_attention(query, *pages, 1.0, self._encoder_bias).output
+            update = mlp(mlp_norm(own.out(mixed), residual))
+        hidden = self._encoder_norm(update, residual)
+        for keys_and_values, cache in zip(self._cross_kv, context.caches, strict=True):
+            ops.rotate_and_cache(keys_and_values(hidden), None, cache, context.attention, head_dim)
+
+    def forward(self, residual: Tensor, context: Context) -> Tensor:
+        """The decoder, for the newest token of each beam."""
+        lineage, metadata, update = context.lineage, context.attention, None
+        assert lineage is not None
+        heads, head_dim = self.config.num_attention_heads, self.config.head_dim
+        layers = zip(self._decoder, self._cross, context.caches, strict=True)
+        for (own, mlp_norm, mlp), cross, cache in layers:
+            qkv = own.inputs(own.norm(update, residual))
+            query = ops.rotate_and_cache(qkv, None, cache, metadata, head_dim)
+            mixed = beam_ops.beam_attention(query, cache, lineage, None, 1.0, self._decoder_bias)
+            query = cross.inputs(cross.norm(own.out(mixed), residual)).view(-1, heads, head_dim)
+            mixed = beam_ops.shared_attention(query, cache, metadata, 1.0).output
+            update = mlp(mlp_norm(cross.out(mixed), residual))
+        hidden: Tensor = self._decoder_norm(update, residual)
+        return hidden
+
+    def _load_layer(self, checkpoint: Checkpoint, name: str, last: str) -> _Layer:
+        config, dense = self.config, f"{last}.DenseReluDense"
+        width, inner, form = config.hidden_size, config.d_ff, config.feed_forward_proj
+        gated = form.startswith("gated")
+        up = {f"{dense}.{part}": inner for part in (("wi_0", "wi_1") if gated else ("wi",))}
+        mlp = nn.Sequential(
+            Linear(checkpoint, width, up, "gated" if gated else "down", False, _ACTIVATIONS[form]),
+            Linear(checkpoint, inner, {f"{dense}.wo": width}, "down"),
+        )
+        own = self._load_attention(checkpoint, f"{name}.0.SelfAttention", "qkv")
+        return _Layer(own, self._load_norm(checkpoint, f"{last}.layer_norm"), mlp)
+
+    def _load_attention(self, checkpoint: Checkpoint, name: str, inputs: str) -> _Attention:
+        width, inner = self.config.hidden_size, self.config.kv_heads * self.config.head_dim
+        return _Attention(
+            self._load_norm(checkpoint, f"{name.rpartition('.')[0]}.layer_norm"),
+            self._load_inputs(checkpoint, name, inputs),
+            Linear(checkpoint, inner, {f"{name}.o": width}, "attention"),
+        )
+
+    def _load_inputs(self, checkpoint: Checkpoint, name: str, parts: str) -> Linear:
+        sizes = {f"{name}.{part}": self.config.kv_heads * self.config.head_dim for part in parts}
+        return Linear(checkpoint, self.config.hidden_size, sizes, "attention")
+
+    def _load_norm(self, checkpoint: Checkpoint, name: str) -> RMSNorm:
+        return RMSNorm(checkpoint, name, self.config.hidden_size, self.config.layer_norm_epsilon)
+
+    def _load_bias(
+        self, checkpoint: Checkpoint, first_layer: str, context: int, both_ways: bool
+    ) -> Tensor:
+        config, name = self.config, f"{first_layer}.0.SelfAttention.relative_attention_bias.weight"
+        table = checkpoint.read(name, config.relative_attention_num_buckets, config.kv_heads)
+        return table[config.buckets(context, both_ways).to(table.device)].float().T.contiguous()
