@@ -11,6 +11,8 @@ from onward_protocol.control import WorkerInfo
 from onward_scheduler.prefix_cache import Block
 from onward_scheduler.sequence import Sequence
 
+_MOST_REMEMBERED = 1 << 14
+
 
 class BlockPool:
     """A block is in use, idle (unused but in the prefix cache), free, or not yet touched."""
@@ -18,7 +20,9 @@ class BlockPool:
     def __init__(self, limits: WorkerInfo) -> None:
         self.used = 0
         self._limits = limits
-        self._touched = 0
+        self._touched, self._resident = 0, limits.resident_blocks
+        self._given_way = OrderedDict[int, None]()
+        """Hashes of the latest blocks to have left the prefix cache while memory lay untouched."""
         self._free: list[Block] = []
         # Least recently used first. Whoever holds a block holds its ancestors too and releases
         # them after it, so the first entry is always a leaf of the prefix cache.
@@ -33,13 +37,23 @@ class BlockPool:
         all_touched = self._touched == self._limits.num_blocks - 1
         if self._free:
             block = self._free.pop()
-        elif all_touched or (self._idle and self._touched >= self._limits.resident_blocks):
+        elif all_touched or (self._idle and self._touched >= self._resident):
             block, _ = self._idle.popitem(last=False)
+            if not all_touched:
+                self._given_way[hash((block.parent, block.tokens.tobytes()))] = None
+                if len(self._given_way) > _MOST_REMEMBERED:
+                    self._given_way.popitem(last=False)
             block.unlink()
         else:
             self._touched += 1
             block = Block(self._touched)
         return self.hold(block)
+
+    def note_miss(self, first: tuple[Block, bytes], blocks: int) -> None:
+        """A prompt needs these blocks anew. If it had them before, more memory would have paid."""
+        if (key := hash(first)) in self._given_way:
+            del self._given_way[key]
+            self._resident = max(self._resident, self._touched) + blocks
 
     def hold(self, block: Block) -> Block:
         if not block.users:

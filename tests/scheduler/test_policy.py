@@ -120,6 +120,17 @@ def test_memory_is_touched_in_order_and_only_up_to_the_resident_limit():
     assert list(dict.fromkeys(touched)) == [1, 2, 3, 4]
 
 
+def test_more_memory_is_touched_once_evicted_prefixes_come_back():
+    rig, ids = Rig(limits(resident_blocks=4)), iter(range(99))
+
+    def take_turns():
+        return [computed(serve(rig, generate(next(ids), [n] * 9, 1))) for n in range(5)]
+
+    assert take_turns() == [9] * 5
+    take_turns()
+    assert take_turns() == [1] * 5
+
+
 def test_a_full_cache_preempts_the_youngest_without_thrashing():
     rig = Rig(limits(max_model_len=64, num_blocks=25), prefix_caching=False)
     requests = [generate(n, [n] * 4, 60) for n in range(5)]

@@ -13,7 +13,7 @@ from openai.types.chat import ChatCompletion
 
 from onward import OnwardError
 from onward.bodies.failure import Failure
-from onward.offline.batch import run_batch
+from onward.offline.batch import _model_version, run_batch
 from onward.offline.batch_input import MAX_LINE_CHARACTERS, read_lines
 from onward.offline.batch_output import open_results
 from onward.options import ModelOptions
@@ -46,7 +46,7 @@ def records(path):
 
 def answer_all(source, target, options=NO_MODEL):
     """As a finished run leaves it."""
-    with open_results(target, lambda _: False) as results:
+    with open_results(target, lambda _: False, _model_version(options)) as results:
         for line, fault in read_lines(source, options):
             if not fault:
                 results.add(line, b"{}")
@@ -180,6 +180,25 @@ def test_other_files_are_left_alone(source, target, tmp_path):
     refused(target, "line 2 of .* another request")
     with pytest.raises(OnwardError, match="No such file"):
         run_batch(NO_MODEL, source, tmp_path / "missing" / "out")
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "config.json", "template.txt"])
+def test_answers_from_before_a_file_changed_are_not_kept(source, target, tmp_path, name):
+    options = ModelOptions(str(tmp_path), chat_template=str(tmp_path / "template.txt"))
+    (tmp_path / name).write_text("old")
+    answer_all(source, target, options)
+    run_batch(options, source, target)
+    (tmp_path / name).write_text("new")
+    with pytest.raises(OnwardError, match="before the model's files changed"):
+        run_batch(options, source, target)
+
+
+def test_answers_that_name_no_model_version_are_kept(source, target):
+    answer_all(source, target)
+    older = [{k: v for k, v in r.items() if k != "model_version"} for r in records(target)]
+    target.write_text("".join(json.dumps(r, separators=(",", ":")) + "\n" for r in older))
+    run_batch(NO_MODEL, source, target)
+    assert records(target) == older
 
 
 def test_a_run_is_known_by_what_decides_its_answers(source, target):

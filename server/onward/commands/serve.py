@@ -12,13 +12,16 @@ from onward.options import ModelOptions
 from onward.supervisor import Supervisor
 from onward_protocol.errors import OnwardError
 
+_KEY_VARIABLES = ["ONWARD_API_KEY", "VLLM_API_KEY"]
+"""A deployment that moves from vLLM must not lose its key unnoticed."""
+
 
 def serve(
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, Option(help="0 picks a free port.", min=0, max=65535)] = 8000,
     api_key: Annotated[
         list[str] | None,
-        Option(help="A key that clients must send. Repeat for more.", envvar="ONWARD_API_KEY"),
+        Option(help="A key that clients must send. Repeat for more.", envvar=_KEY_VARIABLES),
     ] = None,
     no_auth: Annotated[
         bool, Option("--no-auth", help="Listen beyond loopback even without a key.")
@@ -40,7 +43,7 @@ def serve(
     if not all(keys):
         raise OnwardError("an --api-key is empty")
     if keys and no_auth:
-        raise OnwardError("--no-auth contradicts --api-key or ONWARD_API_KEY")
+        raise OnwardError("--no-auth contradicts --api-key, ONWARD_API_KEY or VLLM_API_KEY")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with (
         suppress(KeyboardInterrupt),

@@ -1,9 +1,10 @@
 """Answers a file of requests."""
 
 import asyncio
+import os
 import sqlite3
 import sys
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 from tqdm import tqdm
@@ -21,8 +22,11 @@ from onward.offline.running import for_each, loaded_model
 from onward.options import ModelOptions
 from onward.served_model import ServedModel
 from onward_protocol.errors import OnwardError
+from onward_protocol.fingerprint import fingerprint
+from onward_protocol.model_files import ModelFiles
 
 _FAILURES_SHOWN = 20
+_MODEL_FILES = ("*.safetensors", "*config.json", "tokenizer.json", "chat_template.*")
 
 
 def run_batch(options: ModelOptions, source: Path, target: Path) -> None:
@@ -32,7 +36,7 @@ def run_batch(options: ModelOptions, source: Path, target: Path) -> None:
             raise OnwardError(f"the output, {target}, is the input file")
         with closing(BatchQueue()) as queue:
             _fill(queue, source, options)
-            with open_results(target, queue.claim) as results:
+            with open_results(target, queue.claim, _model_version(options)) as results:
                 failed = _Run(queue, results).finish(options)
     except OSError as error:
         raise OnwardError(f"cannot use {error.filename or target}: {error.strerror}") from None
@@ -50,6 +54,19 @@ def _fill(queue: BatchQueue, source: Path, options: ModelOptions) -> None:
         first = next(queue.refusals(), None)
         cause = f"; {_describe(*first)}" if first else ""
         raise OnwardError(f"{source} holds no valid request{cause}")
+
+
+def _model_version(options: ModelOptions) -> str:
+    """Behind the same names, a model may have been trained again, or a template edited."""
+    paths, commit = [], ""
+    if (folder := Path(options.model)).is_dir():
+        paths = [path for pattern in _MODEL_FILES for path in folder.glob(pattern)]
+    else:
+        with suppress(OnwardError):  # Loading the model will say why.
+            commit = ModelFiles(options.model, options.revision).folder.name
+    if options.chat_template and os.path.isfile(options.chat_template):  # noqa: PTH113
+        paths.append(Path(options.chat_template))
+    return commit[:16] + fingerprint(paths)[:16]
 
 
 class _Run:

@@ -13,6 +13,7 @@ from typing import IO
 from pydantic_core import from_json, to_json
 
 from onward.bodies.failure import Failure
+from onward.bodies.schema import Json
 from onward.offline.batch_input import ID_PREFIX, Line
 from onward_protocol.errors import OnwardError
 
@@ -20,8 +21,8 @@ _OPENING = b'{"id":"' + ID_PREFIX.encode()
 
 
 class Results:
-    def __init__(self, file: IO[bytes]) -> None:
-        self._file = file
+    def __init__(self, file: IO[bytes], version: str) -> None:
+        self._file, self._version = file, to_json(version)
 
     def add(self, line: Line, body: bytes) -> None:
         self._write(line, 200, body, None)
@@ -35,16 +36,18 @@ class Results:
     def _write(self, line: Line, status: int, body: bytes, error: object) -> None:
         name, custom_id = to_json(line.id), to_json(line.custom_id)
         response = b'{"status_code":%d,"request_id":%b,"body":%b}' % (status, name, body)
-        parts = (name, custom_id, response, to_json(error))
-        self._file.write(b'{"id":%b,"custom_id":%b,"response":%b,"error":%b}\n' % parts)
+        parts = (name, custom_id, response, to_json(error), self._version)
+        record = b'{"id":%b,"custom_id":%b,"response":%b,"error":%b,"model_version":%b}\n'
+        self._file.write(record % parts)
         self._file.flush()
 
 
 @contextmanager
-def open_results(path: Path, claim: Callable[[str], bool]) -> Iterator[Results]:
+def open_results(path: Path, claim: Callable[[str], bool], version: str = "") -> Iterator[Results]:
     """Keeps the answers that the file holds, and drops failures and a half-written last line.
 
-    `claim` is given each answer's id. Unless it accepts them all, the file is left as it was.
+    `claim` is given each answer's id. Unless it accepts them all, and none is from another
+    `version` of the model, the file is left as it was.
     """
     if path.exists() and not path.is_file():
         raise OnwardError(f"cannot write {path}: it is not a regular file")
@@ -52,12 +55,14 @@ def open_results(path: Path, claim: Callable[[str], bool]) -> Iterator[Results]:
         file: IO[bytes] = _locked(files.enter_context(path.open("a+b")), path)
         is_whole = True
         for number, record in _records(file, path):
-            if (answered := _answered_id(record)) and not claim(answered):
+            if (answer := _answer(record)) and not claim(str(answer.get("id"))):
                 raise _unrelated(path, number, "answers another request, or used another model")
-            is_whole &= bool(answered) and record.endswith(b"\n")
+            if answer and answer.get("model_version", version) != version:
+                raise _unrelated(path, number, "was answered before the model's files changed")
+            is_whole &= bool(answer) and record.endswith(b"\n")
         if not is_whole:
             file = _replace_with_answers(file, path.resolve(), files)
-        yield Results(file)
+        yield Results(file, version)
 
 
 def _locked(file: IO[bytes], path: Path) -> IO[bytes]:
@@ -79,10 +84,10 @@ def _records(file: IO[bytes], path: Path) -> Iterator[tuple[int, bytes]]:
         yield number, start if start.endswith(b"\n") else start + file.readline()
 
 
-def _answered_id(record: bytes) -> str | None:
+def _answer(record: bytes) -> Json | None:
     with suppress(ValueError):
-        if not (fields := from_json(record)).get("error"):
-            return str(fields["id"])
+        fields: Json = from_json(record)
+        return None if fields.get("error") else fields
     return None
 
 
@@ -91,7 +96,7 @@ def _replace_with_answers(old: IO[bytes], path: Path, files: ExitStack) -> IO[by
     descriptor, name = mkstemp(dir=path.parent, prefix=".onward-")
     files.callback(Path(name).unlink, missing_ok=True)
     new = files.enter_context(os.fdopen(descriptor, "wb"))
-    answers = (record for _, record in _records(old, path) if _answered_id(record))
+    answers = (record for _, record in _records(old, path) if _answer(record))
     _locked(new, path).writelines(record.rstrip() + b"\n" for record in answers)
     new.flush()
     os.fsync(new)

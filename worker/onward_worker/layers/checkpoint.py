@@ -1,8 +1,6 @@
 """A model's tensors: read from safetensors files, sharded or not, or drawn at random."""
 
-import hashlib
 import math
-import os
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -13,6 +11,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from onward_protocol.errors import OnwardError
+from onward_protocol.fingerprint import fingerprint
 from onward_protocol.model_files import ModelFiles, read_json
 from onward_worker.kernels.collectives import Part, Ranks
 from onward_worker.kernels.operands import Weight
@@ -20,7 +19,6 @@ from onward_worker.layers import fp8
 from onward_worker.layers.formats import WeightBits
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
-_SAMPLES = 256
 
 
 class Checkpoint(ABC):
@@ -99,13 +97,7 @@ class StoredCheckpoint(Checkpoint):
                 raise OnwardError(f"cannot read {shard}: {error}") from error
 
     def fingerprint(self) -> str:
-        digest = hashlib.sha256()
-        for shard in sorted(set(self._shards.values())):
-            size = shard.stat().st_size
-            with shard.open("rb") as file:
-                for sample in range(_SAMPLES):
-                    digest.update(os.pread(file.fileno(), 4096, size * sample // _SAMPLES))
-        return digest.hexdigest()
+        return fingerprint(set(self._shards.values()))
 
     def _read_whole(self, name: str, shape: tuple[int, ...]) -> Tensor:
         if name not in self:
