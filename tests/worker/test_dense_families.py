@@ -105,7 +105,7 @@ def test_the_text_of_a_gemma_3_that_takes_images_with_its_real_head_size(tmp_pat
         {"attn_logit_softcapping": 50.0},
         {"final_logit_softcapping": 30.0},
         {"use_bidirectional_attention": True},
-        {"hidden_activation": "relu"},
+        {"hidden_activation": "mish"},
         {"layer_types": ["full_attention"]},
         {"rope_parameters": {"rope_theta": 5.0}},
     ],

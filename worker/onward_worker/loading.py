@@ -9,6 +9,7 @@ from onward_protocol.model_files import ModelFiles
 from onward_worker.diffusion.loading import load_painter
 from onward_worker.kernels import dispatch, platforms
 from onward_worker.models.encoder import EncoderConfig
+from onward_worker.models.families.t5 import T5Config
 from onward_worker.pooling.loading import load_pooling
 from onward_worker.pooling.recipe import MODULES
 from onward_worker.recommendation.loading import load_recommender
@@ -56,6 +57,8 @@ def _load(config: WorkerConfig, platform: platforms.Platform) -> Runner:
         _refuse(config, "--catalogue", *_FOR_TEXT, "--runner")
         return load_recommender(config, platform)
     source = Source(config, platform)
+    if isinstance(source.config, T5Config):
+        raise OnwardError(f"{source.config.architecture} only recommends items: add --catalogue")
     architecture, is_encoder = source.config.architecture, isinstance(source.config, EncoderConfig)
     generates = architecture.endswith(_GENERATORS) and not is_encoder
     pools = not generates or files.find(MODULES) is not None

@@ -12,13 +12,14 @@ from onward_worker.kernels.operands import Activation, Weight
 from onward_worker.layers.checkpoint import Checkpoint
 from onward_worker.layers.formats import Kind
 
-ActivationName = Literal["silu", "gelu", "gelu_new", "gelu_pytorch_tanh"]
+ActivationName = Literal["silu", "gelu", "gelu_new", "gelu_pytorch_tanh", "relu"]
 ACTIVATIONS: dict[ActivationName | None, Activation] = {
     None: Activation.NONE,
     "silu": Activation.SILU,
     "gelu": Activation.GELU,
     "gelu_new": Activation.GELU_TANH,
     "gelu_pytorch_tanh": Activation.GELU_TANH,
+    "relu": Activation.RELU,
 }
 
 
