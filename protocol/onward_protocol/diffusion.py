@@ -9,8 +9,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from onward_protocol.arrays import I32, U8Image
-from onward_protocol.bounds import Group, Part, check_range
+from onward_protocol.arrays import I32, U8Image, ceil_div
+from onward_protocol.bounds import Group, Part, check_range, check_value
 from onward_protocol.errors import ProtocolError
 
 if TYPE_CHECKING:
@@ -19,13 +19,41 @@ if TYPE_CHECKING:
     from onward_protocol.requests import Submit
 
 MAX_DENOISING_STEPS = 1000
+MAX_SIDE = 4096
+MAX_AREA = 2048 * 2048
+TOKEN_PIXELS = 16 * 16
+_TEXT_COST = 256
+"""About what a prompt adds to a step, in tokens."""
 
 
 @dataclass(frozen=True, slots=True)
 class Painter:
     """A worker that draws."""
 
+    pipeline: str
+    prompt_tokens: int
+    """The most that its text encoder reads."""
     size_multiple: int
+    default_side: int
+    default_steps: int
+    default_guidance: float
+    """0 if it takes none."""
+    guidance_is_cfg: bool = False
+    """If not, guidance is an input of the network."""
+    resizes: bool = False
+    """Whether it always draws the default area, and then resizes."""
+    edits: bool = False
+    max_area: int = MAX_AREA
+
+    def tokens(self, width: int, height: int) -> int:
+        return ceil_div(self.default_side**2 if self.resizes else width * height, TOKEN_PIXELS)
+
+    def check_size(self, width: int, height: int) -> None:
+        size, multiple = f"the size is {width}x{height}", self.size_multiple
+        if any(side % multiple or not 0 < side <= MAX_SIDE for side in (width, height)):
+            raise ProtocolError(f"{size}; sides must be multiples of {multiple}, up to {MAX_SIDE}")
+        if width * height > self.max_area:
+            raise ProtocolError(f"{size}; this server's limit is {self.max_area:,} pixels")
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,18 +62,48 @@ class Drawing(Part):
     """As UTF-8."""
     width: int
     height: int
+    tokens: int
+    """As `Painter.tokens` counts them."""
     seed: int
+    steps: int
+    guidance: float = 0.0
+    """For a network that takes it as an input."""
+    negative_prompt: bytes | None = None
+    """With one, even an empty one, each step is pushed away from it by `cfg_scale`."""
+    cfg_scale: float = 1.0
+    original: U8Image | None = None
+    """To edit. A fourth channel is 0 where it stays, and 255 where it is repainted."""
+    skipped_steps: int = 0
+    """An edit leaves out the noisiest ones, and has no placeholders for them."""
+
+    @property
+    def prompts(self) -> list[bytes]:
+        return [prompt for prompt in (self.prompt, self.negative_prompt) if prompt is not None]
 
     @property
     def nbytes(self) -> int:
-        return len(self.prompt)
+        return sum(map(len, self.prompts)) + (0 if self.original is None else self.original.nbytes)
+
+    @property
+    def row_cost(self) -> int:
+        return len(self.prompts) * (self.tokens + _TEXT_COST)
 
     def check(self, request: Submit, limits: WorkerInfo) -> None:
         self.check_values(limits)
+        if len(request.parts) > 1 or len(request.prompt) != self.steps - self.skipped_steps:
+            raise ProtocolError("a drawing comes with a token for each step, and nothing else")
 
     def check_values(self, limits: WorkerInfo) -> None:
-        if limits.painter is None:
+        if (painter := limits.painter) is None:
             raise ProtocolError("this model draws no images")
+        painter.check_size(self.width, self.height)
+        check_value("steps", self.steps, 1, MAX_DENOISING_STEPS)
+        check_value("tokens", self.tokens, *[painter.tokens(self.width, self.height)] * 2)
+        most_skipped = 0 if self.original is None else self.steps - 1
+        check_value("skipped_steps", self.skipped_steps, 0, most_skipped)
+        editable = (self.height, self.width, 4) if painter.edits else None
+        if self.original is not None and self.original.shape != editable:
+            raise ProtocolError(f"{painter.pipeline} cannot edit {self.original.shape} pixels")
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,19 +116,35 @@ class DrawingStart:
 
 @dataclass(frozen=True, slots=True)
 class Diffusion(Group):
-    """Each sequence takes one step. Its position says which."""
+    """Each sequence takes its next step."""
 
     slots: I32
     starts: tuple[DrawingStart, ...] = ()
 
     def check(self, batch: ForwardInput, limits: WorkerInfo) -> None:
-        check_range("slots", self.slots, batch.meta.num_sequences, 0, limits.max_num_seqs - 1)
+        sequences = batch.meta.num_sequences
+        check_range("slots", self.slots, sequences, 0, limits.max_num_seqs - 1)
+        check_range("query_lens", batch.attention.query_lens, sequences, 1, 1)
+        if len(set(self.slots.tolist())) < sequences:
+            raise ProtocolError("slots repeats a slot")
         for start in self.starts:
+            check_value("a start's sequence", start.sequence, 0, sequences - 1)
             start.drawing.check_values(limits)
+
+
+@dataclass(frozen=True, slots=True)
+class Fault:
+    """Why one image cannot be drawn. Each of its rows says so, until it is cancelled."""
+
+    reason: str
+    param: str | None = None
+    """The field to blame, if the request is at fault."""
 
 
 @dataclass(frozen=True, slots=True)
 class Drawn:
     row: int
-    """Of its last step."""
-    pixels: U8Image
+    pixels: U8Image | None = None
+    """After the last step."""
+    prompt_tokens: int = 0
+    fault: Fault | None = None

@@ -69,6 +69,16 @@ class ModelFiles:
             raise OnwardError(f"cannot find {wanted} of model {self.name}{self._last_failure}")
         return path
 
+    def shards(self, stem: str = "model") -> list[Path]:
+        """The files of a network's weights. None is a pickle."""
+        entry = self.require(f"{stem}.safetensors", f"{stem}.safetensors.index.json")
+        if entry.suffix != ".json":
+            return [entry]
+        names = sorted(set(read_json(entry).get("weight_map", {}).values()))
+        if not names or not all(name.endswith(".safetensors") for name in names):
+            raise OnwardError(f"{entry} must name safetensors files, and no others")
+        return [self.require(str(Path(stem).parent / name)) for name in names]
+
     def _download(self, name: str) -> Path:
         # Without a network this fails at once, where a download would keep retrying.
         with suppress(HfHubHTTPError):

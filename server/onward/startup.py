@@ -20,6 +20,7 @@ from onward_protocol.errors import OnwardError
 from onward_protocol.model_files import ModelFiles, read_json
 
 VERDICT_SECONDS = 15
+_FOR_CHATS = ("chat_template", "tool_call_parser", "allowed_media_domains")
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,9 @@ async def start_model(
             # The worker's account of the same fault says more, such as that the model is unknown.
             await _loaded(engine, task, VERDICT_SECONDS)
             raise
+        for name in () if tokenizer else _FOR_CHATS:
+            if getattr(options, name):
+                raise OnwardError(f"--{name.replace('_', '-')} has no use: this model has no chats")
         images = ImageReader(cutter, tokenizer, sources) if cutter and tokenizer else None
         pixels = PixelBudget(may_refuse=max_queued < math.inf)
         model = ServedModel(

@@ -7,6 +7,7 @@ from typing import TypeVar
 from fastapi import Request
 from starlette.exceptions import HTTPException
 
+from onward.bodies.form import FORM, parse_form
 from onward.bodies.schema import Json, ModelRequest, parse_json, validate
 from onward.errors import OverloadedError, RequestError
 from onward.offload import offload
@@ -35,8 +36,20 @@ async def read_request(request: Request, schema: type[Body]) -> tuple[ServedMode
 
 
 async def read_body(request: Request, convert: Callable[[Json], Body]) -> Body:
-    if request.headers.get("content-type", "").partition(";")[0].strip().lower() != _JSON:
-        raise RequestError(f"the Content-Type header must be {_JSON}")
+    return await _read(request, _JSON, lambda content: convert(_parse(content)))
+
+
+async def read_form(request: Request, schema: type[Body]) -> tuple[ServedModel, Body]:
+    def convert(content: bytearray) -> Body:
+        return validate(schema, parse_form(request.headers["content-type"], bytes(content)))
+
+    body = await _read(request, FORM, convert)
+    return served_model(request, body.model), body
+
+
+async def _read(request: Request, media_type: str, convert: Callable[[bytearray], Body]) -> Body:
+    if request.headers.get("content-type", "").partition(";")[0].strip().lower() != media_type:
+        raise RequestError(f"the Content-Type header must be {media_type}")
     content, tenant = bytearray(), request.state.tenant
     uploads: Counter[str] = request.app.state.upload_bytes
     try:
@@ -47,7 +60,7 @@ async def read_body(request: Request, convert: Callable[[Json], Body]) -> Body:
                 raise HTTPException(413, f"the body is larger than {MAX_BODY_BYTES >> 20} MiB")
             if uploads[tenant] > MAX_UPLOAD_BYTES:
                 raise OverloadedError(f"over {MAX_UPLOAD_BYTES >> 20} MiB of bodies are unread", 1)
-        return await offload(len(content), lambda: convert(_parse(content)))
+        return await offload(len(content), lambda: convert(content))
     finally:
         uploads[tenant] -= len(content)
         if not uploads[tenant]:

@@ -13,6 +13,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from onward.bodies.failure import Failure
+from onward.bodies.reply import DONE
 from onward.errors import OverloadedError
 from onward_protocol.errors import OnwardError
 
@@ -79,6 +80,17 @@ async def start_stream(
 
     first = await while_connected(request.receive, first_chunk())
     return _Stream(first, chunks, media_type, last_words)
+
+
+async def start_events(
+    request: Request, events: AsyncGenerator[bytes], *, skip_empty: bool = False
+) -> Response:
+    def last_words(failure: Failure) -> bytes:
+        return b"data: %b\n\n%b" % (to_json(failure.body()), DONE)
+
+    return await start_stream(
+        request, events, "text/event-stream", skip_empty=skip_empty, last_words=last_words
+    )
 
 
 class _Stream(StreamingResponse):

@@ -35,36 +35,43 @@ _TURNS = {
 
 
 class Picture:
-    def __init__(self, index: int, content: bytes) -> None:
-        """`index` is its place among the request's images, for errors."""
+    def __init__(self, place: int | str, content: bytes) -> None:
+        """`place` is where the request has it, for errors."""
         magic = next(filter(content.startswith, _FORMATS), None)
         if magic is None:
-            raise refusal(index, "is not a PNG, JPEG or WebP file")
-        self._index, (self._kind, strip) = index, _FORMATS[magic]
+            raise refusal(place, "is not a PNG, JPEG or WebP file")
+        self._place, (self._kind, strip) = place, _FORMATS[magic]
         try:
             bare = strip(content)
         except UnreadableError as error:
-            raise refusal(index, str(error)) from None
+            raise refusal(place, str(error)) from None
         self._content, self._orientation = bare.content, bare.orientation
         self.nbytes = len(bare.content) + len(content) * 4 // 3
         """With the data URL that its request may still hold."""
         with self._open() as image:
             width, height = image.size
         if width * height > MAX_PIXELS:
-            raise refusal(index, f"has {width} by {height} pixels; the limit is {MAX_PIXELS:,}")
+            raise refusal(place, f"has {width} by {height} pixels; the limit is {MAX_PIXELS:,}")
         if max(width, height) > MAX_ASPECT_RATIO * min(width, height):
             limit = f"the limit of its aspect ratio is {MAX_ASPECT_RATIO}"
-            raise refusal(index, f"has {width} by {height} pixels; {limit}")
+            raise refusal(place, f"has {width} by {height} pixels; {limit}")
         self.size = (height, width) if self._orientation >= 5 else (width, height)
         """Width and height, when it is upright."""
 
     def decode(self) -> Image.Image:
         """Upright, in RGB, on white. Of an animation, the first frame."""
+        return self._load(_to_rgb)
+
+    def holes(self) -> Image.Image:
+        """Upright: white where it is fully transparent, and elsewhere black."""
+        return self._load(lambda i: i.convert("RGBA").getchannel("A").point([255] + [0] * 255))
+
+    def _load(self, flatten: Callable[[Image.Image], Image.Image]) -> Image.Image:
         with self._open() as image:
             # In pieces, libjpeg would read a run of padding again for each piece.
             image.decodermaxblock = len(self._content)
             image.load()
-            flat = _to_rgb(image)
+            flat = flatten(image)
         return flat.transpose(_TURNS[self._orientation]) if self._orientation in _TURNS else flat
 
     @contextmanager
@@ -73,7 +80,7 @@ class Picture:
             yield self._kind(BytesIO(self._content))
         except Exception as error:  # Pillow's parsers fail in many ways.
             cause = f"is a corrupt {self._kind.format} file: {error!s:.100}"
-            raise refusal(self._index, cause) from error
+            raise refusal(self._place, cause) from error
 
 
 def _to_rgb(image: Image.Image) -> Image.Image:

@@ -2,10 +2,12 @@
 
 import asyncio
 import math
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from dataclasses import replace
+from functools import partial
+from typing import TypeVar
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -23,6 +25,8 @@ _THREAD_COUNT = 2
 _THREADS = ThreadPoolExecutor(_THREAD_COUNT)
 """Each can hold an image at its full size."""
 
+Result = TypeVar("Result")
+
 
 class _Account:
     """One tenant's. It lasts as long as a request has it."""
@@ -30,6 +34,10 @@ class _Account:
     def __init__(self) -> None:
         self.held = self.waiting = 0
         self.turn, self.threads = asyncio.Lock(), asyncio.Semaphore(_THREAD_COUNT)
+
+    async def decode(self, work: Callable[[], Result]) -> Result:
+        async with self.threads:  # Other tenants wait behind no more of its images than this.
+            return await asyncio.get_running_loop().run_in_executor(_THREADS, work)
 
 
 class PixelBudget:
@@ -41,17 +49,23 @@ class PixelBudget:
 
     @asynccontextmanager
     async def decoded(self, plan: Plan) -> AsyncIterator[list[Generation]]:
-        """With their media. A tenant's requests wait for room in the order of their arrival."""
-        account = self._accounts.setdefault(plan.caller.tenant, _Account())
+        """With their media."""
         prompts = [generation.prompt for generation in plan.generations]
         sources = sum(prompt.source_bytes for prompt in prompts)
         pixels = sum(image.cut.nbytes for prompt in prompts for image in prompt.images)
         further = (plan.beams.width if plan.beams else plan.n) - 1
         copies = further * sum(prompt.media_bytes for prompt in prompts)
         size = sources + pixels + min(copies, MOST_OPEN_BYTES_WITH_MEDIA)
+        async with self.room(plan.caller.tenant, size, sources) as account:
+            yield [await _decode(generation, account) for generation in plan.generations]
+
+    @asynccontextmanager
+    async def room(self, tenant: str, size: int, sources: int) -> AsyncIterator[_Account]:
+        """A tenant's requests wait for it in the order of their arrival, holding `sources`."""
+        account = self._accounts.setdefault(tenant, _Account())
         await self._take(account, size, max(sources, _LEAST_WAITING_BYTES))
         try:
-            yield [await _decode(generation, account) for generation in plan.generations]
+            yield account
         finally:
             account.held -= size
             self._held -= size
@@ -80,10 +94,9 @@ def _fits(size: int, own: int, free: float) -> bool:
 
 
 async def _decode(generation: Generation, account: _Account) -> Generation:
-    loop, media = asyncio.get_running_loop(), generation.prompt.media
+    media = generation.prompt.media
     for image in generation.prompt.images:
-        async with account.threads:  # Other tenants wait behind no more of its images than this.
-            media += tuple(await loop.run_in_executor(_THREADS, to_media, image))
+        media += tuple(await account.decode(partial(to_media, image)))
     return replace(generation, prompt=generation.prompt._replace(media=media))
 
 

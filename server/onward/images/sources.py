@@ -22,8 +22,11 @@ _FETCHING_REQUESTS = 16
 _HEADERS = {"accept": "image/png, image/jpeg, image/webp", "accept-encoding": "identity"}
 
 
-def refusal(index: int, cause: str) -> RequestError:
-    return RequestError(f"image {index + 1} {cause}", "messages")
+def refusal(place: int | str, cause: str) -> RequestError:
+    """`place` is an index among a chat's images, or the name of a form's field."""
+    if isinstance(place, str):
+        return RequestError(f"the {place} {cause}", place)
+    return RequestError(f"image {place + 1} {cause}", "messages")
 
 
 class Sources:

@@ -1,0 +1,109 @@
+"""Runs the images of one request, and counts what they use."""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator
+from contextlib import AsyncExitStack
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from onward.drawing.edits import Edit
+from onward.drawing.requests import EditRequest, ImageRequest
+from onward.errors import RequestError
+from onward.generation import Usage
+from onward.offload import offload
+from onward.served_model import ServedModel
+from onward.ticket import Rows, Ticket
+from onward_protocol.arrays import U8Image
+from onward_protocol.control import Task
+from onward_protocol.diffusion import Drawing, Drawn
+from onward_protocol.errors import WorkerError
+from onward_protocol.requests import Submit
+
+
+class Stage(NamedTuple):
+    """How far one of the request's images has come."""
+
+    image: int
+    step: int
+    steps: int
+    pixels: U8Image | None
+    """After the last step."""
+
+
+@dataclass(frozen=True)
+class Painting:
+    model: ServedModel
+    body: ImageRequest
+    tenant: str
+    drawing: Drawing
+    edit: Edit | None
+    usage: Usage = field(default_factory=Usage)
+
+    def seed(self, image: int) -> int:
+        return self.drawing.seed + image
+
+    async def stages(self) -> AsyncGenerator[Stage]:
+        """Closing the generator cancels the rest."""
+        metrics, started = self.model.metrics, time.monotonic()
+        running: dict[Ticket, int] = {}
+        async with AsyncExitStack() as stack:
+            drawing = await self._admit(self.edit, stack) if self.edit else self.drawing
+            steps, done = drawing.steps - drawing.skipped_steps, [0] * self.body.n
+            session = self.model.engine.session(self.body.caller(self.tenant), Task.DRAW)
+            stack.enter_context(session)
+            stack.callback(lambda: metrics.finished["abort"].inc(len(running)))
+            for image in range(self.body.n):
+                own = replace(drawing, seed=self.seed(image))
+                running[session.submit(Submit(np.zeros(steps, np.int32), 0, drawing=own))] = image
+                if self.edit:
+                    await asyncio.sleep(0)  # Copying the original held the event loop.
+            while running:
+                for rows in await session.receive():
+                    image, drawn = running[rows.ticket], _drawn(rows)
+                    done[image] += 1
+                    if drawn:
+                        del running[rows.ticket]
+                        self._count(drawn, time.monotonic() - started)
+                    yield Stage(image, done[image], steps, drawn.pixels if drawn else None)
+
+    async def _admit(self, edit: Edit, stack: AsyncExitStack) -> Drawing:
+        """Its pixels count against the budget until the stack closes."""
+        drawing, caller = self.drawing, self.body.caller(self.tenant)
+        size = edit.nbytes + 4 * drawing.width * drawing.height * (self.body.n + 1)
+        room = self.model.pixels.room(self.tenant, size, edit.nbytes)
+        try:
+            async with asyncio.timeout(caller.timeout and caller.timeout - caller.spent):
+                account = await stack.enter_async_context(room)
+                return await account.decode(lambda: edit.apply(drawing))
+        except TimeoutError:
+            raise caller.missed_deadline() from None
+
+    def _count(self, drawn: Drawn, seconds: float) -> None:
+        metrics = self.model.metrics
+        metrics.prompt_tokens.inc(drawn.prompt_tokens - self.usage.prompt_tokens)
+        metrics.generated_tokens.inc(self.drawing.tokens)
+        metrics.finished["stop"].inc()
+        metrics.latency.observe(seconds)
+        self.usage.prompt_tokens = drawn.prompt_tokens
+        self.usage.completion_tokens += self.drawing.tokens
+
+
+async def plan_painting(model: ServedModel, body: ImageRequest, tenant: str = "") -> Painting:
+    model.engine.check_room(tenant, Task.DRAW)
+    painter, edit = model.engine.limits().painter, None
+    assert painter is not None
+    if isinstance(body, EditRequest):
+        if not painter.edits:
+            raise RequestError(f"{painter.pipeline} cannot edit an image", "image")
+        edit = await offload(len(body.image), lambda: Edit(body), inline=False)
+    return Painting(model, body, tenant, body.drawing(painter, edit.size if edit else None), edit)
+
+
+def _drawn(rows: Rows) -> Drawn | None:
+    drawn = next((drawn for drawn in rows.output.drawn if drawn.row in rows.span), None)
+    if drawn and (fault := drawn.fault):
+        raise RequestError(fault.reason, fault.param) if fault.param else WorkerError(fault.reason)
+    return drawn

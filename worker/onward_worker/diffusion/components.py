@@ -1,0 +1,105 @@
+"""A pipeline's networks, tokenizers and scheduler. Its files choose no code but what is named."""
+
+from typing import Any
+
+import diffusers
+import torch
+import transformers
+from safetensors import safe_open
+
+from onward_protocol.control import LoadFormat, WorkerConfig
+from onward_protocol.errors import OnwardError
+from onward_protocol.model_files import PIPELINE_INDEX, ModelFiles, read_json
+from onward_worker.diffusion.cpu import pack_linears
+from onward_worker.kernels.platforms import Platform
+from onward_worker.source import choose_bits, choose_dtype
+
+_REFUSED_SETTINGS = {
+    *("quantization_config", "transformers_weights"),
+    *("attn_implementation", "_attn_implementation"),
+}
+"""With these, the libraries would read other files or fetch kernels."""
+_VOCABULARIES = ("tokenizer.json", "spiece.model", "vocab.json")
+_TOKENIZER_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
+
+
+class Components:
+    def __init__(self, files: ModelFiles, config: WorkerConfig, platform: Platform) -> None:
+        self._files, self._config, self._platform = files, config, platform
+        self._index = read_json(files.require(PIPELINE_INDEX))
+        self.pipeline = str(self._index.get("_class_name"))
+        self.device, self.dtype = torch.device(platform.device_type), choose_dtype(config.dtype)
+        # In 16 bits torch is slow on most CPUs. There, it is the packed weights that are narrow.
+        if platform.recorded or (config.dtype == "auto" and not platform.is_accelerator):
+            self.dtype = torch.float32
+        self.elements = 0
+        """Of the networks that have been loaded."""
+        for library in (diffusers, transformers):
+            library.utils.logging.disable_progress_bar()
+            library.utils.logging.set_verbosity_error()
+
+    def prompt_tokens(self, most: int) -> int:
+        if (wanted := self._config.max_model_len or most) > most:
+            raise OnwardError(f"--max-model-len {wanted} is more than a prompt's {most} tokens")
+        return wanted
+
+    def scheduler(self, *known: str) -> Any:
+        kind = getattr(diffusers, self._class_name("scheduler", *known))
+        return kind.from_config(read_json(self._files.require("scheduler/scheduler_config.json")))
+
+    def tokenizer(self, part: str, name: str) -> Any:
+        self._class_name(part, name, f"{name}Fast")
+        vocabulary = self._files.require(*(f"{part}/{file}" for file in _VOCABULARIES))
+        if vocabulary.name == "vocab.json":
+            self._files.require(f"{part}/merges.txt")
+        for file in _TOKENIZER_SETTINGS:
+            self._files.find(f"{part}/{file}")
+        try:
+            return getattr(transformers, name).from_pretrained(vocabulary.parent)
+        except Exception as error:  # The tokenizers library raises nothing narrower.
+            raise OnwardError(f"cannot load the {part} of {self._files.name}: {error}") from error
+
+    def network(self, part: str, name: str, *older_names: str) -> Any:
+        self._class_name(part, name, *older_names)
+        is_text = part.startswith("text_encoder")
+        kind = getattr(transformers if is_text else diffusers, name)
+        settings = read_json(self._files.require(f"{part}/config.json"))
+        for setting in sorted(settings.keys() & _REFUSED_SETTINGS):
+            raise OnwardError(f"{setting} in {part}/config.json is not supported")
+        if self._config.load_format == LoadFormat.DUMMY:
+            torch.manual_seed(0)  # Every replica draws the same weights.
+            network = kind(kind.config_class(**settings)) if is_text else kind.from_config(settings)
+        else:
+            network = self._read(part, kind, "model" if is_text else "diffusion_pytorch_model")
+        self.elements += network.num_parameters()
+        if self._platform.recorded:
+            pack_linears(network, choose_bits(self._config, self._platform).down)
+        if self._platform.recorded or self._config.load_format == LoadFormat.DUMMY:
+            torch.nn.Module.to(network, self.dtype)
+        return network.to(self.device).eval()
+
+    def _read(self, part: str, kind: Any, stem: str) -> Any:
+        first, *_ = self._files.shards(f"{part}/{stem}")
+        try:
+            dtype = self.dtype
+            if self._platform.recorded:  # Until they are packed, they stay as narrow as stored.
+                with safe_open(first, "pt") as file:
+                    dtype = file.get_tensor(file.keys()[-1]).dtype
+            network, report = kind.from_pretrained(
+                self._files.folder / part,
+                dtype=dtype,
+                use_safetensors=True,
+                output_loading_info=True,
+            )
+        except Exception as error:  # Each library has several kinds.
+            raise OnwardError(f"cannot load the {part} of {self._files.name}: {error}") from error
+        if missing := report["missing_keys"]:
+            raise OnwardError(f"the {part} of {self._files.name} lacks {min(missing)}")
+        return network
+
+    def _class_name(self, part: str, *known: str) -> str:
+        match self._index.get(part):
+            case ["diffusers" | "transformers", str(name)] if name in known:
+                return name
+            case other:
+                raise OnwardError(f"the {part} is {other}; supported: {', '.join(known)}")

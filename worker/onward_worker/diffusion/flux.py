@@ -1,0 +1,111 @@
+"""Flux, as diffusers' FluxPipeline and FluxInpaintPipeline run it."""
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from onward_protocol.arrays import U8Image
+from onward_protocol.diffusion import Painter
+from onward_protocol.errors import OnwardError
+from onward_worker.diffusion.components import Components
+from onward_worker.diffusion.family import Canvas, Family, Original, Pass, Text
+
+_PATCH = 2
+
+
+class Flux(Family):
+    PIPELINES = ("FluxPipeline", "FluxImg2ImgPipeline", "FluxInpaintPipeline")
+
+    def __init__(self, components: Components) -> None:
+        prompt_tokens = components.prompt_tokens(512)
+        self._scheduler = components.scheduler("FlowMatchEulerDiscreteScheduler")
+        self._clip_tokenizer = components.tokenizer("tokenizer", "CLIPTokenizer")
+        self._tokenizer = components.tokenizer("tokenizer_2", "T5Tokenizer")
+        super().__init__(components)
+        self._clip = components.network("text_encoder", "CLIPTextModel")
+        self._t5 = components.network("text_encoder_2", "T5EncoderModel")
+        self._transformer = components.network("transformer", "FluxTransformer2DModel")
+        if self._transformer.config.in_channels != self._vae.config.latent_channels * _PATCH**2:
+            raise OnwardError("this Flux transformer takes a control image, which is not supported")
+        is_dev = self._transformer.config.guidance_embeds
+        self.painter = Painter(
+            components.pipeline,
+            prompt_tokens,
+            size_multiple=_PATCH * self._scale,
+            default_side=128 * self._scale,
+            default_steps=28 if is_dev else 4,
+            default_guidance=3.5 if is_dev else 0.0,
+            edits=True,
+        )
+
+    def encode(self, prompt: str, param: str) -> Text:
+        token_ids = self._tokenize(prompt, param)
+        # Flux was trained to attend to the padding, and with CLIP summing up only a prompt's start.
+        padding = [self._tokenizer.pad_token_id] * (self.painter.prompt_tokens - len(token_ids))
+        most = self._clip.config.max_position_embeddings
+        start = self._clip_tokenizer(prompt, max_length=most, truncation=True).input_ids
+        pooled = self._clip(self._tensor([start])).pooler_output
+        return Text(len(token_ids), self._t5(self._tensor([token_ids + padding]))[0], pooled)
+
+    def predict(self, passes: list[Pass]) -> Tensor:
+        canvases, texts = zip(*passes, strict=True)
+        patches = functional.pixel_unshuffle(torch.cat([c.latents for c in canvases]), _PATCH)
+        places = torch.cartesian_prod(*map(torch.arange, (1, *patches.shape[2:])))
+        guidance = self._tensor([canvas.drawing.guidance for canvas in canvases])
+        velocity: Tensor = self._transformer(
+            patches.flatten(2).mT.contiguous(),
+            encoder_hidden_states=torch.cat([text.states for text in texts]),
+            pooled_projections=torch.cat([text.extra for text in texts]),
+            timestep=torch.stack([canvas.timestep for canvas in canvases]).to(patches) / 1000,
+            guidance=guidance if self.painter.default_guidance else None,
+            img_ids=places.to(patches),
+            txt_ids=patches.new_zeros(self.painter.prompt_tokens, 3),
+        ).sample
+        return functional.pixel_shuffle(velocity.mT.reshape(patches.shape), _PATCH)
+
+    def advance(self, canvas: Canvas, prediction: Tensor) -> Tensor:
+        latents: Tensor = canvas.scheduler.step(
+            prediction, canvas.timestep, canvas.latents, generator=canvas.generator
+        ).prev_sample
+        if canvas.original is None:
+            return latents
+        return latents.where(canvas.original.repainted, _noised(canvas, canvas.step + 1))
+
+    def _prepare(self, canvas: Canvas) -> None:
+        drawing, settings = canvas.drawing, canvas.scheduler.config
+        tokens = drawing.width * drawing.height // self.painter.size_multiple**2
+        least, most = settings.base_image_seq_len, settings.max_image_seq_len
+        slope = (settings.max_shift - settings.base_shift) / (most - least)
+        canvas.scheduler.set_timesteps(
+            sigmas=np.linspace(1, 1 / drawing.steps, drawing.steps),
+            mu=settings.base_shift + slope * (tokens - least),
+            device=self._device,
+        )
+        canvas.scheduler.set_begin_index(canvas.step)
+        if drawing.original is None:
+            canvas.latents = self._noise(canvas, drawing.width, drawing.height)
+        else:
+            canvas.original = self._read(canvas, drawing.original)
+            canvas.latents = _noised(canvas, canvas.step)
+
+    def _read(self, canvas: Canvas, original: U8Image) -> Original:
+        colours, mask = self._tensor(original).permute(2, 0, 1)[None].tensor_split([3], dim=1)
+        spread = self._vae.encode((colours / 255 * 2 - 1).to(self._dtype)).latent_dist
+        sample, vae = spread.sample(canvas.generator), self._vae.config
+        noise = self._noise(canvas, canvas.drawing.width, canvas.drawing.height)
+        repainted = mask[..., :: self._scale, :: self._scale] >= 128
+        return Original((sample - vae.shift_factor) * vae.scaling_factor, noise, repainted)
+
+    def _decode(self, canvas: Canvas) -> Tensor:
+        latents = canvas.latents / self._vae.config.scaling_factor + self._vae.config.shift_factor
+        image: Tensor = self._vae.decode(latents).sample
+        return image
+
+
+def _noised(canvas: Canvas, step: int) -> Tensor:
+    """The original, with as much noise as this step begins with."""
+    assert canvas.original is not None
+    clean, noise, _ = canvas.original
+    sigma: Tensor = canvas.scheduler.sigmas[step].to(noise)
+    return sigma * noise + (1 - sigma) * clean

@@ -1,0 +1,104 @@
+"""PixArt, as diffusers' PixArtAlphaPipeline and PixArtSigmaPipeline run it."""
+
+import torch
+from diffusers.image_processor import PixArtImageProcessor
+from diffusers.pipelines.pixart_alpha import pipeline_pixart_alpha as alpha
+from diffusers.pipelines.pixart_alpha import pipeline_pixart_sigma as sigma
+from torch import Tensor
+from torch.nn import functional
+
+from onward_protocol.diffusion import Painter
+from onward_worker.diffusion.components import Components
+from onward_worker.diffusion.family import Canvas, DrawingError, Family, Pass, Text
+
+_SCHEDULERS = (
+    *("DPMSolverMultistepScheduler", "DDIMScheduler", "DDPMScheduler", "LCMScheduler"),
+    *("EulerDiscreteScheduler", "EulerAncestralDiscreteScheduler"),
+)
+_TRAINED_SIZES = {
+    256: alpha.ASPECT_RATIO_256_BIN,
+    512: alpha.ASPECT_RATIO_512_BIN,
+    1024: alpha.ASPECT_RATIO_1024_BIN,
+    2048: sigma.ASPECT_RATIO_2048_BIN,
+}
+"""By the side of the square one."""
+
+
+class PixArt(Family):
+    PIPELINES = ("PixArtAlphaPipeline", "PixArtSigmaPipeline")
+
+    def __init__(self, components: Components) -> None:
+        self._is_alpha = components.pipeline == "PixArtAlphaPipeline"
+        prompt_tokens = components.prompt_tokens(120 if self._is_alpha else 300)
+        self._scheduler = components.scheduler(*_SCHEDULERS)
+        self._tokenizer = components.tokenizer("tokenizer", "T5Tokenizer")
+        super().__init__(components)
+        self._t5 = components.network("text_encoder", "T5EncoderModel")
+        # The first checkpoints name the class that this one was split from.
+        names = ("PixArtTransformer2DModel", "Transformer2DModel")
+        self._transformer = components.network("transformer", *names)
+        side = self._transformer.config.sample_size * self._scale
+        self.painter = Painter(
+            components.pipeline,
+            prompt_tokens,
+            size_multiple=self._transformer.config.patch_size * self._scale,
+            default_side=side,
+            default_steps=20,
+            default_guidance=4.5,
+            guidance_is_cfg=True,
+            resizes=side in _TRAINED_SIZES,
+        )
+
+    def encode(self, prompt: str, param: str) -> Text:
+        """Nothing attends to the padding, so T5 is spared it."""
+        token_ids, most = self._tokenize(prompt.lower().strip(), param), self.painter.prompt_tokens
+        states = self._t5(self._tensor([token_ids]))[0]
+        mask = torch.arange(most, device=self._device)[None] < len(token_ids)
+        return Text(len(token_ids), functional.pad(states, (0, 0, 0, most - len(token_ids))), mask)
+
+    def predict(self, passes: list[Pass]) -> Tensor:
+        canvases, texts = zip(*passes, strict=True)
+        x = torch.cat([c.scheduler.scale_model_input(c.latents, c.timestep) for c in canvases])
+        height, width = (side * self._scale for side in x.shape[2:])
+        sizes = {"resolution": [height, width], "aspect_ratio": [height / width]}
+        output: Tensor = self._transformer(
+            x,
+            encoder_hidden_states=torch.cat([text.states for text in texts]),
+            encoder_attention_mask=torch.cat([text.extra for text in texts]),
+            timestep=torch.stack([canvas.timestep for canvas in canvases]),
+            added_cond_kwargs={name: x.new_tensor([row] * len(x)) for name, row in sizes.items()},
+        ).sample
+        return output[:, : x.shape[1]]  # The rest is a learned variance.
+
+    def advance(self, canvas: Canvas, prediction: Tensor) -> Tensor:
+        results: tuple[Tensor, ...] = canvas.scheduler.step(
+            prediction,
+            canvas.timestep,
+            canvas.latents,
+            generator=canvas.generator,
+            return_dict=False,
+        )
+        # In a single step, Alpha takes the scheduler's estimate of the clean image.
+        return results[-1 if self._is_alpha and canvas.drawing.steps == 1 else 0]
+
+    def _prepare(self, canvas: Canvas) -> None:
+        scheduler, height, width = canvas.scheduler, canvas.drawing.height, canvas.drawing.width
+        try:
+            scheduler.set_timesteps(canvas.drawing.steps, device=self._device)
+        except ValueError as error:
+            raise DrawingError(f"steps: {error}", "steps") from error
+        if hasattr(scheduler, "set_begin_index"):
+            scheduler.set_begin_index(0)
+        if sizes := _TRAINED_SIZES.get(self.painter.default_side):
+            height, width = PixArtImageProcessor.classify_height_width_bin(height, width, sizes)
+        canvas.latents = self._noise(canvas, width, height) * scheduler.init_noise_sigma
+
+    def _decode(self, canvas: Canvas) -> Tensor:
+        image: Tensor = self._vae.decode(canvas.latents / self._vae.config.scaling_factor).sample
+        height, width = canvas.drawing.height, canvas.drawing.width
+        ratio = max(height / image.shape[2], width / image.shape[3])
+        # Diffusers' own rounding can leave this a pixel short, and then crops away everything.
+        cover = max(int(image.shape[2] * ratio), height), max(int(image.shape[3] * ratio), width)
+        top, left = (cover[0] - height) // 2, (cover[1] - width) // 2
+        resized: Tensor = functional.interpolate(image, cover, mode="bilinear")
+        return resized[..., top : top + height, left : left + width]
