@@ -96,6 +96,19 @@ def run_options():
         kernels.linear(qkv, Weight(qkv.new_empty(4096, 1536), None, gated, activation=activation))
 
 
+def run_beams():
+    """As a decoder calls them, and as T5 does."""
+    dtype, metadata, bias = torch.bfloat16, metadata_of([2], [0], [[1]]), empty(8, 9)
+    cache, query = empty(3, 2, BLOCK_SIZE, 2, 128, dtype=dtype), empty(2, 8, 128, dtype=dtype)
+    lineage = empty(2, 3, dtype=torch.int32)
+    kernels.beam_attention(query, cache, lineage, kernels.shared_attention(query, cache, metadata))
+    kernels.rotate_and_cache(empty(2, 512, dtype=dtype), None, cache, metadata, 128)
+    kernels.shared_attention(query, cache, metadata, 1.0, bias)
+    kernels.beam_attention(query, cache, lineage, None, 1.0, bias)
+    relu = Weight(empty(64, 1024, dtype=dtype), None, False, activation=Activation.RELU)
+    kernels.linear(query.flatten(1), relu)
+
+
 def run_hybrid():
     shape, metadata = DeltaShape(16, 32, 128, 128, 4), metadata_of([2], [0], [[1]])
     rule = DeltaRule(shape, empty(4, shape.convolved), empty(32), empty(32), empty(128), 1e-6)
@@ -154,6 +167,7 @@ def main(target):
     late = [variant.name for variant in list(variants.values())[warm:]]
     run_options()
     run_hybrid()
+    run_beams()
     for model in OTHERS:
         for batch in WARM_UP:
             run_tiled(model, *batch)

@@ -9,7 +9,7 @@ import torch
 from onward_worker.doctor.check import Check, Outcome, once
 from onward_worker.doctor.inputs import Inputs
 from onward_worker.doctor.peaks import Work
-from onward_worker.kernels import ops
+from onward_worker.kernels import beam_ops, ops
 from onward_worker.kernels.operands import BLOCK_SIZE, CacheShape, HeadNorms
 from onward_worker.layers.rotary import RopeConfig, rotation_table
 
@@ -78,6 +78,31 @@ def _encoder(given: Inputs) -> Outcome:
     return cached.attend(lens, cached.tables, causal=False)
 
 
+def _biased(given: Inputs) -> Outcome:
+    lens = [150, 65, 1, 7]
+    cached, bias = _Cached(given, lens, rotated=0), given.floats(given.sizes.heads, 301)
+    operands = (cached.query, cached.cache[:, 1], given.metadata(lens, [0] * 4, cached.tables))
+    return once(lambda: beam_ops.shared_attention(*operands, 0.1, bias).output, copies=2)
+
+
+def _beams(given: Inputs) -> Outcome:
+    """Two prompts. The tokens of a third sequence stand for those that their beams have written."""
+    lens, beams = [given.sizes.context, 3, 130], [128, 2, 0]
+    cached, bias = _Cached(given, lens), given.floats(given.sizes.heads, 9)
+    own = np.random.default_rng(0).integers(130, size=(130, 4))
+    slots = cached.tables[2, own // BLOCK_SIZE] * BLOCK_SIZE + own % BLOCK_SIZE
+    slots[::2, 2:] = beam_ops.NO_SLOT
+    prompts = given.metadata(beams, [lens[0] - 128, 1, 130], cached.tables)
+    query, layer, lineage = cached.query[-130:], cached.cache[:, 1], given.tensor(slots)
+    merged, work = once(
+        lambda: beam_ops.beam_attention(
+            query, layer, lineage, beam_ops.shared_attention(query, layer, prompts)
+        )
+    )
+    alone = beam_ops.beam_attention(query, layer, lineage, None, 0.1, bias)
+    return torch.cat([merged, alone]), work._replace(operations=4 * lens[0] * merged[:128].numel())
+
+
 def _copy_blocks(given: Inputs) -> Outcome:
     cached = _Cached(given, [given.sizes.tokens])
     copies = cached.tables + cached.tables.size
@@ -99,5 +124,7 @@ CHECKS = (
     ),
     Check("attention, options", _READ, _options),
     Check("attention, encoder", _READ, _encoder),
+    Check("attention, biased", (*_WRITE, "shared_attention"), _biased),
+    Check("attention, beams", (*_WRITE, "shared_attention", "beam_attention"), _beams),
     Check("copy_blocks", (*_READ, "copy_blocks"), _copy_blocks),
 )
