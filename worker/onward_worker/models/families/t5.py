@@ -14,11 +14,11 @@ from onward_protocol.errors import OnwardError
 from onward_worker.kernels import beam_ops, ops
 from onward_worker.layers.checkpoint import Checkpoint
 from onward_worker.layers.context import Context
-from onward_worker.layers.dense import Embedding, Head, Linear, RMSNorm
+from onward_worker.layers.dense import ActivationName, Embedding, Head, Linear, RMSNorm
 from onward_worker.models.base import Model
 from onward_worker.models.config import ModelConfig
 
-_ACTIVATIONS: dict[str, Any] = {"relu": "relu", "gated-gelu": "gelu_new"}
+_ACTIVATIONS: dict[str, ActivationName] = {"relu": "relu", "gated-gelu": "gelu_new"}
 
 
 class T5Config(ModelConfig):
