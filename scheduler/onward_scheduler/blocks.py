@@ -39,8 +39,8 @@ class BlockPool:
             block = self._free.pop()
         elif all_touched or (self._idle and self._touched >= self._resident):
             block, _ = self._idle.popitem(last=False)
-            if not all_touched:
-                self._given_way[hash((block.parent, block.tokens.tobytes()))] = None
+            if block.parent and not all_touched:
+                self._given_way[hash((block.parent.id, block.tokens.tobytes()))] = None
                 if len(self._given_way) > _MOST_REMEMBERED:
                     self._given_way.popitem(last=False)
             block.unlink()
@@ -49,9 +49,9 @@ class BlockPool:
             block = Block(self._touched)
         return self.hold(block)
 
-    def note_miss(self, first: tuple[Block, bytes], blocks: int) -> None:
-        """A prompt needs these blocks anew. If it had them before, more memory would have paid."""
-        if (key := hash(first)) in self._given_way:
+    def note_miss(self, parent: Block, tokens: bytes, blocks: int) -> None:
+        """A prompt needs `blocks` anew, from this one on. If it was cached, more memory pays."""
+        if (key := hash((parent.id, tokens))) in self._given_way:
             del self._given_way[key]
             self._resident = max(self._resident, self._touched) + blocks
 

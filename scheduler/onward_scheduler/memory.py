@@ -42,7 +42,7 @@ class Memory:
         left = pool.available - fresh - sum(not block.users for block in shared) - spare_blocks
         if left < 0:
             return False
-        pool.note_miss(self._next(sequence, shared), fresh)
+        pool.note_miss(*self._next(sequence, shared), fresh)
         sequence.blocks = [pool.hold(block) for block in shared]
         sequence.computed = sequence.published = len(shared) * size
         if source is not None and (left or source.users):

@@ -10,8 +10,6 @@ from operator import attrgetter
 from typing import NamedTuple, TypeAlias
 from weakref import WeakValueDictionary
 
-from onward_protocol.forward import PADDING_BLOCK
-
 Tokens: TypeAlias = "array[int]"
 
 _tokens_of = attrgetter("tokens")
@@ -60,7 +58,8 @@ class Roots:
         self.by_scope = WeakValueDictionary[str, Block]()
 
     def of(self, scope: str) -> Block:
-        return self.by_scope.setdefault(scope, Block(PADDING_BLOCK))
+        """A root is no page. Its id stands for the scope, even after the tree has gone."""
+        return self.by_scope.setdefault(scope, Block(-abs(hash(scope))))
 
 
 class Match(NamedTuple):

@@ -93,7 +93,7 @@ def test_an_output_cut_anywhere_keeps_its_whole_answers(tmp_path_factory, data):
     source, target = (tmp_path_factory.mktemp("cut") / name for name in ("in", "out"))
     source.write_text("\n".join(GOOD))
     first, second, third = (line for line, _ in read_lines(source, NO_MODEL))
-    with open_results(target, lambda _: False) as results:
+    with open_results(target, lambda _: False, _model_version(NO_MODEL)) as results:
         results.add(first, '{"text":"é\u2028"}'.encode())
         results.add_failure(second, Failure(500, "lost"))
         results.add(third, b"{}")
@@ -173,7 +173,7 @@ def test_other_files_are_left_alone(source, target, tmp_path):
         refused(target, "not written by onward batch")
     target.unlink()
     answer_all(source, target)
-    with open_results(target, lambda _: True):
+    with open_results(target, lambda _: True, _model_version(NO_MODEL)):
         refused(target, "another run is writing")
     refused(target, "another model", ModelOptions(NO_MODEL.model, dtype="float32"))
     source.write_text("\n".join([GOOD[0], request("b", prompt="changed"), GOOD[2]]))

@@ -43,7 +43,7 @@ class Results:
 
 
 @contextmanager
-def open_results(path: Path, claim: Callable[[str], bool], version: str = "") -> Iterator[Results]:
+def open_results(path: Path, claim: Callable[[str], bool], version: str) -> Iterator[Results]:
     """Keeps the answers that the file holds, and drops failures and a half-written last line.
 
     `claim` is given each answer's id. Unless it accepts them all, and none is from another
