@@ -8,11 +8,16 @@ import asyncio
 from collections import deque
 from typing import NamedTuple
 
+import numpy as np
+
 from onward.choice import read_score
 from onward.generation import MOST_OPEN_BYTES_WITH_MEDIA, BeamSearch, Generation, Score
 from onward.session import Session
 from onward.ticket import Ticket
+from onward_protocol.beams import beam_step, best
 from onward_protocol.sampling import SamplingParams
+
+_Top = list[tuple[int, float]]
 
 
 class Beam(NamedTuple):
@@ -39,16 +44,8 @@ class Search:
         width, sampling = self._options.width, self._generation.sampling
         finished: list[Beam] = []
         for length in range(1, sampling.max_tokens + 1):
-            running: list[Beam] = []
-            for rank, (logprob, beam, token, score) in enumerate(await self._candidates(length)):
-                longer = Beam([*beam.tokens, token], [*beam.scores, score], logprob)
-                if token not in sampling.stop_token_ids and length < sampling.max_tokens:
-                    running.append(longer)
-                elif rank < width:
-                    finished.append(longer)
-                if len(running) == width:
-                    break
-            finished = sorted(finished, key=self._merit, reverse=True)[:width]
+            running, ended = self._step(await self._tops(), length)
+            finished = sorted(finished + ended, key=self._merit, reverse=True)[:width]
             if not running or (
                 len(finished) == width and self._merit(running[0]) <= self._merit(finished[-1])
             ):
@@ -63,9 +60,9 @@ class Search:
         self._open[ticket] = beam
         return ticket
 
-    async def _candidates(self, length: int) -> list[tuple[float, Beam, int, Score]]:
-        """Each beam of this round with each of its likeliest tokens, best first."""
-        tops: dict[Ticket, list[tuple[int, float]]] = {}
+    async def _tops(self) -> list[_Top]:
+        """The likeliest tokens of each beam of this round."""
+        tops: dict[Ticket, _Top] = {}
         media = self._generation.prompt.media_bytes
         while (running := len(self._open) - len(tops)) or self._waiting:
             if self._waiting and running * media < MOST_OPEN_BYTES_WITH_MEDIA:
@@ -75,15 +72,31 @@ class Search:
                 continue
             for ticket, output, [row], _ in await self._session.receive():
                 tops[ticket] = read_score(output, row, self._sampling.num_logprobs).top
+        return [tops[ticket] for ticket in self._open]
+
+    def _step(self, tops: list[_Top], length: int) -> tuple[list[Beam], list[Beam]]:
+        """The beams that go on, and those that end among the best of this round."""
+        width, sampling = self._options.width, self._generation.sampling
         too_short = length <= self._generation.text.min_tokens
-        barred = self._generation.sampling.stop_token_ids if too_short else ()
         candidates = [
-            (beam.logprob + logprob, beam, token, Score(logprob, tops[ticket]))
-            for ticket, beam in self._open.items()
-            for token, logprob in tops[ticket]
-            if token not in barred
+            (index, token, logprob)
+            for index, top in enumerate(tops)
+            for token, logprob in top
+            if not (too_short and token in sampling.stop_token_ids)
         ]
-        return sorted(candidates, key=lambda candidate: candidate[0], reverse=True)
+        parents, tokens, logprobs = zip(*candidates, strict=True)
+        goes_on = ~np.isin(tokens, sampling.stop_token_ids) & (length < sampling.max_tokens)
+        beams = list(self._open.values())
+        scores = np.array([beam.logprob for beam in beams])
+        totals, running = beam_step(scores, np.array(parents), logprobs, goes_on, width)
+
+        def longer(index: int) -> Beam:
+            parent, token, logprob = candidates[index]
+            beam, score = beams[parent], Score(logprob, tops[parent])
+            return Beam([*beam.tokens, token], [*beam.scores, score], float(totals[index]))
+
+        ended = [index for index in best(totals, width) if not goes_on[index]]
+        return list(map(longer, running)), list(map(longer, ended))
 
     def _merit(self, beam: Beam) -> float:
         return beam.logprob / float(len(beam.tokens) ** self._options.length_penalty)
