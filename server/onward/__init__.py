@@ -9,12 +9,14 @@ __all__ = [
     "ContextError",
     "LogitsOutput",
     "OnwardError",
+    "RecommendedItem",
     "RequestError",
     "RequestOutput",
     "SamplingParams",
 ]
 
 if TYPE_CHECKING:
+    from onward.bodies.recommendations import RecommendedItem
     from onward.errors import ContextError, RequestError
     from onward.offline.llm import LLM
     from onward.offline.outputs import CompletionOutput, LogitsOutput, RequestOutput

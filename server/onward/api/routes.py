@@ -6,10 +6,11 @@ from typing import NamedTuple
 from fastapi import Request, Response
 from pydantic import BaseModel
 
-from onward.api import completions, embeddings, logits, models, probes, tokens
+from onward.api import completions, embeddings, logits, models, probes, recommendations, tokens
 from onward.bodies import requests
 from onward.bodies.embeddings import EmbeddingRequest
 from onward.bodies.logits import LogitsRequest
+from onward.bodies.recommendations import RecommendationRequest
 from onward.bodies.rerank import RerankRequest
 
 JSON, _EVENTS = "application/json", "text/event-stream"
@@ -77,6 +78,13 @@ ROUTES = [
     ),
     _RERANK,
     _RERANK._replace(path="/v2/rerank"),  # Where Cohere's newer client looks.
+    Route(
+        "/v1/recommendations",
+        recommendations.recommend,
+        "The catalogue's likeliest items",
+        ["data", "model", "usage"],
+        [RecommendationRequest],
+    ),
     Route(
         "/tokenize",
         tokens.tokenize,

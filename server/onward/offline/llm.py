@@ -21,6 +21,7 @@ from pydantic import TypeAdapter, ValidationError
 from tqdm import tqdm
 
 from onward.bodies.embeddings import EmbeddingReply
+from onward.bodies.recommendations import RecommendationReply, RecommendedItem
 from onward.bodies.reply import Reply
 from onward.bodies.rerank import RerankReply
 from onward.bodies.schema import Json
@@ -35,6 +36,7 @@ from onward.offline.outputs import (
     whole_output,
 )
 from onward.offline.pooling import prepare_embedding, prepare_scores
+from onward.offline.recommendations import prepare_recommendation
 from onward.offline.requests import (
     Params,
     as_json,
@@ -124,6 +126,19 @@ class LLM:
         each = _one_or_many(as_json(documents, "documents"), part=int)
         texts = {"query": as_json(query, "query"), "documents": each}
         return self._run(prepare_scores, RerankReply.scores, [texts], None, fields, False)[0]
+
+    def recommend(
+        self,
+        prompts: str | Sequence[int] | Iterable[str | Sequence[int]],
+        params: Params = None,
+        *,
+        use_tqdm: bool = False,
+        **fields: Any,
+    ) -> list[list[RecommendedItem]]:
+        """For each text or list of token ids, the catalogue's likeliest items, best first."""
+        each = _one_or_many(as_json(prompts, "prompts"), part=int)
+        finish = RecommendationReply.items
+        return self._run(prepare_recommendation, finish, each, params, fields, use_tqdm)
 
     def stream(self, prompt: Prompt, sampling_params: Params = None, **fields: Any) -> Stream:
         """`generate` for one prompt, in parts. Closing or dropping the stream cancels it."""

@@ -18,9 +18,10 @@ MAX_ID_CHARACTERS = 1024
 MAX_LINE_CHARACTERS = 1 << 17
 _OPENING_LINES = 20
 _NAMES = ("id", "tokens")
-_NUMBERS = r"\s*(?:-?[0-9]{1,18}(?:(?:\s*[,;]\s*|\s+)-?[0-9]{1,18})*\s*)?"
-_TOKEN_LIST = re.compile(rf"{_NUMBERS}|\[{_NUMBERS}\]|\({_NUMBERS},?\)")
-_PUNCTUATION = str.maketrans("[](),;", "      ")
+_NUMBERS = r"\s*+(?:-?+[0-9]{1,18}+(?:\.0)?+(?![-0-9])\s*+[,;]?+\s*+)*+"
+_TOKEN_LIST = re.compile(rf"\[{_NUMBERS}\]|\({_NUMBERS}\)|{_NUMBERS}", re.ASCII)
+_THOUSANDS = re.compile(r"[1-9][0-9]{0,2},[0-9]{3}")
+_PUNCTUATION = bytes.maketrans(b"[](),;", b"      ")
 _NOT_UTF8 = "it is not UTF-8; save the file as UTF-8 text"
 
 Id = str | int
@@ -118,11 +119,16 @@ def _dialect(delimiter: str) -> dict[str, Any]:
     return {"delimiter": delimiter, "skipinitialspace": True}
 
 
-def _token_list(value: Any) -> Any:
-    """A text such as "[12, 840]" or "12 840" becomes a list."""
-    if isinstance(value, str) and _TOKEN_LIST.fullmatch(value.strip()):
-        return list(map(int, value.translate(_PUNCTUATION).split()))
-    return value
+def _token_list(value: Any) -> list[int] | str:
+    """From a list, or a text such as "[12, 840]" or "12 840". If it is neither, its text."""
+    if isinstance(value, list):
+        if set(map(type, value)) == {int}:
+            return value
+        value = ", ".join(map(str, value))
+    text = "" if value is None else str(value).strip()
+    if not _TOKEN_LIST.fullmatch(text) or _THOUSANDS.fullmatch(text):
+        return text
+    return list(map(int, text.replace(".0", "").encode().translate(_PUNCTUATION).split()))
 
 
 def _id_fault(item_id: Any) -> str | None:
@@ -137,16 +143,16 @@ def _id_fault(item_id: Any) -> str | None:
     return None
 
 
-def _tokens_fault(tokens: Any, vocab_size: int) -> str | None:
-    if tokens is None or tokens == []:
+def _tokens_fault(tokens: list[int] | str, vocab_size: int) -> str | None:
+    if isinstance(tokens, str):
+        if _THOUSANDS.fullmatch(tokens):
+            return f"{tokens} may be one token or two; write [{tokens}] for two"
+        return f"tokens must be integers, such as [12, 840], not {tokens!r:.100}"
+    if not tokens:
         return "it has no tokens"
-    if not isinstance(tokens, list):
-        return f"tokens must be a list of integers, such as [12, 840], not {tokens!r:.100}"
     if len(tokens) > MAX_ITEM_TOKENS:
         return f"it has {len(tokens)} tokens; the limit is {MAX_ITEM_TOKENS}"
     for token in tokens:
-        if type(token) is not int:
-            return f"the token {token!r:.100} is not an integer"
         if not 0 <= token < vocab_size:
             return f"the token {token!r:.100} is outside the vocabulary, 0 to {vocab_size - 1}"
     return None

@@ -1,0 +1,14 @@
+"""`/v1/recommendations`."""
+
+from fastapi import Request, Response
+
+from onward.api.reading import read_request
+from onward.api.responses import json_response, while_connected
+from onward.bodies.recommendations import RecommendationRequest, recommendation_reply
+
+
+async def recommend(request: Request) -> Response:
+    model, body = await read_request(request, RecommendationRequest)
+    reply = await recommendation_reply(model, body, request.state.tenant)
+    request.state.record.usage = reply.usage
+    return json_response(await while_connected(request.receive, reply.whole()))

@@ -1,0 +1,88 @@
+"""A request for the best items of the catalogue, and its reply."""
+
+import time
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from pydantic import Field
+from pydantic_core import from_json, to_json
+
+from onward.bodies.requests import QueuedRequest
+from onward.bodies.schema import Items, Json
+from onward.errors import RequestError
+from onward.generation import Usage
+from onward.served_model import ServedModel
+from onward.ticket import Caller
+from onward_protocol.control import Task
+from onward_protocol.errors import WorkerError
+from onward_protocol.recommendation import MAX_BEAMS, MAX_EXCLUDED_BYTES, Search
+from onward_protocol.requests import Submit
+
+MAX_EXCLUDED = 1 << 16
+
+
+class RecommendationRequest(QueuedRequest):
+    prompt: str | Items[int]
+    add_special_tokens: bool = True
+    n: int = Field(10, ge=1, le=MAX_BEAMS)
+    beam_width: int | None = Field(None, ge=1, le=MAX_BEAMS)
+    exclude: Items[str | int] = Field([], max_length=MAX_EXCLUDED)
+
+    def search(self) -> Search:
+        if (width := self.beam_width or self.n) < self.n:
+            raise RequestError(f"beam_width must be at least n, which is {self.n}", "beam_width")
+        if len(excluded := to_json(self.exclude)) > MAX_EXCLUDED_BYTES:
+            raise RequestError(f"exclude is over {MAX_EXCLUDED_BYTES >> 20} MiB", "exclude")
+        return Search(width, self.n, excluded)
+
+
+class RecommendedItem(NamedTuple):
+    id: str | int
+    score: float
+    """The sum of the logprobs of its tokens."""
+
+
+@dataclass(frozen=True)
+class RecommendationReply:
+    model: ServedModel
+    job: Submit
+    caller: Caller
+    usage: Usage
+
+    async def items(self) -> list[RecommendedItem]:
+        """Best first."""
+        metrics, started, outcome = self.model.metrics, time.monotonic(), "abort"
+        with self.model.engine.session(self.caller, Task.RECOMMEND) as session:
+            metrics.prompt_tokens.inc(self.usage.prompt_tokens)
+            try:
+                session.submit(self.job)
+                [(ticket, output, [row], _)] = await session.receive()
+                self.usage.cached_tokens = ticket.cached_tokens or 0
+                found = output.found[row]
+                if not np.isfinite(found.scores).all():
+                    raise WorkerError("the model produced a logprob that is NaN or infinite")
+                metrics.latency.observe(time.monotonic() - started)
+                outcome = "stop"
+            finally:
+                metrics.finished[outcome].inc()
+        return list(map(RecommendedItem, from_json(found.ids), found.scores.tolist()))
+
+    async def whole(self) -> Json:
+        return {
+            "object": "list",
+            "data": [item._asdict() for item in await self.items()],
+            "model": self.model.name,
+            "usage": dict.fromkeys(("prompt_tokens", "total_tokens"), self.usage.prompt_tokens),
+        }
+
+
+async def recommendation_reply(
+    model: ServedModel, body: RecommendationRequest, tenant: str = ""
+) -> RecommendationReply:
+    model.engine.check_room(tenant, Task.RECOMMEND)
+    search = body.search()
+    [prompt] = await model.encode([body.prompt], add_special_tokens=body.add_special_tokens)
+    tokens = np.array(prompt.token_ids, np.int32)
+    job = Submit(tokens, len(tokens) - 1, search=search)
+    return RecommendationReply(model, job, body.caller(tenant), Usage(len(tokens)))
