@@ -101,7 +101,8 @@ def test_an_output_cut_anywhere_keeps_its_whole_answers(tmp_path_factory, data):
     cut = whole[: data.draw(st.integers(0, len(whole)))]
     target.write_bytes(cut)
     claimed = []
-    with open_results(target, lambda name: claimed.append(name) or True) as results:
+    version = _model_version(NO_MODEL)
+    with open_results(target, lambda name: claimed.append(name) or True, version) as results:
         results.add(second, b"{}")
     kept = [line for line in whole.splitlines()[::2] if line in cut]
     assert target.read_bytes().splitlines()[:-1] == kept
