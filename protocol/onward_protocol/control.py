@@ -129,6 +129,11 @@ class WorkerInfo:
     painter: Painter | None = None
 
     @property
+    def context(self) -> int:
+        """In tokens of text, for users. A painter's `max_model_len` counts steps."""
+        return self.painter.prompt_tokens if self.painter else self.max_model_len
+
+    @property
     def task(self) -> Task:
         kinds = {Task.POOL: self.pooling, Task.RECOMMEND: self.recommender, Task.DRAW: self.painter}
         return next((task for task, kind in kinds.items() if kind), Task.GENERATE)

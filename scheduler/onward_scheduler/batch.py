@@ -114,7 +114,8 @@ class Batch:
         sequence.computed += count
         sequence.next_row += rows
         self.tokens_left -= count
-        self.rows_left -= rows * sequence.row_cost
+        # After a crash, an image's first steps have no rows, and take as long as ever.
+        self.rows_left -= (count if sequence.request.drawing else rows) * sequence.row_cost
         self.sequences.append(sequence)
         self.row_counts.append(rows)
         self._slots.append(sequence.slot)

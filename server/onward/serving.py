@@ -96,5 +96,5 @@ async def _announce(running: Running, listener: socket.socket) -> None:
     await model.engine.ready.wait()
     host, port, *_ = listener.getsockname()
     url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-    context = model.engine.limits().max_model_len
+    context = model.engine.limits().context
     _log.info("serving %s at %s/v1 with a context of %d tokens", model.name, url, context)

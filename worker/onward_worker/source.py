@@ -22,7 +22,6 @@ from onward_worker.layers.checkpoint import (
     Checkpoint,
     RandomCheckpoint,
     StoredCheckpoint,
-    fetch_shards,
 )
 from onward_worker.layers.expert_weights import expert_elements
 from onward_worker.models.base import Model
@@ -61,7 +60,7 @@ class Source:
             if config.rank.size > 1:
                 # Once they have met, ranks no longer wait as long as a download may take.
                 if config.draft_model and config.load_format != LoadFormat.DUMMY:
-                    fetch_shards(ModelFiles(config.draft_model))
+                    ModelFiles(config.draft_model).shards()
                 ranks = rendezvous.join(config, platform, self.checkpoint.fingerprint())
         self.ranks = (ranks or Ranks())._replace(layout=config.rank)
 

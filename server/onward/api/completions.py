@@ -1,13 +1,11 @@
 """`/v1/completions` and `/v1/chat/completions`."""
 
 from fastapi import Request, Response
-from pydantic_core import to_json
 
 from onward.api.reading import read_request
-from onward.api.responses import start_stream, while_connected
+from onward.api.responses import start_events, while_connected
 from onward.bodies.completions import chat_reply, text_reply
-from onward.bodies.failure import Failure
-from onward.bodies.reply import DONE, Reply
+from onward.bodies.reply import Reply
 from onward.bodies.requests import ChatRequest, CompletionRequest, GenerationRequest
 
 _SHORT_TIMEOUT_SECONDS = 10
@@ -31,10 +29,4 @@ async def _respond(request: Request, body: GenerationRequest, reply: Reply) -> R
         return Response(content, media_type="application/json")
     events = reply.events(body.stream_options)
     is_hurried = body.timeout is not None and body.timeout <= _SHORT_TIMEOUT_SECONDS
-    return await start_stream(
-        request, events, "text/event-stream", skip_empty=is_hurried, last_words=_error_event
-    )
-
-
-def _error_event(failure: Failure) -> bytes:
-    return b"data: %b\n\n%b" % (to_json(failure.body()), DONE)
+    return await start_events(request, events, skip_empty=is_hurried)

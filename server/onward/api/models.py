@@ -26,5 +26,5 @@ def _describe(model: ServedModel) -> Json:
         "object": "model",
         "created": _STARTED,
         "owned_by": "onward",
-        "max_model_len": model.engine.limits().max_model_len,
+        "max_model_len": model.engine.limits().context,
     }

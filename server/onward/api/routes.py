@@ -6,12 +6,23 @@ from typing import NamedTuple
 from fastapi import Request, Response
 from pydantic import BaseModel
 
-from onward.api import completions, embeddings, logits, models, probes, recommendations, tokens
+from onward.api import (
+    completions,
+    embeddings,
+    images,
+    logits,
+    models,
+    probes,
+    recommendations,
+    tokens,
+)
 from onward.bodies import requests
 from onward.bodies.embeddings import EmbeddingRequest
+from onward.bodies.form import FORM
 from onward.bodies.logits import LogitsRequest
 from onward.bodies.recommendations import RecommendationRequest
 from onward.bodies.rerank import RerankRequest
+from onward.drawing.requests import EditRequest, ImageRequest
 
 JSON, _EVENTS = "application/json", "text/event-stream"
 
@@ -84,6 +95,23 @@ ROUTES = [
         "The catalogue's likeliest items",
         ["data", "model", "usage"],
         [RecommendationRequest],
+    ),
+    Route(
+        "/v1/images/generations",
+        images.generate,
+        "Images of a prompt",
+        ["created", "data"],
+        [ImageRequest],
+        _EVENTS,
+    ),
+    Route(
+        "/v1/images/edits",
+        images.edit,
+        "An image, repainted where a mask is transparent",
+        ["created", "data"],
+        [EditRequest],
+        _EVENTS,
+        FORM,
     ),
     Route(
         "/tokenize",

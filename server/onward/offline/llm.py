@@ -14,9 +14,11 @@ from collections.abc import (
     Sequence,
 )
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any, Self, TypeVar
 
 import numpy as np
+from PIL.Image import Image
 from pydantic import TypeAdapter, ValidationError
 from tqdm import tqdm
 
@@ -27,6 +29,7 @@ from onward.bodies.rerank import RerankReply
 from onward.bodies.schema import Json
 from onward.errors import RequestError
 from onward.offline.background import Background
+from onward.offline.drawing import ImageFile, prepare_painting, read_files, whole_images
 from onward.offline.outputs import (
     CompletionOutput,
     LogitsOutput,
@@ -139,6 +142,22 @@ class LLM:
         each = _one_or_many(as_json(prompts, "prompts"), part=int)
         finish = RecommendationReply.items
         return self._run(prepare_recommendation, finish, each, params, fields, use_tqdm)
+
+    def draw(
+        self,
+        prompts: str | Iterable[str],
+        params: Params = None,
+        *,
+        image: ImageFile | None = None,
+        mask: ImageFile | None = None,
+        use_tqdm: bool = False,
+        **fields: Any,
+    ) -> list[Image]:
+        """`n` images for each prompt in turn, or edits of `image`. Each `info` holds its seed."""
+        each = _one_or_many(as_json(prompts, "prompts"), part=int)
+        prepare = partial(prepare_painting, read_files(image=image, mask=mask))
+        drawn = self._run(prepare, whole_images, each, params, fields, use_tqdm)
+        return [one for images in drawn for one in images]
 
     def stream(self, prompt: Prompt, sampling_params: Params = None, **fields: Any) -> Stream:
         """`generate` for one prompt, in parts. Closing or dropping the stream cancels it."""

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from onward_protocol.errors import OnwardError
 from onward_protocol.fingerprint import fingerprint
-from onward_protocol.model_files import ModelFiles, read_json
+from onward_protocol.model_files import ModelFiles
 from onward_worker.kernels.collectives import Part, Ranks
 from onward_worker.kernels.operands import Weight
 from onward_worker.layers import fp8
@@ -87,7 +87,7 @@ class StoredCheckpoint(Checkpoint):
         super().__init__(device, dtype)
         self._quantization = quantization
         self._shards: dict[str, Path] = {}
-        for shard in fetch_shards(files):
+        for shard in files.shards():
             try:
                 with safe_open(shard, "pt") as file:
                     for name in file.keys():  # noqa: SIM118
@@ -125,11 +125,3 @@ class StoredCheckpoint(Checkpoint):
 def check_shape(name: str, stored: tuple[int, ...], expected: tuple[int, ...]) -> None:
     if stored != expected:
         raise OnwardError(f"{name} has shape {tuple(stored)}; config.json gives {tuple(expected)}")
-
-
-def fetch_shards(files: ModelFiles) -> list[Path]:
-    entry = files.require("model.safetensors", "model.safetensors.index.json")
-    if entry.suffix != ".json":
-        return [entry]
-    names = set(read_json(entry).get("weight_map", {}).values())
-    return [files.require(name) for name in sorted(names)]
