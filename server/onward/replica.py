@@ -11,12 +11,14 @@ import zmq
 
 from onward.child import Vitals
 from onward.crew import Crew, LocalCrew
+from onward_protocol.codec import Buffer
 from onward_protocol.control import Transport, WorkerConfig
 from onward_protocol.errors import OnwardError
 from onward_protocol.requests import FROM_SCHEDULER, TO_SCHEDULER, Cancel, FromScheduler, Submit
 
 CHECK_SECONDS = 0.2
 _TRACEBACK_EXIT = 1
+_MOST_FRAMES = 64
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,7 @@ class Replica:
     def __init__(self, config: ReplicaConfig) -> None:
         self._crew = _start(config)
         self._socket: zmq.Socket[bytes] | None = None
+        self._outbox: list[Buffer] = []
         self.processes: dict[str, Vitals] = {}
         """By name. It is brought up to date before each `check`."""
 
@@ -81,16 +84,26 @@ class Replica:
         self.close()
 
     def send(self, message: Submit | Cancel) -> None:
+        """Those of one turn of the event loop go together, since each send wakes other threads."""
         if not self._socket:
             return
-        with suppress(zmq.Again):  # The scheduler is gone, which `follow` reports.
-            self._socket.send_multipart(TO_SCHEDULER.to_frames(message), zmq.NOBLOCK)
-        # ZeroMQ signals its descriptor on edges, and a send can swallow one.
-        self._loop.call_soon(self._read)
+        if not self._outbox:
+            self._loop.call_soon(self._flush)
+        self._outbox += TO_SCHEDULER.to_frames(message)
+        if len(self._outbox) >= _MOST_FRAMES:
+            self._flush()
 
     def close(self) -> None:
         self._socket = None
         self._crew.close()
+
+    def _flush(self) -> None:
+        frames, self._outbox = self._outbox, []
+        if self._socket and frames:
+            with suppress(zmq.Again):  # The scheduler is gone, which `follow` reports.
+                self._socket.send_multipart(frames, zmq.NOBLOCK)
+            # ZeroMQ signals its descriptor on edges, and a send can swallow one.
+            self._loop.call_soon(self._read)
 
     def _read(self) -> None:
         while self._socket:

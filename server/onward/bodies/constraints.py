@@ -54,7 +54,7 @@ class StructuredOutputs(Schema):
 
 class ConstrainedRequest(Schema):
     response_format: ResponseFormat = ResponseFormat(type="text")
-    structured_outputs: StructuredOutputs = StructuredOutputs()
+    structured_outputs: StructuredOutputs = Field(default_factory=StructuredOutputs)
     guided_json: JsonOrText | None = None
     guided_regex: str | None = None
     guided_choice: Choices | None = None

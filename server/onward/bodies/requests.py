@@ -106,7 +106,7 @@ class GenerationRequest(QueuedRequest, ConstrainedRequest):
 
     return_token_ids: bool = False
     stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
+    stream_options: StreamOptions = Field(default_factory=StreamOptions)
 
     @field_validator("stop", mode="before", json_schema_input_type=str | list[Stop])
     @classmethod
