@@ -62,7 +62,7 @@ class Attention(Mixer):
         checkpoint: Checkpoint,
         name: str,
         style: AttentionStyle,
-        rotation: Rotation,
+        rotation: Rotation | None,
         norm_offset: float = 0.0,
     ) -> None:
         super().__init__()
@@ -85,8 +85,10 @@ class Attention(Mixer):
         return Linear(checkpoint, self.style.width, sizes, "attention", self.style.qkv_bias)
 
     def forward(self, x: Tensor, cache: Tensor, context: Context) -> Tensor:
-        style, angles, metadata = self.style, context.angles(self._rotation), context.attention
-        partial = None if angles.shape[1] == style.head_dim else style.head_dim
+        style, metadata = self.style, context.attention
+        angles = context.angles(self._rotation) if self._rotation else None
+        is_whole = angles is not None and angles.shape[1] == style.head_dim
+        partial = None if is_whole else style.head_dim
         query = ops.rotate_and_cache(self.qkv(x), angles, cache, metadata, partial, self._norms)
         if context.lineage is None:
             return ops.attention(query, cache, metadata, style.window, style.scale)
