@@ -11,6 +11,7 @@ from tokenizers import Tokenizer as Backend
 from transformers import AutoTokenizer
 
 from onward.errors import RequestError
+from onward.text import turn_cache
 from onward.text.detokenizer import Detokenizer
 from onward.text.generation_config import read_defaults
 from onward.text.tokenizer import Tokenizer
@@ -74,7 +75,7 @@ def pair(request, tiny_model, tmp_path_factory):
 
 def encode_chat(tokenizer, *contents):
     text = tokenizer.chat_template.render([{"role": "user", "content": c} for c in contents])
-    return tokenizer.encode(text, add_special_tokens=False)
+    return tokenizer.encode_chat(text, "tenant")
 
 
 @quick
@@ -87,6 +88,44 @@ def test_tokens_are_those_of_transformers(pair, text):
     chat = [{"role": "user", "content": text}] * 2
     expected = theirs.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
     assert encode_chat(ours, text, text) == expected
+
+
+@quick
+@given(texts=st.lists(TEXTS, max_size=4))
+def test_turns_have_the_tokens_of_the_whole(pair, texts):
+    ours, theirs = pair
+    whole = theirs.eos_token.join(texts)
+    assert ours.encode_chat(whole, "") == theirs.encode(whole, add_special_tokens=False)
+
+
+@pytest.mark.parametrize(
+    "token",
+    [
+        AddedToken("<|im_end|>", special=True, lstrip=True, normalized=False),
+        AddedToken("<|im_end|>", special=True, rstrip=True, normalized=False),
+        AddedToken("<|im_end|>", special=True, single_word=True, normalized=False),
+        AddedToken("a<|im", normalized=False),
+    ],
+)
+def test_turns_are_not_cut_where_a_token_depends_on_its_neighbours(folder, token):
+    reference = AutoTokenizer.from_pretrained(folder)
+    reference.add_tokens([token])
+    reference.save_pretrained(folder)
+    text = "a<|im_end|> b <|im_end|> <|im_end|>c"
+    tokenizer = Tokenizer(ModelFiles(str(folder)))
+    assert tokenizer.encode_chat(text, "") == reference.encode(text)
+
+
+def test_a_turn_is_tokenized_once_for_each_scope_until_it_is_evicted(monkeypatch):
+    def encode_each(texts):
+        encoded.extend(texts)
+        return [list(text.encode()) for text in texts]
+
+    monkeypatch.setattr(turn_cache, "_MOST_BYTES", 1000)
+    encoded, cache = [], turn_cache.TurnCache(encode_each)
+    for turns, scope in [("ab", "x"), ("abca", "x"), ("c", "y"), ("bc", "x"), ("a", "x")]:
+        assert cache.encode(list(turns), scope) == list(turns.encode())
+    assert "".join(encoded) == "abc" + "c" + "a"
 
 
 @quick

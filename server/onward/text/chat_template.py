@@ -7,18 +7,20 @@ tokenizer then finds no control token there, drops the mark, and encodes ordinar
 import inspect
 import re
 import secrets
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import groupby, pairwise
 from os.path import commonprefix
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jinja2
-from tokenizers import Tokenizer, normalizers, pre_tokenizers
-from transformers import PreTrainedTokenizerFast
+from tokenizers import AddedToken, Tokenizer, normalizers, pre_tokenizers
 
 from onward.errors import RequestError
 from onward_protocol.errors import OnwardError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerFast
 
 _MARK = f"{secrets.randbits(128):039d}"  # Digits survive a template's filters, such as `upper`.
 _IMAGE = f"{secrets.randbits(128):039d}"
@@ -42,7 +44,7 @@ def image_order(messages: list[dict[str, Any]]) -> list[int]:
 
 
 class ChatTemplate:
-    def __init__(self, pretrained: PreTrainedTokenizerFast, override: str | None) -> None:
+    def __init__(self, pretrained: "PreTrainedTokenizerFast", override: str | None) -> None:
         self._pretrained = pretrained
         if override is not None:
             pretrained.chat_template = _read_template(override)
@@ -59,6 +61,7 @@ class ChatTemplate:
         self._spelling_start = re.compile("|".join(starts) or "(?!)")
         self._longest = max((len(token.content) for token in controls), default=0)
         self._tag_names = {token.content[1:-1] for token in controls} - {""}
+        self._separates = _separates_text(controls, pretrained.backend_tokenizer)
         arguments = inspect.signature(type(pretrained).apply_chat_template).parameters
         self._reserved = {*arguments, *pretrained.special_tokens_map, "conversations", "messages"}
         _drop_marks(pretrained.backend_tokenizer, any(token.normalized for token in controls))
@@ -130,12 +133,19 @@ class ChatTemplate:
         return value
 
     def mark_text(self, text: str) -> str:
-        cuts = [0]
+        return _MARK.join(_cut(text, (match.end() for match in self._spellings(text))))
+
+    def split_turns(self, prompt: str) -> list[str]:
+        """Pieces whose tokens, one after another, are those of the whole."""
+        spellings = self._spellings(prompt) if self._separates else ()
+        return _cut(prompt, (match.start() for match in spellings))
+
+    def _spellings(self, text: str) -> Iterator[re.Match[str]]:
+        """The first character of each control token."""
         for start in range(0, len(text), _SEARCH_CHARACTERS):
             end = start + _SEARCH_CHARACTERS
             matches = self._spelling_start.finditer(text, start, end + self._longest)
-            cuts += [match.end() for match in matches if match.start() < end]
-        return _MARK.join(text[start:end] for start, end in pairwise([*cuts, len(text)]))
+            yield from (match for match in matches if match.start() < end)
 
     def _mark_key(self, key: str) -> Any:
         """Some templates write a schema's keys as `<key>`, which could complete a spelling."""
@@ -144,6 +154,24 @@ class ChatTemplate:
 
 def _text_part(text: str) -> dict[str, str]:
     return {"type": "text", "text": text}
+
+
+def _cut(text: str, places: Iterable[int]) -> list[str]:
+    return [text[start:end] for start, end in pairwise([0, *places, len(text)])]
+
+
+def _separates_text(controls: list[AddedToken], backend: Tokenizer) -> bool:
+    """Whether a control token is found wherever it is spelled, whatever stands before it.
+
+    The tokenizer first cuts a text at such tokens, and then treats each stretch by itself.
+    """
+    added = backend.get_added_tokens_decoder().values()
+    inner = {character for token in added for character in token.content[1:]}
+    return not (
+        backend.encode_special_tokens
+        or any(token.lstrip or token.single_word for token in added)
+        or any(t.normalized or t.content[0] in inner or t.content[0].isspace() for t in controls)
+    )
 
 
 def _branches(words: Iterable[str]) -> list[tuple[str, str]]:

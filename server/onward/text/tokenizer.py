@@ -6,26 +6,25 @@ import re
 from functools import cache, cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
-
-import transformers
-from transformers import PreTrainedTokenizerFast
-from transformers.convert_slow_tokenizer import bytes_to_unicode
+from typing import TYPE_CHECKING, Any
 
 from onward.errors import RequestError
 from onward.text.chat_template import ChatTemplate
 from onward.text.frame import Frame
 from onward.text.generation_config import read_defaults, read_stop_token_ids
+from onward.text.turn_cache import TurnCache
 from onward_protocol.errors import OnwardError
 from onward_protocol.model_files import ModelFiles, read_json
 
-_CHARACTER_OF_BYTE = bytes_to_unicode()  # type: ignore[no-untyped-call]
-_BYTE_OF_CHARACTER = {character: byte for byte, character in _CHARACTER_OF_BYTE.items()}
+if TYPE_CHECKING:  # It takes a second to import, so it waits until the worker is loading too.
+    from transformers import PreTrainedTokenizerFast
+
 _BYTE_TOKEN = re.compile("<0x([0-9A-Fa-f]{2})>")
 _CHARACTERS_PER_TOKEN = 8
 """More than ordinary text has."""
 _MOST_CHARACTERS_PER_TOKEN = 32
 _ALWAYS_READ_CHARACTERS = 1 << 16
+_BRIEF_CHARACTERS = 1 << 12
 _FILES = (
     "added_tokens.json",
     "chat_template.jinja",
@@ -44,13 +43,14 @@ class Tokenizer:
         self._backend = pretrained.backend_tokenizer
         self._backend.no_truncation()
         self._backend.no_padding()
-        self._byte_level = _is_byte_level(self._backend.decoder)
+        self._byte_of = _byte_alphabet(self._backend.decoder)
         added = self._backend.get_added_tokens_decoder()
         self.special_ids = frozenset(token for token in added if added[token].special)
         self.stop_token_ids = read_stop_token_ids(files, pretrained.eos_token_id)
         self.defaults = read_defaults(files)
         self.chat_template = ChatTemplate(pretrained, chat_template)
         self.token_bytes = cache(self._token_bytes)
+        self._turns = TurnCache(self.encode_each)
 
     @cached_property
     def single_frame(self) -> Frame:
@@ -65,9 +65,14 @@ class Tokenizer:
         token_ids: list[int] = encoding.ids
         return token_ids
 
+    def encode_chat(self, text: str, scope: str) -> list[int]:
+        """Without special tokens. Only turns that are new to `scope` are tokenized."""
+        return self._turns.encode(self.chat_template.split_turns(text), scope)
+
     def encode_each(self, texts: list[str]) -> list[list[int]]:
         """Side by side, and without special tokens."""
-        if len(texts) == 1:  # Waking the library's threads would take longer.
+        # Waking the library's threads would take longer, but this way holds the GIL.
+        if len(texts) == 1 and len(texts[0]) < _BRIEF_CHARACTERS:
             return [self._backend.encode(texts[0], add_special_tokens=False).ids]
         encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
         return [encoding.ids for encoding in encodings]
@@ -99,8 +104,8 @@ class Tokenizer:
     def _token_bytes(self, token: int) -> bytes:
         """What a token adds in the middle of a text. It may be part of a character."""
         piece = self.piece(token)
-        if self._byte_level and all(character in _BYTE_OF_CHARACTER for character in piece):
-            return bytes(_BYTE_OF_CHARACTER[character] for character in piece)
+        if all(character in self._byte_of for character in piece):
+            return bytes(self._byte_of[character] for character in piece)
         if byte := _BYTE_TOKEN.fullmatch(piece):
             return bytes.fromhex(byte[1])
         # Decoders trim the start of a text, so the piece must not come first.
@@ -110,7 +115,7 @@ class Tokenizer:
         return text.encode()
 
 
-def _load(files: ModelFiles) -> PreTrainedTokenizerFast:
+def _load(files: ModelFiles) -> "PreTrainedTokenizerFast":
     definition = files.require("tokenizer.json")
     config_path = files.find("tokenizer_config.json")
     config = read_json(config_path) if config_path else {}
@@ -130,13 +135,22 @@ def _load(files: ModelFiles) -> PreTrainedTokenizerFast:
     return pretrained
 
 
-def _tokenizer_class(name: str, definition: Path) -> type[PreTrainedTokenizerFast]:
+def _tokenizer_class(name: str, definition: Path) -> type["PreTrainedTokenizerFast"]:
     """The class matters, because some replace the rules that tokenizer.json gives."""
+    import transformers
+    from transformers import PreTrainedTokenizerFast
+
     if name == "LlamaTokenizer" and "ByteLevel" in json.dumps(read_json(definition).get("decoder")):
         return PreTrainedTokenizerFast  # Mislabelled: that class would impose SentencePiece's.
     kind = getattr(transformers, name, None) if name.endswith("Tokenizer") else None
     return kind if kind and issubclass(kind, PreTrainedTokenizerFast) else PreTrainedTokenizerFast
 
 
-def _is_byte_level(decoder: Any) -> bool:
-    return "ByteLevel" in repr(decoder)  # It may stand alone or within a sequence.
+def _byte_alphabet(decoder: Any) -> dict[str, int]:
+    """The byte that each character stands for, if the vocabulary is spelled in that way."""
+    from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+    if "ByteLevel" not in repr(decoder):  # It may stand alone or within a sequence.
+        return {}
+    characters = bytes_to_unicode()  # type: ignore[no-untyped-call]
+    return {character: byte for byte, character in characters.items()}
