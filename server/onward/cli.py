@@ -1,6 +1,7 @@
 """The `onward` command."""
 
 import functools
+import gc
 import logging
 import os
 import sys
@@ -74,3 +75,5 @@ def main() -> None:
     except OnwardError as error:
         process.report(error)
         sys.exit(1)
+    finally:
+        gc.freeze()  # Or Python would search all its objects for garbage, only to exit.

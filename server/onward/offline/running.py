@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
 from typing import Any, TypeVar
 
 from onward.options import ModelOptions
@@ -14,8 +14,10 @@ Item = TypeVar("Item")
 
 
 @asynccontextmanager
-async def loaded_model(options: ModelOptions) -> AsyncIterator[ServedModel]:
-    with Supervisor(options.replica_config()) as supervisor:
+async def loaded_model(
+    options: ModelOptions, started: Supervisor | None = None
+) -> AsyncIterator[ServedModel]:
+    with nullcontext(started) if started else Supervisor(options.replica_config()) as supervisor:
         async with start_model(supervisor, options) as running:
             # Requests raise the cause if it ends, so asyncio need not log it as well.
             running.task.add_done_callback(lambda task: task.cancelled() or task.exception())
