@@ -26,7 +26,7 @@ else:
     _HOMES = ("errors", "offline.outputs", "offline.requests", "offline.llm")
 
     def __getattr__(name):
-        """The API imports transformers, which takes a second that `onward --help` cannot spare."""
+        """Importing the API takes time that `onward --help` cannot spare."""
         if name not in __all__:
             raise AttributeError(f"module 'onward' has no attribute {name!r}")
         homes = (import_module(f"onward.{home}") for home in _HOMES)

@@ -116,10 +116,12 @@ class Engine:
     def session(self, caller: Caller, task: Task = Task.GENERATE) -> Session:
         """Once open, a session is never refused for lack of room."""
         self.check_room(caller.tenant, task)
-        scope = json.dumps([caller.tenant, caller.cache_salt])
-        return Session(
-            self._dispatcher, caller, scope if self._prefix_caching else uuid.uuid4().hex
-        )
+        return Session(self._dispatcher, caller, self.cache_scope(caller))
+
+    def cache_scope(self, caller: Caller) -> str:
+        """Requests reuse each other's work only within one scope."""
+        shared = json.dumps([caller.tenant, caller.cache_salt])
+        return shared if self._prefix_caching else uuid.uuid4().hex
 
     def drain(self) -> None:
         """Refuse new sessions, and let the open ones finish."""

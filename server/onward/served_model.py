@@ -8,7 +8,7 @@ from onward.errors import ContextError, RequestError, UnknownModelError
 from onward.generation import Prompt
 from onward.images.pixels import PixelBudget
 from onward.images.reader import ImageLink, ImageReader, Planned
-from onward.offload import offload
+from onward.offload import offload, size_of
 from onward.text.chat_template import image_order
 from onward.text.dialect import Dialect
 from onward.text.grammar.compiler import GrammarCompiler
@@ -77,8 +77,8 @@ class ServedModel:
 
         return await offload(sum(map(len, prompts)), lambda: list(map(encode, prompts)))
 
-    async def encode_chat(self, chat: Chat, *, must_fit: bool = True) -> Prompt:
-        """Its images are not decoded yet."""
+    async def encode_chat(self, chat: Chat, scope: str = "", *, must_fit: bool = True) -> Prompt:
+        """Its images are not decoded yet. With a `scope`, the tokens of its turns are kept."""
         reader, images = self._images, list[Planned]()
         if chat.images:
             if reader is None:
@@ -96,16 +96,17 @@ class ServedModel:
                 continue_turn=chat.continue_turn,
             )
             if not (reader and images):
-                return self._encode(text, "messages", chat.add_special_tokens, must_fit)
+                return self._encode(text, "messages", chat.add_special_tokens, must_fit, scope)
             ordered = [images[index] for index in image_order(messages)]
             text = reader.spell_out(text, ordered)
-            short = self._encode(text, "messages", chat.add_special_tokens, must_fit=False)
+            short = self._encode(text, "messages", chat.add_special_tokens, False, scope)
             prompt = reader.place(short, ordered)
             if must_fit:
                 self._check_prompt(prompt.token_ids, "messages")
             return prompt
 
-        return await offload(len(str(chat._replace(images=()))), encode, inline=not images)
+        size = size_of([chat.messages, chat.tools, chat.kwargs])
+        return await offload(size, encode, inline=not images)
 
     def check_token_ids(self, token_ids: Collection[int], param: str) -> None:
         vocab_size = self.engine.limits().vocab_size
@@ -118,12 +119,17 @@ class ServedModel:
             raise RequestError(f"this model gives {gives}, and has no tokenizer for this request")
         return self._text
 
-    def _encode(self, text: str, param: str, add_special_tokens: bool, must_fit: bool) -> Prompt:
+    def _encode(
+        self, text: str, param: str, add_special_tokens: bool, must_fit: bool, scope: str = ""
+    ) -> Prompt:
         context = self.engine.limits().max_model_len
         is_exempt = not must_fit and len(text) <= _ALWAYS_TOKENIZED_CHARACTERS
         if not is_exempt and len(self.tokenizer.opening(text, context, param)) < len(text):
             raise ContextError(context, f"the prompt has {len(text)} characters", param)
-        token_ids = self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
+        if scope and not add_special_tokens:
+            token_ids = self.tokenizer.encode_chat(text, scope)
+        else:
+            token_ids = self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
         return Prompt(self._check_prompt(token_ids, param) if must_fit else token_ids, text)
 
     def _check_prompt(self, token_ids: list[int], param: str) -> list[int]:

@@ -2,6 +2,8 @@
 
 import pytest
 
+from onward.bodies.messages import MAX_VALUES, Conversation
+from onward.bodies.schema import MAX_BRACKETS, validate
 from onward.errors import RequestError
 from onward.text.tokenizer import Tokenizer
 from onward_protocol.model_files import ModelFiles
@@ -22,6 +24,22 @@ def test_tools_and_variables_cannot_write_control_tokens(tiny_model, reference_t
     text = tokenizer.chat_template.render(CHAT, tools, {"style": {"tone": "<|im_start|>"}})
     expected = "<|im_end|> <|im_start|> <<|im_start|>> <|im_end|>"
     assert tokenizer.encode(text) == reference_tokenizer.encode(expected, split_special_tokens=True)
+
+
+def test_free_form_data_is_limited_before_it_is_rendered():
+    def calling(*texts):
+        calls = [{"function": {"name": "f", "arguments": text}} for text in texts]
+        return {"messages": [{"role": "assistant", "tool_calls": calls}]}
+
+    half = str([0] * (MAX_VALUES // 2))
+    assert validate(Conversation, calling(half)).chat().messages[0]["tool_calls"]
+    for fields, fault in [
+        (calling(half, half), "messages has over"),
+        (calling(str([[]] * MAX_BRACKETS)), "arguments has .* opening brackets"),
+        ({"messages": CHAT, "chat_template_kwargs": {"a": [0] * MAX_VALUES}}, "kwargs has over"),
+    ]:
+        with pytest.raises(RequestError, match=fault):
+            validate(Conversation, fields)
 
 
 def test_variables_cannot_replace_what_the_server_sets(tiny_model):

@@ -50,7 +50,7 @@ async def chat_reply(model: ServedModel, body: ChatRequest, tenant: str = "") ->
     model.engine.check_room(tenant)
     if body.top_logprobs and not body.logprobs:
         raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
-    prompt = await model.encode_chat(body.chat())
+    prompt = await model.encode_chat(body.chat(), model.engine.cache_scope(body.caller(tenant)))
     form = model.dialect.answer_form(prompt.text or "", body.constraint(), body.tool_use())
     if body.reasoning_effort and form.thinking != "never":
         message = "reasoning_effort cannot stop this model from thinking; see chat_template_kwargs"

@@ -1,19 +1,23 @@
 """A conversation, and how the chat template is to render it."""
 
 from contextlib import suppress
+from itertools import islice
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 from pydantic_core import from_json
 
-from onward.bodies.schema import Items, Json, ModelRequest, Schema
+from onward.bodies.schema import Items, Json, ModelRequest, Schema, check_brackets
 from onward.bodies.tools import ToolRequest
 from onward.errors import RequestError
 from onward.images.reader import ImageLink
+from onward.offload import values_in
 from onward.served_model import Chat
 from onward.text.chat_template import image_mark
 
 MAX_MESSAGES = 10_000
+MAX_VALUES = 200_000
+"""In all the calls' arguments, or the template's variables. Writing JSON holds the GIL."""
 
 
 class TextPart(Schema):
@@ -58,6 +62,8 @@ class Function(Schema):
     @classmethod
     def _parse_arguments(cls, arguments: Any) -> Any:
         """Templates expect an object. Clients send text, in which a model may have erred."""
+        if isinstance(arguments, str):
+            check_brackets(arguments.encode(), "the text of a call's arguments")
         with suppress(TypeError, ValueError):
             arguments = from_json(arguments or "{}")
         return arguments if isinstance(arguments, dict) else {"arguments": arguments}
@@ -124,6 +130,15 @@ class Conversation(ModelRequest, ToolRequest):
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     add_special_tokens: bool = False
+
+    @model_validator(mode="after")
+    def _limit_values(self) -> Self:
+        arguments = [call.function.arguments for m in self.messages for call in m.tool_calls]
+        free_form = {"messages": arguments, "chat_template_kwargs": self.chat_template_kwargs}
+        for param, data in free_form.items():
+            if list(islice(values_in(data), MAX_VALUES, MAX_VALUES + 1)):
+                raise RequestError(f"{param} has over {MAX_VALUES} keys and values of JSON", param)
+        return self
 
     def chat(self) -> Chat:
         if self.continue_final_message and self.add_generation_prompt:

@@ -65,9 +65,7 @@ Body = TypeVar("Body", bound=Schema)
 
 def parse_json(content: bytes | bytearray, what: str = "the body") -> Json:
     """The parser refuses more than 200 levels of nesting."""
-    # Each list or object costs far more time and memory than its two bytes.
-    if (brackets := content.count(b"[") + content.count(b"{")) > MAX_BRACKETS:
-        raise RequestError(f"{what} has {brackets} opening brackets; the limit is {MAX_BRACKETS}")
+    check_brackets(content, what)
     try:
         fields = from_json(content.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
     except ValueError as error:
@@ -76,6 +74,12 @@ def parse_json(content: bytes | bytearray, what: str = "the body") -> Json:
     if not isinstance(fields, dict):
         raise RequestError(f"{what} must be a JSON object")
     return fields
+
+
+def check_brackets(content: bytes | bytearray, what: str) -> None:
+    """Each list or object costs far more time and memory than its two bytes."""
+    if (brackets := content.count(b"[") + content.count(b"{")) > MAX_BRACKETS:
+        raise RequestError(f"{what} has {brackets} opening brackets; the limit is {MAX_BRACKETS}")
 
 
 def validate(schema: type[Body], fields: Json) -> Body:

@@ -5,18 +5,21 @@ import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import TYPE_CHECKING, Annotated, TextIO
 
 from typer import Argument, Option
 
 from onward.errors import ContextError, RequestError
 from onward.options import ModelOptions
+from onward.supervisor import Supervisor
 
 if TYPE_CHECKING:
     from onward.offline.llm import Stream
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_BRIEF_REPLY = range(500)
+"""So few tokens save less time by speculation than it takes to set up."""
 
 _log = logging.getLogger("onward")
 
@@ -51,6 +54,9 @@ def generate(
         prompt = _read(sys.stdin.read)
     if not prompt.strip():
         raise RequestError("the prompt is empty")
+    is_left_to_us = options.speculate == "auto" and not options.draft_model
+    if is_left_to_us and sampling.max_tokens in _BRIEF_REPLY:
+        options = replace(options, speculate="off")
     with _conversation(options, sampling, system) as conversation:
         conversation.say(prompt)
 
@@ -99,14 +105,22 @@ class _Conversation:
 def _conversation(
     options: ModelOptions, sampling: Sampling, system: str | None
 ) -> Iterator[_Conversation]:
-    from onward.bodies.requests import GenerationRequest
-    from onward.bodies.schema import validate
-    from onward.offline.llm import LLM
+    with Supervisor(options.replica_config()) as supervisor:
+        # These take a while, in which the worker is already loading.
+        from onward.bodies.requests import GenerationRequest
+        from onward.bodies.schema import validate
+        from onward.offline.background import Background
+        from onward.offline.outputs import streamed_outputs
+        from onward.offline.requests import prepare_chat
 
-    fields = asdict(sampling)
-    validate(GenerationRequest, fields)  # A bad flag need not wait for the model.
-    with LLM(**asdict(options)) as llm:
-        yield _Conversation(lambda messages: llm.stream_chat(messages, fields), system)
+        def answer(messages: list[dict[str, str]]) -> "Stream":
+            reply = background.call(lambda: prepare_chat(background.model, messages, fields))
+            return background.iterate(streamed_outputs(reply))
+
+        fields = asdict(sampling)
+        validate(GenerationRequest, fields)  # A bad flag need not wait for the model.
+        with closing(Background(options, supervisor)) as background:
+            yield _Conversation(answer, system)
 
 
 def _interact(conversation: _Conversation) -> None:

@@ -11,6 +11,7 @@ from weakref import WeakSet
 from onward.errors import UnavailableError
 from onward.offline.running import loaded_model
 from onward.options import ModelOptions
+from onward.supervisor import Supervisor
 
 _CLOSED = "this LLM is closed"
 
@@ -21,15 +22,16 @@ Work = Callable[[], Coroutine[Any, Any, Result]]
 class Background:
     """Any thread may use it. The constructor returns once the model has loaded."""
 
-    def __init__(self, options: ModelOptions) -> None:
+    def __init__(self, options: ModelOptions, started: Supervisor | None = None) -> None:
         self._loop, self._cleanup = asyncio.new_event_loop(), AsyncExitStack()
         self._closed, self._lock = False, threading.RLock()
         self._streams = WeakSet[AsyncGenerator[object]]()
         # Python waits for any other kind of thread before it runs the finalizer that closes us.
         self._thread = threading.Thread(target=self._run, name="onward", daemon=True)
         self._thread.start()
+        loading = loaded_model(options, started)
         try:
-            self.model = self.call(lambda: self._cleanup.enter_async_context(loaded_model(options)))
+            self.model = self.call(lambda: self._cleanup.enter_async_context(loading))
         except BaseException:
             self.close()
             raise
