@@ -15,8 +15,9 @@ from onward_protocol.forward import BlockCopy
 from onward_protocol.recommendation import Recommendation, Search
 from onward_protocol.validation import validate
 from onward_worker.kernels.operands import BLOCK_SIZE
-from tests.checkpoints import SMOL_135M, rewrite_config, save_tiny
+from tests.checkpoints import SMOL_135M, save_tiny
 from tests.worker.batches import block_tables, ints, load, make_batch
+from tests.worker.hybrid import save_tiny_hybrid
 
 FLAN = "google/flan-t5-small"
 T5 = {"d_model": 64, "d_kv": 24, "d_ff": 96, "num_layers": 3, "num_decoder_layers": 2}
@@ -205,9 +206,11 @@ def test_what_cannot_work_is_refused_by_name(tmp_path, models, start):
         load(models["relu"])
     with pytest.raises(OnwardError, match="overflow float16"):
         start(models["relu"], dtype="float16")
-    rewrite_config(save(tmp_path, "llama"), architectures=["BertModel"], hidden_act="gelu")
-    with pytest.raises(OnwardError, match="--catalogue cannot be honoured with BertModel"):
-        start(str(tmp_path))
+    hybrid = save_tiny_hybrid(tmp_path / "hybrid", vocab_size=300)
+    fallback = save_tiny(tmp_path / "fallback", transformers.Olmo2ForCausalLM, vocab_size=300)
+    for model, name in ((hybrid, "Qwen3_5"), (fallback, "Olmo2")):
+        with pytest.raises(OnwardError, match=f"--catalogue cannot be honoured with {name}"):
+            start(model)
     runner = start(models["relu"])
     with pytest.raises(ProtocolError, match=r"only answers .* with recommendations"):
         runner.run(ForwardInput.from_prompts(PROMPTS, BLOCK_SIZE))

@@ -14,7 +14,6 @@ from onward_protocol.arrays import I32, ceil_div
 from onward_protocol.control import WorkerConfig, WorkerInfo
 from onward_protocol.errors import ProtocolError
 from onward_protocol.forward import ForwardInput, ForwardOutput
-from onward_protocol.recommendation import MAX_BEAMS
 from onward_worker.kernels.beam_ops import NO_SLOT
 from onward_worker.kernels.platforms import Platform
 from onward_worker.models.base import Model
@@ -41,19 +40,18 @@ class RecommendationRunner(Runner):
         platform: Platform,
         config: WorkerConfig,
     ) -> None:
+        """A round has up to `limits.max_logit_rows` beams, which the widest search must fit."""
         self.limits, self._catalogue, self._platform = limits, catalogue, platform
         self._start = model.config.decoder_start_token_id if isinstance(model, T5) else None
-        self._rows = rows = max(limits.max_logit_rows, MAX_BEAMS)
-        cache = allocate_cache(
-            limits.num_blocks + ceil_div(rows * catalogue.depth, limits.block_size)
-        )
-        lineage = torch.zeros(rows, catalogue.depth, dtype=torch.int32, device=cache.device)
+        rows, depth = limits.max_logit_rows, catalogue.depth
+        cache = allocate_cache(limits.num_blocks + ceil_div(rows * depth, limits.block_size))
+        lineage = torch.zeros(rows, depth, dtype=torch.int32, device=cache.device)
         self._steps = steps = Steps(model, cache, limits, lineage, platform, config)
         # To compile the kernels, and on an accelerator to reach the peak of memory.
         for batch in trials.warm_up_batches(limits) if platform.is_accelerator else ():
             steps.read(batch)
         steps.read(trials.batch([1], [0], [1], limits.block_size))
-        padding = np.zeros((rows if platform.is_accelerator else 1, catalogue.depth), np.int32)
+        padding = np.zeros((rows if platform.is_accelerator else 1, depth), np.int32)
         steps.extend(np.array([len(padding)], np.int32), padding[:, 0], padding, 0)
 
     @property
@@ -76,7 +74,8 @@ class RecommendationRunner(Runner):
         elif searches:
             choices = self._advance(searches, scored, np.arange(len(searches), dtype=np.int32))
             first = {s: tokens for s, (_, tokens) in zip(searches, choices, strict=True)}
-        for group in _groups(sequences, [search.width for search in wanted], self._rows):
+        widths = [search.width for search in wanted]
+        for group in _groups(sequences, widths, self.limits.max_logit_rows):
             tokens = np.concatenate([first[sequence] for sequence in group])
             self._search({s: searches[s] for s in group}, tokens, batch.meta.num_sequences)
         found = tuple(beams.found() for beams in searches.values())

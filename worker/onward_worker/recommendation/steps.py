@@ -52,10 +52,8 @@ class Steps:
         """`lineage` is room for that of the largest round."""
         self._model, self._cache, self._lineage = model, cache, lineage
         self._layers, self._block_size = list(cache.unbind(1)), limits.block_size
-        tokens, rows = (
-            max(most, len(lineage))
-            for most in (limits.max_num_batched_tokens, limits.max_logit_rows)
-        )
+        tokens = max(limits.max_num_batched_tokens, len(lineage))
+        rows = max(limits.max_num_seqs, len(lineage))
         roomy = replace(limits, max_num_batched_tokens=tokens, max_logit_rows=rows)
         self.buffer = make_buffer(roomy, cache.device, platform)
         self._recorded = records(model, platform, config)
