@@ -1,5 +1,6 @@
 """What every engine has in common."""
 
+import json
 import os
 import signal
 import socket
@@ -104,19 +105,24 @@ class HttpEngine(Engine):
         return {}
 
     @contextmanager
-    def start(self, arguments: list[str], log: Path) -> Iterator[Running]:
+    def serve(self, arguments: list[str], log: Path) -> Iterator[tuple[int, Server, str]]:
+        """The process's id, its address and its model's name, once it is ready."""
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
         command = [*self.command(), *arguments, "--host", "127.0.0.1", "--port", str(port)]
         server = Server(f"http://127.0.0.1:{port}")
         with spawn(command, self.environment(), log) as process:
-            model = _wait_for_model(server, process, log)
+            yield process.pid, server, _wait_for_model(server, process, log)
+
+    @contextmanager
+    def start(self, arguments: list[str], log: Path) -> Iterator[Running]:
+        with self.serve(arguments, log) as (pid, server, model):
 
             def load(prompts: list[str], fields: dict[str, Any], concurrency: int) -> Run:
                 fields = fields | {"model": model}
                 return uvloop.run(run_load(server, prompts, fields, concurrency=concurrency))
 
-            yield Running(process.pid, load)
+            yield Running(pid, load)
 
 
 @contextmanager
@@ -146,6 +152,20 @@ def spawn(
                 process.wait(10)
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
+
+
+@contextmanager
+def drive(command: list[Any], log: Path) -> Iterator[tuple[int, Callable[..., Any]]]:
+    """A driver's process id, and a function that sends it a line of JSON and reads its answer."""
+    with spawn(list(map(str, command)), HUGE_PAGES, log, piped=True) as process:
+
+        def ask(*work: Any) -> Any:
+            print(json.dumps(work), file=process.stdin, flush=True)
+            if not (line := process.stdout and process.stdout.readline()):
+                raise OnwardError(f"the peer ended; see {log}")
+            return json.loads(line)
+
+        yield process.pid, ask
 
 
 def _wait_for_model(server: Server, process: subprocess.Popen[str], log: Path) -> str:

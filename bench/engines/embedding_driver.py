@@ -80,6 +80,8 @@ def main() -> None:
                 answer: Any = f"{best[0]}, batches of {best[1]}"
             case ["time", calls]:
                 answer = timed(variants[best[0]], best[1], calls)
+            case ["run", calls]:  # The caller keeps the time, so the vectors stay here.
+                answer = [len(variants[best[0]](texts, best[1])) for texts in calls]
             case ["score", name, pairs]:
                 from sentence_transformers import CrossEncoder
 

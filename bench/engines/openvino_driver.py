@@ -21,13 +21,13 @@ def load_pipeline(folder: str, settings: dict[str, str]) -> Any:
     return genai.ContinuousBatchingPipeline(folder, scheduler, "CPU", properties)
 
 
-def run_wave(pipeline: Any, prompts: list[str], config: Any) -> list[dict[str, Any]]:
-    """Does a server's work for requests that arrive together: template, tokens and text."""
+def run_wave(pipeline: Any, prompts: list[Any], config: Any) -> list[dict[str, Any]]:
+    """Does a server's work for texts or chats that arrive together: template, tokens and text."""
     tokenizer = pipeline.get_tokenizer()
     start = perf_counter()
     requests = []
     for number, prompt in enumerate(prompts):
-        text = tokenizer.apply_chat_template([{"role": "user", "content": prompt}], True)
+        text = prompt if isinstance(prompt, str) else tokenizer.apply_chat_template(prompt, True)
         token_ids = tokenizer.encode(text, add_special_tokens=False).input_ids
         handle = pipeline.add_request(number, token_ids, config)
         requests.append((handle, token_ids.size, [], []))
@@ -45,17 +45,30 @@ def run_wave(pipeline: Any, prompts: list[str], config: Any) -> list[dict[str, A
     ]
 
 
+def configure(config: Any, fields: dict[str, Any]) -> Any:
+    """Takes the fields of an OpenAI-style request."""
+    config.max_new_tokens = fields.get("max_tokens", 1)
+    config.num_return_sequences = fields.get("n", 1)
+    config.do_sample = fields.get("temperature", 0) > 0
+    if config.do_sample:
+        config.temperature, config.top_p = fields["temperature"], fields["top_p"]
+    if fields.get("use_beam_search"):
+        config.num_beams = fields["best_of"]
+    for name in ("presence_penalty", "frequency_penalty", "ignore_eos"):
+        if name in fields:
+            setattr(config, name, fields[name])
+    if "response_format" in fields:
+        schema = json.dumps(fields["response_format"]["json_schema"]["schema"])
+        config.structured_output_config = genai.StructuredOutputConfig(json_schema=schema)
+    return config
+
+
 def main() -> None:
     folder, *settings = sys.argv[1:]
     pipeline = load_pipeline(folder, dict(setting.split("=") for setting in settings))
-    print(json.dumps("ready"), flush=True)
     for line in sys.stdin:
         prompts, fields, concurrency = json.loads(line)
-        config = pipeline.get_config()
-        config.max_new_tokens = fields["max_tokens"]
-        config.do_sample = fields["temperature"] > 0
-        if config.do_sample:
-            config.temperature, config.top_p = fields["temperature"], fields["top_p"]
+        config = configure(pipeline.get_config(), fields)
         start = perf_counter()
         replies = []
         for first in range(0, len(prompts), concurrency):

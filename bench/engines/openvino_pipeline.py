@@ -1,16 +1,14 @@
 """OpenVINO GenAI, timed inside its own process, so it pays nothing for HTTP."""
 
-import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from engines.base import HUGE_PAGES, Engine, Running, spawn
+from engines.base import Engine, Running, drive
 from onward.bench.client import Run
 from onward.bench.stream import Reply
-from onward_protocol.errors import OnwardError
 
 VERSION = "2026.4.1.0"
 
@@ -24,25 +22,23 @@ class OpenVino(Engine):
         return ["cache_size=1", "enable_prefix_caching=1", "max_num_batched_tokens=1200"]
 
     @contextmanager
-    def start(self, arguments: list[str], log: Path) -> Iterator[Running]:
+    def drive(self, arguments: list[str], log: Path) -> Iterator[tuple[int, Callable[..., Any]]]:
         driver = Path(__file__).with_name("openvino_driver.py")
-        command = [str(self._program("python")), "-P", str(driver), str(self._model()), *arguments]
-        with spawn(command, HUGE_PAGES, log, piped=True) as process:
+        command = [self._program("python"), "-P", driver, self._model(), *arguments]
+        with drive(command, log) as (pid, ask):
+            ask([], {}, 1)  # It answers once it has loaded.
+            yield pid, ask
 
-            def answer() -> Any:
-                assert process.stdout
-                line = process.stdout.readline()
-                if not line:
-                    raise OnwardError(f"the pipeline ended; see {log}")
-                return json.loads(line)
+    @contextmanager
+    def start(self, arguments: list[str], log: Path) -> Iterator[Running]:
+        with self.drive(arguments, log) as (pid, ask):
 
             def load(prompts: list[str], fields: dict[str, Any], concurrency: int) -> Run:
-                print(json.dumps([prompts, fields, concurrency]), file=process.stdin, flush=True)
-                seconds, replies = answer()
+                chats = [[{"role": "user", "content": prompt}] for prompt in prompts]
+                seconds, replies = ask(chats, fields, concurrency)
                 return Run(seconds, [Reply(**reply) for reply in replies])
 
-            answer()
-            yield Running(process.pid, load)
+            yield Running(pid, load)
 
     def _model(self) -> Path:
         def export(path: Path) -> None:
