@@ -1,4 +1,4 @@
-"""Times each feature at two sizes, beside its peers. docs/bench.md describes the method."""
+"""Times each feature at two sizes, beside its peers."""
 
 import json
 import signal

@@ -145,7 +145,7 @@ CASES = {
         "N streams, 20 tokens in and 80 out, in a cache of 1,024 tokens",
         (3, 30),
         lambda inputs, n: Job(inputs.texts(n, 20), sampled(80)),
-        peers=(OPENVINO.using("cache_size=0 num_kv_blocks=32"),),
+        peers=(),  # OpenVINO's process ends when its cache is this small.
         interfaces=(HTTP.using(_SMALL_CACHE),),
         limit=PLAIN,
     ),
@@ -155,6 +155,7 @@ CASES = {
         lambda inputs, n: Job([inputs.chat(1, n)], greedy(16)),
         peers=(replace(LLAMA_CPP, is_cold=True),),
         interfaces=(GENERATE,),
+        work=lambda n: 1,
     ),
     "late-turns": Case(
         "First tokens of five more turns in a chat of N tokens",
