@@ -121,7 +121,7 @@ class Supervisor:
             if isinstance(message, WorkerInfo):
                 self._failed_starts[index] = 0
                 self._hopeless.discard(index)
-                self._context = min(self._context or message.max_model_len, message.max_model_len)
+                self._context = min(self._context or message.context, message.context)
                 listener.on_ready(index, replica, message)
             else:
                 listener.on_message(index, message)
