@@ -124,9 +124,7 @@ class _Transformers:
         inputs, extra = torch.tensor([prompt]), dict[str, Any]()
         start = 1 if self.has_encoder else len(prompt)
         if read_once and not self.has_encoder:
-            extra["past_key_values"] = cache = self._model.base_model(
-                inputs[:, :-1]
-            ).past_key_values
+            extra["cache"] = cache = self._model.base_model(inputs[:, :-1]).cache
             cache.batch_repeat_interleave(self._beams)
         outputs = self._model.generate(
             inputs,
