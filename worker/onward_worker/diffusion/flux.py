@@ -44,8 +44,8 @@ class Flux(Family):
         # Flux was trained to attend to the padding, and with CLIP summing up only a prompt's start.
         padding = [self._tokenizer.pad_token_id] * (self.painter.prompt_tokens - len(token_ids))
         most = self._clip.config.max_position_embeddings
-        start = self._clip_tokenizer(prompt, max_length=most, truncation=True).input_ids
-        pooled = self._clip(self._tensor([start])).pooler_output
+        start = self._clip_tokenizer(prompt, max_length=most, padding="max_length", truncation=True)
+        pooled = self._clip(self._tensor([start.input_ids])).pooler_output
         return Text(len(token_ids), self._t5(self._tensor([token_ids + padding]))[0], pooled)
 
     def predict(self, passes: list[Pass]) -> Tensor:

@@ -1,0 +1,273 @@
+"""Images through HTTP, with the openai client, against diffusers' pipelines."""
+
+import base64
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from io import BytesIO
+
+import diffusers
+import numpy as np
+import openai
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+
+from onward import LLM
+from onward.bodies.form import parse_form
+from onward.drawing.requests import EditRequest, ImageRequest
+from onward.errors import RequestError
+from onward_protocol.diffusion import Painter
+from tests.doc_examples import ROOT, examples, run_example
+from tests.launch import Server, wait_for
+from tests.pipelines import difference, load_reference, save_flux, save_pixart
+
+PAGE = "docs/diffusion.md"
+CONTEXT = 24
+CAT = {"prompt": "A cat.", "size": "48x32", "seed": 1, "steps": 3}
+ENDLESS = CAT | {"size": "256x256", "steps": 1000}
+PHOTO = Image.fromarray(np.random.default_rng(0).integers(256, size=(40, 70, 3), dtype=np.uint8))
+REPAINTED = Image.new("L", PHOTO.size)
+REPAINTED.paste(255, (10, 5, 41, 30))
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return save_flux(tmp_path_factory.mktemp("flux"))
+
+
+@pytest.fixture(scope="module")
+def painter(folder):
+    with Server(folder, "--max-model-len", CONTEXT) as running:
+        yield running
+        assert "Traceback" not in running.output()
+
+
+def draw(server, prompt, stream=False, **fields):
+    return server.client.images.generate(prompt=prompt, stream=stream, extra_body=fields)
+
+
+def edit(server, image, mask=None, stream=False, **fields):
+    files = {"image": image} | ({"mask": mask} if mask else {})
+    return server.client.images.edit(prompt="A cat.", **files, stream=stream, extra_body=fields)
+
+
+def opened(entry):
+    return Image.open(BytesIO(base64.b64decode(entry.b64_json)))
+
+
+def png(image, holes=None):
+    image = image.copy()
+    if holes:
+        image.putalpha(holes.point(lambda level: 255 - level))
+    image.save(file := BytesIO(), "png")
+    return file.getvalue()
+
+
+def test_concurrent_requests_match_the_pipeline_and_themselves_alone(painter, folder):
+    reference = load_reference(folder)
+    requests = [
+        CAT,
+        CAT | {"seed": 2, "steps": 7, "guidance": 9},
+        CAT | {"size": "32x32", "negative_prompt": "Dog", "true_cfg_scale": 2.5},
+    ]
+    with ThreadPoolExecutor(len(requests)) as threads:
+        replies = list(threads.map(lambda fields: draw(painter, **fields), requests))
+    for fields, reply in zip(requests, replies, strict=True):
+        expected = reference(**fields, max_sequence_length=CONTEXT)
+        assert difference(opened(reply.data[0]), expected) <= 2
+        assert reply.data == draw(painter, **fields).data
+
+
+def test_each_image_reports_the_seed_that_draws_it_again(painter):
+    before = painter.metric("vllm:request_success_total", finished_reason="stop")
+    reply = draw(painter, **CAT | {"seed": None, "n": 3})
+    assert painter.metric("vllm:request_success_total", finished_reason="stop") == before + 3
+    assert (reply.size, reply.usage.input_tokens, reply.usage.output_tokens) == ("48x32", 8, 18)
+    painter.wait_for_output(r"generations outcome=200 prompt_tokens=8 \S+ completion_tokens=18")
+    assert len({image.b64_json for image in reply.data}) == 3
+    assert draw(painter, **CAT | {"seed": reply.data[2].seed}).data == reply.data[2:]
+
+
+@pytest.mark.parametrize("kind", ["jpeg", "webp"])
+def test_other_formats(painter, kind):
+    [fine], [coarse] = (
+        draw(painter, **CAT, output_format=kind, output_compression=q).data for q in (None, 10)
+    )
+    assert opened(fine).format == kind.upper()
+    assert len(coarse.b64_json) < len(fine.b64_json)
+
+
+def test_a_stream_counts_steps_and_ends_in_the_image(painter):
+    *progress, last = draw(painter, **CAT, stream=True, partial_images=0)
+    assert [(e.type, e.step, e.steps) for e in progress] == [
+        ("image_generation.progress", step, 3) for step in (1, 2)
+    ]
+    openai.types.ImageGenCompletedEvent.model_validate(last.to_dict())
+    assert last.b64_json == draw(painter, **CAT).data[0].b64_json
+
+
+@pytest.mark.parametrize(
+    ("files", "fields", "expected"),
+    [
+        ((png(PHOTO), png(PHOTO, REPAINTED)), {}, {"strength": 1}),
+        (([png(PHOTO)], png(PHOTO, REPAINTED)), {"strength": 0.5, "size": "32x48"}, {}),
+        ((png(PHOTO),), {}, {"mask_image": Image.new("L", PHOTO.size, 255)}),
+        (
+            (png(PHOTO, REPAINTED),),
+            {},
+            {
+                "strength": 1,
+                "image": Image.composite(Image.new("RGB", PHOTO.size, "white"), PHOTO, REPAINTED),
+            },
+        ),
+    ],
+    ids=["mask", "resized", "whole", "own holes"],
+)
+def test_edits_match_the_inpainting_pipeline(painter, folder, files, fields, expected):
+    fields = {"seed": 5, "steps": 5, "guidance": 2.5} | fields
+    inputs = {"size": "64x32", "image": PHOTO, "mask_image": REPAINTED} | fields | expected
+    reference = load_reference(folder, diffusers.FluxInpaintPipeline)
+    [image] = edit(painter, *files, **fields).data
+    assert difference(opened(image), reference("A cat.", **inputs, max_sequence_length=24)) <= 2
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"prompt": ""},
+        {"prompt": "x" * CONTEXT},
+        {"prompt": "x" * CONTEXT, "stream": True},
+        {"negative_prompt": "x" * CONTEXT},
+        {"negative_prompt": "Dog", "true_cfg_scale": 1},
+        *({"size": size} for size in ("40x32", "0x0", "4096x4096", "8192x16", "large")),
+        {"n": 11},
+        {"steps": 0},
+        {"response_format": "url"},
+        {"partial_images": 2},
+        {"background": "transparent"},
+        {"style": "vivid"},
+        {"output_format": "gif"},
+        {"output_compression": 50},
+    ],
+    ids=str,
+)
+def test_refusals_name_the_field(painter, fields):
+    with pytest.raises(openai.BadRequestError) as refusal:
+        draw(painter, **CAT | fields)
+    assert refusal.value.param == next(iter(fields))
+
+
+@pytest.mark.parametrize(
+    ("files", "param", "cause"),
+    [
+        ((b"GIF89a",), "image", "not a PNG"),
+        ((png(PHOTO)[:200],), "image", "corrupt"),
+        (([png(PHOTO)] * 2,), "image", "only one"),
+        ((png(PHOTO), png(REPAINTED)), "mask", "no fully transparent area"),
+        ((png(PHOTO), png(Image.new("RGBA", (8, 8)))), "mask", "the mask is 8x8"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_bad_files_are_refused(painter, files, param, cause):
+    with pytest.raises(openai.BadRequestError, match=cause) as refusal:
+        edit(painter, *files)
+    assert refusal.value.param == param
+
+
+def test_text_endpoints_say_what_the_model_is_for(painter):
+    chat = {"messages": [{"role": "user", "content": "Hi"}]}
+    bodies = {"/v1/chat/completions": chat, "/v1/completions": {"prompt": [0]}, "/tokenize": chat}
+    for path, body in bodies.items():
+        response = painter.http.post(path, json=body)
+        assert (response.status_code, "gives images" in response.text) == (400, True)
+    assert painter.client.models.list().data[0].max_model_len == CONTEXT
+
+
+def test_a_client_that_leaves_or_runs_out_of_time_stops_its_image(painter):
+    before = painter.metric("onward:steps_total")
+    with draw(painter, **ENDLESS, stream=True) as events:
+        next(events)
+    with pytest.raises(openai.APIStatusError, match="timeout"):
+        draw(painter, **ENDLESS, timeout=0.05)
+    draw(painter, **CAT)
+    wait_for(lambda: painter.metric("vllm:num_requests_running") == 0)
+    assert painter.metric("onward:steps_total") < before + ENDLESS["steps"]
+    assert painter.metric("vllm:request_success_total", finished_reason="abort") >= 2
+
+
+@pytest.mark.slow
+def test_an_image_survives_its_worker(painter):
+    fields = {"seed": 1, "steps": 100, "strength": 0.9}
+    events, worker = edit(painter, png(PHOTO), stream=True, **fields), painter.children()
+    first = next(events)
+    worker["onward-worker-0"].send_signal(signal.SIGKILL)
+    *progress, last = events
+    assert [event.step for event in (first, *progress, last)] == list(range(1, 91))
+    assert last.b64_json == edit(painter, png(PHOTO), **fields).data[0].b64_json
+    assert painter.metric("onward:replica_restarts_total") == 1
+
+
+def test_the_docs_run_and_list_every_field(painter, tmp_path):
+    [code] = examples(PAGE, "python")
+    changes = {"http://127.0.0.1:8000": painter.url, "storm.png": str(tmp_path / "storm.png")}
+    code = code.replace("256", "32").replace("96", "16")
+    assert "image_edit.completed" in run_example(code, "python", changes)
+    assert Image.open(tmp_path / "storm.png").size == (32, 32)
+    page = (ROOT / PAGE).read_text()
+    assert [name for name in EditRequest.model_fields if f"`{name}`" not in page] == []
+
+
+@pytest.mark.slow
+def test_python_draws_and_edits(folder, painter, tmp_path):
+    fields = {"seed": 1, "steps": 3, "size": "48x32"}
+    (tmp_path / "mask.png").write_bytes(mask := png(PHOTO, REPAINTED))
+    with LLM(folder, max_model_len=CONTEXT) as llm:
+        images = llm.draw(["A dog.", "A cat."], n=2, **fields)
+        [edited] = llm.draw("A cat.", image=PHOTO, mask=tmp_path / "mask.png", **fields)
+        with pytest.raises(RequestError, match="prompt has 26 tokens"):
+            llm.draw("x" * CONTEXT)
+    assert [image.info["seed"] for image in images] == [1, 2, 1, 2]
+    assert np.array_equal(images[2], opened(draw(painter, **CAT).data[0]))
+    assert np.array_equal(edited, opened(edit(painter, png(PHOTO), mask, **fields).data[0]))
+
+
+@pytest.mark.slow
+def test_pixart_over_two_replicas_draws_and_cannot_edit(tmp_path):
+    with Server(save_pixart(tmp_path), "--data-parallel-size", 2, "--transport", "msgpack") as two:
+        first, second = draw(two, **CAT, n=2).data
+        assert difference(opened(first), load_reference(tmp_path)(**CAT)) <= 2
+        assert draw(two, **CAT | {"seed": 2}).data == [second]
+        with pytest.raises(openai.BadRequestError, match="PixArtSigmaPipeline cannot edit"):
+            edit(two, png(PHOTO))
+
+
+@pytest.mark.parametrize(
+    ("guidance", "is_cfg", "field"), [(0.0, False, "guidance"), (4.5, True, "true_cfg_scale")]
+)
+def test_guidance_that_a_pipeline_lacks_is_refused(guidance, is_cfg, field):
+    pipeline = Painter("Pipeline", CONTEXT, 16, 64, 4, guidance, is_cfg)
+    with pytest.raises(RequestError) as refusal:
+        ImageRequest(prompt="A cat.", **{field: 3.0}).drawing(pipeline)
+    assert refusal.value.param == field
+
+
+@given(st.integers(1, 20_000), st.integers(1, 20_000))
+def test_any_original_gets_a_size_that_can_be_drawn(width, height):
+    drawing = ImageRequest(prompt="A cat.").drawing(Painter("", 1, 16, 64, 4, 0), (width, height))
+    assert drawing.width <= max(width, 16)
+    assert drawing.height <= max(height, 16)
+
+
+_FORM = b'--b\r\nContent-Disposition: form-data; name="a"; filename="a"\r\n\r\nfile\r\n--b--\r\n'
+
+
+@given(st.integers(0, len(_FORM)), st.integers(0, 9), st.binary(max_size=4))
+def test_a_damaged_form_is_read_or_refused(start, length, junk):
+    content = _FORM[:start] + junk + _FORM[start + length :]
+    try:
+        fields = parse_form("multipart/form-data; boundary=b", content)
+    except RequestError:
+        assert content != _FORM
+    else:
+        assert content != _FORM or fields == {"a": b"file"}

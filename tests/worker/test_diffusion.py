@@ -1,0 +1,309 @@
+"""The real scheduler and runner, with no sockets, against diffusers' pipelines."""
+
+import json
+import random
+import shutil
+from dataclasses import replace
+
+import diffusers
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from safetensors.torch import load_file, save_file
+
+from onward.drawing.requests import ImageRequest
+from onward_protocol.control import FROM_WORKER, TO_WORKER, WorkerConfig
+from onward_protocol.endpoint import MAX_HEADER_BYTES
+from onward_protocol.errors import OnwardError
+from onward_protocol.model_files import ModelFiles
+from onward_protocol.requests import Progress, Submit
+from onward_protocol.validation import validate
+from onward_scheduler.policy import Scheduler
+from onward_worker.diffusion import loading
+from onward_worker.diffusion.flux import Flux
+from onward_worker.kernels import dispatch, platforms
+from onward_worker.loading import load_runner
+from tests.pipelines import difference, load_reference, save_flux, save_pixart
+
+CAT = {"prompt": "A cat. ", "size": "48x32", "seed": 1, "steps": 3}
+DOG = {"prompt": "Dog", "size": "48x32", "seed": 2, "steps": 5, "guidance": 1.0}
+OWL = {"prompt": "an owl", "size": "16x64", "seed": 2**40, "steps": 2, "negative_prompt": "Red"}
+CONTEXT = 24
+
+pytestmark = pytest.mark.filterwarnings("ignore:__array__:DeprecationWarning")  # In diffusers.
+
+
+class Studio:
+    def __init__(self, folder, **options):
+        config = WorkerConfig(str(folder), "", **{"max_model_len": CONTEXT} | options)
+        with torch.inference_mode():
+            self.runner = load_runner(config)
+        self.limits, self.platform = self.runner.limits, platforms.detect(config.device)
+        self.scheduler, self.batches, self.results, self.rows = Scheduler(self.limits), [], {}, []
+
+    def submit(self, fields, first_row=0, **changes):
+        drawing = replace(ImageRequest(**fields).drawing(self.limits.painter), **changes)
+        steps, number = np.zeros(drawing.steps - drawing.skipped_steps, np.int32), len(self.rows)
+        self.rows.append(0)
+        assert not self.scheduler.submit(
+            Submit(steps, first_row, drawing=drawing, request_id=number)
+        )
+        return number
+
+    def step(self):
+        if (batch := self.scheduler.schedule()) is None:
+            return False
+        header, payload = TO_WORKER.to_frames(batch)
+        assert len(header) < MAX_HEADER_BYTES
+        self.batches.append(batch := TO_WORKER.decode(header, payload))
+        validate(batch, self.limits)
+        dispatch.use_platform(self.platform)
+        with torch.inference_mode():
+            output = FROM_WORKER.decode(*FROM_WORKER.to_frames(self.runner.run(batch)))
+        for report in self.scheduler.complete(output):
+            assert isinstance(report, Progress)
+            numbers = report.request_ids.repeat(report.row_counts).tolist()
+            for number in numbers:
+                self.rows[number] += 1
+            self.results |= {numbers[drawn.row]: drawn for drawn in output.drawn}
+        return True
+
+    def finish(self, *numbers):
+        while self.step():
+            pass
+        return [self.results[number] for number in numbers]
+
+    def draw(self, fields, **changes):
+        [drawn] = self.finish(self.submit(fields, **changes))
+        assert drawn.fault is None
+        return drawn.pixels
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    savers = {"dev": save_flux, "schnell": save_flux, "Alpha": save_pixart, "Sigma": save_pixart}
+    return {name: save(tmp_path_factory.mktemp(name), name) for name, save in savers.items()}
+
+
+@pytest.fixture(scope="module")
+def flux(folders):
+    return Studio(folders["dev"])
+
+
+def changed(folder, copy, file, **settings):
+    shutil.copytree(folder, copy, dirs_exist_ok=True)
+    (copy / file).write_text(json.dumps(json.loads((folder / file).read_text()) | settings))
+    return copy
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "levels"),
+    [
+        ("dev", {}, 2),
+        pytest.param("dev", {"quantization": "int8"}, 8, marks=pytest.mark.slow),
+        pytest.param("dev", {"device": "portable"}, 1, marks=pytest.mark.slow),
+        ("schnell", {"dtype": "float32"}, 1),
+        pytest.param("Alpha", {"dtype": "float32"}, 1, marks=pytest.mark.slow),
+        ("Sigma", {}, 2),
+    ],
+)
+def test_images_match_the_pipeline_alone_and_in_any_crowd(folders, name, options, levels):
+    studio, reference = Studio(folders[name], **options), load_reference(folders[name])
+    owl = OWL | ({"true_cfg_scale": 4.0} if name in ("dev", "schnell") else {})
+    requests = [CAT, DOG, owl, CAT | {"seed": 3, "steps": 4}]
+    alone = [studio.draw(fields) for fields in requests]
+    for image, fields in zip(alone, requests, strict=True):
+        assert difference(image, reference(**fields, max_sequence_length=CONTEXT)) <= levels
+
+    numbers, chance = {}, random.Random(name)
+    for index in chance.choices(range(len(requests)), k=10):
+        numbers[studio.submit(requests[index])] = index
+        if chance.random() < 0.4:
+            studio.step()
+    for drawn, index in zip(studio.finish(*numbers), numbers.values(), strict=True):
+        assert np.array_equal(drawn.pixels, alone[index])
+    assert any(len(set(batch.positions.tolist())) > 1 for batch in studio.batches)
+
+
+@pytest.mark.parametrize("name", ["dev", "Sigma"])
+def test_latents_keep_their_bits_in_a_batch(folders, name):
+    """Finer than pixels, which round most differences away."""
+    studio, found, threads = Studio(folders[name]), [], torch.get_num_threads()
+    torch.set_num_threads(3)  # Shares then end in the middle of a vector.
+    for others in (0, 1, 6):
+        numbers = [studio.submit(CAT | {"size": "112x80", "seed": s}) for s in range(1 + others)]
+        studio.step()
+        found.append(studio.runner._canvases[studio.batches[-1].diffusion.slots[0]].latents)
+        for number in numbers:
+            studio.scheduler.cancel(number)
+    torch.set_num_threads(threads)
+    assert all(torch.equal(found[0], latents) for latents in found[1:])
+
+
+@pytest.mark.parametrize("strength", [1, 0.6])
+def test_an_edit_matches_the_inpainting_pipeline(folders, flux, strength):
+    original = np.random.default_rng(0).integers(256, size=(32, 48, 4), dtype=np.uint8)
+    expected = load_reference(folders["dev"], diffusers.FluxInpaintPipeline)(
+        **DOG,
+        image=Image.fromarray(original[..., :3]),
+        mask_image=Image.fromarray(original[..., 3]),
+        strength=strength,
+        max_sequence_length=CONTEXT,
+    )
+    flux.submit(CAT)
+    image = flux.draw(DOG, original=original, skipped_steps=5 - round(5 * strength))
+    assert difference(image, expected) <= 2
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"sample_size": 32},
+        # Only at 1024 pixels is Alpha told the size.
+        pytest.param({"sample_size": 128, "patch_size": 4}, marks=pytest.mark.slow),
+    ],
+)
+def test_pixart_draws_the_nearest_trained_size_and_resizes_it(tmp_path, settings):
+    folder = save_pixart(tmp_path, "Alpha", **settings)
+    fields = CAT | {"size": "96x64"}
+    assert difference(Studio(folder).draw(fields), load_reference(folder)(**fields)) <= 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("scheduler", "steps"),
+    [("DDIM", 3), ("DDPM", 1), ("LCM", 3), ("EulerDiscrete", 3), ("EulerAncestralDiscrete", 3)],
+)
+def test_pixart_with_other_schedulers(folders, tmp_path, scheduler, steps):
+    kind = ["diffusers", f"{scheduler}Scheduler"]
+    folder = changed(folders["Alpha"], tmp_path, "model_index.json", scheduler=kind)
+    fields = CAT | {"steps": steps}
+    assert difference(Studio(folder).draw(fields), load_reference(folder)(**fields)) <= 2
+
+
+def test_a_step_keeps_to_its_budget_even_when_images_resume(folders):
+    studio = Studio(folders["dev"], max_num_batched_tokens=500)
+    expected = studio.draw(DOG)
+    numbers = [studio.submit(DOG, first_row) for first_row in (4, 3, 2, 0)]
+    for drawn in studio.finish(*numbers):
+        assert np.array_equal(drawn.pixels, expected)
+    assert studio.rows[1:] == [1, 2, 3, 5]
+    assert max(batch.meta.num_sequences for batch in studio.batches) == 2
+
+
+def test_a_cancelled_image_leaves_at_once_and_its_slot_is_reused(flux):
+    expected, number = flux.draw(CAT), flux.submit(DOG)
+    flux.step()
+    flux.scheduler.cancel(number)
+    assert not flux.step()
+    assert np.array_equal(flux.draw(CAT), expected)
+
+
+def test_a_crowd_of_newcomers_fits_a_header(folders):
+    studio = Studio(folders["dev"], max_num_seqs=2000, max_num_batched_tokens=1 << 30)
+    for _ in range(2000):
+        studio.submit(CAT)
+    header, _ = TO_WORKER.to_frames(studio.scheduler.schedule())
+    assert len(header) < MAX_HEADER_BYTES
+
+
+def test_bad_luck_harms_no_other_image(flux, monkeypatch):
+    expected, predict = flux.draw(CAT), Flux.predict
+
+    def predict_unless_large(family, passes):
+        if any(canvas.drawing.seed == 13 for canvas, _ in passes):
+            raise torch.OutOfMemoryError
+        return predict(family, passes)
+
+    monkeypatch.setattr(Flux, "predict", predict_unless_large)
+    numbers = [
+        flux.submit(CAT, guidance=float("nan")),
+        flux.submit(CAT | {"seed": 13, "steps": 1}),
+        flux.submit(CAT | {"negative_prompt": "x" * CONTEXT}, first_row=2),
+        flux.submit(CAT),
+    ]
+    nan, large, long, lucky = flux.finish(*numbers)
+    assert "NaN" in nan.fault.reason
+    assert "out of memory" in large.fault.reason
+    assert long.fault.reason == "negative_prompt has 26 tokens; the limit is 24"
+    assert np.array_equal(lucky.pixels, expected)
+
+
+def test_clip_sums_up_the_start_of_a_prompt_that_t5_reads_whole(folders):
+    fields = CAT | {"prompt": "word " * 30}
+    image = Studio(folders["dev"], max_model_len=None).draw(fields)
+    assert difference(image, load_reference(folders["dev"])(**fields)) <= 2
+
+
+def test_shards_in_bfloat16_load(folders, tmp_path):
+    pipeline = diffusers.DiffusionPipeline.from_pretrained(folders["dev"], dtype=torch.bfloat16)
+    pipeline.save_pretrained(tmp_path, max_shard_size="40KB")
+    expected = load_reference(tmp_path, dtype=torch.float32)(**CAT, max_sequence_length=CONTEXT)
+    assert difference(Studio(tmp_path).draw(CAT), expected) <= 2
+
+
+def test_the_type_of_an_accelerator_matches_the_pipeline(folders):
+    reference = load_reference(folders["dev"], dtype=torch.bfloat16)
+    image = Studio(folders["dev"], device="portable", dtype="bfloat16").draw(CAT)
+    assert difference(image, reference(**CAT, max_sequence_length=CONTEXT)) <= 2
+
+
+def test_dummy_weights_need_no_files(folders, tmp_path):
+    ignore = shutil.ignore_patterns("*.safetensors")
+    folder = shutil.copytree(folders["dev"], tmp_path / "bare", ignore=ignore)
+    assert Studio(folder, load_format="dummy").draw(CAT).shape == (32, 48, 3)
+    (folder / "vae/diffusion_pytorch_model.bin").write_bytes(b"a pickle")
+    with pytest.raises(OnwardError, match=r"cannot find vae/diffusion_pytorch_model\.safetensors"):
+        Studio(folder)
+
+
+@pytest.mark.parametrize(
+    ("file", "settings", "cause"),
+    [
+        ("model_index.json", {"_class_name": "SanaPipeline"}, "SanaPipeline is not supported"),
+        ("model_index.json", {"vae": ["my_code", "AutoencoderKL"]}, "the vae is .*my_code"),
+        ("model_index.json", {"scheduler": ["diffusers", "PNDMScheduler"]}, "PNDMScheduler"),
+        ("text_encoder/config.json", {"transformers_weights": "a.bin"}, "transformers_weights"),
+    ],
+)
+def test_unknown_parts_are_refused(folders, tmp_path, file, settings, cause):
+    with pytest.raises(OnwardError, match=cause):
+        Studio(changed(folders["dev"], tmp_path, file, **settings))
+
+
+def test_a_missing_tensor_is_refused(folders, tmp_path):
+    folder = shutil.copytree(folders["Sigma"], tmp_path / "copy")
+    path = folder / "transformer/diffusion_pytorch_model.safetensors"
+    save_file({k: v.clone() for k, v in load_file(path).items() if k != "proj_out.bias"}, path)
+    with pytest.raises(OnwardError, match=r"proj_out\.bias"):
+        Studio(folder)
+
+
+@pytest.mark.parametrize(
+    ("options", "flag"),
+    [
+        ({"quantization": "int4"}, "--quantization int4"),
+        ({"quantization": "int8", "device": "portable"}, "--quantization"),
+        ({"kv_cache_memory_bytes": 1}, "--kv-cache-memory-bytes"),
+        ({"max_model_len": 513}, "--max-model-len"),
+    ],
+)
+def test_flags_are_refused_by_name(folders, options, flag):
+    with pytest.raises(OnwardError, match=flag):
+        Studio(folders["dev"], **options)
+
+
+def test_without_the_extra_an_error_says_what_to_install(folders, monkeypatch):
+    monkeypatch.setattr(loading, "find_spec", lambda _: None)
+    with pytest.raises(OnwardError, match=r"pip install 'onward\[diffusion\]'"):
+        Studio(folders["dev"])
+
+
+def test_a_hub_name_fetches_its_files_by_name(folders, flux, tmp_path, monkeypatch):
+    def download(_, name):
+        (copy := tmp_path / name).parent.mkdir(exist_ok=True)
+        return shutil.copy(folders["dev"] / name, copy)
+
+    monkeypatch.setattr(ModelFiles, "_download", download)
+    assert np.array_equal(Studio("nobody/pipeline").draw(CAT), flux.draw(CAT))
