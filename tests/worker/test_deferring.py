@@ -10,7 +10,7 @@ import pytest
 from onward_protocol.guidance import Rules
 from onward_protocol.sampling import DEFERRED, SAMPLE
 from onward_worker.guidance.guide import Guide
-from onward_worker.guidance.runner import _Steering
+from onward_worker.guidance.steering import Steering
 
 
 class SlowGrammar:
@@ -35,7 +35,7 @@ class SlowGrammar:
 
 def step(guides, position, rows):
     """Returns the first row's target."""
-    steerings = [_Steering(np.full(rows, SAMPLE, np.int32)) for _ in guides]
+    steerings = [Steering(np.full(rows, SAMPLE, np.int32)) for _ in guides]
     for (guide, steering), row in itertools.product(
         zip(guides, steerings, strict=True), range(rows)
     ):

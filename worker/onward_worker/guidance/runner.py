@@ -1,31 +1,27 @@
-"""A text runner that steers the logits of sequences with rules, and then samples again.
+"""A text runner that steers the logits of sequences with rules before it samples them.
 
 The model runs first, as it would without rules. So on an accelerator its graphs still replay, and
 the host works out the masks meanwhile.
 """
 
 import time
-from array import array
-from dataclasses import dataclass, field, fields
-from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from onward_protocol.arrays import I32
+from onward_protocol.control import WorkerConfig, WorkerInfo
 from onward_protocol.errors import ProtocolError
 from onward_protocol.forward import PENDING, ForwardInput
 from onward_protocol.guidance import Guidance
-from onward_protocol.sampling import DEFERRED, SAMPLE
+from onward_protocol.sampling import SAMPLE
 from onward_worker.guidance.grammar import Vocabulary
 from onward_worker.guidance.guide import Guide
-from onward_worker.kernels import ops
-from onward_worker.kernels.collectives import Group
-from onward_worker.kernels.operands import SamplingRows
+from onward_worker.guidance.steering import Steering
+from onward_worker.kernels.platforms import Platform
+from onward_worker.models.base import Model
 from onward_worker.runner import trials
 from onward_worker.runner.base import Launched
-from onward_worker.runner.step import StepResult
+from onward_worker.runner.step import Memory
 from onward_worker.runner.text import TextRunner
 
 _PATIENCE_SECONDS = 0.003
@@ -33,45 +29,17 @@ _PATIENCE_SECONDS = 0.003
 _LONE_PATIENCE_SECONDS = 0.05
 
 
-@dataclass
-class _Steering:
-    targets: I32
-    masked_rows: list[int] = field(default_factory=list)
-    masks: list[I32] = field(default_factory=list)
-    changed_rows: "array[int]" = field(default_factory=lambda: array("i"))
-    tokens: "array[int]" = field(default_factory=lambda: array("i"))
-    scales: "array[float]" = field(default_factory=lambda: array("f"))
-    shifts: "array[float]" = field(default_factory=lambda: array("f"))
-    sources: list[tuple[Guide, int]] = field(default_factory=list)
-    """Of each mask: the guide, and its length then."""
-
-    def add(self, row: int, guide: Guide, deadline: float) -> None:
-        penalties = guide.penalties
-        self.changed_rows += array("i", [row]) * len(penalties.tokens)
-        self.tokens += penalties.tokens
-        self.scales += penalties.scales
-        self.shifts += penalties.shifts
-        if guide.grammar is None:
-            return
-        if isinstance(mask := guide.mask(deadline), int):
-            self.targets[row] = mask  # A row's target comes back as its token.
-        else:
-            self.masked_rows.append(row)
-            self.masks.append(mask)
-            self.sources.append((guide, guide.length))
-
-    def agree(self, ranks: Group) -> None:
-        """A row that one rank defers, all must."""
-        self.targets = ranks.least(self.targets)
-        for index in np.flatnonzero(self.targets[self.masked_rows] == DEFERRED):
-            guide, length = self.sources[index]
-            guide.defer(length)
-
-
 class GuidedRunner(TextRunner):
-    def __init__(self, vocabulary: Vocabulary, *arguments: Any) -> None:
-        """The other arguments are `TextRunner`'s."""
-        super().__init__(*arguments)
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        model: Model,
+        memory: Memory,
+        limits: WorkerInfo,
+        platform: Platform,
+        config: WorkerConfig,
+    ) -> None:
+        super().__init__(model, memory, limits, platform, config)
         self._vocabulary = vocabulary
         self._guides: dict[int, Guide] = {}
         """By slot."""
@@ -88,8 +56,8 @@ class GuidedRunner(TextRunner):
         started = time.perf_counter()
         steering, last_rows = self._steer(batch, batch.sampling.targets, guides)
         steering.agree(self.ranks)
-        keep_raw = bool(np.count_nonzero(batch.sampling.num_logprobs >= 0))
-        launched = self.report(batch, self._sample_again(batch, result, steering, keep_raw))
+        scores = bool(np.count_nonzero(batch.sampling.num_logprobs >= 0))
+        launched = self.report(batch, self.sample_steered(batch, result, steering, scores))
         self._unread = launched, last_rows
         if not self.overlaps:
             self._read_samples()  # The next step overwrites them.
@@ -112,11 +80,11 @@ class GuidedRunner(TextRunner):
 
     def _steer(
         self, batch: ForwardInput, targets: I32, guides: dict[int, Guide]
-    ) -> tuple[_Steering, list[tuple[Guide, int]]]:
+    ) -> tuple[Steering, list[tuple[Guide, int]]]:
         """Also returns the row of each guide's last sample."""
         alone = batch.meta.num_sequences == 1
         deadline = time.monotonic() + (_LONE_PATIENCE_SECONDS if alone else _PATIENCE_SECONDS)
-        steering, last_rows, attention = _Steering(targets.copy()), [], batch.attention
+        steering, last_rows, attention = Steering(targets), [], batch.attention
         token_ids, wanted = batch.token_ids.tolist(), targets.tolist()
         token_ends, row_ends = attention.query_lens.cumsum(), batch.logit_rows.cumsum()
         for index, guide in guides.items():
@@ -135,25 +103,6 @@ class GuidedRunner(TextRunner):
             last_rows += [(guide, row) for row in sampled[-1:]]
         return steering, last_rows
 
-    def _sample_again(
-        self, batch: ForwardInput, result: StepResult, steering: _Steering, keep_raw: bool
-    ) -> StepResult:
-        count, upload = len(steering.targets), self.buffer.upload
-        if not count:
-            return result
-        raw, tensors = result.logits[:count], self.buffer.live(batch)
-        logits = raw.to(torch.float32, copy=keep_raw)
-        if steering.tokens:
-            changes = (steering.changed_rows, steering.tokens, steering.scales, steering.shifts)
-            _change(logits, *(upload(np.asarray(values)) for values in changes))
-        if steering.masks:
-            masked_rows = np.array(steering.masked_rows, np.int32)
-            ops.mask_logits(logits, upload(masked_rows), upload(np.stack(steering.masks)))
-        rows = {f.name: getattr(tensors.sampling, f.name)[:count] for f in fields(SamplingRows)}
-        sampling = SamplingRows(**rows | {"targets": upload(steering.targets)})
-        chosen = self.step.choose(raw, logits, sampling, tensors.sample_cells[:count])
-        return chosen._replace(hidden=result.hidden)
-
     def _read_samples(self) -> None:
         if self._unread is not None:
             (launched, last_rows), self._unread = self._unread, None
@@ -167,12 +116,7 @@ class GuidedRunner(TextRunner):
         batch = trials.batch([1], [0], [1], self.limits.block_size)
         if self.overlaps:
             batch = next(trials.warm_up_batches(self.limits))
-        rows = list(range(batch.logit_rows.sum()))
-        masks = [np.ones(self._vocabulary.words, np.int32)] * len(rows)
-        steering = _Steering(np.zeros(len(rows), np.int32), rows, masks)
-        self._sample_again(batch, self.execute(batch), steering, keep_raw=True)
-
-
-def _change(logits: Tensor, rows: Tensor, tokens: Tensor, scales: Tensor, shifts: Tensor) -> None:
-    values = logits[rows, tokens]
-    logits[rows, tokens] = torch.where(values > 0, values / scales, values * scales) + shifts
+        rows = batch.logit_rows.sum()
+        steering = Steering(np.zeros(rows, np.int32))
+        steering.masks = dict.fromkeys(range(rows), self._vocabulary.in_model)
+        self.sample_steered(batch, self.execute(batch), steering, scores=True)

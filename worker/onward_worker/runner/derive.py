@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onward_protocol.forward import ForwardInput
-from onward_protocol.sampling import NO_LOGPROBS, Sampling
+from onward_protocol.sampling import DEFERRED, NO_LOGPROBS, Sampling
 from onward_worker.kernels.layout import Arrays
 
 
@@ -28,7 +28,9 @@ def sampling_rows(batch: ForwardInput, packed: Arrays, lookahead: int = 0) -> Ar
     positions = (batch.attention.cached_lens + batch.attention.query_lens)[sequence]
     if batch.meta.max_query_len > 1:
         positions -= later_rows(packed)
-    return {**rows, "targets": group.targets, "row_positions": positions + lookahead}
+    # Rules change the logits after the step, so it leaves every row to be sampled then.
+    targets = group.targets if batch.guidance is None else np.full_like(group.targets, DEFERRED)
+    return {**rows, "targets": targets, "row_positions": positions + lookahead}
 
 
 def idle_sampling(sequences: int, rows: int) -> Sampling:

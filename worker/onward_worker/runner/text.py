@@ -1,8 +1,18 @@
 """Runs steps of a text model."""
 
+from collections.abc import Callable
+from dataclasses import fields
+from typing import Any, Protocol
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from onward_protocol.arrays import I32
 from onward_protocol.control import WorkerConfig, WorkerInfo
 from onward_protocol.forward import ForwardInput, ForwardOutput
 from onward_protocol.sampling import NO_LOGPROBS, Logprobs
+from onward_worker.kernels.operands import SamplingRows
 from onward_worker.kernels.platforms import Platform
 from onward_worker.models.base import Model
 from onward_worker.runner import trials
@@ -12,6 +22,14 @@ from onward_worker.runner.moves import ExpertMoves
 from onward_worker.runner.selection import select
 from onward_worker.runner.step import Memory, StepResult, TextStep
 from onward_worker.runner.tensors import make_buffer
+
+
+class Steerer(Protocol):
+    targets: I32
+    """In place of the batch's."""
+
+    def apply(self, logits: Tensor, upload: Callable[[NDArray[Any]], Tensor]) -> None:
+        """Changes the float32 logits in place."""
 
 
 class TextRunner(Runner):
@@ -28,10 +46,10 @@ class TextRunner(Runner):
         self.ranks = model.ranks.tensor
         self.overlaps = platform.is_accelerator
         """Whether `launch` returns while the step is still running."""
-        self.buffer = make_buffer(limits, cache.device, platform, model.ranks.data.size)
+        self._buffer = make_buffer(limits, cache.device, platform, model.ranks.data.size)
         self._moves = ExpertMoves(model, platform)
         self.step = TextStep(model, memory, limits)
-        self.executor = choose_executor(self.step, self.buffer, platform, config)
+        self.executor = choose_executor(self.step, self._buffer, platform, config)
         if platform.is_accelerator:
             for batch in trials.warm_up_batches(limits):
                 self.execute(batch).logits.float()  # A reply's copy is part of the peak.
@@ -43,28 +61,43 @@ class TextRunner(Runner):
         return self.report(batch, self.execute(batch))
 
     def execute(self, batch: ForwardInput) -> StepResult:
+        """A batch with guidance has no tokens yet: `sample_steered` must follow."""
         step = self.step
-        step.feed.load(batch, self.buffer)
+        step.feed.load(batch, self._buffer)
         step.states.restore(batch)
         result = self.executor.run(batch)
         step.states.advance(batch)
         return result
 
+    def sample_steered(
+        self, batch: ForwardInput, result: StepResult, steerer: Steerer, scores: bool
+    ) -> StepResult:
+        """If any row `scores` its tokens, that is by the logits as they were."""
+        if not (count := len(steerer.targets)):
+            return result
+        raw, tensors = result.logits[:count], self._buffer.live(batch)
+        logits = raw.to(torch.float32, copy=scores)
+        steerer.apply(logits, self._buffer.upload)
+        rows = {f.name: getattr(tensors.sampling, f.name)[:count] for f in fields(SamplingRows)}
+        sampling = SamplingRows(**rows | {"targets": self._buffer.upload(steerer.targets)})
+        chosen = self.step.choose(raw, logits, sampling, tensors.sample_cells[:count])
+        return chosen._replace(hidden=result.hidden)
+
     def report(self, batch: ForwardInput, result: StepResult) -> Launched:
         output, hidden = self._fetch(batch, result), None
         if result.hidden is not None:
-            hidden = self.buffer.fetch(result.hidden.float(), len(batch.token_ids))
+            hidden = self._buffer.fetch(result.hidden.float(), len(batch.token_ids))
         if batch.experts is not None:
-            output = self._moves.carry_out(batch.experts, output, self.buffer)
+            output = self._moves.carry_out(batch.experts, output, self._buffer)
         return Launched.on(self._platform, output, hidden)
 
     def _fetch(self, batch: ForwardInput, result: StepResult) -> ForwardOutput:
-        batch_id, fetch = batch.meta.batch_id, self.buffer.fetch
+        batch_id, fetch = batch.meta.batch_id, self._buffer.fetch
         if batch.sampling is None:
             rows = int(batch.logit_rows.sum())
             logits, group = result.logits[:rows].float(), batch.selection
             whole = fetch(logits, rows) if group is None or group.whole_rows else None
-            selected = None if group is None else select(logits, group, self.buffer)
+            selected = None if group is None else select(logits, group, self._buffer)
             return ForwardOutput(batch_id, whole, selected=selected)
         rows, logprobs = len(batch.sampling.targets), None
         if (width := batch.sampling.num_logprobs.max(initial=NO_LOGPROBS)) != NO_LOGPROBS:

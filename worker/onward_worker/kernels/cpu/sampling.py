@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from onward_protocol.sampling import MAX_LOGPROBS, NOT_FINITE, SAMPLE
+from onward_protocol.sampling import DEFERRED, MAX_LOGPROBS, NOT_FINITE, SAMPLE
 from onward_worker.kernels import noise
 from onward_worker.kernels.cpu.compiler import inline, subroutine
 from onward_worker.kernels.cpu.functions import LOG2_E, LOWEST, exp2, log, maximum
@@ -69,6 +69,9 @@ def _sample(
     tokens: Pointer,
 ) -> None:
     logits += row * vocab
+    if targets[row] == DEFERRED:
+        tokens[row] = DEFERRED
+        return
     peak = _peak(logits, vocab)
     if not math.isfinite(peak):
         tokens[row] = NOT_FINITE
