@@ -11,7 +11,7 @@ import zmq
 from zmq.utils.monitor import recv_monitor_message
 
 from onward_protocol import curve, ring
-from onward_protocol.codec import MAX_FRAME_BYTES, Payload
+from onward_protocol.codec import MAX_FRAME_BYTES, Payload, adopt
 from onward_protocol.control import (
     FROM_WORKER,
     TO_WORKER,
@@ -154,8 +154,7 @@ class WorkerClient:
             header = self.socket.recv()
         except zmq.Again:
             raise self._silence() from None
-        # The copy makes the reply's arrays aligned and writable.
-        return FROM_WORKER.decode(header, bytearray(self.socket.recv(copy=False).buffer))
+        return FROM_WORKER.decode(header, adopt(self.socket.recv(copy=False).buffer))
 
     def _silence(self) -> TimeoutError:
         return TimeoutError(f"no reply from {self._address} in {self._timeout} s")

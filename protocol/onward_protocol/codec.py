@@ -26,6 +26,8 @@ REVISION = 1
 MAX_FRAME_BYTES = 64 << 20
 """The largest payload that a worker accepts."""
 
+_WIDEST_ELEMENT = 8
+
 Message = TypeVar("Message")
 Buffer = bytes | bytearray | memoryview
 
@@ -47,10 +49,17 @@ class Payload:
         for offset, array in self._arrays:
             np.ndarray(array.shape, array.dtype, buffer, offset)[...] = array
 
-    def to_bytes(self) -> bytearray:
-        buffer = bytearray(self.size)
+    def to_bytes(self) -> memoryview:
+        buffer = np.zeros(self.size, np.uint8).data  # NumPy asks for huge pages, if it is large.
         self.write(buffer)
         return buffer
+
+
+def adopt(frame: Buffer) -> memoryview:
+    """A received payload, copied only if its arrays would not be aligned and writable."""
+    raw = np.frombuffer(frame, np.uint8)
+    is_usable = raw.flags.writeable and raw.ctypes.data % _WIDEST_ELEMENT == 0
+    return (raw if is_usable else raw.copy()).data
 
 
 class _Field(NamedTuple):

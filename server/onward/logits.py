@@ -13,6 +13,7 @@ from onward.generation import Usage
 from onward.served_model import ServedModel
 from onward.session import Session
 from onward.ticket import Caller, Rows
+from onward_protocol.arrays import ceil_div
 from onward_protocol.errors import WorkerError
 from onward_protocol.requests import Submit
 from onward_protocol.sampling import NOT_FINITE_REASON
@@ -70,11 +71,20 @@ class LogitRows:
         """
         layouts, positions = self.layouts(), self.positions
         row_values = sum(math.prod(shape[1:]) for _, shape in layouts.values())
-        window = max(_WINDOW_VALUES // row_values, 1)
+        most, block_size = (
+            max(_WINDOW_VALUES // row_values, 1),
+            self.model.engine.limits().block_size,
+        )
+
+        def window(first: int) -> range:
+            """It ends with a block, or the next one would compute that block again."""
+            stop = ceil_div(positions[first] + most, block_size) * block_size
+            return range(positions[first], min(stop, positions.stop))
+
         with self.model.engine.session(self.caller) as session:
             self.usage.prompt_tokens = positions.stop
             self.model.metrics.prompt_tokens.inc(positions.stop)
-            self._submit(session, positions[:window])
+            self._submit(session, window(0))
             received = 0
             while received < len(positions):
                 for rows in await session.receive():
@@ -82,7 +92,7 @@ class LogitRows:
                         self.usage.cached_tokens = rows.ticket.cached_tokens or 0
                     received += len(rows.span)
                     if rows.finish and received < len(positions):
-                        self._submit(session, positions[received : received + window])
+                        self._submit(session, window(received))
                     yield _extract(rows, layouts)
 
     def _submit(self, session: Session, window: range) -> None:
@@ -94,17 +104,17 @@ class LogitRows:
 
 
 def _extract(rows: Rows, layouts: dict[str, Layout]) -> Tensors:
-    """Copies, since a view would keep the whole step's output, which other requests share."""
+    """Copies rows that share their step, since a view would keep the others' rows too."""
     output, span = rows.output, slice(rows.span.start, rows.span.stop)
     sources: dict[str, Any] = {"logits": output.logits}
     if selected := output.selected:
         sources["top_logits"], sources["top_token_ids"] = selected.top_logits, selected.top_tokens
         sources["picked_logits"] = selected.picked_logits
         sources["log_sum_exp"] = selected.log_sum_exp
-    block = {
-        name: sources[name][(span, *map(slice, shape[1:]))].copy()
-        for name, (_, shape) in layouts.items()
-    }
+    block = {}
+    for name, (_, shape) in layouts.items():
+        own = sources[name][(span, *map(slice, shape[1:]))]
+        block[name] = own.copy() if own.size < sources[name].size else own
     if not all(np.isfinite(values).all() for values in block.values()):
         raise WorkerError(NOT_FINITE_REASON)
     return block

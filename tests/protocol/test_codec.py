@@ -8,7 +8,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from onward_protocol.arrays import ALIGNMENT, I32, U8, F32Matrix
-from onward_protocol.codec import Codec
+from onward_protocol.codec import Codec, adopt
 from onward_protocol.control import TO_WORKER, WorkerConfig
 from onward_protocol.errors import ProtocolError
 from onward_protocol.forward import ForwardInput, ForwardOutput
@@ -68,6 +68,18 @@ def test_every_message_round_trips_as_aligned_views(codec, kind, data):
     assert_inside(payload, decoded)
     for array in arrays_of(decoded):
         assert not array.size or start_in(payload, array) % ALIGNMENT == 0
+
+
+@pytest.mark.parametrize("kind", [bytes, bytearray])
+@pytest.mark.parametrize("offset", [0, 3])
+def test_a_received_frame_is_copied_only_if_its_arrays_need_it(kind, offset):
+    header, payload = OUTPUTS.to_frames(ForwardOutput(0, np.eye(3, dtype=np.float32)))
+    frame = memoryview(kind(bytes(offset) + payload))[offset:]
+    logits = OUTPUTS.decode(header, adopt(frame)).logits
+    assert logits.tolist() == np.eye(3).tolist()
+    assert logits.flags.aligned
+    assert logits.flags.writeable
+    assert np.shares_memory(logits, frame) == (kind is bytearray and not offset)
 
 
 def test_strided_arrays_travel_by_value():
