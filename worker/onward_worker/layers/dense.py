@@ -140,6 +140,9 @@ class RMSNorm(nn.Module):
         """Adds `update` to `residual` first, in place."""
         return ops.add_rms_norm(update, residual, self.weight, *self._settings)
 
+    def scale(self, factor: float) -> None:
+        self.weight *= factor
+
 
 class LayerNorm(nn.Module):
     def __init__(
@@ -153,3 +156,10 @@ class LayerNorm(nn.Module):
     def forward(self, update: Tensor | None, residual: Tensor) -> Tensor:
         """Adds `update` to `residual` first, in place."""
         return ops.add_layer_norm(update, residual, self._weight, self._bias, *self._settings)
+
+    def scale(self, factor: float) -> None:
+        self._weight *= factor
+        self._bias *= factor
+
+
+Norm = RMSNorm | LayerNorm
