@@ -58,7 +58,7 @@ def speculate(
     if draft:
         runner = draft.start(memory, target.limits, platform, config)
         means = Means(means.history, runner, shares_cache=draft.source is None)
-    created = (kind.create(means) for kind in classes_in(drafters, Drafter))
+    created = (kind.create(means) for kind in classes_in(drafters.__name__, Drafter))
     end_tokens = target.step.model.config.end_tokens
     return Speculator(
         target, means.history, list(filter(None, created)), config.draft_length, end_tokens

@@ -1,14 +1,13 @@
 """Which family runs which checkpoint."""
 
 import functools
-import importlib
-import pkgutil
 import re
 
 from pydantic import ValidationError
 
 from onward_protocol.errors import OnwardError
 from onward_protocol.model_files import ModelFiles, read_json
+from onward_worker.discovery import classes_in
 from onward_worker.models import families
 from onward_worker.models.base import Model
 from onward_worker.models.config import ModelConfig
@@ -18,13 +17,10 @@ _TASK = re.compile("(ForCausalLM|ForConditionalGeneration|ForSequenceClassificat
 
 @functools.cache
 def known_families() -> dict[str, type[Model]]:
-    modules = pkgutil.iter_modules(families.__path__, f"{families.__name__}.")
     return {
-        architecture: member
-        for module in modules
-        for member in vars(importlib.import_module(module.name)).values()
-        if isinstance(member, type)
-        for architecture in vars(member).get("architectures", ())
+        architecture: family
+        for family in classes_in(families.__name__, Model)
+        for architecture in vars(family).get("architectures", ())
     }
 
 
