@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from array import array
 from bisect import bisect_right
 from collections.abc import Iterator
@@ -53,8 +54,13 @@ class StepMedia:
 
     def __init__(self) -> None:
         self.images: list[ImageItem] = []
+        self.most_images = math.inf
         self._indices: list[int] = []
         self._rows: list[F32Matrix] = []
+
+    @property
+    def is_full(self) -> bool:
+        return len(self.images) >= self.most_images
 
     def add(
         self, prompt: PromptMedia, sequence: int, first_token: int, chunk: range, room: int
@@ -63,7 +69,7 @@ class StepMedia:
         taken = 0
         for media, key in prompt.within(chunk.start, chunk.stop):
             first, end = max(media.offset, chunk.start), media.offset + media.length
-            if taken >= room and first > chunk.start:
+            if (taken >= room or self.is_full) and first > chunk.start:
                 return first, taken
             if media.pixels is not None:
                 self.images.append(

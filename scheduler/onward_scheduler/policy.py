@@ -151,11 +151,13 @@ class Scheduler:
         if not (self._queues.waiting or prefilling):
             return
         paced = others_stream or self.is_streaming
+        if paced:  # An encoder takes far longer than its few tokens suggest.
+            batch.media.most_images = 1
         # A stream waits for a batch of each kind.
         share = 0.5 if self._scoring or batch.logits_only else 1
         heads, refusals = self._queues.heads(), 0
         while batch.has_room:
-            if batch.bytes_left <= 0:
+            if batch.bytes_left <= 0 or batch.media.is_full:
                 heads, prefilling = [], [s for s in prefilling if s.media is None]
             if not self.memory.slots.free:
                 heads.clear()

@@ -6,6 +6,7 @@ import numpy as np
 import zmq
 
 from onward_protocol import curve
+from onward_protocol.codec import Buffer
 from onward_protocol.requests import FROM_SCHEDULER, FromScheduler, SchedulerStats, StageTimes
 
 STATS_INTERVAL = 0.2
@@ -21,21 +22,27 @@ class ServerLink:
         curve.secure(self.socket, curve.find_keys(address, listens=False), listens=False)
         self.socket.connect(address)
         self.stage_times: list[tuple[float, ...]] = []
+        self._outbox: list[Buffer] = []
         self._load = (0, 0, False)
         self._stats_due = float("inf")
 
-    def send(self, message: FromScheduler) -> None:
-        header, payload = FROM_SCHEDULER.to_frames(message)
-        self.socket.send(header, zmq.SNDMORE)
-        self.socket.send(payload, copy=False)
+    def post(self, message: FromScheduler) -> None:
+        """It goes with the next `flush`."""
+        self._outbox += FROM_SCHEDULER.to_frames(message)
+
+    def flush(self) -> None:
+        """As one message, since each wakes three threads."""
+        if self._outbox:
+            self.socket.send_multipart(self._outbox, copy=False)
+            self._outbox = []
 
     def update(self, stats: SchedulerStats, *, busy: bool) -> float:
-        """Send the stats if the load has changed or they are due. Returns seconds until due."""
+        """Post the stats if the load has changed or they are due. Returns seconds until due."""
         load, now = (stats.running, stats.waiting, busy), time.monotonic()
         if load != self._load or now >= self._stats_due:
-            self.send(stats)
+            self.post(stats)
             self._load, self._stats_due = load, now + STATS_INTERVAL
             if self.stage_times:
-                self.send(StageTimes(np.array(self.stage_times, np.float32)))
+                self.post(StageTimes(np.array(self.stage_times, np.float32)))
                 self.stage_times.clear()
         return self._stats_due - now

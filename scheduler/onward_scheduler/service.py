@@ -22,7 +22,7 @@ def serve(config: SchedulerConfig) -> None:
     ]
     scheduler = Lockstep(workers[0].info, config.layout)
     steps = Steps(scheduler, workers, server)
-    server.send(workers[0].info)
+    server.post(workers[0].info)
     replies = [rank.socket for worker in workers for rank in worker.ranks]
     sockets = [(socket, zmq.POLLIN) for socket in (server.socket, *replies)]
     reports: list[Report | ExpertLoad] = []
@@ -31,8 +31,9 @@ def serve(config: SchedulerConfig) -> None:
         # First, so that a client with its whole answer finds it counted in the metrics.
         stats_wait = server.update(scheduler.stats(), busy=steps.busy)
         for report in reports:
-            server.send(report)
+            server.post(report)
         reports.clear()
+        server.flush()
 
         ready = dict(zmq.zmq_poll(sockets, int(stats_wait * 1000) + 1 if steps.busy else -1))
         if not ready.keys().isdisjoint(replies):
@@ -63,9 +64,9 @@ class Steps:
             if not (batches := self._scheduler.schedule()):
                 return
             self._launches.append((started, time.perf_counter()))
-            # First, so that the server knows whom to suspect if this batch is the worker's last.
+            # So that the server knows whom to suspect if this batch is the worker's last.
             for reading in self._scheduler.readings():
-                self._server.send(reading)
+                self._server.post(reading)
             for worker, batch in zip(self._workers, batches, strict=True):
                 worker.send(batch)
 

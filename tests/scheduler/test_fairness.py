@@ -115,3 +115,16 @@ def test_an_image_is_read_to_its_end_before_another_begins():
     batches = [batch for batch in rig.run(*requests) if batch.multimodal]
     keys = [image.key for batch in batches for image in batch.multimodal.images]
     assert len(list(itertools.groupby(keys))) == 6
+
+
+def test_a_stream_waits_for_one_image_at_most():
+    def images_in_each_step(*others):
+        rig, pixels = Rig(limits(takes_images=True)), np.zeros((2, 2, 3), np.uint8)
+        rig.submit(*others)
+        rig.step()
+        tiles = [[Media(1 + 4 * i, 3, f"{n}{i}", pixels) for i in range(3)] for n in range(2)]
+        rig.submit(*(replace(generate(n, [n] * 14, 1), media=tuple(tiles[n])) for n in range(2)))
+        return [len(batch.multimodal.images) for batch in rig.run() if batch.multimodal]
+
+    assert images_in_each_step() == [6]
+    assert images_in_each_step(generate(9, [3], 40)) == [1] * 6
