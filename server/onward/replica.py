@@ -11,7 +11,7 @@ import zmq
 
 from onward.child import Vitals
 from onward.crew import Crew, LocalCrew
-from onward_protocol.codec import Buffer
+from onward_protocol.codec import Buffer, adopt
 from onward_protocol.control import Transport, WorkerConfig
 from onward_protocol.errors import OnwardError
 from onward_protocol.requests import FROM_SCHEDULER, TO_SCHEDULER, Cancel, FromScheduler, Submit
@@ -111,7 +111,8 @@ class Replica:
                 header = self._socket.recv(zmq.NOBLOCK)
             except zmq.Again:
                 return
-            self._on_message(FROM_SCHEDULER.decode(header, self._socket.recv()))
+            payload = adopt(self._socket.recv(copy=False).buffer)
+            self._on_message(FROM_SCHEDULER.decode(header, payload))
 
     def _check_exits(self) -> None:
         # A rank that loses its peer ends with a traceback, and is not the cause.

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from onward_worker.layers.attention import AttentionStyle
 from onward_worker.layers.checkpoint import Checkpoint
-from onward_worker.layers.dense import ActivationName, RMSNorm
+from onward_worker.layers.dense import ActivationName, Norm
 from onward_worker.layers.rotary import RopeConfig
 from onward_worker.models.config import ModelConfig, Scales, WindowedConfig
 from onward_worker.models.decoder import Decoder, Layer
@@ -58,7 +58,7 @@ class Gemma3Config(WindowedConfig):
 
 
 class _Normed(nn.Module):
-    def __init__(self, block: Callable[[Tensor], Tensor], norm: RMSNorm) -> None:
+    def __init__(self, block: Callable[[Tensor], Tensor], norm: Norm) -> None:
         super().__init__()
         self._block, self._norm = block, norm
 
