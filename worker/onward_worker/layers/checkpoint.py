@@ -1,10 +1,12 @@
 """A model's tensors: read from safetensors files, sharded or not, or drawn at random."""
 
+import functools
 import math
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -19,6 +21,7 @@ from onward_worker.layers import fp8
 from onward_worker.layers.formats import WeightBits
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+_MOST_MAPPED_BYTES = 32 << 20
 
 
 class Checkpoint(ABC):
@@ -50,7 +53,7 @@ class Checkpoint(ABC):
         return torch.cat(parts, out=self._joined)
 
     def read(self, name: str, *shape: int | Part) -> Tensor:
-        """As stored, or float32 for FP8. On a CPU it may map a file: copy what must be kept."""
+        """As stored, or float32 for FP8. It may map a file: copy it to keep or change it."""
         parts = [Part.of(size) for size in shape]
         whole = self._read_whole(name, tuple(part.total for part in parts))
         self.on_read(math.prod(part.size for part in parts))
@@ -87,9 +90,11 @@ class StoredCheckpoint(Checkpoint):
         super().__init__(device, dtype)
         self._quantization = quantization
         self._shards: dict[str, Path] = {}
+        self._open = functools.lru_cache(1)(_open)
+        self._mapped_bytes = 0
         for shard in files.shards():
             try:
-                with safe_open(shard, "pt") as file:
+                with _open(shard) as file:
                     for name in file.keys():  # noqa: SIM118
                         self._shards[name] = shard
                         self.shapes[name] = tuple(file.get_slice(name).get_shape())
@@ -111,15 +116,22 @@ class StoredCheckpoint(Checkpoint):
         return fp8.dequantize(name, weight, factors, self._quantization)
 
     def _load(self, name: str, dtypes: tuple[torch.dtype, ...]) -> Tensor:
-        # Opened anew each time, so that pages already read leave this process's memory.
-        with safe_open(self._shards[name], "pt") as file:
-            tensor: Tensor = file.get_tensor(name)
+        tensor: Tensor = self._open(self._shards[name]).get_tensor(name)
+        # Opening reads a list of all tensors, but closing lets pages leave this process's memory.
+        self._mapped_bytes += tensor.nbytes
+        if self._mapped_bytes > _MOST_MAPPED_BYTES:
+            self._open.cache_clear()
+            self._mapped_bytes = 0
         if tensor.dtype not in dtypes:
             fault = "which is not supported"
             if tensor.dtype in fp8.DTYPES:
                 fault = "which needs scales, and a quantization_config in config.json"
             raise OnwardError(f"{name} is stored as {tensor.dtype}, {fault}")
         return tensor
+
+
+def _open(shard: Path) -> Any:
+    return safe_open(shard, "pt")
 
 
 def check_shape(name: str, stored: tuple[int, ...], expected: tuple[int, ...]) -> None:
