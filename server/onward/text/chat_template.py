@@ -133,6 +133,8 @@ class ChatTemplate:
         return value
 
     def mark_text(self, text: str) -> str:
+        if len(text) <= _SEARCH_CHARACTERS and not self._spelling_start.search(text):
+            return text
         return _MARK.join(_cut(text, (match.end() for match in self._spellings(text))))
 
     def split_turns(self, prompt: str) -> list[str]:
