@@ -47,7 +47,7 @@ class Surroundings:
                 is_batch = isinstance(message, ForwardInput)
                 self.endpoint.answer(client, self.worker.run(message) if is_batch else message)
             if self.server.poll(1):
-                self._take(FROM_SCHEDULER.decode(*self.server.recv_multipart()))
+                self._take(FROM_SCHEDULER.decode(self.server.recv(), self.server.recv()))
         pytest.fail("the scheduler never got there")
 
     def _take(self, message):
