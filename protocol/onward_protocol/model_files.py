@@ -6,13 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import (
-    get_hf_file_metadata,
-    hf_hub_download,
-    hf_hub_url,
-    try_to_load_from_cache,
-)
-from huggingface_hub.errors import HfHubHTTPError, HFValidationError
+import huggingface_hub as hub  # It loads its parts when used, which a folder never needs.
 
 from onward_protocol.errors import OnwardError
 
@@ -48,9 +42,9 @@ class ModelFiles:
             return next((self.folder / n for n in names if (self.folder / n).is_file()), None)
         try:
             cached = {
-                n: try_to_load_from_cache(self.name, n, revision=self._revision) for n in names
+                n: hub.try_to_load_from_cache(self.name, n, revision=self._revision) for n in names
             }
-        except HFValidationError:
+        except hub.errors.HFValidationError:
             raise OnwardError(f"model {self.name} is neither a folder nor a hub name") from None
         for path in cached.values():
             if isinstance(path, str):
@@ -81,11 +75,12 @@ class ModelFiles:
 
     def _download(self, name: str) -> Path:
         # Without a network this fails at once, where a download would keep retrying.
-        with suppress(HfHubHTTPError):
-            size = get_hf_file_metadata(hf_hub_url(self.name, name, revision=self._revision)).size
+        with suppress(hub.errors.HfHubHTTPError):
+            url = hub.hf_hub_url(self.name, name, revision=self._revision)
+            size = hub.get_hf_file_metadata(url).size
             if size and size >= _ANNOUNCED_BYTES:  # The hub draws its bar only on a terminal.
                 print(f"onward: downloading {name} ({size / 1e6:,.0f} MB)", file=sys.stderr)
-        return Path(hf_hub_download(self.name, name, revision=self._revision))
+        return Path(hub.hf_hub_download(self.name, name, revision=self._revision))
 
 
 def _first_line(error: Exception) -> str:

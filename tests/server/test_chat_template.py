@@ -3,7 +3,7 @@
 import pytest
 
 from onward.bodies.messages import MAX_VALUES, Conversation
-from onward.bodies.schema import MAX_BRACKETS, validate
+from onward.bodies.schema import MAX_BRACKETS, MAX_KEYS, validate
 from onward.errors import RequestError
 from onward.text.tokenizer import Tokenizer
 from onward_protocol.model_files import ModelFiles
@@ -36,6 +36,7 @@ def test_free_form_data_is_limited_before_it_is_rendered():
     for fields, fault in [
         (calling(half, half), "messages has over"),
         (calling(str([[]] * MAX_BRACKETS)), "arguments has .* opening brackets"),
+        (calling("{" + '"a" :1,' * MAX_KEYS + '"b":1}'), "arguments has over .* keys"),
         ({"messages": CHAT, "chat_template_kwargs": {"a": [0] * MAX_VALUES}}, "kwargs has over"),
     ]:
         with pytest.raises(RequestError, match=fault):

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 from pydantic_core import from_json
 
-from onward.bodies.schema import Items, Json, ModelRequest, Schema, check_brackets
+from onward.bodies.schema import Items, Json, ModelRequest, Schema, check_structure
 from onward.bodies.tools import ToolRequest
 from onward.errors import RequestError
 from onward.images.reader import ImageLink
@@ -63,7 +63,7 @@ class Function(Schema):
     def _parse_arguments(cls, arguments: Any) -> Any:
         """Templates expect an object. Clients send text, in which a model may have erred."""
         if isinstance(arguments, str):
-            check_brackets(arguments.encode(), "the text of a call's arguments")
+            check_structure(arguments.encode(), "the text of a call's arguments")
         with suppress(TypeError, ValueError):
             arguments = from_json(arguments or "{}")
         return arguments if isinstance(arguments, dict) else {"arguments": arguments}

@@ -11,6 +11,7 @@ from pydantic_core import from_json
 from onward.errors import RequestError
 
 MAX_BRACKETS = 300_000
+MAX_KEYS = 500_000
 
 Json = dict[str, Any]
 Item = TypeVar("Item")
@@ -65,7 +66,7 @@ Body = TypeVar("Body", bound=Schema)
 
 def parse_json(content: bytes | bytearray, what: str = "the body") -> Json:
     """The parser refuses more than 200 levels of nesting."""
-    check_brackets(content, what)
+    check_structure(content, what)
     try:
         fields = from_json(content.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
     except ValueError as error:
@@ -76,10 +77,13 @@ def parse_json(content: bytes | bytearray, what: str = "the body") -> Json:
     return fields
 
 
-def check_brackets(content: bytes | bytearray, what: str) -> None:
-    """Each list or object costs far more time and memory than its two bytes."""
+def check_structure(content: bytes | bytearray, what: str) -> None:
+    """Each list, object or key costs far more time and memory than its few bytes."""
     if (brackets := content.count(b"[") + content.count(b"{")) > MAX_BRACKETS:
         raise RequestError(f"{what} has {brackets} opening brackets; the limit is {MAX_BRACKETS}")
+    has_colons = content.count(b":") > MAX_KEYS
+    if has_colons and content.translate(None, b" \t\r\n").count(b'":') > MAX_KEYS:
+        raise RequestError(f"{what} has over {MAX_KEYS} keys")
 
 
 def validate(schema: type[Body], fields: Json) -> Body:
