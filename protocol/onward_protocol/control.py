@@ -53,6 +53,8 @@ class WorkerConfig:
     runner: RunnerKind = RunnerKind.AUTO
     catalogue: str | None = None
     """The file of the items to recommend."""
+    catalogue_copy: str | None = None
+    """If set, it is read in that file's place."""
     device: str = "auto"
     dtype: str = "auto"
     max_model_len: int | None = None

@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import NoReturn, Protocol, Self
 
+from onward.catalogue import keep_catalogue
 from onward.replica import CHECK_SECONDS, Replica, ReplicaConfig, ReplicaLost
 from onward.watchdog import Watchdog
 from onward_protocol.control import WorkerInfo
@@ -42,7 +43,8 @@ class Supervisor:
     """The first replicas start loading at once, before any event loop exists to `run` them."""
 
     def __init__(self, config: ReplicaConfig) -> None:
-        self.config = config
+        self._files = ExitStack()
+        self.config = self._files.enter_context(keep_catalogue(config))
         self._replicas: dict[int, Replica] = {}
         self._failed_starts = [0] * config.count
         """In a row. A start counts as failed until it has succeeded."""
@@ -70,6 +72,7 @@ class Supervisor:
     def __exit__(self, *_: object) -> None:
         for replica in self._replicas.values():
             replica.close()
+        self._files.close()
 
     async def _keep_alive(self, index: int, listener: Listener) -> NoReturn:
         name = f"replica {index}: " if self.config.count > 1 else ""
