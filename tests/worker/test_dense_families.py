@@ -54,6 +54,20 @@ def test_a_family_agrees_with_transformers(tmp_path, family):
     assert_agrees(save(tmp_path, family))
 
 
+def save_gpt2(folder, **options):
+    return save_tiny(folder, transformers.GPT2LMHeadModel, vocab_size=300, **options)
+
+
+def test_gpt_2_agrees_with_transformers(tmp_path):
+    assert_agrees(save_gpt2(tmp_path, scale_attn_by_inverse_layer_idx=True))
+
+
+def test_the_options_of_gpt_2(tmp_path):
+    options = {"n_inner": 72, "activation_function": "relu", "layer_norm_epsilon": 0.01}
+    save_gpt2(tmp_path, scale_attn_weights=False, tie_word_embeddings=False, **options)
+    assert_agrees(tmp_path, settings=EXACT_ON_CPU)
+
+
 @pytest.mark.parametrize("layout", OLDER_LAYOUTS)
 def test_the_layouts_of_hub_configs(tmp_path, layout):
     family, changes = OLDER_LAYOUTS[layout]

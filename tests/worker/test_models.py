@@ -92,7 +92,7 @@ class TestSteps:
     ("changes", "message"),
     [
         ({"architectures": ["MT5ForConditionalGeneration"]}, "MT5ForConditionalGeneration, is not"),
-        ({"architectures": ["GPT2LMHeadModel"]}, "model_type of GPT2LMHeadModel is not llama"),
+        ({"architectures": ["OPTForCausalLM"]}, "model_type of OPTForCausalLM is not llama"),
         ({"is_causal": False}, "is_causal"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"per_layer_config": {"1": {"rms_norm_eps": 1}}}, "per_layer_config"),

@@ -22,7 +22,7 @@ from tests.image_models import save_tiny_qwen
 from tests.worker.agreement import all_logits, expected_logits, mixed_logits
 from tests.worker.batches import load
 from tests.worker.hybrid import save_tiny_hybrid
-from tests.worker.test_dense_families import save
+from tests.worker.test_dense_families import save, save_gpt2
 from tests.worker.test_fp8 import quantize
 from tests.worker.test_image_families import logits_in_chunks, prompts_of
 
@@ -34,6 +34,7 @@ CASES = {
     ),
     "odd sizes": (functools.partial(llama, hidden_size=72, intermediate_size=101, head_dim=24), 2),
     "Gemma 3": (functools.partial(save, family="Gemma3"), 2),
+    "GPT-2": (save_gpt2, 2),
     "Qwen3.5": (functools.partial(save_tiny_hybrid, vocab_size=300), 2),
 }
 

@@ -11,7 +11,7 @@ from onward_worker.kernels import ops
 from onward_worker.layers.attention import Attention, Mixer
 from onward_worker.layers.checkpoint import Checkpoint
 from onward_worker.layers.context import Context
-from onward_worker.layers.dense import Embedding, GatedMLP, Head, RMSNorm
+from onward_worker.layers.dense import Embedding, GatedMLP, Head, Norm, RMSNorm
 from onward_worker.layers.experts import Experts
 from onward_worker.layers.rotary import Rotation
 from onward_worker.models.base import Model
@@ -22,9 +22,9 @@ _ROOTS = ("model.", "", "model.language_model.", "model.text_model.", "language_
 
 
 class Layer(NamedTuple):
-    mixer_norm: RMSNorm
+    mixer_norm: Norm
     mixer: Mixer
-    mlp_norm: RMSNorm
+    mlp_norm: Norm
     mlp: Callable[[Tensor], Tensor]
 
 
@@ -62,7 +62,7 @@ class Decoder(Model):
             self.expert_layers[index] = layer.mlp
         return layer
 
-    def load_norm(self, checkpoint: Checkpoint, name: str) -> RMSNorm:
+    def load_norm(self, checkpoint: Checkpoint, name: str) -> Norm:
         width, eps = self.config.hidden_size, self.config.rms_norm_eps
         return RMSNorm(checkpoint, name, width, eps, self.norm_offset, self.config.scales.update)
 
@@ -84,24 +84,34 @@ class Decoder(Model):
         if config.tie_word_embeddings and f"{name}.weight" not in checkpoint:
             name = f"{self.root}embed_tokens"
         self.head = Head(checkpoint, name, config.vocab_size, config.hidden_size)
-        self.norm.weight *= config.scales.logits
+        self.norm.scale(config.scales.logits)
 
     def embed(self, token_ids: Tensor) -> Tensor:
         rows: Tensor = self.embedding(token_ids)
         return rows
 
+    def embed_positions(self, context: Context) -> Tensor | None:
+        """Rows to add to the embeddings, in a family that does not rotate its keys instead."""
+        return None
+
     def forward(self, residual: Tensor, context: Context) -> Tensor:
+        update = self.embed_positions(context)
         if self.ranks.data.size == 1:
-            return decode(self.layers, self.norm, residual, context, self.shows_hidden)
+            return decode(self.layers, self.norm, residual, context, self.shows_hidden, update)
         # The other data ranks expect as many rows in the last layer as in the first.
-        hidden = decode(self.layers, self.norm, residual, context, all_rows=True)
+        hidden = decode(self.layers, self.norm, residual, context, all_rows=True, update=update)
         return ops.rebuild_padding(hidden, context.packing)
 
 
 def decode(
-    layers: list[Layer], norm: RMSNorm, residual: Tensor, context: Context, all_rows: bool
+    layers: list[Layer],
+    norm: Norm,
+    residual: Tensor,
+    context: Context,
+    all_rows: bool,
+    update: Tensor | None = None,
 ) -> Tensor:
-    pages, states, update = iter(context.caches), iter(context.states), None
+    pages, states = iter(context.caches), iter(context.states)
     for layer in layers:
         cache = next(states if layer.mixer.is_recurrent else pages)
         mixed = layer.mixer(layer.mixer_norm(update, residual), cache, context)
