@@ -22,14 +22,14 @@ from tests.worker.agreement import (
     expected_logits,
     mixed_logits,
 )
-from tests.worker.batches import ints, load
+from tests.worker.batches import block_tables, ints, load, make_batch
 
 LONGROPE = {"rope_type": "longrope", "short_factor": [1.5] * 8, "long_factor": [4.0] * 8}
 LATENT = {"q_lora_rank": 32, "kv_lora_rank": 32, "qk_rope_head_dim": 8, "qk_nope_head_dim": 16}
 LATENT |= {"v_head_dim": 16, "num_key_value_heads": 4, "first_k_dense_replace": 1, "n_group": 1}
 LATENT |= {"topk_group": 1, "n_routed_experts": 9, "moe_intermediate_size": 24}
 MODELS = {
-    "GPT2LMHeadModel": {"scale_attn_by_inverse_layer_idx": True},
+    "GPTBigCodeForCausalLM": {},
     "Phi3ForCausalLM": {"rope_parameters": LONGROPE, "original_max_position_embeddings": 256},
     "OPTForCausalLM": {"word_embed_proj_dim": 64, "ffn_dim": 96},
     "GPTNeoXForCausalLM": {},
@@ -65,13 +65,13 @@ def save(folder, architecture, options=None):
 
 
 @pytest.fixture(scope="module")
-def gpt2(tmp_path_factory):
-    return save(tmp_path_factory.mktemp("gpt2"), "GPT2LMHeadModel")
+def bigcode(tmp_path_factory):
+    return save(tmp_path_factory.mktemp("bigcode"), "GPTBigCodeForCausalLM")
 
 
 @pytest.mark.parametrize("architecture", MODELS)
 def test_a_model_agrees_with_transformers(tmp_path, architecture):
-    settings = SETTINGS if architecture.startswith(("GPT2", "Phi3")) else EXACT_ON_CPU
+    settings = SETTINGS if architecture.startswith(("GPTBigCode", "Phi3")) else EXACT_ON_CPU
     assert_agrees(save(tmp_path, architecture), settings=settings)
 
 
@@ -93,15 +93,15 @@ def test_a_checkpoints_own_code_never_runs(tmp_path):
         load(str(tmp_path))
 
 
-def test_deterministic_is_refused_on_an_accelerator(gpt2):
-    config = WorkerConfig(gpt2, "", deterministic=True)
+def test_deterministic_is_refused_on_an_accelerator(bigcode):
+    config = WorkerConfig(bigcode, "", deterministic=True)
     with pytest.raises(OnwardError, match="--deterministic cannot be honoured"):
         Source(config, next(each for each in PLATFORMS if each.name == "cuda"))
 
 
-def test_it_can_be_pooled(gpt2):
-    runner = load(gpt2, dtype="float32", runner=RunnerKind.POOLING)
-    native = transformers.AutoModel.from_pretrained(gpt2, dtype=torch.float32)
+def test_it_can_be_pooled(bigcode):
+    runner = load(bigcode, dtype="float32", runner=RunnerKind.POOLING)
+    native = transformers.AutoModel.from_pretrained(bigcode, dtype=torch.float32)
     last = torch.cat([native(torch.tensor([p])).last_hidden_state[:, -1] for p in PROMPTS])
     vectors = runner.run(ForwardInput.from_prompts(PROMPTS, 32)).logits
     np.testing.assert_allclose(vectors, torch.nn.functional.normalize(last).detach(), atol=1e-4)
@@ -125,10 +125,10 @@ def test_threads_and_other_requests_change_no_bit(tmp_path):
         torch.set_num_threads(threads)
 
 
-def test_weights_are_packed_as_asked_and_kept_only_so(gpt2):
-    expected, errors = expected_logits(gpt2), []
+def test_weights_are_packed_as_asked_and_kept_only_so(bigcode):
+    expected, errors = expected_logits(bigcode), []
     for quantization in (None, Quantization.INT8, Quantization.INT4):
-        runner = load(gpt2, quantization=quantization)
+        runner = load(bigcode, quantization=quantization)
         errors.append(np.abs(all_logits(runner) - expected).mean())
         large = [
             n for n, p in runner.step.model.named_parameters() if p.dim() > 1 and "wpe" not in n
@@ -150,9 +150,18 @@ def test_ready_embeddings_are_inputs_embeds(tmp_path):
     )
 
 
+def test_a_replayed_step_of_few_rows_gives_the_bits_of_a_long_one(bigcode):
+    runner, [prompt, *_] = load(bigcode), PROMPTS
+    whole, tables, done = all_logits(runner, [prompt]), block_tables([len(prompt)]), 0
+    for count in (8, 1, 9, 3, 8, 5):
+        rows = runner.run(make_batch([prompt[done : done + count]], [done], tables)).logits
+        np.testing.assert_array_equal(rows, whole[done : done + count])
+        done += count
+
+
 @pytest.mark.parametrize("device", ["cpu", "portable"])
-def test_random_weights_empty_batches_and_steps_without_logits(gpt2, device):
-    runner = load(gpt2, device=device, load_format=LoadFormat.DUMMY)
+def test_random_weights_empty_batches_and_steps_without_logits(bigcode, device):
+    runner = load(bigcode, device=device, load_format=LoadFormat.DUMMY)
     assert runner.run(ForwardInput.from_prompts([], 32)).logits.shape == (0, 300)
     batch = ForwardInput.from_prompts([PROMPTS[2], [], PROMPTS[1]], 32)
     assert runner.run(batch).logits.any(axis=1).tolist() == [True, False, True]

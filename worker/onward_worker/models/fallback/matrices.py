@@ -10,15 +10,11 @@ from torch.nn import functional
 from onward_protocol.errors import OnwardError
 from onward_worker.kernels import ops
 from onward_worker.kernels.operands import Weight
+from onward_worker.models.fallback.replays import Replayer
 
 _DESCRIPTIONS = frozenset({"__get__", "__len__", "__repr__", "dim", "size", "is_floating_point"})
 _CASTS = (Tensor.to, Tensor.type, Tensor.float)
 _TRANSPOSE = vars(torch._C.TensorBase)["T"].__get__
-
-
-def working_dtype(stored: Tensor) -> torch.dtype:
-    """What the kernels take beside these weights or this cache. Integer formats take float32."""
-    return stored.dtype if stored.is_floating_point() else torch.float32
 
 
 class Matrix(nn.Parameter):
@@ -26,29 +22,38 @@ class Matrix(nn.Parameter):
 
     packed: "Weight | list[Matrix]"
     label: str
+    replayer: Replayer
 
     @classmethod
     def of(cls, packed: "Weight | list[Matrix]", like: Tensor, label: str) -> "Matrix":
         shell = torch.full((), torch.nan, device=like.device).expand(like.shape)
         matrix = Tensor._make_subclass(cls, shell)
         matrix.packed, matrix.label = packed, label
+        if isinstance(packed, Weight):
+            matrix.replayer = Replayer(packed.matrix)
         return matrix
+
+    def project(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        (*leading, width), weight = x.shape, self.packed
+        assert isinstance(weight, Weight)
+        product = self.replayer.run(lambda rows: ops.linear(rows, weight), x.reshape(-1, width))
+        if bias is not None:
+            product += bias
+        return product.view(*leading, product.shape[1])
 
     @classmethod
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         match args:
-            case (x, Matrix(packed=Weight() as weight), *bias) if func is functional.linear:
-                return _multiply(x, weight, *bias, **kwargs or {})
-            case (bias, x, Matrix(packed=Weight() as weight)) if func is torch.addmm:
-                return _multiply(x, weight, bias)  # A Conv1D, which was packed transposed.
+            case (x, Matrix(packed=Weight()) as matrix, *bias) if func is functional.linear:
+                return matrix.project(x, *bias, **kwargs or {})
             case (ids, Matrix(packed=Weight() as weight), *_) if func is functional.embedding:
                 return ops.embed(weight, ids.flatten().int()).view(*ids.shape, args[1].shape[1])
             case (Matrix(packed=list() as experts), index) if func is Tensor.__getitem__:
                 return experts[index]
-            case (Matrix(packed=Weight() as weight),) if func == _TRANSPOSE:
-                return _Transposed(weight)
+            case (Matrix(packed=Weight()) as matrix,) if func == _TRANSPOSE:
+                return _Transposed(matrix)
             case (Matrix() as matrix, *_) if func in _CASTS:
                 return matrix
         if func.__name__ in _DESCRIPTIONS:
@@ -62,15 +67,7 @@ class Matrix(nn.Parameter):
 class _Transposed(NamedTuple):
     """For `x @ matrix.T`."""
 
-    weight: Weight
+    matrix: Matrix
 
     def __rmatmul__(self, x: Tensor) -> Tensor:
-        return _multiply(x, self.weight)
-
-
-def _multiply(x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
-    rows = x.reshape(-1, x.shape[-1]).to(working_dtype(weight.matrix)).contiguous()
-    product = ops.linear(rows, weight).float()
-    if bias is not None:
-        product += bias
-    return product.view(*x.shape[:-1], product.shape[1])
+        return self.matrix.project(x)

@@ -12,6 +12,7 @@ from onward_worker.models.fallback import weights
 from onward_worker.models.fallback.attention import on_pages, run
 from onward_worker.models.fallback.config import FallbackConfig
 from onward_worker.models.fallback.probe import probe
+from onward_worker.models.fallback.replays import Replayer
 
 
 class Fallback(Model):
@@ -21,6 +22,7 @@ class Fallback(Model):
     def __init__(self, config: FallbackConfig, checkpoint: Checkpoint, max_model_len: int) -> None:
         super().__init__(config, checkpoint, max_model_len)
         self._gives_logits = False
+        self._attention_layers: dict[object, Replayer] = {}
         try:
             self._native = weights.build_empty(config)
             weights.fill(self._native, checkpoint)
@@ -49,7 +51,7 @@ class Fallback(Model):
         if len(residual) == 0:
             width = self.config.vocab_size if self._gives_logits else self.config.hidden_size
             return select(residual.new_empty(0, width))
-        step = (context.attention.positions.long(), on_pages(context))
+        step = (context.attention.positions.long(), on_pages(context, self._attention_layers))
         if not self._gives_logits:
             return select(run(self._native.base_model, *step, inputs_embeds=residual[None]))
         head = self._native.get_output_embeddings()
