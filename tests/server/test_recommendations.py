@@ -1,6 +1,7 @@
 """Recommendations from tiny models, against the score that transformers gives each item."""
 
 import json
+import os
 import random
 import re
 import socket
@@ -15,6 +16,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from onward import LLM, RequestError
 from onward.bodies.recommendations import RecommendationRequest
+from onward.offline.batch import run_batch
+from onward.options import ModelOptions
+from onward_protocol.errors import OnwardError
 from tests.checkpoints import save_tiny_llama
 from tests.doc_examples import ROOT, examples, run_example
 from tests.launch import Command, Server, wait_for
@@ -46,7 +50,8 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def shop(folder):
     flags = ["--dtype", "float32", "--max-num-seqs", 8, "--max-queued-requests", 0]
-    with Server(folder, "--catalogue", folder / "catalogue.jsonl", *flags) as running:
+    (edited := folder / "edited.jsonl").write_text((folder / "catalogue.jsonl").read_text())
+    with Server(folder, "--catalogue", edited, *flags) as running:
         yield running
         assert "Traceback" not in running.output()
 
@@ -127,7 +132,7 @@ def test_the_limits_and_the_other_endpoints(shop):
     assert shop.http.post("/tokenize", json={"prompt": "Hi"}).status_code == 400
 
 
-def test_requests_queue_leave_time_out_and_outlive_a_crash(shop):
+def test_requests_queue_leave_time_out_and_outlive_a_crash_and_an_edit(shop, folder):
     def count_open():
         return sum(shop.metric(f"vllm:num_requests_{state}") for state in ("running", "waiting"))
 
@@ -135,6 +140,7 @@ def test_requests_queue_leave_time_out_and_outlive_a_crash(shop):
         return shop.metric("vllm:request_success_total", finished_reason="abort")
 
     expected, before, worker = recommend(shop), aborted(), shop.children()["onward-worker-0"]
+    (folder / "edited.jsonl").write_text('{"id": "half-written", "tokens": [1]}')
     worker.suspend()
     with ThreadPoolExecutor(8) as pool:
         try:
@@ -162,6 +168,28 @@ def test_a_bad_catalogue_ends_the_start_in_one_line(folder, tmp_path):
     assert f"{path}: line 3: the token 300 is outside" in line
 
 
+def test_a_catalogue_that_cannot_be_copied_is_refused(folder, tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    for name, words in {"pipe": "not a regular file", "absent": "absent: No such file"}.items():
+        with pytest.raises(OnwardError, match=words):
+            LLM(folder, catalogue=tmp_path / name)
+
+
+def test_a_batch_answers_as_the_server_and_resumes_only_with_its_catalogue(shop, folder, tmp_path):
+    source, target, catalogue = (tmp_path / name for name in ("in", "out", "items"))
+    text = (folder / "catalogue.jsonl").read_text() + ("\n" + " " * 99_999) * 100
+    catalogue.write_text(text + "  " + " " * 5000)
+    body = {"prompt": HISTORY, "n": 3}
+    source.write_text(json.dumps({"custom_id": "a", "url": PATH, "body": body}))
+    options = ModelOptions(str(folder), catalogue=str(catalogue), dtype="float32")
+    for _ in range(2):
+        run_batch(options, source, target)
+        assert json.loads(target.read_text())["response"]["body"] == post(shop, **body).json()
+    catalogue.write_text(text + " \n" + " " * 5000)  # Where `fingerprint` takes no sample.
+    with pytest.raises(OnwardError, match="files changed"):
+        run_batch(options, source, target)
+
+
 def test_the_python_api_takes_texts_and_fields_for_each(tmp_path):
     ids = AutoTokenizer.from_pretrained(save_shop(tmp_path))("red boots").input_ids
     with LLM(tmp_path, catalogue=tmp_path / "catalogue.jsonl", dtype="float32") as llm:
@@ -169,6 +197,7 @@ def test_the_python_api_takes_texts_and_fields_for_each(tmp_path):
         assert len(best) == 4
         each = [{"n": 2}, {"n": 3, "exclude": {best[0].id}}]
         assert llm.recommend([ids, ids], each, beam_width=64) == [best[:2], best[1:]]
+        assert llm.recommend(ids, n=4, beam_width=64, exclude=[10**5000]) == [best]
         with pytest.raises(RequestError, match="recommend"):
             llm.generate("Hi")
 

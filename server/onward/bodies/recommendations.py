@@ -9,7 +9,7 @@ from pydantic import Field
 from pydantic_core import from_json, to_json
 
 from onward.bodies.requests import QueuedRequest
-from onward.bodies.schema import Items, Json
+from onward.bodies.schema import Items
 from onward.errors import RequestError
 from onward.generation import Usage
 from onward.served_model import ServedModel
@@ -20,6 +20,8 @@ from onward_protocol.recommendation import MAX_BEAMS, MAX_EXCLUDED_BYTES, Search
 from onward_protocol.requests import Submit
 
 MAX_EXCLUDED = 1 << 16
+_MOST_ID_BITS = 4096
+"""No catalogue has a longer number. `LLM` may be given one that the worker could not parse."""
 
 
 class RecommendationRequest(QueuedRequest):
@@ -32,7 +34,8 @@ class RecommendationRequest(QueuedRequest):
     def search(self) -> Search:
         if (width := self.beam_width or self.n) < self.n:
             raise RequestError(f"beam_width must be at least n, which is {self.n}", "beam_width")
-        if len(excluded := to_json(self.exclude)) > MAX_EXCLUDED_BYTES:
+        ids = [i for i in self.exclude if isinstance(i, str) or i.bit_length() <= _MOST_ID_BITS]
+        if len(excluded := to_json(ids)) > MAX_EXCLUDED_BYTES:
             raise RequestError(f"exclude is over {MAX_EXCLUDED_BYTES >> 20} MiB", "exclude")
         return Search(width, self.n, excluded)
 
@@ -68,13 +71,14 @@ class RecommendationReply:
                 metrics.finished[outcome].inc()
         return list(map(RecommendedItem, from_json(found.ids), found.scores.tolist()))
 
-    async def whole(self) -> Json:
-        return {
+    async def whole(self) -> bytes:
+        fields = {
             "object": "list",
             "data": [item._asdict() for item in await self.items()],
             "model": self.model.name,
             "usage": dict.fromkeys(("prompt_tokens", "total_tokens"), self.usage.prompt_tokens),
         }
+        return to_json(fields)
 
 
 async def recommendation_reply(

@@ -12,7 +12,9 @@ from tqdm import tqdm
 from onward.bench.stream import printable
 from onward.bodies.embeddings import EmbeddingRequest, embedding_reply
 from onward.bodies.failure import Failure
+from onward.bodies.recommendations import RecommendationRequest, recommendation_reply
 from onward.bodies.rerank import RerankRequest, rerank_reply
+from onward.catalogue import catalogue_version
 from onward.errors import UnavailableError
 from onward.offline.batch_input import Line, read_lines
 from onward.offline.batch_output import Results, open_results
@@ -57,7 +59,7 @@ def _fill(queue: BatchQueue, source: Path, options: ModelOptions) -> None:
 
 
 def _model_version(options: ModelOptions) -> str:
-    """Behind the same names, a model may have been trained again, or a template edited."""
+    """Behind the same names, a model may have been trained again, or a file edited."""
     paths, commit = [], ""
     if (folder := Path(options.model)).is_dir():
         paths = [path for pattern in _MODEL_FILES for path in folder.glob(pattern)]
@@ -66,7 +68,8 @@ def _model_version(options: ModelOptions) -> str:
             commit = ModelFiles(options.model, options.revision).folder.name
     if options.chat_template and os.path.isfile(options.chat_template):  # noqa: PTH113
         paths.append(Path(options.chat_template))
-    return commit[:16] + fingerprint(paths)[:16]
+    items = catalogue_version(options.catalogue) if options.catalogue else ""
+    return commit[:16] + fingerprint(paths)[:16] + items[:16]
 
 
 class _Run:
@@ -114,6 +117,8 @@ async def _answer(model: ServedModel, line: Line) -> bytes:
             return await (await embedding_reply(model, request)).whole()
         case RerankRequest():
             return await (await rerank_reply(model, request)).whole()
+        case RecommendationRequest():
+            return await (await recommendation_reply(model, request)).whole()
         case _:
             return await (await reply_to(model, request)).whole()
 

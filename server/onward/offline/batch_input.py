@@ -8,6 +8,7 @@ from typing import NamedTuple, TextIO
 from pydantic_core import to_json
 
 from onward.bodies.embeddings import EmbeddingRequest
+from onward.bodies.recommendations import RecommendationRequest
 from onward.bodies.requests import ChatRequest, CompletionRequest
 from onward.bodies.rerank import RerankRequest
 from onward.bodies.schema import Json, Schema, parse_json, validate
@@ -18,13 +19,15 @@ from onward_protocol.errors import OnwardError
 
 MAX_LINE_CHARACTERS = 32 << 20
 ID_PREFIX = "batch_req_onward_"
-_KINDS: dict[str, type[Request]] = {
+_OtherRequest = EmbeddingRequest | RerankRequest | RecommendationRequest
+_TEXT_KINDS: dict[str, type[Request]] = {
     "/v1/chat/completions": ChatRequest,
     "/v1/completions": CompletionRequest,
 }
-_POOLING_KINDS: dict[str, type[EmbeddingRequest | RerankRequest]] = {
+_OTHER_KINDS: dict[str, type[_OtherRequest]] = {
     "/v1/embeddings": EmbeddingRequest,
     "/v1/rerank": RerankRequest,
+    "/v1/recommendations": RecommendationRequest,
 }
 
 
@@ -42,16 +45,16 @@ class Line(NamedTuple):
     custom_id: str | None
     content: bytes
 
-    def request(self) -> Request | EmbeddingRequest | RerankRequest:
+    def request(self) -> Request | _OtherRequest:
         """Raises RequestError."""
         envelope = validate(_Envelope, parse_json(self.content, "the line"))
         if envelope.method.upper() != "POST":
             raise RequestError("method must be POST", "method")
-        if (url := envelope.url.strip().lower()) in _POOLING_KINDS:
-            return validate(_POOLING_KINDS[url], envelope.body)
-        if url not in _KINDS:
-            raise RequestError(f"url must be {' or '.join([*_KINDS, *_POOLING_KINDS])}", "url")
-        return whole_request(_KINDS[url], envelope.body)
+        if (url := envelope.url.strip().lower()) in _OTHER_KINDS:
+            return validate(_OTHER_KINDS[url], envelope.body)
+        if url not in _TEXT_KINDS:
+            raise RequestError(f"url must be {' or '.join(_TEXT_KINDS | _OTHER_KINDS)}", "url")
+        return whole_request(_TEXT_KINDS[url], envelope.body)
 
 
 def read_lines(path: Path, options: ModelOptions) -> Iterator[tuple[Line, RequestError | None]]:

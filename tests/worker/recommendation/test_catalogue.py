@@ -95,6 +95,20 @@ def test_a_fault_is_named_with_its_line(save, fault):
         load_catalogue(str(path), VOCAB)
 
 
+def test_the_first_ten_faults_are_listed_in_order(save):
+    def lines_at_fault(text):
+        with pytest.raises(OnwardError) as raised:
+            load_catalogue(str(save(text)), VOCAB)
+        message = str(raised.value)
+        return list(map(int, re.findall(r"line (\d+): ", message))), "Later lines" in message
+
+    assert lines_at_fault(CSV + 'a,1000\n007,1\nb,1,2\nc,1\nc,2\nd,"') == ([4, 5, 6, 8, 9], False)
+    assert lines_at_fault(JSON + "{\n[]\n{}\n" + JSON) == ([3, 4, 5, 6, 7], False)
+    assert lines_at_fault(CSV + "a,1000\n" * 10) == (list(range(4, 14)), False)
+    for repeated in ("a,1000\n", "007,1\n", "a,1000\n007,1\n"):
+        assert lines_at_fault(CSV + repeated * 50) == (list(range(4, 14)), True)
+
+
 def test_a_missing_file(tmp_path):
     with pytest.raises(OnwardError, match=r"cannot read the catalogue .*No such file"):
         load_catalogue(str(tmp_path / "absent"), VOCAB)

@@ -27,22 +27,32 @@ _NOT_UTF8 = "it is not UTF-8; save the file as UTF-8 text"
 Id = str | int
 Item = tuple[int, Id, list[int]]
 """Its line, its id and its tokens."""
-_Unchecked = tuple[int, Any, Any]
 
 
 class LineError(OnwardError):
     def __init__(self, line: int, fault: str) -> None:
         super().__init__(f"line {line}: {fault}")
+        self.line = line
 
 
-def read_items(path: Path, vocab_size: int) -> Iterator[Item]:
+_Unchecked = tuple[int, Any, Any] | LineError
+
+
+def read_items(path: Path, vocab_size: int) -> Iterator[Item | LineError]:
+    """Each line's item or its fault, up to a fault that leaves the rest in doubt."""
     with path.open("rb") as raw:
         is_utf16 = raw.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         file = io.TextIOWrapper(raw, "utf-16" if is_utf16 else "utf-8-sig", "surrogateescape")
-        for line, item_id, tokens in _parse(_lines(file)):
-            if fault := _id_fault(item_id) or _tokens_fault(tokens, vocab_size):
-                raise LineError(line, fault)
-            yield line, item_id, tokens
+        try:
+            for row in _parse(_lines(file)):
+                if isinstance(row, LineError):
+                    yield row
+                    continue
+                line, item_id, tokens = row
+                fault = _id_fault(item_id) or _tokens_fault(tokens, vocab_size)
+                yield LineError(line, fault) if fault else row
+        except LineError as last:
+            yield last
 
 
 def _lines(file: TextIO) -> Iterator[str]:
@@ -82,9 +92,11 @@ def _json_rows(lines: Iterable[str]) -> Iterator[_Unchecked]:
             raise LineError(line, _NOT_UTF8) from None
         except ValueError as error:
             cause = str(error).replace("line 1 column", "column")
-            raise LineError(line, f"it is not one JSON object: {cause}") from None
+            yield LineError(line, f"it is not one JSON object: {cause}")
+            continue
         if not isinstance(fields, dict):
-            raise LineError(line, "it is not a JSON object")
+            yield LineError(line, "it is not a JSON object")
+            continue
         if "id" not in fields or "tokens" not in fields:
             fields = {name.strip().lower(): value for name, value in fields.items()}
         yield line, fields.get("id"), _token_list(fields.get("tokens"))
@@ -108,7 +120,7 @@ def _csv_rows(
                     raise LineError(line, f"it is above the header, on line {header_line}")
             elif len(cells) > width and "".join(cells[width:]).strip():
                 advice = "quote the tokens, or separate them with spaces"
-                raise LineError(line, f"it has more cells than the header; {advice}")
+                yield LineError(line, f"it has more cells than the header; {advice}")
             elif tokens or "".join(cells).strip():
                 yield line, cells[id_column].strip(), tokens
     except csv.Error as error:

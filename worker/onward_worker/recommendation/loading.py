@@ -25,7 +25,7 @@ def load_recommender(config: WorkerConfig, platform: Platform) -> Runner:
     assert config.catalogue is not None
     source = Source(config, platform)
     whole = _context(source.config)
-    catalogue = load_catalogue(config.catalogue, source.config.vocab_size)
+    catalogue = load_catalogue(config.catalogue, source.config.vocab_size, config.catalogue_copy)
     # Here --max-model-len, like the limit that is reported, counts the prompt alone.
     if (asked := config.max_model_len) and asked > whole:
         raise OnwardError(f"--max-model-len {asked} is more than a search's context, {whole}")
