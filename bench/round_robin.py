@@ -1,8 +1,8 @@
 """The `onward` command, with replicas that take turns whatever they have cached."""
 
 from onward.cli import main
-from onward.prefixes import Prefix
-from onward.routing import Place, Router
+from onward.engine.prefixes import Prefix
+from onward.engine.routing import Place, Router
 
 
 def choose(self: Router, prefixes: list[Prefix], places: list[Place]) -> Place:

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from onward.replica import ReplicaConfig
+from onward.replicas.replica import ReplicaConfig
 from onward.text.answer.formats import TOOL_FORMATS
 from onward_protocol.control import LoadFormat, Quantization, RunnerKind, Transport, WorkerConfig
 from onward_protocol.errors import OnwardError

@@ -3,9 +3,9 @@
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
-from onward.engine import Engine
+from onward.answers.generation import Prompt
+from onward.engine.engine import Engine
 from onward.errors import ContextError, RequestError, UnknownModelError
-from onward.generation import Prompt
 from onward.images.pixels import PixelBudget
 from onward.images.reader import ImageLink, ImageReader, Planned
 from onward.offload import offload, size_of

@@ -6,14 +6,14 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing
 from dataclasses import dataclass
 
-from onward.engine import Engine
+from onward.engine.engine import Engine
 from onward.images.cuts import find_cutter
 from onward.images.pixels import PixelBudget
 from onward.images.reader import ImageReader
 from onward.images.sources import Sources
 from onward.options import ModelOptions
+from onward.replicas.supervisor import Supervisor
 from onward.served_model import ServedModel
-from onward.supervisor import Supervisor
 from onward.text.chat_template import ChatTemplateError
 from onward.text.tokenizer import Tokenizer
 from onward_protocol.errors import OnwardError

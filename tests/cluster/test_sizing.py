@@ -9,10 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from ray.exceptions import GetTimeoutError, NodeDiedError, OutOfMemoryError
 
-from onward import replica
 from onward.cluster.crew import RayCrew
 from onward.cluster.sizing import Share, largest_share
 from onward.options import ModelOptions
+from onward.replicas import replica
 from onward_protocol.errors import OnwardError
 
 

@@ -16,7 +16,7 @@ FAILING_REPLICA = """
 import asyncio
 from onward.cluster import keeper, placement
 from onward.options import ModelOptions
-from onward.replica import Replica
+from onward.replicas.replica import Replica
 {setup}
 options = ModelOptions({model!r}, ray_address={address!r}, tensor_parallel_size={size})
 cause = asyncio.run(Replica(options.replica_config()).follow(print, lambda: None))

@@ -2,7 +2,7 @@
 
 import asyncio
 
-from onward import answer, logits
+from onward.answers import answer, logits
 from onward.bodies.completions import text_reply
 from onward.bodies.logits import LogitsRequest, logit_rows
 from onward.bodies.requests import CompletionRequest

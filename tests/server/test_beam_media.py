@@ -6,12 +6,12 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from onward import beams
+from onward.answers import beams
+from onward.answers.generation import BeamSearch, Generation, Prompt, Score, TextOptions
 from onward.bodies.planning import _beams
 from onward.bodies.requests import CompletionRequest
+from onward.engine.ticket import Ticket
 from onward.errors import RequestError
-from onward.generation import BeamSearch, Generation, Prompt, Score, TextOptions
-from onward.ticket import Ticket
 from onward_protocol.multimodal import Media
 from onward_protocol.sampling import SamplingParams
 

@@ -10,15 +10,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from onward import supervisor
-from onward.child import Vitals
-from onward.engine import Engine
+from onward.engine.engine import Engine
+from onward.engine.prefixes import SeenPrefixes, prefixes_of
+from onward.engine.routing import Place, Router
+from onward.engine.ticket import Caller
 from onward.errors import UnavailableError
 from onward.options import ModelOptions
-from onward.prefixes import SeenPrefixes, prefixes_of
-from onward.replica import ReplicaLost
-from onward.routing import Place, Router
-from onward.ticket import Caller
+from onward.replicas import supervisor
+from onward.replicas.child import Vitals
+from onward.replicas.replica import ReplicaLost
 from onward_protocol.control import Stepping
 from onward_protocol.errors import WorkerError
 from onward_protocol.multimodal import Media
@@ -218,7 +218,7 @@ def test_a_loss_is_reported_though_the_processes_never_exit(monkeypatch):
 
     crew = Mock(socket=None, wait=asyncio.Event().wait)
     crew.examine.return_value = {"worker": Vitals(status=1)}
-    monkeypatch.setattr("onward.replica._start", lambda _: crew)
+    monkeypatch.setattr("onward.replicas.replica._start", lambda _: crew)
     monkeypatch.setattr(supervisor, "_VACANT_SECONDS", 0)
     asyncio.run(main())
 

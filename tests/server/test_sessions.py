@@ -7,13 +7,13 @@ from unittest.mock import AsyncMock, Mock
 
 import pytest
 
-from onward import session as sessions
-from onward import supervisor
-from onward.engine import Engine
+from onward.engine import session as sessions
+from onward.engine.engine import Engine
+from onward.engine.ticket import Caller
 from onward.errors import DeadlineError, OverloadedError
 from onward.options import ModelOptions
-from onward.replica import ReplicaLost
-from onward.ticket import Caller
+from onward.replicas import supervisor
+from onward.replicas.replica import ReplicaLost
 from onward_protocol.errors import OnwardError, WorkerError
 from tests.scheduler.fake_worker import generate, logits, undisturbed
 from tests.server.world import LETHAL, World, job_of, read
@@ -105,7 +105,7 @@ def test_a_deadline_cancels_the_work():
 
 
 def test_a_full_queue_refuses_the_flood_but_not_a_light_tenant(monkeypatch):
-    monkeypatch.setattr("onward.engine._ROOM_FOR_LIGHT_TENANTS", 10)
+    monkeypatch.setattr("onward.engine.engine._ROOM_FOR_LIGHT_TENANTS", 10)
 
     async def main():
         world = World(max_queued=6)

@@ -2,8 +2,8 @@
 
 import pytest
 
-from onward.choice import Choice
-from onward.generation import Generation, Prompt, TextOptions
+from onward.answers.choice import Choice
+from onward.answers.generation import Generation, Prompt, TextOptions
 from onward.text.answer.form import AnswerForm, ToolUse
 from onward.text.answer.formats import TOOL_FORMATS
 from onward.text.answer.parser import AnswerParser

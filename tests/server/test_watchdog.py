@@ -4,9 +4,9 @@ from contextlib import nullcontext
 
 import pytest
 
-from onward.child import Vitals
-from onward.replica import CHECK_SECONDS, ReplicaLost
-from onward.watchdog import Watchdog
+from onward.replicas.child import Vitals
+from onward.replicas.replica import CHECK_SECONDS, ReplicaLost
+from onward.replicas.watchdog import Watchdog
 from tests.protocol.messages import LIMITS
 
 # What each adds in a second.

@@ -3,10 +3,10 @@
 import asyncio
 from types import SimpleNamespace
 
-from onward.engine import Engine
+from onward.engine.engine import Engine
+from onward.engine.ticket import Caller
 from onward.options import ModelOptions
-from onward.replica import ReplicaLost
-from onward.ticket import Caller
+from onward.replicas.replica import ReplicaLost
 from onward_protocol.requests import Cancel
 from onward_scheduler.policy import Scheduler
 from tests.scheduler.fake_worker import FakeWorker, limits

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from onward.answers.generation import Usage
 from onward.api.routes import PUBLIC_PATHS
-from onward.generation import Usage
 
 _SAFE_TO_LOG = re.compile(r"[\w.:/+=-]{1,128}", re.ASCII)
 _LINE = (

@@ -1,6 +1,6 @@
 """From a completion or chat request to a reply that has yet to be generated."""
 
-from onward.answer import Answer
+from onward.answers.answer import Answer
 from onward.bodies.embeds import read_embeds
 from onward.bodies.formats import ChatFormat, TextFormat
 from onward.bodies.planning import make_plan

@@ -10,8 +10,8 @@ from zipfile import ZIP_STORED, ZipFile
 import numpy as np
 from numpy.typing import NDArray
 
+from onward.answers.generation import Prompt, digest
 from onward.errors import ContextError, RequestError
-from onward.generation import Prompt, digest
 from onward.served_model import ServedModel
 from onward_protocol.multimodal import Media
 

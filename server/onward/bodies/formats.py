@@ -2,8 +2,8 @@
 
 from abc import ABC, abstractmethod
 
+from onward.answers.generation import Delta, Generation, ScoredToken
 from onward.bodies.schema import Json
-from onward.generation import Delta, Generation, ScoredToken
 from onward.text.answer.form import AnswerForm
 from onward.text.answer.parser import AnswerParser
 from onward.text.answer.parts import CallPiece

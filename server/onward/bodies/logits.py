@@ -12,10 +12,10 @@ from numpy.typing import NDArray
 from pydantic import Field
 from pydantic_core import to_json
 
+from onward.answers.logits import Layout, LogitRows
 from onward.bodies.requests import QueuedRequest
 from onward.bodies.schema import Items, Json
 from onward.errors import RequestError
-from onward.logits import Layout, LogitRows
 from onward.offload import offload
 from onward.served_model import ServedModel
 from onward_protocol.arrays import I32Matrix

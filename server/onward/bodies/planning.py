@@ -6,9 +6,9 @@ from typing import TypeVar
 
 import numpy as np
 
+from onward.answers.generation import BeamSearch, Generation, Plan, Prompt, TextOptions
 from onward.bodies.requests import REST_OF_CONTEXT, GenerationRequest
 from onward.errors import ContextError, RequestError
-from onward.generation import BeamSearch, Generation, Plan, Prompt, TextOptions
 from onward.served_model import ServedModel
 from onward.text.answer.form import AnswerForm
 from onward_protocol.guidance import Rules

@@ -8,12 +8,12 @@ import numpy as np
 from pydantic import Field
 from pydantic_core import from_json, to_json
 
+from onward.answers.generation import Usage
 from onward.bodies.requests import QueuedRequest
 from onward.bodies.schema import Items
+from onward.engine.ticket import Caller
 from onward.errors import RequestError
-from onward.generation import Usage
 from onward.served_model import ServedModel
-from onward.ticket import Caller
 from onward_protocol.control import Task
 from onward_protocol.errors import WorkerError
 from onward_protocol.recommendation import MAX_BEAMS, MAX_EXCLUDED_BYTES, Search

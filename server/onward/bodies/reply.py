@@ -7,11 +7,11 @@ from contextlib import aclosing
 
 from pydantic_core import to_json
 
-from onward.answer import Answer
+from onward.answers.answer import Answer
+from onward.answers.generation import Generation, Usage
 from onward.bodies.formats import Format
 from onward.bodies.requests import StreamOptions
 from onward.bodies.schema import Json
-from onward.generation import Generation, Usage
 from onward.offload import offload
 
 DONE = b"data: [DONE]\n\n"

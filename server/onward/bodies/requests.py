@@ -8,8 +8,8 @@ from pydantic import Field, PrivateAttr, field_validator, model_validator
 from onward.bodies.constraints import ConstrainedRequest
 from onward.bodies.messages import Conversation
 from onward.bodies.schema import Items, ModelRequest, Schema
+from onward.engine.ticket import Caller
 from onward.errors import RequestError
-from onward.ticket import Caller
 from onward_protocol.sampling import MAX_LOGPROBS
 
 MAX_PROMPTS = 1024

@@ -12,11 +12,11 @@ import ray
 import zmq
 from ray.exceptions import RayError
 
-from onward.child import Vitals
 from onward.cluster.keeper import REPORT_SECONDS
 from onward.cluster.launch import Launch
 from onward.cluster.placement import Cluster
-from onward.replica import CHECK_SECONDS, ReplicaConfig, ReplicaLost
+from onward.replicas.child import Vitals
+from onward.replicas.replica import CHECK_SECONDS, ReplicaConfig, ReplicaLost
 from onward_protocol.errors import OnwardError
 
 _START_SECONDS = 60

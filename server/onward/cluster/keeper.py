@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 import psutil
 
-from onward.child import Child, Vitals
 from onward.cluster import network
 from onward.cluster.sizing import Node, Share
+from onward.replicas.child import Child, Vitals
 from onward_protocol import curve
 from onward_protocol.codec import Codec
 from onward_protocol.control import FROM_WORKER, TO_WORKER, WorkerConfig

@@ -12,8 +12,8 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from onward.cluster import keeper, network
 from onward.cluster.keeper import Keeper, Site
 from onward.cluster.placement import Cluster, Placement
-from onward.crew import bind
-from onward.replica import ReplicaConfig, ReplicaLost
+from onward.replicas.crew import bind
+from onward.replicas.replica import ReplicaConfig, ReplicaLost
 from onward_protocol import curve
 from onward_protocol.errors import OnwardError
 from onward_protocol.requests import SchedulerConfig

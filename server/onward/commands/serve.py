@@ -7,9 +7,9 @@ from typing import Annotated
 import uvloop
 from typer import Option
 
-from onward.listener import listen
+from onward.api.listener import listen
 from onward.options import ModelOptions
-from onward.supervisor import Supervisor
+from onward.replicas.supervisor import Supervisor
 from onward_protocol.errors import OnwardError
 
 _KEY_VARIABLES = ["ONWARD_API_KEY", "VLLM_API_KEY"]
@@ -51,7 +51,7 @@ def serve(
         Supervisor(options.replica_config()) as supervisor,
     ):
         # These take a second, in which the worker is already loading.
-        from onward import serving
+        from onward.api import serving
         from onward.api.gate import Access
         from onward.startup import start_model
 

@@ -12,7 +12,7 @@ from typer import Argument, Option
 
 from onward.errors import ContextError, RequestError
 from onward.options import ModelOptions
-from onward.supervisor import Supervisor
+from onward.replicas.supervisor import Supervisor
 
 if TYPE_CHECKING:
     from onward.offline.llm import Stream

@@ -9,13 +9,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from onward.answers.generation import Usage
 from onward.drawing.edits import Edit
 from onward.drawing.requests import EditRequest, ImageRequest
+from onward.engine.ticket import Rows, Ticket
 from onward.errors import RequestError
-from onward.generation import Usage
 from onward.offload import offload
 from onward.served_model import ServedModel
-from onward.ticket import Rows, Ticket
 from onward_protocol.arrays import U8Image
 from onward_protocol.control import Task
 from onward_protocol.diffusion import Drawing, Drawn

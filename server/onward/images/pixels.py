@@ -12,8 +12,14 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
+from onward.answers.generation import (
+    MOST_OPEN_BYTES_WITH_MEDIA,
+    Generation,
+    PlacedImage,
+    Plan,
+    digest,
+)
 from onward.errors import OverloadedError
-from onward.generation import MOST_OPEN_BYTES_WITH_MEDIA, Generation, PlacedImage, Plan, digest
 from onward_protocol.multimodal import Media
 
 MAX_HELD_BYTES = 2 << 30

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from onward.answers.generation import PlacedImage, Prompt
 from onward.errors import RequestError
-from onward.generation import PlacedImage, Prompt
 from onward.images.cuts import Cut, Cutter
 from onward.images.picture import Picture
 from onward.images.sources import Sources

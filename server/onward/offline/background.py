@@ -11,7 +11,7 @@ from weakref import WeakSet
 from onward.errors import UnavailableError
 from onward.offline.running import loaded_model
 from onward.options import ModelOptions
-from onward.supervisor import Supervisor
+from onward.replicas.supervisor import Supervisor
 
 _CLOSED = "this LLM is closed"
 

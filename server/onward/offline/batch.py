@@ -14,7 +14,6 @@ from onward.bodies.embeddings import EmbeddingRequest, embedding_reply
 from onward.bodies.failure import Failure
 from onward.bodies.recommendations import RecommendationRequest, recommendation_reply
 from onward.bodies.rerank import RerankRequest, rerank_reply
-from onward.catalogue import catalogue_version
 from onward.errors import UnavailableError
 from onward.offline.batch_input import Line, read_lines
 from onward.offline.batch_output import Results, open_results
@@ -22,6 +21,7 @@ from onward.offline.batch_queue import BatchQueue
 from onward.offline.requests import reply_to
 from onward.offline.running import for_each, loaded_model
 from onward.options import ModelOptions
+from onward.replicas.catalogue import catalogue_version
 from onward.served_model import ServedModel
 from onward_protocol.errors import OnwardError
 from onward_protocol.fingerprint import fingerprint

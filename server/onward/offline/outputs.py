@@ -4,11 +4,11 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import dataclass
 
+from onward.answers.generation import Delta, ScoredToken
+from onward.answers.logits import LogitRows
 from onward.bodies.formats import TextFormat
 from onward.bodies.reply import Reply
 from onward.bodies.schema import Json
-from onward.generation import Delta, ScoredToken
-from onward.logits import LogitRows
 from onward_protocol.arrays import F32, F32Matrix, I32Matrix
 
 

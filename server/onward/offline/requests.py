@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 from pydantic_core import to_json, to_jsonable_python
 
+from onward.answers.logits import LogitRows
 from onward.bodies.completions import chat_reply, text_reply
 from onward.bodies.logits import LogitsRequest, logit_rows
 from onward.bodies.reply import Reply
 from onward.bodies.requests import REST_OF_CONTEXT, ChatRequest, CompletionRequest
 from onward.bodies.schema import Json, validate
 from onward.errors import RequestError
-from onward.logits import LogitRows
 from onward.served_model import ServedModel
 
 Request = ChatRequest | CompletionRequest

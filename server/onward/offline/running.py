@@ -6,9 +6,9 @@ from contextlib import asynccontextmanager, nullcontext
 from typing import Any, TypeVar
 
 from onward.options import ModelOptions
+from onward.replicas.supervisor import Supervisor
 from onward.served_model import ServedModel
 from onward.startup import start_model
-from onward.supervisor import Supervisor
 
 Item = TypeVar("Item")
 

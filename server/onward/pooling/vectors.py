@@ -7,9 +7,9 @@ from functools import cached_property
 
 import numpy as np
 
-from onward.generation import Usage
+from onward.answers.generation import Usage
+from onward.engine.ticket import Caller, Ticket
 from onward.served_model import ServedModel
-from onward.ticket import Caller, Ticket
 from onward_protocol.arrays import F32Matrix
 from onward_protocol.control import Task
 from onward_protocol.errors import WorkerError

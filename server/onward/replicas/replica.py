@@ -9,8 +9,8 @@ from importlib.util import find_spec
 
 import zmq
 
-from onward.child import Vitals
-from onward.crew import Crew, LocalCrew
+from onward.replicas.child import Vitals
+from onward.replicas.crew import Crew, LocalCrew
 from onward_protocol.codec import Buffer, adopt
 from onward_protocol.control import Transport, WorkerConfig
 from onward_protocol.errors import OnwardError

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from onward.prefixes import Prefix, SeenPrefixes, longest_among, prefixes_of
+from onward.engine.prefixes import Prefix, SeenPrefixes, longest_among, prefixes_of
 from onward_protocol.arrays import I32
 from onward_protocol.control import WorkerInfo
 from onward_protocol.requests import Submit

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
-from onward.ticket import Ticket
+from onward.engine.ticket import Ticket
 
 _SUSPICIOUS_CRASHES = 2
 _GUILTY_CRASHES = 3

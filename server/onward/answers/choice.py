@@ -3,11 +3,11 @@
 import hashlib
 from dataclasses import replace
 
-from onward.generation import Delta, Generation, Prompt, Score, ScoredToken
+from onward.answers.generation import Delta, Generation, Prompt, Score, ScoredToken
+from onward.engine.ticket import Rows
 from onward.text.answer.parser import AnswerParser
 from onward.text.detokenizer import Detokenizer
 from onward.text.tokenizer import Tokenizer
-from onward.ticket import Rows
 from onward_protocol.forward import ForwardOutput
 from onward_protocol.requests import Submit
 from onward_protocol.sampling import NO_LOGPROBS

@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from onward.choice import read_score
-from onward.generation import MOST_OPEN_BYTES_WITH_MEDIA, BeamSearch, Generation, Score
-from onward.session import Session
-from onward.ticket import Ticket
+from onward.answers.choice import read_score
+from onward.answers.generation import MOST_OPEN_BYTES_WITH_MEDIA, BeamSearch, Generation, Score
+from onward.engine.session import Session
+from onward.engine.ticket import Ticket
 from onward_protocol.beams import beam_step, best
 from onward_protocol.sampling import SamplingParams
 

@@ -8,13 +8,13 @@ import time
 import uuid
 from dataclasses import replace
 
-from onward.dispatcher import Dispatcher
+from onward.engine.dispatcher import Dispatcher
+from onward.engine.session import Session
+from onward.engine.ticket import Caller
 from onward.errors import OverloadedError, RequestError, UnavailableError
 from onward.metrics import Metrics
-from onward.replica import Replica, ReplicaLost
-from onward.session import Session
-from onward.supervisor import Supervisor
-from onward.ticket import Caller
+from onward.replicas.replica import Replica, ReplicaLost
+from onward.replicas.supervisor import Supervisor
 from onward_protocol.control import Task, WorkerInfo
 from onward_protocol.errors import OnwardError
 from onward_protocol.experts import ExpertLoad

@@ -5,13 +5,13 @@ import time
 from collections import Counter
 from dataclasses import replace
 
-from onward.blame import Blame
+from onward.engine.blame import Blame
+from onward.engine.routing import Place, Route, Router
+from onward.engine.session import Session
+from onward.engine.ticket import Rows, Ticket
 from onward.errors import RequestError
 from onward.metrics import Metrics
-from onward.replica import Replica, ReplicaLost
-from onward.routing import Place, Route, Router
-from onward.session import Session
-from onward.ticket import Rows, Ticket
+from onward.replicas.replica import Replica, ReplicaLost
 from onward_protocol.control import WorkerInfo
 from onward_protocol.errors import OnwardError, WorkerError
 from onward_protocol.requests import Cancel, Progress, Reading, RequestFailure

@@ -8,9 +8,9 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import NoReturn, Protocol, Self
 
-from onward.catalogue import keep_catalogue
-from onward.replica import CHECK_SECONDS, Replica, ReplicaConfig, ReplicaLost
-from onward.watchdog import Watchdog
+from onward.replicas.catalogue import keep_catalogue
+from onward.replicas.replica import CHECK_SECONDS, Replica, ReplicaConfig, ReplicaLost
+from onward.replicas.watchdog import Watchdog
 from onward_protocol.control import WorkerInfo
 from onward_protocol.errors import OnwardError
 from onward_protocol.requests import FromScheduler

@@ -3,13 +3,13 @@
 import asyncio
 from typing import TYPE_CHECKING, Self
 
-from onward.routing import Route
-from onward.ticket import Caller, Rows, Ticket
+from onward.engine.routing import Route
+from onward.engine.ticket import Caller, Rows, Ticket
 from onward_protocol.errors import OnwardError
 from onward_protocol.requests import Submit
 
 if TYPE_CHECKING:
-    from onward.dispatcher import Dispatcher
+    from onward.engine.dispatcher import Dispatcher
 
 _MOST_UNREAD_STEPS = 256
 

@@ -11,7 +11,7 @@ from io import BufferedReader
 from pathlib import Path
 from tempfile import TemporaryFile
 
-from onward.replica import ReplicaConfig
+from onward.replicas.replica import ReplicaConfig
 from onward_protocol.errors import OnwardError
 
 

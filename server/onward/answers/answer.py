@@ -7,13 +7,13 @@ from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 from dataclasses import replace
 
-from onward.beams import Search
-from onward.choice import Choice
-from onward.generation import MOST_OPEN_BYTES_WITH_MEDIA, BeamSearch, Delta, Plan, Usage
+from onward.answers.beams import Search
+from onward.answers.choice import Choice
+from onward.answers.generation import MOST_OPEN_BYTES_WITH_MEDIA, BeamSearch, Delta, Plan, Usage
+from onward.engine.session import Session
+from onward.engine.ticket import Ticket
 from onward.offload import offload
 from onward.served_model import ServedModel
-from onward.session import Session
-from onward.ticket import Ticket
 
 _MOST_OPEN_BYTES = 8 << 20
 """Each job's prompt and rules are copied, so past this the other choices wait here."""

@@ -4,8 +4,8 @@ from collections import Counter, deque
 from collections.abc import Callable
 from enum import Enum, auto
 
-from onward.child import Vitals
-from onward.replica import CHECK_SECONDS, ReplicaLost
+from onward.replicas.child import Vitals
+from onward.replicas.replica import CHECK_SECONDS, ReplicaLost
 from onward_protocol.control import WorkerInfo
 from onward_protocol.requests import FromScheduler, SchedulerStats
 

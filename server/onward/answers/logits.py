@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from onward.generation import Usage
+from onward.answers.generation import Usage
+from onward.engine.session import Session
+from onward.engine.ticket import Caller, Rows
 from onward.served_model import ServedModel
-from onward.session import Session
-from onward.ticket import Caller, Rows
 from onward_protocol.arrays import ceil_div
 from onward_protocol.errors import WorkerError
 from onward_protocol.requests import Submit

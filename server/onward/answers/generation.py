@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from onward.engine.ticket import Caller
 from onward.images.cuts import Cut
 from onward.images.picture import Picture
 from onward.text.answer.form import AnswerForm
-from onward.ticket import Caller
 from onward_protocol.arrays import I32Matrix
 from onward_protocol.guidance import Rules
 from onward_protocol.multimodal import Media

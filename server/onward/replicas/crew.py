@@ -9,7 +9,7 @@ from typing import Protocol
 
 import zmq
 
-from onward.child import Child, Vitals
+from onward.replicas.child import Child, Vitals
 from onward_protocol import curve
 from onward_protocol.control import Transport, WorkerConfig
 from onward_protocol.errors import OnwardError

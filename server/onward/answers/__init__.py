@@ -1,0 +1,1 @@
+"""From a plan to text, logprobs and logits, with no HTTP."""

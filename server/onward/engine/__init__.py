@@ -1,0 +1,1 @@
+"""Keeps each open sequence on some replica, and brings its rows back."""
