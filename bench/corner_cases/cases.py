@@ -9,7 +9,7 @@ from embeddings import EMBEDDER
 from engines.base import Setup
 
 from corner_cases import interfaces, peers
-from corner_cases.jobs import GPT2, RANDOM, SMOL, Inputs, Job
+from corner_cases.jobs import RANDOM, SMOL, STARCODER, Inputs, Job
 
 
 @dataclass(frozen=True)
@@ -208,6 +208,6 @@ CASES = {
         lambda inputs, n: Job([inputs.text(20)], sampled(n)),
         peers=(LLAMA_CPP.using("--ctx-size 1024"), TRANSFORMERS),
         interfaces=(HTTP,),
-        model=GPT2,
+        model=STARCODER,
     ),
 }

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from engines.base import Setup
 from PIL import Image
 from tokenizers import Tokenizer
 from workloads import read_paragraphs
@@ -18,7 +17,8 @@ from workloads import read_paragraphs
 from onward_protocol.model_files import ModelFiles
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-GPT2 = "gpt2"
+STARCODER = "random-starcoder"
+"""Of GPT-2's size, in an architecture that has no family."""
 RANDOM = "random-llama"
 """Two narrow layers, so that the rest shows, with 150,000 tokens and a context of 32,768."""
 
@@ -82,20 +82,26 @@ def _corpus() -> tuple[Tokenizer, list[int]]:
 
 
 def model_files(name: str, folder: Path) -> ModelFiles:
-    if not (save := {RANDOM: _save_random, GPT2: _save_gpt2}.get(name)):
+    if not (save := {RANDOM: _save_random, STARCODER: _save_starcoder}.get(name)):
         return ModelFiles(name)
     if not (folder / name / "tokenizer.json").exists():
         save(folder / name)
+        for file in ("tokenizer_config.json", "tokenizer.json"):
+            shutil.copy(ModelFiles(SMOL).require(file), folder / name)
     return ModelFiles(str(folder / name))
 
 
-def _save_gpt2(folder: Path) -> None:
-    """The hub's file has old buffers that llama.cpp's converter refuses."""
-    from transformers import AutoModelForCausalLM, AutoTokenizer
+def _save_starcoder(folder: Path) -> None:
+    import torch
+    import transformers
 
-    checkpoint = Setup(folder, ModelFiles("openai-community/gpt2")).checkpoint()
-    for kind in (AutoModelForCausalLM, AutoTokenizer):
-        kind.from_pretrained(checkpoint).save_pretrained(folder)
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 768, "intermediate_size": 3072, "vocab_size": 49152}
+    sizes |= {"num_hidden_layers": 12, "num_attention_heads": 12, "num_key_value_heads": 12}
+    config = transformers.AutoConfig.for_model(
+        "starcoder2", bos_token_id=1, eos_token_id=2, **sizes
+    )
+    transformers.Starcoder2ForCausalLM(config).to(torch.bfloat16).save_pretrained(folder)
 
 
 def _save_random(folder: Path) -> None:
@@ -116,5 +122,3 @@ def _save_random(folder: Path) -> None:
     model = transformers.LlamaForCausalLM(config)
     model.model.norm.weight.data *= 12  # A few tokens are likely, as in a trained model.
     model.to(torch.bfloat16).save_pretrained(folder)
-    for name in ("tokenizer_config.json", "tokenizer.json"):
-        shutil.copy(ModelFiles(SMOL).require(name), folder)
