@@ -35,19 +35,16 @@ class Catalogue:
             lines.append(line)
             tokens.fromlist(own_tokens)
             lengths.append(len(own_tokens))
-        self._index_ids()
-        if faults := [*faults, *islice(self._duplicates(lines), _FAULTS_SHOWN + 1)]:
-            first = sorted(faults, key=lambda fault: fault.line)[:_FAULTS_SHOWN]
-            more = ". Later lines have faults too" if len(faults) > len(first) else ""
-            raise OnwardError(". ".join(map(str, first)) + more)
         if not lines:
-            raise OnwardError("it has no items")
-        del lines  # It need not add to the peak of memory.
+            raise OnwardError(_list_first(faults) or "it has no items")
         self.trie = Trie(np.frombuffer(tokens, np.int32), np.frombuffer(lengths, np.uint8))
+        del tokens  # It need not add to the peak of memory.
         self.depth = self.trie.depth
         """The tokens in the longest item."""
-        self._places = np.empty_like(self.trie.items)
-        self._places[self.trie.items] = np.arange(len(self), dtype=np.int32)
+        self._index()
+        faults += islice(self._duplicates(lines), _FAULTS_SHOWN + 1)
+        if faults:
+            raise OnwardError(_list_first(faults))
 
     def __len__(self) -> int:
         return len(self._is_number)
@@ -60,7 +57,10 @@ class Catalogue:
         """In the trie, sorted and distinct. Unknown ids have none."""
         return np.unique(self._places[list(self._find(list(map(str, ids))))])
 
-    def _index_ids(self) -> None:
+    def _index(self) -> None:
+        items = np.arange(len(self), dtype=np.int32)
+        self._places = np.empty_like(items)
+        self._places[self.trie.items] = items
         self._hashes = np.fromiter(map(hash, map(self._text, range(len(self)))), np.int64)
         self._hashed = self._hashes.argsort(kind="stable").astype(np.int32)
         self._hashes.sort()
@@ -86,6 +86,12 @@ class Catalogue:
             for item in self._hashed[start:stop].tolist()
             if self._text(item) == text
         )
+
+
+def _list_first(faults: list[LineError]) -> str:
+    first = sorted(faults, key=lambda fault: fault.line)[:_FAULTS_SHOWN]
+    more = ". Later lines have faults too" if len(faults) > len(first) else ""
+    return ". ".join(map(str, first)) + more
 
 
 def load_catalogue(path: str, vocab_size: int, copy: str | None = None) -> Catalogue:
