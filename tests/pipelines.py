@@ -1,6 +1,7 @@
 """Random diffusion pipelines, saved by diffusers in its real format, and their own images."""
 
 import string
+from functools import cache
 
 import diffusers
 import numpy as np
@@ -91,6 +92,7 @@ def _t5(heads, head_size, layers):
     return transformers.T5EncoderModel(config), transformers.T5Tokenizer(vocab, extra_ids=0)
 
 
+@cache
 def load_reference(folder, kind=diffusers.DiffusionPipeline, **options):
     """Returns a function of a request's fields, which gives the pipeline's pixels."""
     pipeline = kind.from_pretrained(folder, **options)

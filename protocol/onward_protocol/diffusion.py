@@ -6,7 +6,7 @@ it is batched, cancelled and recovered like any other.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from onward_protocol.arrays import I32, U8Image, ceil_div
@@ -22,6 +22,7 @@ MAX_DENOISING_STEPS = 1000
 MAX_SIDE = 4096
 MAX_AREA = 2048 * 2048
 TOKEN_PIXELS = 16 * 16
+REPAINTED = 128
 _TEXT_COST = 256
 """About what a prompt adds to a step, in tokens."""
 
@@ -42,8 +43,17 @@ class Painter:
     """If not, guidance is an input of the network."""
     resizes: bool = False
     """Whether it always draws the default area, and then resizes."""
-    edits: bool = False
+    mask_stride: int = 0
+    """An edit's mask is read at pixels this far apart. 0 if it cannot edit."""
     max_area: int = MAX_AREA
+    max_steps: int = MAX_DENOISING_STEPS
+    tokenizer: bytes = field(default=b"", repr=False)
+    """The text encoder's, as a tokenizer.json, to refuse a long prompt before it queues."""
+    lowercases: bool = False
+
+    def clean(self, prompt: bytes) -> str:
+        """As the tokenizer is given it."""
+        return prompt.decode().lower().strip() if self.lowercases else prompt.decode()
 
     def tokens(self, width: int, height: int) -> int:
         return ceil_div(self.default_side**2 if self.resizes else width * height, TOKEN_PIXELS)
@@ -72,7 +82,7 @@ class Drawing(Part):
     """With one, even an empty one, each step is pushed away from it by `cfg_scale`."""
     cfg_scale: float = 1.0
     original: U8Image | None = None
-    """To edit. A fourth channel is 0 where it stays, and 255 where it is repainted."""
+    """To edit. It is repainted where a fourth channel reaches REPAINTED."""
     skipped_steps: int = 0
     """An edit leaves out the noisiest ones, and has no placeholders for them."""
 
@@ -97,11 +107,11 @@ class Drawing(Part):
         if (painter := limits.painter) is None:
             raise ProtocolError("this model draws no images")
         painter.check_size(self.width, self.height)
-        check_value("steps", self.steps, 1, MAX_DENOISING_STEPS)
+        check_value("steps", self.steps, 1, painter.max_steps)
         check_value("tokens", self.tokens, *[painter.tokens(self.width, self.height)] * 2)
         most_skipped = 0 if self.original is None else self.steps - 1
         check_value("skipped_steps", self.skipped_steps, 0, most_skipped)
-        editable = (self.height, self.width, 4) if painter.edits else None
+        editable = (self.height, self.width, 4) if painter.mask_stride else None
         if self.original is not None and self.original.shape != editable:
             raise ProtocolError(f"{painter.pipeline} cannot edit {self.original.shape} pixels")
 
@@ -133,18 +143,9 @@ class Diffusion(Group):
 
 
 @dataclass(frozen=True, slots=True)
-class Fault:
-    """Why one image cannot be drawn. Each of its rows says so, until it is cancelled."""
-
-    reason: str
-    param: str | None = None
-    """The field to blame, if the request is at fault."""
-
-
-@dataclass(frozen=True, slots=True)
 class Drawn:
     row: int
     pixels: U8Image | None = None
     """After the last step."""
-    prompt_tokens: int = 0
-    fault: Fault | None = None
+    fault: str | None = None
+    """Why the image cannot be drawn. Each of its rows says so, until it is cancelled."""

@@ -18,7 +18,7 @@ from onward.bodies.form import parse_form
 from onward.drawing.requests import EditRequest, ImageRequest
 from onward.errors import RequestError
 from onward_protocol.diffusion import Painter
-from tests.doc_examples import ROOT, examples, run_example
+from tests.doc_examples import ROOT, examples
 from tests.launch import Server, wait_for
 from tests.pipelines import difference, load_reference, save_flux, save_pixart
 
@@ -29,6 +29,8 @@ ENDLESS = CAT | {"size": "256x256", "steps": 1000}
 PHOTO = Image.fromarray(np.random.default_rng(0).integers(256, size=(40, 70, 3), dtype=np.uint8))
 REPAINTED = Image.new("L", PHOTO.size)
 REPAINTED.paste(255, (10, 5, 41, 30))
+SPECK = Image.new("L", PHOTO.size)
+SPECK.putpixel((3, 3), 255)
 
 
 @pytest.fixture(scope="module")
@@ -87,6 +89,11 @@ def test_each_image_reports_the_seed_that_draws_it_again(painter):
     painter.wait_for_output(r"generations outcome=200 prompt_tokens=8 \S+ completion_tokens=18")
     assert len({image.b64_json for image in reply.data}) == 3
     assert draw(painter, **CAT | {"seed": reply.data[2].seed}).data == reply.data[2:]
+
+
+def test_seeds_wrap_around_at_their_limit(painter):
+    last, first = draw(painter, **CAT | {"seed": 2**63 - 1, "n": 2}).data
+    assert (last.seed, first.seed) == (2**63 - 1, 0)
 
 
 @pytest.mark.parametrize("kind", ["jpeg", "webp"])
@@ -153,8 +160,10 @@ def test_edits_match_the_inpainting_pipeline(painter, folder, files, fields, exp
     ids=str,
 )
 def test_refusals_name_the_field(painter, fields):
+    steps = painter.metric("onward:steps_total")
     with pytest.raises(openai.BadRequestError) as refusal:
         draw(painter, **CAT | fields)
+    assert painter.metric("onward:steps_total") == steps
     assert refusal.value.param == next(iter(fields))
 
 
@@ -165,6 +174,7 @@ def test_refusals_name_the_field(painter, fields):
         ((png(PHOTO)[:200],), "image", "corrupt"),
         (([png(PHOTO)] * 2,), "image", "only one"),
         ((png(PHOTO), png(REPAINTED)), "mask", "no fully transparent area"),
+        ((png(PHOTO), png(PHOTO, SPECK)), "mask", "too thin"),
         ((png(PHOTO), png(Image.new("RGBA", (8, 8)))), "mask", "the mask is 8x8"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -208,11 +218,14 @@ def test_an_image_survives_its_worker(painter):
     assert painter.metric("onward:replica_restarts_total") == 1
 
 
-def test_the_docs_run_and_list_every_field(painter, tmp_path):
+def test_the_docs_run_and_list_every_field(painter, tmp_path, monkeypatch, capsys):
     [code] = examples(PAGE, "python")
-    changes = {"http://127.0.0.1:8000": painter.url, "storm.png": str(tmp_path / "storm.png")}
     code = code.replace("256", "32").replace("96", "16")
-    assert "image_edit.completed" in run_example(code, "python", changes)
+    code = code.replace('"seed": 7', '"steps": 2')
+    code = code.replace("stream=", 'extra_body={"steps": 2}, stream=')
+    monkeypatch.chdir(tmp_path)
+    exec(code.replace("http://127.0.0.1:8000", painter.url), {})
+    assert "image_edit.completed" in capsys.readouterr().out
     assert Image.open(tmp_path / "storm.png").size == (32, 32)
     page = (ROOT / PAGE).read_text()
     assert [name for name in EditRequest.model_fields if f"`{name}`" not in page] == []
@@ -257,6 +270,11 @@ def test_any_original_gets_a_size_that_can_be_drawn(width, height):
     drawing = ImageRequest(prompt="A cat.").drawing(Painter("", 1, 16, 64, 4, 0), (width, height))
     assert drawing.width <= max(width, 16)
     assert drawing.height <= max(height, 16)
+
+
+def test_the_default_size_shrinks_to_what_memory_allows():
+    drawing = ImageRequest(prompt="A cat.").drawing(Painter("", 1, 16, 1024, 4, 0, max_area=600**2))
+    assert (drawing.width, drawing.height) == (592, 592)
 
 
 _FORM = b'--b\r\nContent-Disposition: form-data; name="a"; filename="a"\r\n\r\nfile\r\n--b--\r\n'

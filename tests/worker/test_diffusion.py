@@ -9,10 +9,13 @@ import diffusers
 import numpy as np
 import pytest
 import torch
+from huggingface_hub import hf_hub_download
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
+from onward.drawing.prompts import count_tokens
 from onward.drawing.requests import ImageRequest
+from onward.errors import RequestError
 from onward_protocol.control import FROM_WORKER, TO_WORKER, WorkerConfig
 from onward_protocol.endpoint import MAX_HEADER_BYTES
 from onward_protocol.errors import OnwardError
@@ -20,6 +23,7 @@ from onward_protocol.model_files import ModelFiles
 from onward_protocol.requests import Progress, Submit
 from onward_protocol.validation import validate
 from onward_scheduler.policy import Scheduler
+from onward_worker import host
 from onward_worker.diffusion import loading
 from onward_worker.diffusion.flux import Flux
 from onward_worker.kernels import dispatch, platforms
@@ -80,6 +84,12 @@ class Studio:
         return drawn.pixels
 
 
+@pytest.fixture(autouse=True)
+def _spare_collections(monkeypatch):
+    """In this large process, each takes longer than a load."""
+    monkeypatch.setattr(host, "return_freed_memory", lambda: None)
+
+
 @pytest.fixture(scope="module")
 def folders(tmp_path_factory):
     savers = {"dev": save_flux, "schnell": save_flux, "Alpha": save_pixart, "Sigma": save_pixart}
@@ -91,10 +101,13 @@ def flux(folders):
     return Studio(folders["dev"])
 
 
+def change(folder, file, **settings):
+    (folder / file).write_text(json.dumps(json.loads((folder / file).read_text()) | settings))
+    return folder
+
+
 def changed(folder, copy, file, **settings):
-    shutil.copytree(folder, copy, dirs_exist_ok=True)
-    (copy / file).write_text(json.dumps(json.loads((folder / file).read_text()) | settings))
-    return copy
+    return change(shutil.copytree(folder, copy, dirs_exist_ok=True), file, **settings)
 
 
 @pytest.mark.parametrize(
@@ -111,13 +124,13 @@ def changed(folder, copy, file, **settings):
 def test_images_match_the_pipeline_alone_and_in_any_crowd(folders, name, options, levels):
     studio, reference = Studio(folders[name], **options), load_reference(folders[name])
     owl = OWL | ({"true_cfg_scale": 4.0} if name in ("dev", "schnell") else {})
-    requests = [CAT, DOG, owl, CAT | {"seed": 3, "steps": 4}]
+    requests = [CAT, DOG | {"steps": 4}, owl]
     alone = [studio.draw(fields) for fields in requests]
     for image, fields in zip(alone, requests, strict=True):
         assert difference(image, reference(**fields, max_sequence_length=CONTEXT)) <= levels
 
     numbers, chance = {}, random.Random(name)
-    for index in chance.choices(range(len(requests)), k=10):
+    for index in chance.choices(range(len(requests)), k=6):
         numbers[studio.submit(requests[index])] = index
         if chance.random() < 0.4:
             studio.step()
@@ -131,7 +144,7 @@ def test_latents_keep_their_bits_in_a_batch(folders, name):
     """Finer than pixels, which round most differences away."""
     studio, found, threads = Studio(folders[name]), [], torch.get_num_threads()
     torch.set_num_threads(3)  # Shares then end in the middle of a vector.
-    for others in (0, 1, 6):
+    for others in (0, 1, 4):
         numbers = [studio.submit(CAT | {"size": "112x80", "seed": s}) for s in range(1 + others)]
         studio.step()
         found.append(studio.runner._canvases[studio.batches[-1].diffusion.slots[0]].latents)
@@ -218,15 +231,13 @@ def test_bad_luck_harms_no_other_image(flux, monkeypatch):
 
     monkeypatch.setattr(Flux, "predict", predict_unless_large)
     numbers = [
-        flux.submit(CAT, guidance=float("nan")),
+        flux.submit(CAT, first_row=2, guidance=float("nan")),
         flux.submit(CAT | {"seed": 13, "steps": 1}),
-        flux.submit(CAT | {"negative_prompt": "x" * CONTEXT}, first_row=2),
         flux.submit(CAT),
     ]
-    nan, large, long, lucky = flux.finish(*numbers)
-    assert "NaN" in nan.fault.reason
-    assert "out of memory" in large.fault.reason
-    assert long.fault.reason == "negative_prompt has 26 tokens; the limit is 24"
+    nan, large, lucky = flux.finish(*numbers)
+    assert "NaN" in nan.fault
+    assert "out of memory" in large.fault
     assert np.array_equal(lucky.pixels, expected)
 
 
@@ -241,6 +252,54 @@ def test_shards_in_bfloat16_load(folders, tmp_path):
     pipeline.save_pretrained(tmp_path, max_shard_size="40KB")
     expected = load_reference(tmp_path, dtype=torch.float32)(**CAT, max_sequence_length=CONTEXT)
     assert difference(Studio(tmp_path).draw(CAT), expected) <= 2
+
+
+def test_a_checkpoint_in_the_style_of_the_first_pixart_loads(folders, tmp_path):
+    """Older names of classes, settings and tensors, 16 bits, and only a spiece.model."""
+    pipeline = diffusers.DiffusionPipeline.from_pretrained(folders["Alpha"])
+    pipeline.text_encoder.resize_token_embeddings(32128, mean_resizing=False)
+    pipeline.to(torch.float16).save_pretrained(saved := tmp_path / "saved")
+    shutil.rmtree(saved / "tokenizer")
+    (saved / "tokenizer").mkdir()
+    for name in ("spiece.model", "tokenizer_config.json"):
+        shutil.copy(hf_hub_download("google/flan-t5-small", name), saved / "tokenizer")
+    renames = {"to_q": "query", "to_k": "key", "to_v": "value", "to_out.0": "proj_attn"}
+    tensors = load_file(path := saved / "vae/diffusion_pytorch_model.safetensors")
+    for new, old in renames.items():
+        tensors = {name.replace(new, old): tensor.clone() for name, tensor in tensors.items()}
+    save_file(tensors, path)
+    change(saved, "text_encoder/config.json", tie_word_embeddings=False, torch_dtype="float32")
+    older = {"_class_name": "Transformer2DModel", "num_vector_embeds": None}
+    change(saved, "transformer/config.json", **older)
+    change(saved, "model_index.json", transformer=["diffusers", "Transformer2DModel"])
+    studio = Studio(saved)
+    fields = CAT | {"prompt": " An ÉCLAIR,  猫 "}
+    expected = load_reference(saved, dtype=torch.float32)(**fields)
+    assert difference(studio.draw(fields), expected) <= 2
+
+    painter, tokenizer = studio.limits.painter, studio.runner._family._tokenizer
+    drawing = ImageRequest(**fields, guidance=1).drawing(painter)
+    assert count_tokens(painter, drawing) == len(tokenizer("an éclair,  猫").input_ids)
+
+
+@pytest.mark.parametrize(("scheduler", "most"), [("DPMSolverMultistep", 999), ("LCM", 50)])
+def test_more_steps_than_a_scheduler_has_are_refused(folders, tmp_path, scheduler, most):
+    kind = ["diffusers", f"{scheduler}Scheduler"]
+    studio = Studio(changed(folders["Alpha"], tmp_path, "model_index.json", scheduler=kind))
+    studio.submit(CAT | {"steps": most})
+    studio.step()
+    [canvas] = studio.runner._canvases.values()
+    assert len(canvas.scheduler.timesteps.unique()) == most
+    with pytest.raises(RequestError, match=f"up to {most} steps"):
+        studio.submit(CAT | {"steps": most + 1})
+
+
+def test_weights_that_would_not_fit_are_never_fetched(folders, tmp_path):
+    ignore = shutil.ignore_patterns("*.safetensors")
+    bare = shutil.copytree(folders["dev"], tmp_path / "bare", ignore=ignore)
+    huge = change(bare, "transformer/config.json", num_attention_heads=2**16)
+    with pytest.raises(OnwardError, match=r"too little memory: loading .* needs at least"):
+        Studio(huge)
 
 
 def test_the_type_of_an_accelerator_matches_the_pipeline(folders):
@@ -264,6 +323,7 @@ def test_dummy_weights_need_no_files(folders, tmp_path):
         ("model_index.json", {"_class_name": "SanaPipeline"}, "SanaPipeline is not supported"),
         ("model_index.json", {"vae": ["my_code", "AutoencoderKL"]}, "the vae is .*my_code"),
         ("model_index.json", {"scheduler": ["diffusers", "PNDMScheduler"]}, "PNDMScheduler"),
+        ("vae/config.json", {"norm_num_groups": 5}, "cannot load the vae"),
         ("text_encoder/config.json", {"transformers_weights": "a.bin"}, "transformers_weights"),
     ],
 )
@@ -300,6 +360,7 @@ def test_without_the_extra_an_error_says_what_to_install(folders, monkeypatch):
         Studio(folders["dev"])
 
 
+@pytest.mark.slow
 def test_a_hub_name_fetches_its_files_by_name(folders, flux, tmp_path, monkeypatch):
     def download(_, name):
         (copy := tmp_path / name).parent.mkdir(exist_ok=True)

@@ -8,7 +8,7 @@ from PIL import Image
 from onward.drawing.requests import EditRequest
 from onward.errors import RequestError
 from onward.images.picture import Picture
-from onward_protocol.diffusion import Drawing
+from onward_protocol.diffusion import REPAINTED, Drawing, Painter
 
 _WHOLE_IMAGE_STRENGTH = 0.6
 """At 1, nothing of it would be left."""
@@ -17,9 +17,10 @@ _WHOLE_IMAGE_STRENGTH = 0.6
 class Edit:
     """Reads only the headers, until `apply`."""
 
-    def __init__(self, body: EditRequest) -> None:
+    def __init__(self, body: EditRequest, painter: Painter) -> None:
         self._image = self._mask = Picture("image", body.image)
         self.size, self._strength = self._image.size, body.strength
+        self._stride = painter.mask_stride
         self.nbytes = self._image.nbytes
         if body.mask is not None:
             self._mask = Picture("mask", body.mask)
@@ -37,5 +38,8 @@ class Edit:
         size, steps = (drawing.width, drawing.height), drawing.steps
         layers = [i.resize(size, Image.Resampling.LANCZOS) for i in (self._image.decode(), holes)]
         original = np.dstack([np.asarray(layer) for layer in layers])
+        if original[:: self._stride, :: self._stride, 3].max() < REPAINTED:
+            least = f"{self._stride} pixels across"
+            raise RequestError(f"the transparent areas are too thin: make one {least}", "mask")
         skipped = min(int(steps - steps * strength), steps - 1)
         return replace(drawing, original=original, skipped_steps=skipped)

@@ -4,21 +4,22 @@ import asyncio
 import time
 from collections.abc import AsyncGenerator
 from contextlib import AsyncExitStack
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
 from onward.answers.generation import Usage
 from onward.drawing.edits import Edit
-from onward.drawing.requests import EditRequest, ImageRequest
+from onward.drawing.prompts import count_tokens
+from onward.drawing.requests import SEEDS, EditRequest, ImageRequest
 from onward.engine.ticket import Rows, Ticket
 from onward.errors import RequestError
 from onward.offload import offload
 from onward.served_model import ServedModel
 from onward_protocol.arrays import U8Image
 from onward_protocol.control import Task
-from onward_protocol.diffusion import Drawing, Drawn
+from onward_protocol.diffusion import Drawing
 from onward_protocol.errors import WorkerError
 from onward_protocol.requests import Submit
 
@@ -40,10 +41,10 @@ class Painting:
     tenant: str
     drawing: Drawing
     edit: Edit | None
-    usage: Usage = field(default_factory=Usage)
+    usage: Usage
 
     def seed(self, image: int) -> int:
-        return self.drawing.seed + image
+        return (self.drawing.seed + image) % SEEDS
 
     async def stages(self) -> AsyncGenerator[Stage]:
         """Closing the generator cancels the rest."""
@@ -62,12 +63,12 @@ class Painting:
                     await asyncio.sleep(0)  # Copying the original held the event loop.
             while running:
                 for rows in await session.receive():
-                    image, drawn = running[rows.ticket], _drawn(rows)
+                    image, pixels = running[rows.ticket], _pixels(rows)
                     done[image] += 1
-                    if drawn:
+                    if pixels is not None:
                         del running[rows.ticket]
-                        self._count(drawn, time.monotonic() - started)
-                    yield Stage(image, done[image], steps, drawn.pixels if drawn else None)
+                        self._count(time.monotonic() - started)
+                    yield Stage(image, done[image], steps, pixels)
 
     async def _admit(self, edit: Edit, stack: AsyncExitStack) -> Drawing:
         """Its pixels count against the budget until the stack closes."""
@@ -81,13 +82,13 @@ class Painting:
         except TimeoutError:
             raise caller.missed_deadline() from None
 
-    def _count(self, drawn: Drawn, seconds: float) -> None:
+    def _count(self, seconds: float) -> None:
         metrics = self.model.metrics
-        metrics.prompt_tokens.inc(drawn.prompt_tokens - self.usage.prompt_tokens)
+        if not self.usage.completion_tokens:
+            metrics.prompt_tokens.inc(self.usage.prompt_tokens)
         metrics.generated_tokens.inc(self.drawing.tokens)
         metrics.finished["stop"].inc()
         metrics.latency.observe(seconds)
-        self.usage.prompt_tokens = drawn.prompt_tokens
         self.usage.completion_tokens += self.drawing.tokens
 
 
@@ -96,14 +97,16 @@ async def plan_painting(model: ServedModel, body: ImageRequest, tenant: str = ""
     painter, edit = model.engine.limits().painter, None
     assert painter is not None
     if isinstance(body, EditRequest):
-        if not painter.edits:
+        if not painter.mask_stride:
             raise RequestError(f"{painter.pipeline} cannot edit an image", "image")
-        edit = await offload(len(body.image), lambda: Edit(body), inline=False)
-    return Painting(model, body, tenant, body.drawing(painter, edit.size if edit else None), edit)
+        edit = await offload(len(body.image), lambda: Edit(body, painter), inline=False)
+    drawing = body.drawing(painter, edit.size if edit else None)
+    tokens = await offload(drawing.nbytes, lambda: count_tokens(painter, drawing), inline=False)
+    return Painting(model, body, tenant, drawing, edit, Usage(prompt_tokens=tokens))
 
 
-def _drawn(rows: Rows) -> Drawn | None:
+def _pixels(rows: Rows) -> U8Image | None:
     drawn = next((drawn for drawn in rows.output.drawn if drawn.row in rows.span), None)
-    if drawn and (fault := drawn.fault):
-        raise RequestError(fault.reason, fault.param) if fault.param else WorkerError(fault.reason)
-    return drawn
+    if drawn and drawn.fault:
+        raise WorkerError(drawn.fault)
+    return drawn.pixels if drawn else None

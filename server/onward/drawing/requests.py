@@ -15,6 +15,7 @@ from onward_protocol.errors import ProtocolError
 
 MAX_IMAGES = 10
 MAX_PROMPT_CHARACTERS = 32_000
+SEEDS = 2**63
 _TRUE_CFG_SCALE = 4.0
 
 
@@ -37,7 +38,7 @@ class ImageRequest(QueuedRequest):
     steps: int | None = Field(None, ge=1, le=MAX_DENOISING_STEPS)
     guidance: float | None = Field(None, ge=0, le=100)
     true_cfg_scale: float | None = Field(None, ge=0, le=100)
-    seed: int = Field(-1, ge=-1, lt=2**63)
+    seed: int = Field(-1, ge=-1, lt=SEEDS)
     output_format: Literal["png", "jpeg", "webp"] = "png"
     output_compression: int = Field(100, ge=0, le=100)
     stream: bool = False
@@ -49,16 +50,15 @@ class ImageRequest(QueuedRequest):
         width, height = self._size(painter, original)
         seed = self.seed if self.seed >= 0 else secrets.randbits(32)  # Torch reads no more bits.
         tokens, steps = painter.tokens(width, height), self.steps or painter.default_steps
+        if steps > painter.max_steps:
+            raise RequestError(f"this model takes up to {painter.max_steps} steps", "steps")
         drawing = Drawing(self.prompt.encode(), width, height, tokens, seed, steps)
         return self._guide(painter, drawing)
 
     def _size(self, painter: Painter, original: Size | None) -> Size:
         if self.size == "auto":
-            width, height = original or (painter.default_side, painter.default_side)
-            if original:
-                width, height = _fit(painter, width, height)
-        else:
-            width, height = map(int, self.size.split("x"))
+            return _fit(painter, *(original or (painter.default_side, painter.default_side)))
+        width, height = map(int, self.size.split("x"))
         try:
             painter.check_size(width, height)
         except ProtocolError as error:

@@ -1,5 +1,7 @@
 """A pipeline's networks, tokenizers and scheduler. Its files choose no code but what is named."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import diffusers
@@ -10,6 +12,7 @@ from safetensors import safe_open
 from onward_protocol.control import LoadFormat, WorkerConfig
 from onward_protocol.errors import OnwardError
 from onward_protocol.model_files import PIPELINE_INDEX, ModelFiles, read_json
+from onward_worker import host
 from onward_worker.diffusion.cpu import pack_linears
 from onward_worker.kernels.platforms import Platform
 from onward_worker.source import choose_bits, choose_dtype
@@ -19,6 +22,8 @@ _REFUSED_SETTINGS = {
     *("attn_implementation", "_attn_implementation"),
 }
 """With these, the libraries would read other files or fetch kernels."""
+_OLDER_NAMES = {"PixArtTransformer2DModel": ["Transformer2DModel"]}
+"""The first checkpoints name the class that it was split from."""
 _VOCABULARIES = ("tokenizer.json", "spiece.model", "vocab.json")
 _TOKENIZER_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 
@@ -32,8 +37,9 @@ class Components:
         # In 16 bits torch is slow on most CPUs. There, it is the packed weights that are narrow.
         if platform.recorded or (config.dtype == "auto" and not platform.is_accelerator):
             self.dtype = torch.float32
+        self._bits = choose_bits(config, platform).down
         self.elements = 0
-        """Of the networks that have been loaded."""
+        """Of all the networks."""
         for library in (diffusers, transformers):
             library.utils.logging.disable_progress_bar()
             library.utils.logging.set_verbosity_error()
@@ -54,33 +60,56 @@ class Components:
             self._files.require(f"{part}/merges.txt")
         for file in _TOKENIZER_SETTINGS:
             self._files.find(f"{part}/{file}")
-        try:
+        with self._blaming(part):
             return getattr(transformers, name).from_pretrained(vocabulary.parent)
-        except Exception as error:  # The tokenizers library raises nothing narrower.
-            raise OnwardError(f"cannot load the {part} of {self._files.name}: {error}") from error
 
-    def network(self, part: str, name: str, *older_names: str) -> Any:
-        self._class_name(part, name, *older_names)
-        is_text = part.startswith("text_encoder")
-        kind = getattr(transformers if is_text else diffusers, name)
+    def networks(self, **names: str) -> list[Any]:
+        """A class for each part. No weights are fetched unless all of them would fit."""
+        builders = {part: self._builder(part, name) for part, name in names.items()}
+        outlines = {}
+        for part, build in builders.items():
+            with self._blaming(part), torch.device("meta"):
+                outlines[part] = build()
+        self.elements = sum(outline.num_parameters() for outline in outlines.values())
+        size = self.elements * (self._bits / 8 if self._bits else self.dtype.itemsize)
+        if size > (free := self.free_bytes()):
+            raise OnwardError(
+                f"too little memory: loading {self._files.name} needs at least "
+                f"{size / 1e6:,.1f} MB, and {max(free, 0) / 1e6:,.1f} MB is free"
+            )
+        return [self._load(part, type(outlines[part]), builders[part]) for part in names]
+
+    def free_bytes(self) -> int:
+        if not self._platform.is_accelerator:
+            return host.memory_share()
+        free, total = self._platform.runtime.mem_get_info()
+        return int(free - total * (1 - self._config.gpu_memory_utilization))
+
+    def _builder(self, part: str, name: str) -> Callable[[], Any]:
+        """Of the network, with random weights."""
+        self._class_name(part, name, *_OLDER_NAMES.get(name, ()))
         settings = read_json(self._files.require(f"{part}/config.json"))
         for setting in sorted(settings.keys() & _REFUSED_SETTINGS):
             raise OnwardError(f"{setting} in {part}/config.json is not supported")
-        if self._config.load_format == LoadFormat.DUMMY:
-            torch.manual_seed(0)  # Every replica draws the same weights.
-            network = kind(kind.config_class(**settings)) if is_text else kind.from_config(settings)
-        else:
-            network = self._read(part, kind, "model" if is_text else "diffusion_pytorch_model")
-        self.elements += network.num_parameters()
+        if not part.startswith("text_encoder"):
+            return lambda: getattr(diffusers, name).from_config(settings)
+        kind = getattr(transformers, name)
+        return lambda: kind(kind.config_class.from_dict(settings))
+
+    def _load(self, part: str, kind: Any, build: Callable[[], Any]) -> Any:
+        is_dummy = self._config.load_format == LoadFormat.DUMMY
+        torch.manual_seed(0)  # Every replica draws the same dummy weights.
+        network = build() if is_dummy else self._read(part, kind)
         if self._platform.recorded:
-            pack_linears(network, choose_bits(self._config, self._platform).down)
-        if self._platform.recorded or self._config.load_format == LoadFormat.DUMMY:
+            pack_linears(network, self._bits)
+        if self._platform.recorded or is_dummy:
             torch.nn.Module.to(network, self.dtype)
         return network.to(self.device).eval()
 
-    def _read(self, part: str, kind: Any, stem: str) -> Any:
+    def _read(self, part: str, kind: Any) -> Any:
+        stem = "model" if part.startswith("text_encoder") else "diffusion_pytorch_model"
         first, *_ = self._files.shards(f"{part}/{stem}")
-        try:
+        with self._blaming(part):
             dtype = self.dtype
             if self._platform.recorded:  # Until they are packed, they stay as narrow as stored.
                 with safe_open(first, "pt") as file:
@@ -91,11 +120,16 @@ class Components:
                 use_safetensors=True,
                 output_loading_info=True,
             )
-        except Exception as error:  # Each library has several kinds.
-            raise OnwardError(f"cannot load the {part} of {self._files.name}: {error}") from error
         if missing := report["missing_keys"]:
             raise OnwardError(f"the {part} of {self._files.name} lacks {min(missing)}")
         return network
+
+    @contextmanager
+    def _blaming(self, part: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # Each library has several kinds.
+            raise OnwardError(f"cannot load the {part} of {self._files.name}: {error}") from error
 
     def _class_name(self, part: str, *known: str) -> str:
         match self._index.get(part):

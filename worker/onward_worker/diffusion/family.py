@@ -7,21 +7,16 @@ import torch
 from torch import Tensor
 
 from onward_protocol.arrays import U8Image
-from onward_protocol.diffusion import Drawing, Fault, Painter
+from onward_protocol.diffusion import Drawing, Painter
+from onward_protocol.errors import WorkerError
 from onward_worker.diffusion.components import Components
 
 _LIVE_DECODER_TENSORS = 6
 
 
-class DrawingError(Exception):
-    def __init__(self, reason: str, param: str | None = None) -> None:
-        self.fault = Fault(reason, param)
-
-
 class Text(NamedTuple):
     """An encoded prompt."""
 
-    tokens: int
     states: Tensor
     extra: Tensor
     """Flux's pooled vector, or PixArt's mask."""
@@ -62,16 +57,15 @@ class Family:
     _tokenizer: Any
     """T5's."""
 
-    def __init__(self, components: Components) -> None:
-        self._device, self._dtype = components.device, components.dtype
-        self._vae = components.network("vae", "AutoencoderKL")
+    def __init__(self, components: Components, vae: Any) -> None:
+        self._device, self._dtype, self._vae = components.device, components.dtype, vae
         widths = self._vae.config.block_out_channels
         self._scale = 2 ** (len(widths) - 1)
         """Pixels along the side of one latent."""
         self.bytes_per_pixel = _LIVE_DECODER_TENSORS * max(widths[:2]) * self._dtype.itemsize
         """At the peak, which comes in the decoder."""
 
-    def encode(self, prompt: str, param: str) -> Text:
+    def encode(self, prompt: str) -> Text:
         raise NotImplementedError
 
     def begin(self, drawing: Drawing, texts: list[Text]) -> Canvas:
@@ -101,11 +95,10 @@ class Family:
     def _decode(self, canvas: Canvas) -> Tensor:
         raise NotImplementedError
 
-    def _tokenize(self, prompt: str, param: str) -> list[int]:
-        token_ids: list[int] = self._tokenizer(prompt).input_ids
-        if len(token_ids) > (most := self.painter.prompt_tokens):
-            raise DrawingError(f"{param} has {len(token_ids)} tokens; the limit is {most}", param)
-        return token_ids
+    def _tokenize(self, prompt: str, padding: str = "do_not_pad") -> Tensor:
+        most = self.painter.prompt_tokens
+        encoded = self._tokenizer(prompt, max_length=most, padding=padding, truncation=True)
+        return self._tensor([encoded.input_ids])
 
     def _noise(self, canvas: Canvas, width: int, height: int) -> Tensor:
         shape = (1, self._vae.config.latent_channels, height // self._scale, width // self._scale)
@@ -117,5 +110,5 @@ class Family:
 
 def check_finite(values: Tensor) -> Tensor:
     if not values.isfinite().all():
-        raise DrawingError("the model produced an image that is NaN or infinite")
+        raise WorkerError("the model produced an image that is NaN or infinite")
     return values

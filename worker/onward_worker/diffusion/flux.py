@@ -6,7 +6,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from onward_protocol.arrays import U8Image
-from onward_protocol.diffusion import Painter
+from onward_protocol.diffusion import REPAINTED, Painter
 from onward_protocol.errors import OnwardError
 from onward_worker.diffusion.components import Components
 from onward_worker.diffusion.family import Canvas, Family, Original, Pass, Text
@@ -22,10 +22,13 @@ class Flux(Family):
         self._scheduler = components.scheduler("FlowMatchEulerDiscreteScheduler")
         self._clip_tokenizer = components.tokenizer("tokenizer", "CLIPTokenizer")
         self._tokenizer = components.tokenizer("tokenizer_2", "T5Tokenizer")
-        super().__init__(components)
-        self._clip = components.network("text_encoder", "CLIPTextModel")
-        self._t5 = components.network("text_encoder_2", "T5EncoderModel")
-        self._transformer = components.network("transformer", "FluxTransformer2DModel")
+        vae, self._clip, self._t5, self._transformer = components.networks(
+            vae="AutoencoderKL",
+            text_encoder="CLIPTextModel",
+            text_encoder_2="T5EncoderModel",
+            transformer="FluxTransformer2DModel",
+        )
+        super().__init__(components, vae)
         if self._transformer.config.in_channels != self._vae.config.latent_channels * _PATCH**2:
             raise OnwardError("this Flux transformer takes a control image, which is not supported")
         is_dev = self._transformer.config.guidance_embeds
@@ -36,17 +39,16 @@ class Flux(Family):
             default_side=128 * self._scale,
             default_steps=28 if is_dev else 4,
             default_guidance=3.5 if is_dev else 0.0,
-            edits=True,
+            mask_stride=self._scale,
+            tokenizer=self._tokenizer.backend_tokenizer.to_str().encode(),
         )
 
-    def encode(self, prompt: str, param: str) -> Text:
-        token_ids = self._tokenize(prompt, param)
-        # Flux was trained to attend to the padding, and with CLIP summing up only a prompt's start.
-        padding = [self._tokenizer.pad_token_id] * (self.painter.prompt_tokens - len(token_ids))
+    def encode(self, prompt: str) -> Text:
+        """Flux was trained to attend to the padding, and with CLIP summing up a prompt's start."""
         most = self._clip.config.max_position_embeddings
         start = self._clip_tokenizer(prompt, max_length=most, padding="max_length", truncation=True)
         pooled = self._clip(self._tensor([start.input_ids])).pooler_output
-        return Text(len(token_ids), self._t5(self._tensor([token_ids + padding]))[0], pooled)
+        return Text(self._t5(self._tokenize(prompt, padding="max_length"))[0], pooled)
 
     def predict(self, passes: list[Pass]) -> Tensor:
         canvases, texts = zip(*passes, strict=True)
@@ -94,7 +96,7 @@ class Flux(Family):
         spread = self._vae.encode((colours / 255 * 2 - 1).to(self._dtype)).latent_dist
         sample, vae = spread.sample(canvas.generator), self._vae.config
         noise = self._noise(canvas, canvas.drawing.width, canvas.drawing.height)
-        repainted = mask[..., :: self._scale, :: self._scale] >= 128
+        repainted = mask[..., :: self._scale, :: self._scale] >= REPAINTED
         return Original((sample - vae.shift_factor) * vae.scaling_factor, noise, repainted)
 
     def _decode(self, canvas: Canvas) -> Tensor:

@@ -35,7 +35,8 @@ def load_painter(config: WorkerConfig, platform: Platform, files: ModelFiles) ->
         raise OnwardError(f"{components.pipeline} is not supported; these pipelines are: {known}")
     family = families[components.pipeline](components)
 
-    max_area = min(MAX_AREA, _free_bytes(config, platform) // family.bytes_per_pixel)
+    host.return_freed_memory()
+    max_area = min(MAX_AREA, components.free_bytes() // family.bytes_per_pixel)
     least = family.painter.default_side if family.painter.resizes else family.painter.size_multiple
     if max_area < least**2:
         raise OnwardError(f"too little memory is left to draw {least}x{least} pixels")
@@ -69,11 +70,3 @@ def _check_flags(config: WorkerConfig, platform: Platform) -> None:
     }
     for flag in filter(unusable.get, unusable):
         raise OnwardError(f"{flag} is not supported with a diffusion pipeline")
-
-
-def _free_bytes(config: WorkerConfig, platform: Platform) -> int:
-    if not platform.is_accelerator:
-        host.return_freed_memory()
-        return host.memory_share()
-    free, total = platform.runtime.mem_get_info()
-    return int(free - total * (1 - config.gpu_memory_utilization))

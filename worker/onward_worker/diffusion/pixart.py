@@ -7,9 +7,9 @@ from diffusers.pipelines.pixart_alpha import pipeline_pixart_sigma as sigma
 from torch import Tensor
 from torch.nn import functional
 
-from onward_protocol.diffusion import Painter
+from onward_protocol.diffusion import MAX_DENOISING_STEPS, Painter
 from onward_worker.diffusion.components import Components
-from onward_worker.diffusion.family import Canvas, DrawingError, Family, Pass, Text
+from onward_worker.diffusion.family import Canvas, Family, Pass, Text
 
 _SCHEDULERS = (
     *("DPMSolverMultistepScheduler", "DDIMScheduler", "DDPMScheduler", "LCMScheduler"),
@@ -32,11 +32,16 @@ class PixArt(Family):
         prompt_tokens = components.prompt_tokens(120 if self._is_alpha else 300)
         self._scheduler = components.scheduler(*_SCHEDULERS)
         self._tokenizer = components.tokenizer("tokenizer", "T5Tokenizer")
-        super().__init__(components)
-        self._t5 = components.network("text_encoder", "T5EncoderModel")
-        # The first checkpoints name the class that this one was split from.
-        names = ("PixArtTransformer2DModel", "Transformer2DModel")
-        self._transformer = components.network("transformer", *names)
+        vae, self._t5, self._transformer = components.networks(
+            vae="AutoencoderKL",
+            text_encoder="T5EncoderModel",
+            transformer="PixArtTransformer2DModel",
+        )
+        super().__init__(components, vae)
+        # With a step for every timestep one comes twice, and DPM-Solver divides by zero.
+        max_steps = self._scheduler.config.num_train_timesteps - 1
+        if type(self._scheduler).__name__ == "LCMScheduler":
+            max_steps = self._scheduler.config.original_inference_steps
         side = self._transformer.config.sample_size * self._scale
         self.painter = Painter(
             components.pipeline,
@@ -47,14 +52,16 @@ class PixArt(Family):
             default_guidance=4.5,
             guidance_is_cfg=True,
             resizes=side in _TRAINED_SIZES,
+            max_steps=min(max_steps, MAX_DENOISING_STEPS),
+            tokenizer=self._tokenizer.backend_tokenizer.to_str().encode(),
+            lowercases=True,
         )
 
-    def encode(self, prompt: str, param: str) -> Text:
+    def encode(self, prompt: str) -> Text:
         """Nothing attends to the padding, so T5 is spared it."""
-        token_ids, most = self._tokenize(prompt.lower().strip(), param), self.painter.prompt_tokens
-        states = self._t5(self._tensor([token_ids]))[0]
-        mask = torch.arange(most, device=self._device)[None] < len(token_ids)
-        return Text(len(token_ids), functional.pad(states, (0, 0, 0, most - len(token_ids))), mask)
+        states, most = self._t5(self._tokenize(prompt))[0], self.painter.prompt_tokens
+        mask = torch.arange(most, device=self._device)[None] < states.shape[1]
+        return Text(functional.pad(states, (0, 0, 0, most - states.shape[1])), mask)
 
     def predict(self, passes: list[Pass]) -> Tensor:
         canvases, texts = zip(*passes, strict=True)
@@ -83,10 +90,7 @@ class PixArt(Family):
 
     def _prepare(self, canvas: Canvas) -> None:
         scheduler, height, width = canvas.scheduler, canvas.drawing.height, canvas.drawing.width
-        try:
-            scheduler.set_timesteps(canvas.drawing.steps, device=self._device)
-        except ValueError as error:
-            raise DrawingError(f"steps: {error}", "steps") from error
+        scheduler.set_timesteps(canvas.drawing.steps, device=self._device)
         if hasattr(scheduler, "set_begin_index"):
             scheduler.set_begin_index(0)
         if sizes := _TRAINED_SIZES.get(self.painter.default_side):

@@ -8,16 +8,16 @@ from contextlib import contextmanager, nullcontext, suppress
 from torch import Tensor
 
 from onward_protocol.control import WorkerConfig, WorkerInfo
-from onward_protocol.diffusion import Diffusion, Drawing, Drawn, Fault
-from onward_protocol.errors import ProtocolError
+from onward_protocol.diffusion import Diffusion, Drawing, Drawn
+from onward_protocol.errors import ProtocolError, WorkerError
 from onward_protocol.forward import ForwardInput, ForwardOutput
 from onward_worker.diffusion.cpu import ImageByImage
-from onward_worker.diffusion.family import Canvas, DrawingError, Family, Text, check_finite
+from onward_worker.diffusion.family import Canvas, Family, Text, check_finite
 from onward_worker.kernels.platforms import Platform
 from onward_worker.runner.base import Launched, Runner
 from onward_worker.sizing import is_out_of_memory
 
-_OUT_OF_MEMORY = Fault("the worker ran out of memory for this image; try a smaller size")
+_OUT_OF_MEMORY = "the worker ran out of memory for this image; try a smaller size"
 
 
 class DiffusionRunner(Runner):
@@ -28,9 +28,9 @@ class DiffusionRunner(Runner):
         # Only our CPU kernels give the same bits in any batch.
         self._batches = platform.recorded or (platform.is_accelerator and not config.deterministic)
         self._canvases: dict[int, Canvas] = {}
-        self._faults: dict[int, Fault] = {}
+        self._faults: dict[int, str] = {}
         """Both by slot. A cancelled image stays until its slot is taken again."""
-        self._empty_text = family.encode("", "prompt")
+        self._empty_text = family.encode("")
 
     @property
     def summary(self) -> str:
@@ -64,9 +64,9 @@ class DiffusionRunner(Runner):
         """Prompts are shared only within a step, so time tells nothing of another tenant's."""
         self._faults.pop(slot, None)
         with self._isolated(slot):
-            for prompt, param in zip(drawing.prompts, ("prompt", "negative_prompt"), strict=False):
+            for prompt in drawing.prompts:
                 if prompt not in texts:
-                    texts[prompt] = self._family.encode(prompt.decode(), param)
+                    texts[prompt] = self._family.encode(self._family.painter.clean(prompt))
             self._canvases[slot] = self._family.begin(drawing, [texts[p] for p in drawing.prompts])
 
     def _step(self, slots: list[int]) -> None:
@@ -95,8 +95,7 @@ class DiffusionRunner(Runner):
         if canvas and canvas.step == canvas.drawing.steps:
             with self._isolated(slot):
                 del self._canvases[slot]
-                tokens = sum(text.tokens for text in canvas.texts)
-                return Drawn(row, self._family.finish(canvas), tokens)
+                return Drawn(row, self._family.finish(canvas))
         return Drawn(row, fault=self._faults[slot]) if slot in self._faults else None
 
     @contextmanager
@@ -107,11 +106,11 @@ class DiffusionRunner(Runner):
             self._canvases.pop(slot, None)
             self._faults[slot] = self._explain(error)
 
-    def _explain(self, error: Exception) -> Fault:
-        if isinstance(error, DrawingError):
-            return error.fault
+    def _explain(self, error: Exception) -> str:
+        if isinstance(error, WorkerError):
+            return str(error)
         if is_out_of_memory(error):
             return _OUT_OF_MEMORY
         traceback.print_exc()
         self._platform.runtime.synchronize()  # A device that has faulted raises again.
-        return Fault(f"the image failed: {error}")
+        return f"the image failed: {error}"
