@@ -108,7 +108,8 @@ class Reference:
         """
         model, routers = copy.deepcopy(self._model), set()
         model.lm_head.weight = torch.nn.Parameter(_q8_0(model.lm_head.weight.detach()))
-        for name, weight in model.base_model.layers.named_parameters():
+        layers = next(m for m in model.base_model.children() if isinstance(m, torch.nn.ModuleList))
+        for name, weight in layers.named_parameters():
             if name.endswith((".router.weight", ".gate.weight")):
                 routers.add(weight)
             elif weight.ndim > 1:

@@ -62,6 +62,10 @@ def test_gpt_2_agrees_with_transformers(tmp_path):
     assert_agrees(save_gpt2(tmp_path, scale_attn_by_inverse_layer_idx=True))
 
 
+def test_a_gpt2_with_an_activation_that_the_kernels_lack(tmp_path):
+    assert_agrees(save_gpt2(tmp_path, activation_function="quick_gelu"))
+
+
 def test_the_options_of_gpt_2(tmp_path):
     options = {"n_inner": 72, "activation_function": "relu", "layer_norm_epsilon": 0.01}
     save_gpt2(tmp_path, scale_attn_weights=False, tie_word_embeddings=False, **options)

@@ -33,6 +33,11 @@ class Model(nn.Module):
         self.config, self.ranks = config, checkpoint.ranks
         self.expert_layers: dict[int, Experts] = {}
 
+    @classmethod
+    def leaves_to_transformers(cls, fields: dict[str, Any]) -> bool:
+        """Whether a model with this config.json runs through the fallback instead."""
+        return False
+
     @property
     def state_shape(self) -> tuple[int, int]:
         """As in the config, but only this rank's part."""

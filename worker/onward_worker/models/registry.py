@@ -27,7 +27,9 @@ def known_families() -> dict[str, type[Model]]:
 def identify(files: ModelFiles) -> tuple[type[Model], ModelConfig]:
     fields = read_json(files.require("config.json"))
     architecture = str(next(iter(fields.get("architectures") or ()), "unnamed"))
-    family = known_families().get(_TASK.sub("", architecture)) or _fallback(architecture)
+    family = known_families().get(_TASK.sub("", architecture))
+    if family is None or family.leaves_to_transformers(fields):
+        family = _fallback(architecture)
     if family is None:
         raise OnwardError(
             f"the architecture of {files.name}, {architecture}, is not supported; "

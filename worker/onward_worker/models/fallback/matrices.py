@@ -48,6 +48,8 @@ class Matrix(nn.Parameter):
         match args:
             case (x, Matrix(packed=Weight()) as matrix, *bias) if func is functional.linear:
                 return matrix.project(x, *bias, **kwargs or {})
+            case (bias, x, Matrix(packed=Weight()) as matrix) if func is torch.addmm:
+                return matrix.project(x, bias)  # A Conv1D, which was packed transposed.
             case (ids, Matrix(packed=Weight() as weight), *_) if func is functional.embedding:
                 return ops.embed(weight, ids.flatten().int()).view(*ids.shape, args[1].shape[1])
             case (Matrix(packed=list() as experts), index) if func is Tensor.__getitem__:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.pytorch_utils import Conv1D
 
 from onward_protocol.errors import OnwardError
 from onward_worker.kernels import ops
@@ -83,8 +84,9 @@ def _place(model: Any, name: str, tensor: Tensor, checkpoint: Checkpoint, stored
         if path.endswith(("gate", "router")):  # Rounding these would change the choice of experts.
             weight = ops.pack_weight(tensor.clone(), None, False, torch.float32)
             value = Matrix.of(weight, tensor, name)
-        elif isinstance(module, nn.Linear) or module is model.get_input_embeddings():
-            value = _pack(tensor, checkpoint, _kind(model, module, name), stored)
+        elif isinstance(module, nn.Linear | Conv1D) or module is model.get_input_embeddings():
+            matrix = tensor.T if isinstance(module, Conv1D) else tensor
+            value = _pack(matrix, checkpoint, _kind(model, module, name), stored)
     elif tensor.ndim == 3 and "Experts" in type(module).__name__:
         kind = _kind(model, module, name)
         experts = [_pack(one, checkpoint, kind, f"{stored}.{i}") for i, one in enumerate(tensor)]

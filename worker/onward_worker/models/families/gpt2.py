@@ -12,7 +12,7 @@ from onward_worker.kernels.collectives import Part
 from onward_worker.layers.attention import Attention, AttentionStyle
 from onward_worker.layers.checkpoint import Checkpoint
 from onward_worker.layers.context import Context
-from onward_worker.layers.dense import ActivationName, LayerNorm, Linear
+from onward_worker.layers.dense import ACTIVATIONS, ActivationName, LayerNorm, Linear
 from onward_worker.models.config import DecoderConfig
 from onward_worker.models.decoder import Decoder
 
@@ -76,6 +76,10 @@ class GPT2(Decoder):
     architectures = ("GPT2", "GPT2LMHead")
     config_class = GPT2Config
     config: GPT2Config
+
+    @classmethod
+    def leaves_to_transformers(cls, fields: dict[str, Any]) -> bool:
+        return str(fields.get("activation_function", "gelu_new")) not in ACTIVATIONS
 
     def __init__(self, config: GPT2Config, checkpoint: Checkpoint, max_model_len: int) -> None:
         super().__init__(config, checkpoint := _AsLlama(checkpoint), max_model_len)
