@@ -196,7 +196,7 @@ class Scheduler:
             return False
         self._queues.start(sequence)
         self._running(batch.logits_only).append(sequence)
-        if not sequence.resumed:
+        if self._limits.stepping.caches_prefixes and not sequence.resumed:
             self._counts["prefix_queried_tokens"] += len(sequence.tokens)
             self._counts["prefix_hit_tokens"] += sequence.computed
         batch.introduce(sequence)
