@@ -4,7 +4,7 @@ import asyncio
 
 from onward.answers import answer, logits
 from onward.bodies.completions import text_reply
-from onward.bodies.logits import LogitsRequest, logit_rows
+from onward.bodies.logits import LogitsRequest, logits_reply
 from onward.bodies.requests import CompletionRequest
 from onward.served_model import ServedModel
 from onward.text.tokenizer import Tokenizer
@@ -44,8 +44,8 @@ def test_logits_are_not_computed_far_ahead_of_their_reader(monkeypatch):
     monkeypatch.setattr(logits, "_WINDOW_VALUES", 2 * LIMITS.vocab_size)
 
     async def work(model, world):
-        rows = await logit_rows(model, LogitsRequest(prompt=[0, 1, 3] * 5, all_positions=True))
-        blocks = rows.blocks()
+        reply = await logits_reply(model, LogitsRequest(prompt=[0, 1, 3] * 5, all_positions=True))
+        blocks = reply.rows.blocks()
         counts = [len((await anext(blocks))["logits"])]
         for _ in range(50):
             await asyncio.sleep(0)

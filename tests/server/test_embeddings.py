@@ -232,6 +232,7 @@ def test_the_python_api_follows_prompts_and_fails_only_the_bad_vector(decoder):
         with pytest.raises(OnwardError, match="NaN"):
             llm.embed([5, 7])
         np.testing.assert_allclose(llm.embed([" It is I"] * 3), [document] * 3, atol=1e-4)
+        np.testing.assert_allclose(llm.embed({"prompt": " It is I"}), [document], atol=1e-4)
         np.testing.assert_allclose(
             llm.embed(" Who is it?", prompt_name="query")[0], query, atol=1e-4
         )

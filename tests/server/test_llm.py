@@ -133,6 +133,7 @@ def test_a_dropped_stream_is_cancelled(llm):
         ("a", {"temprature": 0}, RequestError, "temprature is not supported"),
         ("a", {"top_p": float("nan")}, RequestError, "top_p"),
         ("a", {"stream": True}, RequestError, "stream"),
+        ("a", {"prompt_embeds": "b"}, RequestError, "prompt_embeds must be given"),
         ("a", {"seed": object()}, RequestError, "seed cannot hold"),
         ("a", {"sampling_params": [{}, {}]}, RequestError, "a list of 1"),
         ("caf\udce9", {}, RequestError, "prompt"),

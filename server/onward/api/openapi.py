@@ -6,8 +6,8 @@ from importlib.metadata import version
 
 from pydantic.json_schema import models_json_schema
 
-from onward.api.routes import JSON, ROUTES, Route
-from onward.bodies.schema import Json
+from onward.api.routes import ROUTES, Route
+from onward.bodies.schema import JSON, Json
 
 _REFERENCE = "#/components/schemas/{model}"
 

@@ -7,8 +7,8 @@ from typing import TypeVar
 from fastapi import Request
 from starlette.exceptions import HTTPException
 
-from onward.bodies.form import FORM, parse_form
-from onward.bodies.schema import Json, ModelRequest, parse_json, validate
+from onward.bodies.form import parse_form
+from onward.bodies.schema import JSON, Json, ModelRequest, parse_json, validate
 from onward.errors import OverloadedError, RequestError
 from onward.offload import offload
 from onward.served_model import ServedModel
@@ -19,7 +19,6 @@ MAX_COMMAS = 4 << 20
 """Parsing holds the GIL, and values cost far more time than the bytes of one long string."""
 MAX_UPLOAD_BYTES = 256 << 20
 """Of all the bodies that one tenant is sending."""
-_JSON = "application/json"
 
 Body = TypeVar("Body", bound=ModelRequest)
 
@@ -30,26 +29,18 @@ def served_model(request: Request, name: str | None = None) -> ServedModel:
     return model
 
 
-async def read_request(request: Request, schema: type[Body]) -> tuple[ServedModel, Body]:
-    body = await read_body(request, lambda fields: validate(schema, fields))
+async def read_request(
+    request: Request, schema: type[Body], media_type: str = JSON
+) -> tuple[ServedModel, Body]:
+    body = await read_body(request, lambda fields: validate(schema, fields), media_type)
     return served_model(request, body.model), body
 
 
-async def read_body(request: Request, convert: Callable[[Json], Body]) -> Body:
-    return await _read(request, _JSON, lambda content: convert(_parse(content)))
-
-
-async def read_form(request: Request, schema: type[Body]) -> tuple[ServedModel, Body]:
-    def convert(content: bytearray) -> Body:
-        return validate(schema, parse_form(request.headers["content-type"], bytes(content)))
-
-    body = await _read(request, FORM, convert)
-    return served_model(request, body.model), body
-
-
-async def _read(request: Request, media_type: str, convert: Callable[[bytearray], Body]) -> Body:
-    if request.headers.get("content-type", "").partition(";")[0].strip().lower() != media_type:
+async def read_body(request: Request, convert: Callable[[Json], Body], media_type: str) -> Body:
+    content_type = request.headers.get("content-type", "")
+    if content_type.partition(";")[0].strip().lower() != media_type:
         raise RequestError(f"the Content-Type header must be {media_type}")
+    parse = _parse_json if media_type == JSON else lambda raw: parse_form(content_type, bytes(raw))
     content, tenant = bytearray(), request.state.tenant
     uploads: Counter[str] = request.app.state.upload_bytes
     try:
@@ -60,14 +51,14 @@ async def _read(request: Request, media_type: str, convert: Callable[[bytearray]
                 raise HTTPException(413, f"the body is larger than {MAX_BODY_BYTES >> 20} MiB")
             if uploads[tenant] > MAX_UPLOAD_BYTES:
                 raise OverloadedError(f"over {MAX_UPLOAD_BYTES >> 20} MiB of bodies are unread", 1)
-        return await offload(len(content), lambda: convert(content))
+        return await offload(len(content), lambda: convert(parse(content)))
     finally:
         uploads[tenant] -= len(content)
         if not uploads[tenant]:
             del uploads[tenant]
 
 
-def _parse(content: bytearray) -> Json:
+def _parse_json(content: bytearray) -> Json:
     if (commas := content.count(b",")) > MAX_COMMAS:
         raise RequestError(f"the body has {commas} commas; the limit is {MAX_COMMAS}")
     return parse_json(content)

@@ -1,11 +1,11 @@
 """Responses in OpenAI's shapes, and work that ends when its client goes away."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable, Coroutine, Mapping
+from collections.abc import Coroutine, Mapping
 from contextlib import aclosing
 from typing import Any, TypeVar
 
-from fastapi import Request, Response
+from fastapi import Response
 from fastapi.responses import StreamingResponse
 from pydantic_core import to_json
 from starlette.exceptions import HTTPException
@@ -13,7 +13,8 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from onward.bodies.failure import Failure
-from onward.bodies.reply import DONE
+from onward.bodies.reply import DONE, EVENTS, Stream
+from onward.bodies.schema import JSON
 from onward.errors import OverloadedError
 from onward_protocol.errors import OnwardError
 
@@ -26,7 +27,7 @@ Result = TypeVar("Result")
 def json_response(
     content: object, status: int = 200, headers: Mapping[str, str] | None = None
 ) -> Response:
-    return Response(to_json(content), status, headers, "application/json")
+    return Response(to_json(content), status, headers, JSON)
 
 
 def error_response(error: Exception) -> Response:
@@ -60,52 +61,16 @@ async def while_connected(receive: Receive, work: Coroutine[Any, Any, Result]) -
         watcher.cancel()
 
 
-async def start_stream(
-    request: Request,
-    chunks: AsyncGenerator[bytes],
-    media_type: str,
-    *,
-    skip_empty: bool = False,
-    last_words: Callable[[Failure], bytes] | None = None,
-) -> Response:
-    """Waits for the first chunk, since until then a failure can have its own status.
+class StreamResponse(StreamingResponse):
+    """Closes its generator the moment that the client leaves.
 
-    A later failure is told in `last_words`, or else by cutting the connection.
+    A failure is told in a last event, or else by cutting the connection.
     """
 
-    async def first_chunk() -> bytes:
-        while not (chunk := await anext(chunks)) and skip_empty:
-            pass
-        return chunk
-
-    first = await while_connected(request.receive, first_chunk())
-    return _Stream(first, chunks, media_type, last_words)
-
-
-async def start_events(
-    request: Request, events: AsyncGenerator[bytes], *, skip_empty: bool = False
-) -> Response:
-    def last_words(failure: Failure) -> bytes:
-        return b"data: %b\n\n%b" % (to_json(failure.body()), DONE)
-
-    return await start_stream(
-        request, events, "text/event-stream", skip_empty=skip_empty, last_words=last_words
-    )
-
-
-class _Stream(StreamingResponse):
-    """Closes its generator the moment that the client leaves."""
-
-    def __init__(
-        self,
-        first: bytes,
-        rest: AsyncGenerator[bytes],
-        media_type: str,
-        last_words: Callable[[Failure], bytes] | None,
-    ) -> None:
+    def __init__(self, first: bytes, rest: Stream) -> None:
         headers = {"cache-control": "no-cache", "x-accel-buffering": "no"}
-        super().__init__(rest, headers=headers, media_type=media_type)
-        self._first, self._rest, self._last_words = first, rest, last_words
+        super().__init__(rest.chunks, headers=headers, media_type=rest.media_type)
+        self._first, self._rest = first, rest.chunks
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         record = scope["state"]["record"]
@@ -117,8 +82,9 @@ class _Stream(StreamingResponse):
         except OnwardError as error:
             failure = Failure.of(error)
             record.status = failure.status
-            if self._last_words:  # Otherwise uvicorn cuts the unfinished response.
-                await send({"type": "http.response.body", "body": self._last_words(failure)})
+            if self.media_type == EVENTS:  # Otherwise uvicorn cuts the unfinished response.
+                last = b"data: %b\n\n%b" % (to_json(failure.body()), DONE)
+                await send({"type": "http.response.body", "body": last})
 
     async def _write(self, send: Send, send_body: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})

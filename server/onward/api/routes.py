@@ -1,30 +1,17 @@
-"""Every endpoint, once: its handler, and what `/openapi.json` says of it."""
+"""Every path: its handler, and what `/openapi.json` says of it."""
 
 from collections.abc import Awaitable, Callable, Sequence
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 from fastapi import Request, Response
 from pydantic import BaseModel
 
-from onward.api import (
-    completions,
-    embeddings,
-    images,
-    logits,
-    models,
-    probes,
-    recommendations,
-    tokens,
-)
+from onward.api import models, probes, tokens
+from onward.api.answering import answer
 from onward.bodies import requests
-from onward.bodies.embeddings import EmbeddingRequest
-from onward.bodies.form import FORM
-from onward.bodies.logits import LogitsRequest
-from onward.bodies.recommendations import RecommendationRequest
-from onward.bodies.rerank import RerankRequest
-from onward.drawing.requests import EditRequest, ImageRequest
-
-JSON, _EVENTS = "application/json", "text/event-stream"
+from onward.bodies.endpoints import ENDPOINTS, Endpoint
+from onward.bodies.schema import JSON
 
 
 class Route(NamedTuple):
@@ -46,73 +33,13 @@ class Route(NamedTuple):
         return "POST" if self.bodies else "GET"
 
 
-_COMPLETION = ["id", "object", "created", "model", "choices", "usage"]
-_RERANK = Route(
-    "/v1/rerank",
-    embeddings.rerank,
-    "Documents by relevance to a query",
-    ["id", "model", "results", "usage"],
-    [RerankRequest],
-)
+def _route(to: Endpoint[Any, Any]) -> Route:
+    about = (to.summary, to.reply_fields, [to.body], to.other_reply, to.body_type)
+    return Route(to.path, partial(answer, to), *about)
+
 
 ROUTES = [
-    Route(
-        "/v1/chat/completions",
-        completions.complete_chat,
-        "The next assistant message",
-        _COMPLETION,
-        [requests.ChatRequest],
-        _EVENTS,
-    ),
-    Route(
-        "/v1/completions",
-        completions.complete_text,
-        "A continuation of each prompt",
-        _COMPLETION,
-        [requests.CompletionRequest],
-        _EVENTS,
-    ),
-    Route(
-        "/v1/logits",
-        logits.compute_logits,
-        "Logits at a range of positions",
-        ["token_ids", "start"],
-        [LogitsRequest],
-        "application/octet-stream",
-    ),
-    Route(
-        "/v1/embeddings",
-        embeddings.embed,
-        "A vector for each input",
-        ["data", "model", "usage"],
-        [EmbeddingRequest],
-    ),
-    _RERANK,
-    _RERANK._replace(path="/v2/rerank"),  # Where Cohere's newer client looks.
-    Route(
-        "/v1/recommendations",
-        recommendations.recommend,
-        "The catalogue's likeliest items",
-        ["data", "model", "usage"],
-        [RecommendationRequest],
-    ),
-    Route(
-        "/v1/images/generations",
-        images.generate,
-        "Images of a prompt",
-        ["created", "data"],
-        [ImageRequest],
-        _EVENTS,
-    ),
-    Route(
-        "/v1/images/edits",
-        images.edit,
-        "An image, repainted where a mask is transparent",
-        ["created", "data"],
-        [EditRequest],
-        _EVENTS,
-        FORM,
-    ),
+    *map(_route, ENDPOINTS),
     Route(
         "/tokenize",
         tokens.tokenize,

@@ -5,12 +5,12 @@ from fastapi import Request, Response
 from onward.api.reading import read_body, read_request, served_model
 from onward.api.responses import json_response
 from onward.bodies.requests import DetokenizeRequest, TokenizeChatRequest, TokenizeTextRequest
-from onward.bodies.schema import Json, validate
+from onward.bodies.schema import JSON, Json, validate
 from onward.offload import offload
 
 
 async def tokenize(request: Request) -> Response:
-    model, body = served_model(request), await read_body(request, _validate_tokenize)
+    model, body = served_model(request), await read_body(request, _validate_tokenize, JSON)
     model.check_name(body.model)
     tokenizer, context = model.tokenizer, model.engine.limits().max_model_len
     if isinstance(body, TokenizeChatRequest):

@@ -43,7 +43,7 @@ async def text_reply(model: ServedModel, body: CompletionRequest, tenant: str = 
         echo=body.echo,
         form=AnswerForm(body.constraint()),
     )
-    return Reply(Answer(model, plan), lambda g: TextFormat(g, body.return_token_ids))
+    return Reply(body, Answer(model, plan), lambda g: TextFormat(g, body.return_token_ids))
 
 
 async def chat_reply(model: ServedModel, body: ChatRequest, tenant: str = "") -> Reply:
@@ -66,4 +66,5 @@ async def chat_reply(model: ServedModel, body: ChatRequest, tenant: str = "") ->
         form=form,
     )
     extras = {"prompt_token_ids": prompt.token_ids} if body.return_token_ids else {}
-    return Reply(Answer(model, plan), lambda g: ChatFormat(g, body.return_token_ids, form), extras)
+    answer = Answer(model, plan)
+    return Reply(body, answer, lambda g: ChatFormat(g, body.return_token_ids, form), extras)

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Literal
 from pydantic import Field, field_validator
 from pydantic_core import to_json
 
+from onward.answers.generation import Usage
 from onward.bodies.requests import QueuedRequest
 from onward.bodies.schema import Items, Json
 from onward.errors import RequestError
@@ -43,9 +44,21 @@ class EmbeddingRequest(PoolingRequest):
 
 
 @dataclass(frozen=True)
-class EmbeddingReply:
-    body: EmbeddingRequest
+class PoolingReply:
     vectors: Vectors
+
+    @property
+    def usage(self) -> Usage:
+        return self.vectors.usage
+
+    def _describe(self) -> Json:
+        usage = dict.fromkeys(("prompt_tokens", "total_tokens"), self.usage.prompt_tokens)
+        return {"model": self.vectors.model.name, "usage": usage}
+
+
+@dataclass(frozen=True)
+class EmbeddingReply(PoolingReply):
+    body: EmbeddingRequest
 
     async def embeddings(self) -> F32Matrix:
         vectors, dimensions = await self.vectors.compute(), self.body.dimensions
@@ -53,7 +66,7 @@ class EmbeddingReply:
 
     async def whole(self) -> bytes:
         embeddings = await self.embeddings()
-        fields = {"object": "list", "model": self.vectors.model.name, "usage": usage(self.vectors)}
+        fields = {"object": "list"} | self._describe()
 
         def write() -> bytes:
             """Row by row, which lets the event loop have the GIL in between."""
@@ -84,8 +97,4 @@ async def embedding_reply(
         sum(map(len, body.input)),
         lambda: inputs.singles(body.input, "input", body.prompt_name, body.add_special_tokens),
     )
-    return EmbeddingReply(body, Vectors(model, jobs, body.caller(tenant)))
-
-
-def usage(vectors: Vectors) -> Json:
-    return dict.fromkeys(("prompt_tokens", "total_tokens"), vectors.usage.prompt_tokens)
+    return EmbeddingReply(Vectors(model, jobs, body.caller(tenant)), body)

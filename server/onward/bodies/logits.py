@@ -5,6 +5,7 @@ import base64
 import math
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
@@ -12,15 +13,18 @@ from numpy.typing import NDArray
 from pydantic import Field
 from pydantic_core import to_json
 
+from onward.answers.generation import Usage
 from onward.answers.logits import Layout, LogitRows
+from onward.bodies.reply import Stream
 from onward.bodies.requests import QueuedRequest
-from onward.bodies.schema import Items, Json
+from onward.bodies.schema import JSON, Items, Json
 from onward.errors import RequestError
 from onward.offload import offload
 from onward.served_model import ServedModel
 from onward_protocol.arrays import I32Matrix
 from onward_protocol.selection import MAX_SELECTED, LogitQuery
 
+BINARY = "application/octet-stream"
 MAX_SELECTED_IN_ALL = 1 << 24
 _VALUES_PER_TURN = 1 << 16
 
@@ -36,7 +40,19 @@ class LogitsRequest(QueuedRequest):
     encoding_format: Literal["float", "base64", "safetensors"] = "float"
 
 
-async def logit_rows(model: ServedModel, body: LogitsRequest, tenant: str = "") -> LogitRows:
+@dataclass(frozen=True)
+class LogitsReply:
+    body: LogitsRequest
+    rows: LogitRows
+    usage: Usage
+
+    async def write(self) -> Stream:
+        if (encoding := self.body.encoding_format) == "safetensors":
+            return Stream(_write_safetensors(self.rows), BINARY)
+        return Stream(_write_json(self.rows, as_base64=encoding == "base64"), JSON)
+
+
+async def logits_reply(model: ServedModel, body: LogitsRequest, tenant: str = "") -> LogitsReply:
     model.engine.check_room(tenant)
     [prompt] = await model.encode([body.prompt], add_special_tokens=body.add_special_tokens)
     positions, query = _positions(body, len(prompt.token_ids)), None
@@ -49,10 +65,11 @@ async def logit_rows(model: ServedModel, body: LogitsRequest, tenant: str = "") 
             raise RequestError(message, "top_k" if body.top_k else "picks")
         picks = await offload(len(lists) * len(lists[0]), lambda: _picks(model, body, positions))
         query = LogitQuery(body.top_k, picks)
-    return LogitRows(model, prompt.token_ids, positions, query, body.caller(tenant))
+    rows = LogitRows(model, prompt.token_ids, positions, query, body.caller(tenant))
+    return LogitsReply(body, rows, rows.usage)
 
 
-async def write_json(rows: LogitRows, *, as_base64: bool) -> AsyncGenerator[bytes]:
+async def _write_json(rows: LogitRows, *, as_base64: bool) -> AsyncGenerator[bytes]:
     fields = {"object": "logits", "model": rows.model.name, "token_ids": rows.token_ids}
     prefix, current = to_json(fields | {"start": rows.positions.start})[:-1], None
     async with aclosing(_tensor_by_tensor(rows)) as pieces:
@@ -67,7 +84,7 @@ async def write_json(rows: LogitRows, *, as_base64: bool) -> AsyncGenerator[byte
     yield b"]}"
 
 
-async def write_safetensors(rows: LogitRows) -> AsyncGenerator[bytes]:
+async def _write_safetensors(rows: LogitRows) -> AsyncGenerator[bytes]:
     """By hand, because the library needs every tensor at once."""
     token_ids = np.array(rows.token_ids, np.int32)
     layouts = {"token_ids": Layout(np.int32, token_ids.shape), **rows.layouts()}

@@ -7,7 +7,7 @@ import numpy as np
 from pydantic import Field
 from pydantic_core import to_json
 
-from onward.bodies.embeddings import MAX_INPUTS, PoolingRequest, usage
+from onward.bodies.embeddings import MAX_INPUTS, PoolingReply, PoolingRequest
 from onward.bodies.schema import Items, Json, Schema
 from onward.offload import offload
 from onward.pooling.inputs import Inputs
@@ -33,11 +33,11 @@ class RerankRequest(PoolingRequest):
 
 
 @dataclass(frozen=True)
-class RerankReply:
+class RerankReply(PoolingReply):
+    """It has a vector for each pair, or else the query's and then each document's."""
+
     body: RerankRequest
     texts: list[str]
-    vectors: Vectors
-    """One for each pair, or else the query's and then each document's."""
 
     async def scores(self) -> F32:
         vectors = await self.vectors.compute()
@@ -54,8 +54,7 @@ class RerankReply:
             results.append({"index": index, "relevance_score": scores.item(index)})
             if self.body.return_documents:
                 results[-1]["document"] = {"text": self.texts[index]}
-        fields = {"id": f"rerank-{uuid.uuid4().hex}", "model": self.vectors.model.name}
-        return to_json(fields | {"usage": usage(self.vectors), "results": results})
+        return to_json({"id": f"rerank-{uuid.uuid4().hex}", **self._describe(), "results": results})
 
 
 async def rerank_reply(model: ServedModel, body: RerankRequest, tenant: str = "") -> RerankReply:
@@ -72,4 +71,4 @@ async def rerank_reply(model: ServedModel, body: RerankRequest, tenant: str = ""
         return jobs + inputs.singles(texts, "documents", document)
 
     jobs = await offload(len(body.query) * len(texts) + sum(map(len, texts)), prepare)
-    return RerankReply(body, texts, Vectors(model, jobs, body.caller(tenant)))
+    return RerankReply(Vectors(model, jobs, body.caller(tenant)), body, texts)

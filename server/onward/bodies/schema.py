@@ -12,6 +12,7 @@ from onward.errors import RequestError
 
 MAX_BRACKETS = 300_000
 MAX_KEYS = 500_000
+JSON = "application/json"
 
 Json = dict[str, Any]
 Item = TypeVar("Item")

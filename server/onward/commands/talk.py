@@ -110,11 +110,11 @@ def _conversation(
         from onward.bodies.requests import GenerationRequest
         from onward.bodies.schema import validate
         from onward.offline.background import Background
+        from onward.offline.methods import CHAT
         from onward.offline.outputs import streamed_outputs
-        from onward.offline.requests import prepare_chat
 
         def answer(messages: list[dict[str, str]]) -> "Stream":
-            reply = background.call(lambda: prepare_chat(background.model, messages, fields))
+            reply = background.call(lambda: CHAT.prepare(background.model, messages, fields))
             return background.iterate(streamed_outputs(reply))
 
         fields = asdict(sampling)

@@ -9,12 +9,17 @@ from io import BytesIO
 from PIL import Image
 from pydantic_core import to_json
 
+from onward.bodies.reply import EVENTS, Stream
 from onward.bodies.schema import Json
 from onward.drawing.painting import Painting, Stage
 from onward.offload import offload
 
 
-async def whole(painting: Painting) -> bytes:
+async def write_images(painting: Painting) -> bytes | Stream:
+    return Stream(_events(painting), EVENTS) if painting.body.stream else await _whole(painting)
+
+
+async def _whole(painting: Painting) -> bytes:
     async with aclosing(painting.stages()) as stages:
         files = {s.image: await _file(painting, s) async for s in stages if s.pixels is not None}
     data = b",".join(files[image] for image in sorted(files))
@@ -22,7 +27,7 @@ async def whole(painting: Painting) -> bytes:
     return b'%b,"data":[%b]}' % (to_json(fields)[:-1], data)
 
 
-async def events(painting: Painting) -> AsyncGenerator[bytes]:
+async def _events(painting: Painting) -> AsyncGenerator[bytes]:
     """One for each step of each image. The last holds its file."""
     subject = "image_edit" if painting.edit else "image_generation"
     async with aclosing(painting.stages()) as stages:

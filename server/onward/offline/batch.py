@@ -10,15 +10,11 @@ from pathlib import Path
 from tqdm import tqdm
 
 from onward.bench.stream import printable
-from onward.bodies.embeddings import EmbeddingRequest, embedding_reply
 from onward.bodies.failure import Failure
-from onward.bodies.recommendations import RecommendationRequest, recommendation_reply
-from onward.bodies.rerank import RerankRequest, rerank_reply
 from onward.errors import UnavailableError
 from onward.offline.batch_input import Line, read_lines
 from onward.offline.batch_output import Results, open_results
 from onward.offline.batch_queue import BatchQueue
-from onward.offline.requests import reply_to
 from onward.offline.running import for_each, loaded_model
 from onward.options import ModelOptions
 from onward.replicas.catalogue import catalogue_version
@@ -112,15 +108,10 @@ class _Run:
 
 
 async def _answer(model: ServedModel, line: Line) -> bytes:
-    match request := line.request():
-        case EmbeddingRequest():
-            return await (await embedding_reply(model, request)).whole()
-        case RerankRequest():
-            return await (await rerank_reply(model, request)).whole()
-        case RecommendationRequest():
-            return await (await recommendation_reply(model, request)).whole()
-        case _:
-            return await (await reply_to(model, request)).whole()
+    endpoint, body = line.request()
+    reply = await endpoint.write(await endpoint.prepare(model, body, ""))
+    assert isinstance(reply, bytes)
+    return reply
 
 
 def _describe(line: Line, failure: Failure) -> str:

@@ -3,32 +3,20 @@
 import hashlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple, TextIO
+from typing import Any, NamedTuple, TextIO
 
 from pydantic_core import to_json
 
-from onward.bodies.embeddings import EmbeddingRequest
-from onward.bodies.recommendations import RecommendationRequest
-from onward.bodies.requests import ChatRequest, CompletionRequest
-from onward.bodies.rerank import RerankRequest
-from onward.bodies.schema import Json, Schema, parse_json, validate
+from onward.bodies.endpoints import IN_BATCHES, Endpoint
+from onward.bodies.schema import Json, ModelRequest, Schema, parse_json, validate
 from onward.errors import RequestError, UnknownModelError
-from onward.offline.requests import Request, whole_request
+from onward.offline.requests import whole_request
 from onward.options import ModelOptions
 from onward_protocol.errors import OnwardError
 
 MAX_LINE_CHARACTERS = 32 << 20
 ID_PREFIX = "batch_req_onward_"
-_OtherRequest = EmbeddingRequest | RerankRequest | RecommendationRequest
-_TEXT_KINDS: dict[str, type[Request]] = {
-    "/v1/chat/completions": ChatRequest,
-    "/v1/completions": CompletionRequest,
-}
-_OTHER_KINDS: dict[str, type[_OtherRequest]] = {
-    "/v1/embeddings": EmbeddingRequest,
-    "/v1/rerank": RerankRequest,
-    "/v1/recommendations": RecommendationRequest,
-}
+_ENDPOINTS = {endpoint.path: endpoint for endpoint in IN_BATCHES}
 
 
 class _Envelope(Schema):
@@ -45,16 +33,14 @@ class Line(NamedTuple):
     custom_id: str | None
     content: bytes
 
-    def request(self) -> Request | _OtherRequest:
+    def request(self) -> tuple[Endpoint[Any, Any], ModelRequest]:
         """Raises RequestError."""
         envelope = validate(_Envelope, parse_json(self.content, "the line"))
         if envelope.method.upper() != "POST":
             raise RequestError("method must be POST", "method")
-        if (url := envelope.url.strip().lower()) in _OTHER_KINDS:
-            return validate(_OTHER_KINDS[url], envelope.body)
-        if url not in _TEXT_KINDS:
-            raise RequestError(f"url must be {' or '.join(_TEXT_KINDS | _OTHER_KINDS)}", "url")
-        return whole_request(_TEXT_KINDS[url], envelope.body)
+        if not (endpoint := _ENDPOINTS.get(envelope.url.strip().lower())):
+            raise RequestError(f"url must be {' or '.join(_ENDPOINTS)}", "url")
+        return endpoint, whole_request(endpoint.body, envelope.body)
 
 
 def read_lines(path: Path, options: ModelOptions) -> Iterator[tuple[Line, RequestError | None]]:
@@ -91,7 +77,7 @@ def _check(number: int, text: str, identity: bytes, name: str) -> tuple[Line, Re
         line = line._replace(id=_id(identity, to_json(fields)))  # However it is spaced.
         if isinstance(custom_id := fields.get("custom_id"), str):
             line = line._replace(custom_id=custom_id)
-        if (asked := line.request().model) not in (None, name):
+        if (asked := line.request()[1].model) not in (None, name):
             advice = f"to answer with {name} all the same, pass --served-model-name"
             raise UnknownModelError(f"the request is for {asked!r:.100}; {advice}", "model")
     except RequestError as fault:

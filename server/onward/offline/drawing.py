@@ -4,32 +4,21 @@ import os
 from contextlib import aclosing
 from io import BytesIO
 from pathlib import Path
-from typing import Any
 
 from PIL import Image
 
-from onward.bodies.schema import Json, validate
-from onward.drawing.painting import Painting, plan_painting
-from onward.drawing.requests import EditRequest, ImageRequest
+from onward.bodies.endpoints import EDITS, IMAGES
+from onward.drawing.painting import Painting
 from onward.errors import RequestError
-from onward.served_model import ServedModel
+from onward.offline.methods import Method
 
 ImageFile = Image.Image | bytes | str | os.PathLike[str]
 
-_NOT_FIELDS = {"prompt", "image", "mask", "output_format", "output_compression", "stream"}
-"""They shape a reply over HTTP, or are arguments of their own."""
 
-
-def read_files(**files: ImageFile | None) -> dict[str, bytes]:
-    return {name: _content(name, file) for name, file in files.items() if file is not None}
-
-
-async def prepare_painting(files: Json, model: ServedModel, prompt: Any, fields: Json) -> Painting:
-    if refused := fields.keys() & _NOT_FIELDS:
-        raise RequestError(f"{min(refused)} is a field only over HTTP", min(refused))
-    body = validate(EditRequest if files else ImageRequest, fields | files | {"prompt": prompt})
-    model.check_name(body.model)
-    return await plan_painting(model, body)
+def drawing_with(**given: ImageFile | None) -> Method[Painting]:
+    files = {name: None if file is None else _content(name, file) for name, file in given.items()}
+    edits = any(content is not None for content in files.values())
+    return Method(EDITS if edits else IMAGES, lambda prompt: files | {"prompt": prompt})
 
 
 async def whole_images(painting: Painting) -> list[Image.Image]:

@@ -3,18 +3,8 @@
 import asyncio
 import os
 import weakref
-from collections.abc import (
-    Awaitable,
-    Callable,
-    Coroutine,
-    Generator,
-    Iterable,
-    Iterator,
-    Mapping,
-    Sequence,
-)
+from collections.abc import Awaitable, Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from typing import Any, Self, TypeVar
 
 import numpy as np
@@ -23,13 +13,15 @@ from pydantic import TypeAdapter, ValidationError
 from tqdm import tqdm
 
 from onward.bodies.embeddings import EmbeddingReply
+from onward.bodies.endpoints import Work
 from onward.bodies.recommendations import RecommendationReply, RecommendedItem
 from onward.bodies.reply import Reply
 from onward.bodies.rerank import RerankReply
 from onward.bodies.schema import Json
 from onward.errors import RequestError
 from onward.offline.background import Background
-from onward.offline.drawing import ImageFile, prepare_painting, read_files, whole_images
+from onward.offline.drawing import ImageFile, drawing_with, whole_images
+from onward.offline.methods import CHAT, EMBED, GENERATE, LOGITS, RECOMMEND, SCORE, Method
 from onward.offline.outputs import (
     CompletionOutput,
     LogitsOutput,
@@ -38,28 +30,16 @@ from onward.offline.outputs import (
     whole_logits,
     whole_output,
 )
-from onward.offline.pooling import prepare_embedding, prepare_scores
-from onward.offline.recommendations import prepare_recommendation
-from onward.offline.requests import (
-    Params,
-    as_json,
-    fields_for_each,
-    prepare_chat,
-    prepare_logits,
-    prepare_text,
-)
+from onward.offline.requests import Params, as_json, fields_for_each
 from onward.offline.running import for_each
 from onward.options import ModelOptions
-from onward.served_model import ServedModel
 from onward_protocol.arrays import F32, F32Matrix
 from onward_protocol.errors import OnwardError
 
 Prompt = str | Sequence[int] | Mapping[str, Any]
 Conversation = str | Sequence[Mapping[str, Any]]
 Stream = Generator[CompletionOutput, None, None]
-Submit = TypeVar("Submit")
 Output = TypeVar("Output")
-_Prepare = Callable[[ServedModel, Any, Json], Coroutine[Any, Any, Submit]]
 
 
 class LLM:
@@ -82,8 +62,7 @@ class LLM:
         **fields: Any,
     ) -> list[RequestOutput]:
         """Continues each text or list of token ids. Even one prompt gives a list."""
-        each = _one_or_many(as_json(prompts, "prompts"), part=int)
-        return self._run(prepare_text, whole_output, each, sampling_params, fields, use_tqdm)
+        return self._run(GENERATE, whole_output, prompts, sampling_params, fields, use_tqdm)
 
     def chat(
         self,
@@ -94,8 +73,7 @@ class LLM:
         **fields: Any,
     ) -> list[RequestOutput]:
         """Answers each conversation. A string stands for one message from the user."""
-        each = _one_or_many(as_json(messages, "messages"), part=dict)
-        return self._run(prepare_chat, whole_output, each, sampling_params, fields, use_tqdm)
+        return self._run(CHAT, whole_output, messages, sampling_params, fields, use_tqdm)
 
     def logits(
         self,
@@ -106,42 +84,36 @@ class LLM:
         **fields: Any,
     ) -> list[LogitsOutput]:
         """The logits at each prompt's last position, or at those that `fields` choose."""
-        each = _one_or_many(as_json(prompts, "prompts"), part=int)
-        return self._run(prepare_logits, whole_logits, each, params, fields, use_tqdm)
+        return self._run(LOGITS, whole_logits, prompts, params, fields, use_tqdm)
 
     def embed(
         self,
-        prompts: str | Sequence[int] | Iterable[str | Sequence[int]],
+        prompts: Prompt | Iterable[Prompt],
         params: Params = None,
         *,
         use_tqdm: bool = False,
         **fields: Any,
     ) -> F32Matrix:
         """A row for each text or list of token ids."""
-        each = _one_or_many(as_json(prompts, "prompts"), part=int)
-        rows = self._run(
-            prepare_embedding, EmbeddingReply.embeddings, each, params, fields, use_tqdm
-        )
+        rows = self._run(EMBED, EmbeddingReply.embeddings, prompts, params, fields, use_tqdm)
         return np.concatenate(rows) if rows else np.empty((0, 0), np.float32)
 
     def score(self, query: str, documents: str | Iterable[str], **fields: Any) -> F32:
         """Each document's relevance to the query, in the order given."""
-        each = _one_or_many(as_json(documents, "documents"), part=int)
+        each = SCORE.prompts(documents)
         texts = {"query": as_json(query, "query"), "documents": each}
-        return self._run(prepare_scores, RerankReply.scores, [texts], None, fields, False)[0]
+        return self._run(SCORE, RerankReply.scores, texts, None, fields, False)[0]
 
     def recommend(
         self,
-        prompts: str | Sequence[int] | Iterable[str | Sequence[int]],
+        prompts: Prompt | Iterable[Prompt],
         params: Params = None,
         *,
         use_tqdm: bool = False,
         **fields: Any,
     ) -> list[list[RecommendedItem]]:
         """For each text or list of token ids, the catalogue's likeliest items, best first."""
-        each = _one_or_many(as_json(prompts, "prompts"), part=int)
-        finish = RecommendationReply.items
-        return self._run(prepare_recommendation, finish, each, params, fields, use_tqdm)
+        return self._run(RECOMMEND, RecommendationReply.items, prompts, params, fields, use_tqdm)
 
     def draw(
         self,
@@ -154,22 +126,19 @@ class LLM:
         **fields: Any,
     ) -> list[Image]:
         """`n` images for each prompt in turn, or edits of `image`. Each `info` holds its seed."""
-        each = _one_or_many(as_json(prompts, "prompts"), part=int)
-        prepare = partial(prepare_painting, read_files(image=image, mask=mask))
-        drawn = self._run(prepare, whole_images, each, params, fields, use_tqdm)
+        method = drawing_with(image=image, mask=mask)
+        drawn = self._run(method, whole_images, prompts, params, fields, use_tqdm)
         return [one for images in drawn for one in images]
 
     def stream(self, prompt: Prompt, sampling_params: Params = None, **fields: Any) -> Stream:
         """`generate` for one prompt, in parts. Closing or dropping the stream cancels it."""
-        each = _one_or_many(as_json(prompt, "prompt"), part=int)
-        return self._stream(prepare_text, each, sampling_params, fields)
+        return self._stream(GENERATE, prompt, sampling_params, fields)
 
     def stream_chat(
         self, messages: Conversation, sampling_params: Params = None, **fields: Any
     ) -> Stream:
         """`chat` for one conversation, in parts."""
-        each = _one_or_many(as_json(messages, "messages"), part=dict)
-        return self._stream(prepare_chat, each, sampling_params, fields)
+        return self._stream(CHAT, messages, sampling_params, fields)
 
     def close(self) -> None:
         """Ends the processes. Calls that are still running raise an error."""
@@ -183,15 +152,16 @@ class LLM:
 
     def _run(
         self,
-        prepare: _Prepare[Submit],
-        finish: Callable[[Submit], Awaitable[Output]],
-        prompts: list[Any],
+        method: Method[Work],
+        finish: Callable[[Work], Awaitable[Output]],
+        one_or_many: object,
         params: Params,
         fields: Json,
         use_tqdm: bool,
     ) -> list[Output]:
+        prompts = method.prompts(one_or_many)
         own_fields = fields_for_each(len(prompts), params, fields)
-        jobs: dict[int, Submit] = {}
+        jobs: dict[int, Work] = {}
         outputs: dict[int, Output] = {}
 
         async def answer(index: int) -> None:
@@ -204,7 +174,7 @@ class LLM:
             # All are checked first, so that a bad last prompt does not waste an hour's work.
             for index, prompt in enumerate(prompts):
                 with _blaming(index, len(prompts)):
-                    jobs[index] = await prepare(self._model, prompt, own_fields[index])
+                    jobs[index] = await method.prepare(self._model, prompt, own_fields[index])
                 await asyncio.sleep(0)  # Other callers, and Ctrl-C, get a turn.
             await for_each(self._model, range(len(prompts)), answer)
 
@@ -214,13 +184,11 @@ class LLM:
             self._background.call(run)
         return [outputs[index] for index in range(len(prompts))]
 
-    def _stream(
-        self, prepare: _Prepare[Reply], prompts: list[Any], params: Params, fields: Json
-    ) -> Stream:
-        if len(prompts) != 1:
+    def _stream(self, method: Method[Reply], given: object, params: Params, fields: Json) -> Stream:
+        if len(prompts := method.prompts(given)) != 1:
             raise RequestError(f"a stream takes one prompt, not {len(prompts)}")
         [own_fields] = fields_for_each(1, params, fields)
-        reply = self._background.call(lambda: prepare(self._model, prompts[0], own_fields))
+        reply = self._background.call(lambda: method.prepare(self._model, prompts[0], own_fields))
 
         def parts() -> Stream:
             """As a closure over `self`, it keeps the model open."""
@@ -239,12 +207,6 @@ def _read_options(options: Json) -> ModelOptions:
     except ValidationError as error:
         fault = error.errors()[0]
         raise OnwardError(f"{fault['loc'][0]}: {fault['msg']}") from None
-
-
-def _one_or_many(value: Any, part: type) -> list[Any]:
-    """A list whose items are of the type `part` is a single prompt."""
-    is_many = isinstance(value, list) and not (value and isinstance(value[0], part))
-    return value if is_many else [value]
 
 
 @contextmanager

@@ -5,8 +5,8 @@ from contextlib import aclosing
 from dataclasses import dataclass
 
 from onward.answers.generation import Delta, ScoredToken
-from onward.answers.logits import LogitRows
 from onward.bodies.formats import TextFormat
+from onward.bodies.logits import LogitsReply
 from onward.bodies.reply import Reply
 from onward.bodies.schema import Json
 from onward_protocol.arrays import F32, F32Matrix, I32Matrix
@@ -55,7 +55,8 @@ class LogitsOutput:
     log_sum_exp: F32 | None = None
 
 
-async def whole_logits(rows: LogitRows) -> LogitsOutput:
+async def whole_logits(reply: LogitsReply) -> LogitsOutput:
+    rows = reply.rows
     return LogitsOutput(rows.token_ids, rows.positions.start, **await rows.whole())
 
 

@@ -1,0 +1,89 @@
+"""What each method of `LLM` makes of its prompts."""
+
+import base64
+from collections.abc import Callable
+from dataclasses import dataclass
+from io import BytesIO
+from typing import Any, Generic
+
+import numpy as np
+
+from onward.bodies import endpoints
+from onward.bodies.endpoints import Endpoint, Work
+from onward.bodies.requests import REST_OF_CONTEXT
+from onward.bodies.schema import Json
+from onward.errors import RequestError
+from onward.offline.requests import as_json, whole_request
+from onward.served_model import ServedModel
+
+_ONLY_OVER_HTTP = {"encoding_format", "top_n", "return_documents"}
+_ONLY_OVER_HTTP |= {"output_format", "output_compression"}
+"""They shape the body of a reply."""
+
+
+@dataclass(frozen=True)
+class Method(Generic[Work]):
+    """How the prompts that a method of `LLM` takes become requests to an endpoint."""
+
+    endpoint: Endpoint[Any, Work]
+    prompt_fields: Callable[[Any], Json]
+    argument: str = "prompts"
+    part: type = int
+    """A list of these is a single prompt."""
+
+    def prompts(self, one_or_many: object) -> list[Any]:
+        value = as_json(one_or_many, self.argument)
+        is_many = isinstance(value, list) and not (value and isinstance(value[0], self.part))
+        return value if is_many else [value]
+
+    async def prepare(self, model: ServedModel, prompt: Any, fields: Json) -> Work:
+        own, known = self.prompt_fields(prompt), self.endpoint.body.model_fields
+        if refused := min(fields.keys() & _ONLY_OVER_HTTP & known.keys(), default=None):
+            raise RequestError(f"{refused} is supported only over HTTP", refused)
+        if refused := min(fields.keys() & own.keys(), default=None):
+            raise RequestError(f"{refused} must be given as an argument, or in a prompt", refused)
+        # As in vLLM. In JSON, null means absent.
+        if "max_tokens" in known and fields.get("max_tokens", 0) is None:
+            fields = {"n_predict": REST_OF_CONTEXT} | fields
+        body = whole_request(self.endpoint.body, fields | own)
+        model.check_name(body.model)
+        return await self.endpoint.prepare(model, body, "")
+
+
+def _text_fields(prompt: Any) -> Json:
+    if isinstance(prompt, dict) and prompt.keys() == {"prompt_embeds"}:  # vLLM's `EmbedsPrompt`.
+        return {"prompt": None, "prompt_embeds": [_saved(prompt["prompt_embeds"])]}
+    return {"prompt": [_unwrap(prompt)], "prompt_embeds": None}
+
+
+def _chat_fields(chat: Any) -> Json:
+    return {"messages": [{"role": "user", "content": chat}] if isinstance(chat, str) else chat}
+
+
+def _unwrap(prompt: Any) -> Any:
+    """vLLM's `TextPrompt` and `TokensPrompt`. With both keys, the ids count."""
+    if not isinstance(prompt, dict):
+        return prompt
+    if others := prompt.keys() - {"prompt", "prompt_token_ids"}:
+        raise RequestError(f"{min(others):.100} is not supported in a prompt", "prompt")
+    return prompt.get("prompt_token_ids", prompt.get("prompt"))
+
+
+def _saved(rows: Any) -> str:
+    """As a request over HTTP has them."""
+    try:
+        np.save(file := BytesIO(), np.array(rows, np.float32))
+    except (TypeError, ValueError) as error:
+        raise RequestError(
+            f"prompt_embeds is no matrix: {error!s:.100}", "prompt_embeds"
+        ) from error
+    return base64.b64encode(file.getbuffer()).decode()
+
+
+GENERATE = Method(endpoints.TEXT, _text_fields)
+CHAT = Method(endpoints.CHAT, _chat_fields, "messages", part=dict)
+LOGITS = Method(endpoints.LOGITS, lambda prompt: {"prompt": _unwrap(prompt)})
+EMBED = Method(endpoints.EMBEDDINGS, lambda prompt: {"input": [_unwrap(prompt)]})
+RECOMMEND = Method(endpoints.RECOMMENDATIONS, lambda prompt: {"prompt": _unwrap(prompt)})
+SCORE = Method(endpoints.RERANK, dict, "documents")
+"""Its one prompt has a query and documents."""
