@@ -65,6 +65,8 @@ def _setting(default: int | None, *paths: str) -> int:
 class Cutter(BaseModel):
     """Its fields come from config.json and from the image processor's settings."""
 
+    architectures: ClassVar[tuple[str, ...]]
+    """As config.json names them. Every direct subclass in this file is found by them."""
     has_grid_positions: ClassVar[bool] = False
 
     image_token_id: int
@@ -77,6 +79,8 @@ class Cutter(BaseModel):
 
 class Tiles(Cutter):
     """SmolVLM reads an image in square tiles, and then the whole of it as one more."""
+
+    architectures = ("Idefics3ForConditionalGeneration", "SmolVLMForConditionalGeneration")
 
     image_token_id: int = 128257
     resample: Image.Resampling = Image.Resampling.LANCZOS
@@ -124,6 +128,7 @@ def _stretch(size: Size, longest: int, multiple: int) -> Size:
 class Grid(Cutter):
     """Qwen2.5-VL reads an image whole, at about its own size."""
 
+    architectures = ("Qwen2_5_VLForConditionalGeneration",)
     has_grid_positions = True
 
     image_token_id: int = 151655
@@ -145,17 +150,11 @@ class Grid(Cutter):
         return Cut([(across * unit, down * unit)], [], token, (across, down), self.resample)
 
 
-_CUTTERS: dict[str, type[Cutter]] = {
-    "Idefics3ForConditionalGeneration": Tiles,
-    "SmolVLMForConditionalGeneration": Tiles,
-    "Qwen2_5_VLForConditionalGeneration": Grid,
-}
-
-
 def find_cutter(files: ModelFiles) -> Cutter | None:
     """None for a model that takes no images."""
     config = read_json(files.require("config.json"))
-    if not (kind := _CUTTERS.get(str(next(iter(config.get("architectures") or ()), None)))):
+    name = next(iter(config.get("architectures") or ()), None)
+    if not (kind := next((k for k in Cutter.__subclasses__() if name in k.architectures), None)):
         return None
     try:
         return kind.model_validate(config | read_image_settings(files))

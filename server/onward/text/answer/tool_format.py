@@ -20,6 +20,8 @@ class Function:
 class ToolFormat(ABC):
     """A call is an opener, a body and a closer. A format writes, reads and constrains the body."""
 
+    names: tuple[str, ...] = ()
+    """Those that `--tool-call-parser` takes for it, here and in vLLM."""
     opener = "<tool_call>"
     closer = "</tool_call>"
     padding = "\n"

@@ -19,6 +19,7 @@ _HEAD = re.compile(
 class Hermes(ToolFormat):
     """`<tool_call>{"name": "f", "arguments": {"x": 1}}</tool_call>`"""
 
+    names = ("hermes",)
     arguments_key = "arguments"
 
     def write_body(self, name: str, arguments: dict[str, Any]) -> str:
@@ -53,6 +54,7 @@ class Hermes(ToolFormat):
 class Llama3(Hermes):
     """`{"name": "f", "parameters": {"x": 1}}`"""
 
+    names = ("llama3_json",)
     arguments_key = "parameters"
     opener, closer, padding, separator = "<|python_tag|>", "", "", "; "
     bare = one_call_per_message = True

@@ -18,6 +18,8 @@ _LIST_KEYWORDS = {"type", "properties", "required", "additionalProperties"}
 class QwenXml(ToolFormat):
     """`<tool_call><function=f><parameter=x>1</parameter></function></tool_call>`"""
 
+    names = ("qwen3_xml", "qwen3_coder")
+
     def write_body(self, name: str, arguments: dict[str, Any]) -> str:
         parameters = "".join(_write_parameter(key, value) for key, value in arguments.items())
         return f"<function={name}>\n{parameters}</function>"
