@@ -6,11 +6,10 @@ from dataclasses import dataclass
 
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from onward.api.responses import error_response
 from onward.api.routes import PUBLIC_PATHS
-from onward.metrics import Metrics
 
 MAX_TENANT_CHARACTERS = 256
 
@@ -24,28 +23,18 @@ class Access:
 class Gate:
     """Sets `request.state.tenant`. Plain ASGI, since Starlette's middleware hides disconnects."""
 
-    def __init__(self, app: ASGIApp, access: Access, metrics: Metrics) -> None:
-        self._app, self._tenant_header, self._metrics = app, access.tenant_header, metrics
+    def __init__(self, app: ASGIApp, access: Access) -> None:
+        self._app, self._tenant_header = app, access.tenant_header
         self._digests = [_digest(key.encode()) for key in access.api_keys]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["path"] in PUBLIC_PATHS:
-            return await self._app(scope, receive, send)
-
-        async def count_and_send(message: Message) -> None:
-            if message["type"] == "http.response.start":
-                self._metrics.record_response(message["status"])
-            await send(message)
-
         app = self._app
-        try:
-            scope["state"] = {
-                **scope.get("state", {}),
-                "tenant": self._tenant(Headers(scope=scope)),
-            }
-        except HTTPException as refusal:
-            app = error_response(refusal)
-        return await app(scope, receive, count_and_send)
+        if scope["path"] not in PUBLIC_PATHS:
+            try:
+                scope.setdefault("state", {})["tenant"] = self._tenant(Headers(scope=scope))
+            except HTTPException as refusal:
+                app = error_response(refusal)
+        await app(scope, receive, send)
 
     def _tenant(self, headers: Headers) -> str:
         # We serve no pages, so any page is foreign, even one whose host name now points here.

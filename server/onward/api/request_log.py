@@ -1,4 +1,4 @@
-"""Gives each request an id, and logs one line when it ends. No line holds a prompt."""
+"""Gives each request an id, counts its status, and logs one line. No line holds a prompt."""
 
 import logging
 import re
@@ -11,6 +11,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from onward.answers.generation import Usage
 from onward.api.routes import PUBLIC_PATHS
+from onward.metrics import Metrics
 
 _SAFE_TO_LOG = re.compile(r"[\w.:/+=-]{1,128}", re.ASCII)
 _LINE = (
@@ -33,12 +34,13 @@ class Record:
 
 
 class RequestLog:
-    def __init__(self, app: ASGIApp) -> None:
-        self._app = app
+    def __init__(self, app: ASGIApp, metrics: Metrics) -> None:
+        self._app, self._metrics = app, metrics
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         given = Headers(scope=scope).get("x-request-id", "")
         request_id = given if _SAFE_TO_LOG.fullmatch(given) else uuid.uuid4().hex
+        is_probe = scope["path"] in PUBLIC_PATHS
         record, started = Record(send), time.monotonic()
         scope["state"] = {**scope.get("state", {}), "record": record}
 
@@ -46,12 +48,14 @@ class RequestLog:
             if message["type"] == "http.response.start":
                 record.status = message["status"]
                 message["headers"] = [*message["headers"], (b"x-request-id", request_id.encode())]
+                if not is_probe:
+                    self._metrics.record_response(record.status)
             await send(message)
 
         try:
             await self._app(scope, receive, label_and_send)
         finally:
-            if scope["path"] not in PUBLIC_PATHS:
+            if not is_probe:
                 path = scope["path"] if _SAFE_TO_LOG.fullmatch(scope["path"]) else "-"
                 usage, seconds = record.usage, time.monotonic() - started
                 counts = (usage.prompt_tokens, usage.cached_tokens, usage.completion_tokens)

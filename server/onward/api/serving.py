@@ -45,7 +45,7 @@ async def serve(
 class _HttpServer(uvicorn.Server):
     def __init__(self, running: Running, access: Access, drain_seconds: float) -> None:
         config = uvicorn.Config(
-            RequestLog(Gate(create_app(running.model), access, running.model.metrics)),
+            RequestLog(Gate(create_app(running.model), access), running.model.metrics),
             http=Connection,
             ws="none",
             lifespan="off",
