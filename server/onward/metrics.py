@@ -1,7 +1,8 @@
 """Prometheus metrics, under vLLM's names wherever it has one."""
 
+import time
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, disable_created_metrics
 
@@ -94,3 +95,23 @@ class Metrics:
     def _wait(self, name: str, awaited: str) -> Histogram:
         about = f"Seconds spent waiting for each {awaited}."
         return self._one(Histogram, name, about, buckets=_SECONDS)
+
+
+class Tally:
+    """Counts one request, from its acceptance. Sequences that outlast the block were aborted."""
+
+    def __init__(self, metrics: Metrics, sequences: int, prompt_tokens: int) -> None:
+        self._metrics, self._open, self._prompt_tokens = metrics, sequences, prompt_tokens
+        self.started = time.monotonic()
+
+    def finish(self, reason: str = "stop") -> None:
+        self._open -= 1
+        self._metrics.finished[reason].inc()
+        self._metrics.latency.observe(time.monotonic() - self.started)
+
+    def __enter__(self) -> Self:
+        self._metrics.prompt_tokens.inc(self._prompt_tokens)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._metrics.finished["abort"].inc(self._open)

@@ -3,8 +3,8 @@
 import asyncio
 import time
 from collections import deque
-from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import AsyncExitStack, aclosing, asynccontextmanager
+from collections.abc import AsyncGenerator
+from contextlib import AsyncExitStack, aclosing
 from dataclasses import replace
 
 from onward.answers.beams import Search
@@ -12,6 +12,7 @@ from onward.answers.choice import Choice
 from onward.answers.generation import MOST_OPEN_BYTES_WITH_MEDIA, BeamSearch, Delta, Plan, Usage
 from onward.engine.session import Session
 from onward.engine.ticket import Ticket
+from onward.metrics import Tally
 from onward.offload import offload
 from onward.served_model import ServedModel
 
@@ -25,7 +26,7 @@ class Answer:
     def __init__(self, model: ServedModel, plan: Plan) -> None:
         self.model, self.plan = model, plan
         self.usage = Usage(sum(len(g.prompt.token_ids) for g in plan.generations))
-        self._metrics, self._started = model.metrics, time.monotonic()
+        self._tally = Tally(model.metrics, len(plan.generations) * plan.n, self.usage.prompt_tokens)
         self._last_token_times: dict[Choice, float] = {}
 
     async def whole(self) -> list[Delta]:
@@ -38,37 +39,27 @@ class Answer:
 
         The first batch, usually empty, comes as soon as the request has been accepted.
         """
-        async with self._open() as (session, choices):
-            self._metrics.prompt_tokens.inc(self.usage.prompt_tokens)
-            if self.plan.beams:
-                steps = self._search(session, choices, self.plan.beams)
-            else:
-                steps = self._sample(session, choices)
-            try:
-                async for changed in steps:
-                    yield [c.take() for c in changed if c.finish_reason or not only_finished]
-            finally:
-                await steps.aclose()
-                self._metrics.finished["abort"].inc(sum(not c.finish_reason for c in choices))
-
-    @asynccontextmanager
-    async def _open(self) -> AsyncIterator[tuple[Session, list[Choice]]]:
         async with AsyncExitStack() as stack:
             plan = self.plan
             if plan.generations[0].prompt.media_bytes:
                 plan = await self._admit_media(stack)
             echoed = plan.generations[0].text.echo * self.usage.prompt_tokens
             choices = await offload(echoed * plan.n, lambda: self._create_choices(plan))
-            yield stack.enter_context(self.model.engine.session(plan.caller)), choices
+            session = stack.enter_context(self.model.engine.session(plan.caller))
+            if plan.beams:
+                steps = self._search(session, choices, plan.beams)
+            else:
+                steps = self._sample(session, choices)
+            stack.enter_context(self._tally)
+            async with aclosing(steps):
+                async for changed in steps:
+                    yield [c.take() for c in changed if c.finish_reason or not only_finished]
 
     async def _admit_media(self, stack: AsyncExitStack) -> Plan:
         """They count against the budget until the stack closes."""
         caller, started = self.plan.caller, time.monotonic()
-        try:
-            async with asyncio.timeout(caller.timeout and caller.timeout - caller.spent):
-                generations = await stack.enter_async_context(self.model.pixels.decoded(self.plan))
-        except TimeoutError:
-            raise caller.missed_deadline() from None
+        async with caller.in_time():
+            generations = await stack.enter_async_context(self.model.pixels.decoded(self.plan))
         caller = replace(caller, spent=caller.spent + time.monotonic() - started)
         return replace(self.plan, generations=generations, caller=caller)
 
@@ -133,7 +124,7 @@ class Answer:
             yield group
 
     def _count(self, choice: Choice, new_tokens: int) -> None:
-        now, metrics = time.monotonic(), self._metrics
+        now, metrics = time.monotonic(), self.model.metrics
         if new_tokens:
             self.usage.completion_tokens += new_tokens
             metrics.generated_tokens.inc(new_tokens)
@@ -141,8 +132,7 @@ class Answer:
                 for _ in range(new_tokens):
                     metrics.next_token.observe((now - last) / new_tokens)
             else:
-                metrics.first_token.observe(now - self._started)
+                metrics.first_token.observe(now - self._tally.started)
             self._last_token_times[choice] = now
         if choice.finish_reason:
-            metrics.finished[choice.finish_reason].inc()
-            metrics.latency.observe(now - self._started)
+            self._tally.finish(choice.finish_reason)

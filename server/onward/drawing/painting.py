@@ -1,7 +1,6 @@
 """Runs the images of one request, and counts what they use."""
 
 import asyncio
-import time
 from collections.abc import AsyncGenerator
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, replace
@@ -15,6 +14,7 @@ from onward.drawing.prompts import count_tokens
 from onward.drawing.requests import SEEDS, EditRequest, ImageRequest
 from onward.engine.ticket import Rows, Ticket
 from onward.errors import RequestError
+from onward.metrics import Tally
 from onward.offload import offload
 from onward.served_model import ServedModel
 from onward_protocol.arrays import U8Image
@@ -48,14 +48,14 @@ class Painting:
 
     async def stages(self) -> AsyncGenerator[Stage]:
         """Closing the generator cancels the rest."""
-        metrics, started = self.model.metrics, time.monotonic()
+        tally = Tally(self.model.metrics, self.body.n, self.usage.prompt_tokens)
         running: dict[Ticket, int] = {}
         async with AsyncExitStack() as stack:
             drawing = await self._admit(self.edit, stack) if self.edit else self.drawing
             steps, done = drawing.steps - drawing.skipped_steps, [0] * self.body.n
             session = self.model.engine.session(self.body.caller(self.tenant), Task.DRAW)
             stack.enter_context(session)
-            stack.callback(lambda: metrics.finished["abort"].inc(len(running)))
+            stack.enter_context(tally)
             for image in range(self.body.n):
                 own = replace(drawing, seed=self.seed(image))
                 running[session.submit(Submit(np.zeros(steps, np.int32), 0, drawing=own))] = image
@@ -67,29 +67,19 @@ class Painting:
                     done[image] += 1
                     if pixels is not None:
                         del running[rows.ticket]
-                        self._count(time.monotonic() - started)
+                        tally.finish()
+                        self.model.metrics.generated_tokens.inc(drawing.tokens)
+                        self.usage.completion_tokens += drawing.tokens
                     yield Stage(image, done[image], steps, pixels)
 
     async def _admit(self, edit: Edit, stack: AsyncExitStack) -> Drawing:
         """Its pixels count against the budget until the stack closes."""
         drawing, caller = self.drawing, self.body.caller(self.tenant)
         size = edit.nbytes + 4 * drawing.width * drawing.height * (self.body.n + 1)
-        room = self.model.pixels.room(self.tenant, size, edit.nbytes)
-        try:
-            async with asyncio.timeout(caller.timeout and caller.timeout - caller.spent):
-                account = await stack.enter_async_context(room)
-                return await account.decode(lambda: edit.apply(drawing))
-        except TimeoutError:
-            raise caller.missed_deadline() from None
-
-    def _count(self, seconds: float) -> None:
-        metrics = self.model.metrics
-        if not self.usage.completion_tokens:
-            metrics.prompt_tokens.inc(self.usage.prompt_tokens)
-        metrics.generated_tokens.inc(self.drawing.tokens)
-        metrics.finished["stop"].inc()
-        metrics.latency.observe(seconds)
-        self.usage.completion_tokens += self.drawing.tokens
+        async with caller.in_time():
+            room = self.model.pixels.room(self.tenant, size, edit.nbytes)
+            account = await stack.enter_async_context(room)
+            return await account.decode(lambda: edit.apply(drawing))
 
 
 async def plan_painting(model: ServedModel, body: ImageRequest, tenant: str = "") -> Painting:

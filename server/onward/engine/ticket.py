@@ -1,6 +1,9 @@
 """One sequence as the server knows it: enough to resume it on any replica."""
 
+import asyncio
 import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -25,6 +28,15 @@ class Caller:
 
     def missed_deadline(self) -> DeadlineError:
         return DeadlineError(f"the request's timeout of {self.timeout:g} s has passed")
+
+    @asynccontextmanager
+    async def in_time(self) -> AsyncIterator[None]:
+        """For a wait before the session opens. Raises DeadlineError."""
+        try:
+            async with asyncio.timeout(self.timeout and self.timeout - self.spent):
+                yield
+        except TimeoutError:
+            raise self.missed_deadline() from None
 
 
 class Ticket:

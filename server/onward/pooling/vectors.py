@@ -1,6 +1,5 @@
 """Runs the jobs of one request, and gathers a vector for each."""
 
-import time
 from collections import deque
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,6 +8,7 @@ import numpy as np
 
 from onward.answers.generation import Usage
 from onward.engine.ticket import Caller, Ticket
+from onward.metrics import Tally
 from onward.served_model import ServedModel
 from onward_protocol.arrays import F32Matrix
 from onward_protocol.control import Task
@@ -30,12 +30,13 @@ class Vectors:
         return Usage(sum(len(job.prompt) for job in self.jobs))
 
     async def compute(self) -> F32Matrix:
-        engine, metrics, started = self.model.engine, self.model.metrics, time.monotonic()
+        engine = self.model.engine
+        tally = Tally(engine.metrics, len(self.jobs), self.usage.prompt_tokens)
         limits, waiting = engine.limits(), deque(enumerate(self.jobs))
         step_tokens = limits.stepping.whole_prompts_up_to
         assert limits.pooling is not None
         assert step_tokens is not None
-        vectors, done = np.empty((len(self.jobs), limits.pooling.size), np.float32), 0
+        vectors = np.empty((len(self.jobs), limits.pooling.size), np.float32)
         running: dict[Ticket, int] = {}
         room, slots = _STEPS_AHEAD * step_tokens * engine.width, limits.max_num_seqs // engine.width
 
@@ -43,22 +44,17 @@ class Vectors:
             """Its share of a step, which limits sequences as well as tokens."""
             return min(max(len(job.prompt), step_tokens // slots), step_tokens)
 
-        with engine.session(self.caller, Task.POOL) as session:
-            metrics.prompt_tokens.inc(self.usage.prompt_tokens)
-            try:
-                while done < len(vectors):
-                    while waiting and room > 0:
-                        index, job = waiting.popleft()
-                        running[session.submit(job)] = index
-                        room -= cost(job)
-                    for rows in await session.receive():
-                        assert rows.output.logits is not None
-                        vectors[running.pop(rows.ticket)] = rows.output.logits[rows.span.start]
-                        metrics.latency.observe(time.monotonic() - started)
-                        done, room = done + 1, room + cost(rows.ticket.job)
-            finally:
-                metrics.finished["stop"].inc(done)
-                metrics.finished["abort"].inc(len(vectors) - done)
+        with engine.session(self.caller, Task.POOL) as session, tally:
+            while waiting or running:
+                while waiting and room > 0:
+                    index, job = waiting.popleft()
+                    running[session.submit(job)] = index
+                    room -= cost(job)
+                for rows in await session.receive():
+                    assert rows.output.logits is not None
+                    vectors[running.pop(rows.ticket)] = rows.output.logits[rows.span.start]
+                    tally.finish()
+                    room += cost(rows.ticket.job)
         if not np.isfinite(vectors).all():
             raise WorkerError("the model produced a vector that is NaN or infinite")
         return vectors
