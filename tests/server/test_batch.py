@@ -76,7 +76,7 @@ def test_interrupted_runs_lose_and_repeat_nothing(tiny_model, source, target):
             assert "Traceback" not in run.output()
         written = target.read_text().splitlines()
         assert answers < set(written)
-        answers |= {line for line in written if line.endswith('"error":null}')}
+        answers |= {line for line in written if '"error":null' in line and line.endswith('"}')}
         if number:
             target.write_text(target.read_text() + written[-1][:70])
     results = {record["custom_id"]: record for record in records(target)}
