@@ -2,13 +2,13 @@
 
 import base64
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal
+from typing import ClassVar, Literal
 
-from pydantic import Field, field_validator
+from pydantic import Field
 from pydantic_core import to_json
 
 from onward.answers.generation import Usage
-from onward.bodies.requests import QueuedRequest
+from onward.bodies.requests import QueuedRequest, one_or_many
 from onward.bodies.schema import Items, Json
 from onward.errors import RequestError
 from onward.offload import offload
@@ -34,13 +34,7 @@ class EmbeddingRequest(PoolingRequest):
     prompt_name: str | None = None
     add_special_tokens: bool = True
 
-    @field_validator(
-        "input", mode="before", json_schema_input_type=str | list[int] | list[str | list[int]]
-    )
-    @classmethod
-    def _list_inputs(cls, given: Any) -> Any:
-        is_token_ids = isinstance(given, list) and given and isinstance(given[0], int)
-        return [given] if isinstance(given, str) or is_token_ids else given
+    _list_inputs = one_or_many("input")
 
 
 @dataclass(frozen=True)

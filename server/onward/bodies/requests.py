@@ -26,6 +26,17 @@ TokenKey = Annotated[str, Field(pattern=r"^(0|[1-9][0-9]{0,9})$")]
 Bias = Annotated[float, Field(ge=-100, le=100)]
 
 
+def one_or_many(field: str) -> Any:
+    """The validator of a list of texts and lists of token ids, where one may also stand alone."""
+
+    def listed(given: Any) -> Any:
+        is_token_ids = isinstance(given, list) and given and isinstance(given[0], int)
+        return [given] if isinstance(given, str) or is_token_ids else given
+
+    accepted = str | list[int] | list[str | list[int]]
+    return field_validator(field, mode="before", json_schema_input_type=accepted)(listed)
+
+
 class QueuedRequest(ModelRequest):
     """One that waits its turn for the model."""
 
@@ -137,13 +148,7 @@ class CompletionRequest(GenerationRequest):
     echo: bool = False
     logprobs: NumLogprobs | None = None
 
-    @field_validator(
-        "prompt", mode="before", json_schema_input_type=str | list[int] | list[str | list[int]]
-    )
-    @classmethod
-    def _list_prompts(cls, prompt: Any) -> Any:
-        is_token_ids = isinstance(prompt, list) and prompt and isinstance(prompt[0], int)
-        return [prompt] if isinstance(prompt, str) or is_token_ids else prompt
+    _list_prompts = one_or_many("prompt")
 
     @field_validator("prompt_embeds", mode="before", json_schema_input_type=str | list[str])
     @classmethod
