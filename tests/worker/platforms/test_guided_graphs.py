@@ -6,7 +6,7 @@ import numpy as np
 
 from onward_protocol.forward import PENDING
 from onward_protocol.guidance import Guidance, GuideStart, Rules
-from onward_worker.runner.executors import Graphs
+from onward_worker.runner.graphs import Graphs
 from tests.worker.batches import block_tables, ints, load, make_batch, sampled
 
 SMALL = {"dtype": "float32", "max_num_seqs": 4, "max_num_batched_tokens": 8, "max_model_len": 32}

@@ -13,7 +13,7 @@ from onward_protocol.sampling import SamplingParams
 from onward_protocol.validation import validate
 from onward_scheduler.policy import Scheduler
 from onward_worker import service
-from onward_worker.runner.executors import Graphs
+from onward_worker.runner.graphs import Graphs
 from tests.checkpoints import TINY_LLAMA
 
 VOCABULARY = 24

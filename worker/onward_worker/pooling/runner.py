@@ -9,7 +9,6 @@ from onward_protocol.arrays import I32
 from onward_protocol.control import WorkerConfig, WorkerInfo
 from onward_protocol.errors import ProtocolError
 from onward_protocol.forward import ForwardInput, ForwardOutput
-from onward_worker.kernels.layout import Arrays
 from onward_worker.kernels.platforms import Platform
 from onward_worker.models.base import Model
 from onward_worker.pooling.head import Head
@@ -17,7 +16,7 @@ from onward_worker.pooling.recipe import Recipe
 from onward_worker.pooling.settings import Mode
 from onward_worker.runner import trials
 from onward_worker.runner.base import Launched, Runner
-from onward_worker.runner.executors import records
+from onward_worker.runner.executors import Executor, records
 from onward_worker.runner.step import Memory, TextStep
 from onward_worker.runner.tensors import make_buffer
 
@@ -39,9 +38,7 @@ class PoolingRunner(Runner):
         self._reads_all_rows = model.shows_hidden = recipe.modes not in (["cls"], ["lasttoken"])
         self._step = step = TextStep(model, memory, limits)
         self._buffer = make_buffer(limits, memory.cache.device, platform)
-        self.recording = None
-        if records(model, platform, config):
-            self.recording = self._buffer.record(step.read)
+        self._read = Executor(step.read, self._buffer, records(model, platform, config)).run
         for lens in _trial_lengths(limits) if platform.is_accelerator else [[1]]:
             self.run(trials.batch(lens, [0] * len(lens), [1] * len(lens), limits.block_size))
 
@@ -70,12 +67,6 @@ class PoolingRunner(Runner):
             pooled = self._read(batch, arrays)[:count].float()
         vectors = self._buffer.fetch(self._head(pooled), count)
         return Launched.on(self._platform, ForwardOutput(batch.meta.batch_id, vectors))
-
-    def _read(self, batch: ForwardInput, arrays: Arrays) -> Tensor:
-        self._buffer.load(arrays)
-        if self.recording:
-            return self.recording.replay()
-        return self._step.read(self._buffer.live(batch))
 
     def _choose(self, batch: ForwardInput, starts: I32, skipped: I32, mode: Mode) -> I32:
         """The one token of each text that stands for it."""

@@ -1,132 +1,31 @@
-"""Ways to run a step: operation by operation, from a CPU recording, or from a device's graphs."""
+"""Runs a function of a step's tensors: from a CPU recording, or else operation by operation."""
 
-import bisect
-import dataclasses
-import sys
-from typing import Any, Protocol
-
-import numpy as np
-from tqdm import tqdm
+from collections.abc import Callable
+from typing import Generic
 
 from onward_protocol.control import WorkerConfig
-from onward_protocol.errors import OnwardError
 from onward_protocol.forward import ForwardInput
-from onward_worker.kernels import layout, ops
+from onward_worker.kernels.layout import Arrays
 from onward_worker.kernels.platforms import Platform
 from onward_worker.models.base import Model
-from onward_worker.runner import buckets, trials
-from onward_worker.runner.step import StepResult, TextStep
-from onward_worker.runner.tensors import StepBuffer
-
-_PORTABLE_GRAPH_CONTEXT = 1024
-"""Portable attention gathers the graph's whole context for every row, however short."""
-
-
-class Executor(Protocol):
-    def run(self, batch: ForwardInput) -> StepResult:
-        """Starts the step. The result may be overwritten by the next."""
+from onward_worker.runner.tensors import Result, StepBuffer, StepTensors
 
 
 def records(model: Model, platform: Platform, config: WorkerConfig) -> bool:
     return platform.recorded and model.replayable and not config.enforce_eager
 
 
-def choose_executor(
-    step: TextStep, buffer: StepBuffer, platform: Platform, config: WorkerConfig
-) -> Executor:
-    if records(step.model, platform, config):
-        return Recorded(step, buffer)
-    if config.enforce_eager or not (step.model.replayable and platform.graph_class):
-        return Eager(step, buffer)
-    if config.rank.data_size > 1:  # A graph would fix the sizes of the exchanges.
-        if not config.rank.index:
-            print("onward: data ranks that share experts run without graphs", file=sys.stderr)
-        return Eager(step, buffer)
-    return Graphs(step, buffer, platform, buckets.sizes(step.limits, config.exact_graph_sizes))
-
-
-class Eager:
-    def __init__(self, step: TextStep, buffer: StepBuffer) -> None:
-        self._step, self._buffer = step, buffer
-
-    def run(self, batch: ForwardInput) -> StepResult:
-        self._buffer.load(self._step.arrays(batch))
-        return self._step(self._buffer.live(batch))
-
-
-class Recorded:
-    """For the CPU kernels: one recording serves every batch, with no padding."""
-
-    def __init__(self, step: TextStep, buffer: StepBuffer) -> None:
-        self._step, self._buffer, self.recording = step, buffer, buffer.record(step)
-
-    def run(self, batch: ForwardInput) -> StepResult:
-        self._buffer.load(self._step.arrays(batch))
-        return self.recording.replay()
-
-
-class Graphs(Eager):
-    """One decode graph for each bucket. Batches that fit none run eagerly."""
-
+class Executor(Generic[Result]):
     def __init__(
-        self, step: TextStep, buffer: StepBuffer, platform: Platform, sizes: list[int]
+        self, function: Callable[[StepTensors], Result], buffer: StepBuffer, recorded: bool
     ) -> None:
-        super().__init__(step, buffer)
-        self._sizes, self._context = sizes, step.limits.max_model_len
-        if ops.attention.kernel is ops.attention.portable:
-            self._context = min(self._context, _PORTABLE_GRAPH_CONTEXT)
-        self._runtime, self._pool = platform.runtime, platform.runtime.graph_pool_handle()
-        self._graph_class = getattr(platform.runtime, str(platform.graph_class))
-        # Shared, or every graph would keep its own rows of the whole vocabulary.
-        self._logits = super().run(self._stand_in(sizes[-1])).logits
-        # Largest first: the others then fit in the memory that it has taken from the pool.
-        progress = tqdm(sizes[::-1], desc="Capturing graphs", leave=False)
-        self._graphs = {size: self._capture(size) for size in progress}
+        """One recording serves every batch, with no padding."""
+        self._function, self._buffer = function, buffer
+        self.recording = buffer.record(function) if recorded else None
 
-    def run(self, batch: ForwardInput) -> StepResult:
-        tokens = len(batch.token_ids)
-        fits = tokens <= self._sizes[-1] and batch.meta.max_kv_len <= self._context
-        # The rows of one chunk cannot advance a recurrent state side by side.
-        in_turn = self._step.limits.num_states and batch.meta.max_query_len > 1
-        given = len(self._step.feed.token_indices)
-        if in_turn or given or not (fits and buckets.can_decode(batch)):
-            return super().run(batch)
-        size = self._sizes[bisect.bisect_left(self._sizes, tokens)]
-        self._buffer.load(self._padded_arrays(batch, size))
-        if batch.block_copy is not None:
-            self._step.copy_blocks(self._buffer.live(batch))
-        graph, result = self._graphs[size]
-        graph.replay()
-        return result
-
-    def _padded_arrays(self, batch: ForwardInput, size: int) -> layout.Arrays:
-        slots = self._step.slots
-        arrays = self._step.arrays(buckets.as_decode(batch, size, slots.first_spare))
-        if batch.meta.max_query_len > 1:
-            # A chunk's first row reads the sequence's slot, but its last row must write it.
-            packed = layout.packing(batch.attention.query_lens, batch.logit_rows)
-            cells = slots.cells(batch, packed)["sample_cells"]
-            arrays["sample_cells"] = np.append(cells, np.full(size - len(cells), slots.nowhere))
-        return arrays
-
-    def _stand_in(self, size: int) -> ForwardInput:
-        """Kernels plan for the longest context that the graph will meet."""
-        batch = trials.batch([1] * size, [0] * size, [1] * size, self._step.limits.block_size)
-        return dataclasses.replace(batch, meta=buckets.decode_meta(0, size, self._context))
-
-    def _capture(self, size: int) -> tuple[Any, StepResult]:
-        batch = self._stand_in(size)
-        self._buffer.load(self._step.arrays(batch))
-        tensors = self._buffer.any_context(batch)
-        self._step.forward(tensors)  # Kernels compile now, which a capture would not allow.
-        graph = self._graph_class()
-        try:
-            with self._runtime.graph(graph, pool=self._pool):
-                result = self._step.forward(tensors)
-                self._logits[:size].copy_(result.logits)
-        except Exception as error:
-            raise OnwardError(
-                f"cannot capture the graph of {size} tokens (--enforce-eager runs without "
-                f"graphs): {error.__context__ or error}"
-            ) from error
-        return graph, result._replace(logits=self._logits)
+    def run(self, batch: ForwardInput, arrays: Arrays) -> Result:
+        """Starts the step. The result may be overwritten by the next."""
+        self._buffer.load(arrays)
+        if self.recording:
+            return self.recording.replay()
+        return self._function(self._buffer.live(batch))

@@ -15,9 +15,9 @@ from onward_protocol.sampling import NO_LOGPROBS, Logprobs
 from onward_worker.kernels.operands import SamplingRows
 from onward_worker.kernels.platforms import Platform
 from onward_worker.models.base import Model
-from onward_worker.runner import trials
+from onward_worker.runner import graphs, trials
 from onward_worker.runner.base import Launched, Runner
-from onward_worker.runner.executors import Recorded, choose_executor
+from onward_worker.runner.executors import Executor, records
 from onward_worker.runner.moves import ExpertMoves
 from onward_worker.runner.selection import select
 from onward_worker.runner.step import Memory, StepResult, TextStep
@@ -49,12 +49,13 @@ class TextRunner(Runner):
         self._buffer = make_buffer(limits, cache.device, platform, model.ranks.data.size)
         self._moves = ExpertMoves(model, platform)
         self.step = TextStep(model, memory, limits)
-        self.executor = choose_executor(self.step, self._buffer, platform, config)
+        self.executor = Executor(self.step, self._buffer, records(model, platform, config))
+        self._graphs = graphs.capture(self.step, self._buffer, platform, config)
         if platform.is_accelerator:
             for batch in trials.warm_up_batches(limits):
                 self.execute(batch).logits.float()  # A reply's copy is part of the peak.
             platform.runtime.synchronize()
-        elif not isinstance(self.executor, Recorded):  # Which would have compiled the kernels.
+        elif not self.executor.recording:  # Which would have compiled the kernels.
             self.execute(trials.batch([1], [0], [1], limits.block_size))
 
     def launch(self, batch: ForwardInput) -> Launched:
@@ -65,7 +66,8 @@ class TextRunner(Runner):
         step = self.step
         step.feed.load(batch, self._buffer)
         step.states.restore(batch)
-        result = self.executor.run(batch)
+        replayed = self._graphs.run(batch) if self._graphs else None
+        result = replayed or self.executor.run(batch, step.arrays(batch))
         step.states.advance(batch)
         return result
 
