@@ -3,13 +3,13 @@
 import copy
 from dataclasses import dataclass, replace
 
-from onward_protocol.control import Quantization, WorkerConfig, WorkerInfo
+from onward_protocol.control import Quantization, WorkerConfig
 from onward_protocol.errors import OnwardError
 from onward_worker.discovery import classes_in
 from onward_worker.kernels.platforms import Platform
 from onward_worker.layers import formats
 from onward_worker.models.base import Model
-from onward_worker.runner.step import Memory
+from onward_worker.runner.step import TextStep
 from onward_worker.runner.text import TextRunner
 from onward_worker.sizing import Sizing
 from onward_worker.source import Source, choose_bits
@@ -31,32 +31,27 @@ class Draft:
     def block_bytes(self) -> int:
         return self.source.allocate_cache(self.model.config, 1).nbytes if self.source else 0
 
-    def start(
-        self, target: Memory, limits: WorkerInfo, platform: Platform, config: WorkerConfig
-    ) -> TextRunner:
+    def start(self, target: TextStep, platform: Platform, config: WorkerConfig) -> TextRunner:
         if self.source:
-            memory = self.source.allocate(self.model, limits)
+            step = self.source.make_step(self.model, target.limits)
         else:
-            memory = Memory(target.cache, copy.copy(target.states))
-            memory.states.settles = False
+            states = copy.copy(target.states)
+            states.settles = False
             # It never reads a prompt, so its buffers can be small.
-            rows = min(limits.max_num_batched_tokens, _COPY_ROWS)
-            limits = replace(limits, max_num_batched_tokens=rows, max_logit_rows=rows)
+            rows = min(target.limits.max_num_batched_tokens, _COPY_ROWS)
+            limits = replace(target.limits, max_num_batched_tokens=rows, max_logit_rows=rows)
+            step = TextStep(self.model, target.cache, states, limits)
         if self.model.lookahead and platform.is_accelerator:
             config = replace(config, enforce_eager=True)  # No graph takes input embeddings.
-        return TextRunner(self.model, memory, limits, platform, config)
+        return TextRunner(step, platform, config)
 
 
 def speculate(
-    target: TextRunner,
-    memory: Memory,
-    draft: Draft | None,
-    platform: Platform,
-    config: WorkerConfig,
+    target: TextRunner, draft: Draft | None, platform: Platform, config: WorkerConfig
 ) -> Speculator:
     means = Means(History(target.limits))
     if draft:
-        runner = draft.start(memory, target.limits, platform, config)
+        runner = draft.start(target.step, platform, config)
         means = Means(means.history, runner, shares_cache=draft.source is None)
     created = (kind.create(means) for kind in classes_in(drafters.__name__, Drafter))
     end_tokens = target.step.model.config.end_tokens

@@ -29,7 +29,7 @@ from onward_worker.models.config import ModelConfig
 from onward_worker.models.decoder import Decoder
 from onward_worker.models.registry import identify
 from onward_worker.runner.states import StateTable
-from onward_worker.runner.step import Memory
+from onward_worker.runner.step import TextStep
 from onward_worker.sizing import Sizing
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -120,10 +120,11 @@ class Source:
         shape = CacheShape(config.kv_layers, own.size, config.head_size, self._dtype)
         return ops.allocate_cache(shape, blocks, self._device)
 
-    def allocate(self, model: Model, limits: WorkerInfo) -> Memory:
+    def make_step(self, model: Model, limits: WorkerInfo) -> TextStep:
+        """With a cache and states of its own."""
         count = limits.num_states if model.state_shape[0] else 0
         states = StateTable(count, model.state_shape, self._device)
-        return Memory(self.allocate_cache(model.config, limits.num_blocks), states)
+        return TextStep(model, self.allocate_cache(model.config, limits.num_blocks), states, limits)
 
 
 def _check_experts(rank: Rank, model: ModelConfig) -> None:

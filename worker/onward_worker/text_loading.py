@@ -22,9 +22,8 @@ def load_text(config: WorkerConfig, platform: Platform, target: Source) -> Runne
     draft = drafting.load(config, platform, sizing, target, model, named) if speculates else None
 
     def start(limits: WorkerInfo) -> Runner:
-        memory = target.allocate(model, limits)
-        text = GuidedRunner(vocabulary, model, memory, limits, platform, config)
-        runner = drafting.speculate(text, memory, draft, platform, config) if speculates else text
+        text = GuidedRunner(vocabulary, target.make_step(model, limits), platform, config)
+        runner = drafting.speculate(text, draft, platform, config) if speculates else text
         if model.expert_load is not None:
             model.expert_load.zero_()  # Of the trial steps.
         return runner

@@ -9,7 +9,7 @@ import time
 import numpy as np
 
 from onward_protocol.arrays import I32
-from onward_protocol.control import WorkerConfig, WorkerInfo
+from onward_protocol.control import WorkerConfig
 from onward_protocol.errors import ProtocolError
 from onward_protocol.forward import PENDING, ForwardInput
 from onward_protocol.guidance import Guidance
@@ -18,10 +18,9 @@ from onward_worker.guidance.grammar import Vocabulary
 from onward_worker.guidance.guide import Guide
 from onward_worker.guidance.steering import Steering
 from onward_worker.kernels.platforms import Platform
-from onward_worker.models.base import Model
 from onward_worker.runner import trials
 from onward_worker.runner.base import Launched
-from onward_worker.runner.step import Memory
+from onward_worker.runner.step import TextStep
 from onward_worker.runner.text import TextRunner
 
 _PATIENCE_SECONDS = 0.003
@@ -31,15 +30,9 @@ _LONE_PATIENCE_SECONDS = 0.05
 
 class GuidedRunner(TextRunner):
     def __init__(
-        self,
-        vocabulary: Vocabulary,
-        model: Model,
-        memory: Memory,
-        limits: WorkerInfo,
-        platform: Platform,
-        config: WorkerConfig,
+        self, vocabulary: Vocabulary, step: TextStep, platform: Platform, config: WorkerConfig
     ) -> None:
-        super().__init__(model, memory, limits, platform, config)
+        super().__init__(step, platform, config)
         self._vocabulary = vocabulary
         self._guides: dict[int, Guide] = {}
         """By slot."""

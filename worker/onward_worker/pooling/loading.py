@@ -13,7 +13,7 @@ from onward_worker.pooling.head import Head
 from onward_worker.pooling.recipe import read_recipe
 from onward_worker.pooling.runner import PoolingRunner
 from onward_worker.runner.states import StateTable
-from onward_worker.runner.step import Memory
+from onward_worker.runner.step import TextStep
 from onward_worker.sizing import Sizing
 from onward_worker.source import Source, choose_bits
 
@@ -44,8 +44,8 @@ def load_pooling(config: WorkerConfig, platform: Platform, source: Source) -> Po
         limits = replace(limits, longest_step=limits.longest_step * stretch)
     pages = allocate(limits.num_blocks)
     cache = pages.expand(-1, shape.kv_layers, *pages.shape[2:])
-    memory = Memory(cache, StateTable(limits.num_states, shape.state_shape, cache.device))
-    return PoolingRunner(model, recipe, head, memory, limits, platform, config)
+    states = StateTable(limits.num_states, shape.state_shape, cache.device)
+    return PoolingRunner(TextStep(model, cache, states, limits), recipe, head, platform, config)
 
 
 def _default_context(whole: int, platform: Platform, source: Source) -> int:

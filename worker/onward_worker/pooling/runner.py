@@ -10,34 +10,26 @@ from onward_protocol.control import WorkerConfig, WorkerInfo
 from onward_protocol.errors import ProtocolError
 from onward_protocol.forward import ForwardInput, ForwardOutput
 from onward_worker.kernels.platforms import Platform
-from onward_worker.models.base import Model
 from onward_worker.pooling.head import Head
 from onward_worker.pooling.recipe import Recipe
 from onward_worker.pooling.settings import Mode
 from onward_worker.runner import trials
 from onward_worker.runner.base import Launched, Runner
 from onward_worker.runner.executors import Executor, records
-from onward_worker.runner.step import Memory, TextStep
+from onward_worker.runner.step import TextStep
 from onward_worker.runner.tensors import make_buffer
 
 
 class PoolingRunner(Runner):
     def __init__(
-        self,
-        model: Model,
-        recipe: Recipe,
-        head: Head,
-        memory: Memory,
-        limits: WorkerInfo,
-        platform: Platform,
-        config: WorkerConfig,
+        self, step: TextStep, recipe: Recipe, head: Head, platform: Platform, config: WorkerConfig
     ) -> None:
-        self.limits, self._recipe, self._head = limits, recipe, head
-        self._platform = platform
+        model, limits = step.model, step.limits
+        self._step, self.limits, self._platform = step, limits, platform
+        self._recipe, self._head = recipe, head
         # Where one row of each text is wanted, the last layer finishes only those.
         self._reads_all_rows = model.shows_hidden = recipe.modes not in (["cls"], ["lasttoken"])
-        self._step = step = TextStep(model, memory, limits)
-        self._buffer = make_buffer(limits, memory.cache.device, platform)
+        self._buffer = make_buffer(limits, step.cache.device, platform)
         self._read = Executor(step.read, self._buffer, records(model, platform, config)).run
         for lens in _trial_lengths(limits) if platform.is_accelerator else [[1]]:
             self.run(trials.batch(lens, [0] * len(lens), [1] * len(lens), limits.block_size))

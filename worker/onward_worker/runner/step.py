@@ -35,19 +35,12 @@ class StepResult(NamedTuple):
     """A row for each token, if the model shows them."""
 
 
-class Memory(NamedTuple):
-    """What a model keeps of the tokens that it has read."""
-
-    cache: Tensor
-    states: StateTable
-
-
 class TextStep:
-    def __init__(self, model: Model, memory: Memory, limits: WorkerInfo) -> None:
-        self.model, self.limits, (self._cache, self.states) = model, limits, memory
-        self.slots = SlotTable(limits, self._cache.device)
-        self.feed = Feed(model, limits.max_num_batched_tokens, self._cache.device)
-        self._by_layer = list(self._cache.unbind(1)), list(self.states.memory.unbind(1))
+    def __init__(self, model: Model, cache: Tensor, states: StateTable, limits: WorkerInfo) -> None:
+        self.model, self.cache, self.states, self.limits = model, cache, states, limits
+        self.slots = SlotTable(limits, cache.device)
+        self.feed = Feed(model, limits.max_num_batched_tokens, cache.device)
+        self._by_layer = list(cache.unbind(1)), list(states.memory.unbind(1))
         self._token_counts = torch.zeros(model.ranks.data.size, dtype=torch.int32, device="cpu")
 
     def arrays(self, batch: ForwardInput) -> layout.Arrays:
@@ -73,7 +66,7 @@ class TextStep:
         return self.forward(tensors)
 
     def copy_blocks(self, tensors: StepTensors) -> None:
-        ops.copy_blocks(self._cache, tensors.sources, tensors.destinations)
+        ops.copy_blocks(self.cache, tensors.sources, tensors.destinations)
 
     def forward(self, tensors: StepTensors) -> StepResult:
         hidden, shown = self.read(tensors), self.model.shows_hidden

@@ -9,18 +9,17 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from onward_protocol.arrays import I32
-from onward_protocol.control import WorkerConfig, WorkerInfo
+from onward_protocol.control import WorkerConfig
 from onward_protocol.forward import ForwardInput, ForwardOutput
 from onward_protocol.sampling import NO_LOGPROBS, Logprobs
 from onward_worker.kernels.operands import SamplingRows
 from onward_worker.kernels.platforms import Platform
-from onward_worker.models.base import Model
 from onward_worker.runner import graphs, trials
 from onward_worker.runner.base import Launched, Runner
 from onward_worker.runner.executors import Executor, records
 from onward_worker.runner.moves import ExpertMoves
 from onward_worker.runner.selection import select
-from onward_worker.runner.step import Memory, StepResult, TextStep
+from onward_worker.runner.step import StepResult, TextStep
 from onward_worker.runner.tensors import make_buffer
 
 
@@ -33,24 +32,16 @@ class Steerer(Protocol):
 
 
 class TextRunner(Runner):
-    def __init__(
-        self,
-        model: Model,
-        memory: Memory,
-        limits: WorkerInfo,
-        platform: Platform,
-        config: WorkerConfig,
-    ) -> None:
-        cache = self.cache = memory.cache
-        self.limits, self._platform = limits, platform
+    def __init__(self, step: TextStep, platform: Platform, config: WorkerConfig) -> None:
+        model, limits = step.model, step.limits
+        self.step, self.limits, self._platform = step, limits, platform
         self.ranks = model.ranks.tensor
         self.overlaps = platform.is_accelerator
         """Whether `launch` returns while the step is still running."""
-        self._buffer = make_buffer(limits, cache.device, platform, model.ranks.data.size)
+        self._buffer = make_buffer(limits, step.cache.device, platform, model.ranks.data.size)
         self._moves = ExpertMoves(model, platform)
-        self.step = TextStep(model, memory, limits)
-        self.executor = Executor(self.step, self._buffer, records(model, platform, config))
-        self._graphs = graphs.capture(self.step, self._buffer, platform, config)
+        self.executor = Executor(step, self._buffer, records(model, platform, config))
+        self._graphs = graphs.capture(step, self._buffer, platform, config)
         if platform.is_accelerator:
             for batch in trials.warm_up_batches(limits):
                 self.execute(batch).logits.float()  # A reply's copy is part of the peak.
