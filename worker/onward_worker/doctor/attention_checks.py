@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from onward_protocol.arrays import ceil_div
 from onward_worker.doctor.check import Check, Outcome, once
 from onward_worker.doctor.inputs import Inputs
 from onward_worker.doctor.peaks import Work
@@ -21,7 +22,7 @@ class _Cached:
         self, given: Inputs, lens: list[int], rotated: float = 1, norms: HeadNorms | None = None
     ) -> None:
         """`rotated` is a share of each head."""
-        sizes, pages = given.sizes, -(-max(lens) // BLOCK_SIZE)
+        sizes, pages = given.sizes, ceil_div(max(lens), BLOCK_SIZE)
         self.tables = 1 + np.random.default_rng(0).permutation(len(lens) * pages).reshape(-1, pages)
         shape = CacheShape(2, sizes.kv_heads, sizes.head_dim, given.dtype)
         self.cache = ops.allocate_cache(shape, 1 + 2 * self.tables.size, given.device)

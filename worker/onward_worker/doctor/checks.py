@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from onward_protocol.arrays import ceil_div
 from onward_protocol.sampling import MAX_LOGPROBS, SAMPLE
 from onward_worker.doctor import attention_checks, expert_checks, recurrent_checks
 from onward_worker.doctor.check import Check, Outcome, once
@@ -119,7 +120,7 @@ def _activations(given: Inputs) -> Outcome:
 def _mask_logits(given: Inputs) -> Outcome:
     count, vocab = given.sizes.sequences, given.sizes.vocab - 5
     logits, rows = given.floats(count, vocab), given.tensor(np.arange(1, count, 2))
-    masks = given.ints(1 << 30, len(rows), -(-vocab // 32)) * 5
+    masks = given.ints(1 << 30, len(rows), ceil_div(vocab, 32)) * 5
     work = Work(lambda: ops.mask_logits(logits, rows, masks), logits.nbytes)
     work.run()
     return logits.clamp(min=-100), work

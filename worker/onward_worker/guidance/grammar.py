@@ -9,7 +9,7 @@ from contextlib import suppress
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer
 
-from onward_protocol.arrays import I32
+from onward_protocol.arrays import I32, ceil_div
 from onward_protocol.errors import OnwardError
 from onward_protocol.model_files import ModelFiles
 
@@ -23,7 +23,7 @@ class Vocabulary:
     """What all grammars share: the tokens as bytes, and threads that yield to the model's."""
 
     def __init__(self, files: ModelFiles, size: int, end_tokens: frozenset[int]) -> None:
-        self.words = -(-size // 32)
+        self.words = ceil_div(size, 32)
         self.in_model = _as_mask(np.arange(size, dtype=np.int32), self.words)
         self.threads = ThreadPoolExecutor(_THREADS, "grammar", _lower_priority)
         # Indexing holds the GIL for a second or so, which must not fall on a request.

@@ -9,6 +9,7 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor, distributed
 
+from onward_protocol.arrays import ceil_div
 from onward_protocol.errors import OnwardError
 from onward_protocol.parallel import Rank
 
@@ -56,7 +57,7 @@ class Group:
     def part_width(self, total: int) -> int:
         """Of every part but the last, which may be narrower."""
         for unit in _ALIGNMENTS:
-            width = -(-total // (self.size * unit)) * unit
+            width = ceil_div(total, self.size * unit) * unit
             if width * (self.size - 1) < total:
                 return min(width, total)
         raise OnwardError(f"a dimension of {total} cannot be divided among {self.size} ranks")
@@ -82,7 +83,7 @@ class Group:
         own = np.asarray(values)
         if self.size == 1 or not own.size:
             return own
-        width = -(-own.size // _ALIGNMENTS[0]) * _ALIGNMENTS[0]
+        width = ceil_div(own.size, _ALIGNMENTS[0]) * _ALIGNMENTS[0]
         row = torch.zeros(1, width)
         row.numpy()[0, : own.size] = own.ravel()
         table = self.gather_columns(row, self.size * width).numpy().reshape(self.size, width)

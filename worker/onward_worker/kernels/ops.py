@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from onward_protocol.arrays import ceil_div
 from onward_protocol.errors import OnwardError
 from onward_protocol.forward import ForwardType
 from onward_protocol.sampling import MAX_LOGPROBS, NOT_FINITE, SAMPLE
@@ -228,7 +229,7 @@ def attention(
     output = torch.empty_like(query)
     first_token = first_page = 0
     for new, cached in zip(host.query_lens.tolist(), host.cached_lens.tolist(), strict=True):
-        tokens, pages = slice(first_token, first_token + new), -(-(cached + new) // BLOCK_SIZE)
+        tokens, pages = slice(first_token, first_token + new), ceil_div(cached + new, BLOCK_SIZE)
         blocks = metadata.indices[first_page : first_page + pages]
         visible = append_mask(new, cached + new, query.device) if causal else None
         if visible is not None and window is not None:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from onward_protocol.arrays import ceil_div
 from onward_worker.kernels.dispatch import Operation
 from onward_worker.kernels.operands import (
     MAX_STATE_LAG,
@@ -49,7 +50,7 @@ class DeltaShape(NamedTuple):
     @property
     def ring_start(self) -> int:
         """A state is each head's matrix, with room for whole strips, and then the recent inputs."""
-        return self.value_heads * self.key_dim * -(-self.value_dim // STRIP) * STRIP
+        return self.value_heads * self.key_dim * ceil_div(self.value_dim, STRIP) * STRIP
 
     @property
     def state_floats(self) -> int:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
+from onward_protocol.arrays import ceil_div
 from onward_protocol.errors import OnwardError
 from onward_worker.kernels import beam_ops, ops
 from onward_worker.kernels.collectives import Group, Part
@@ -51,7 +52,7 @@ def divide_heads(heads: int, kv_heads: int, ranks: Group) -> tuple[Part, Part]:
     if size > heads:
         raise OnwardError(f"{size} ranks are more than the {heads} heads that they would divide")
     head = rank * kv_heads // size
-    first, end = (-(-size * h // kv_heads) for h in (head, head + 1))
+    first, end = (ceil_div(size * h, kv_heads) for h in (head, head + 1))
     bounds = (head * group + group * (r - first) // (end - first) for r in (rank, rank + 1))
     return Part(heads, *bounds), Part(kv_heads, head, head + 1)
 

@@ -6,6 +6,7 @@ import torch
 from pydantic import BaseModel, Field, PositiveInt
 from torch import Tensor
 
+from onward_protocol.arrays import ceil_div
 from onward_protocol.errors import OnwardError
 
 DTYPES = (torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2)
@@ -62,7 +63,7 @@ def dequantize(name: str, weight: Tensor, scales: Tensor, config: Fp8Config) -> 
     if scales.numel() == 1:
         return result.mul_(scales.float().view(()))
     for height, width in [*filter(None, config.blocks), (1, columns), (rows, columns)]:
-        if scales.shape == (*stack, -(-rows // height), -(-columns // width)):
+        if scales.shape == (*stack, ceil_div(rows, height), ceil_div(columns, width)):
             by_row = scales.float().repeat_interleave(height, -2)[..., :rows, :]
             for index, first in enumerate(range(0, columns, width)):
                 result[..., first : first + width] *= by_row[..., index, None]

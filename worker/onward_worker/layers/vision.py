@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from onward_protocol.arrays import ceil_div
 from onward_protocol.errors import OnwardError
 from onward_protocol.forward import AttentionInput
 from onward_worker.kernels import layout, ops
@@ -78,7 +79,7 @@ class Encoder:
 
     def divide(self, lengths: list[int]) -> AttentionMetadata:
         """Runs of patches, each of which sees only itself. The pages grow to hold them."""
-        width = -(-max(lengths) // BLOCK_SIZE)
+        width = ceil_div(max(lengths), BLOCK_SIZE)
         tables = np.arange(1, 1 + len(lengths) * width, dtype=np.int32).reshape(-1, width)
         if len(self._pages) <= tables.size:
             self._pages = ops.allocate_cache(self._shape, 1 + tables.size, self._device)[:, 0]

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from onward_protocol.arrays import ceil_div
 from onward_protocol.control import WorkerInfo
 from onward_protocol.embedding import PADDING_STATE, Embedding, States
 from onward_protocol.forward import (
@@ -21,7 +22,7 @@ def batch(
 ) -> ForwardInput:
     """Every page is the padding block, so it runs on a cache of any size and harms none."""
     new, cached = np.array(query_lens, np.int32), np.array(cached_lens, np.int32)
-    pages = -(-int((new + cached).max()) // block_size)
+    pages = ceil_div(int((new + cached).max()), block_size)
     attention = AttentionInput(new, cached, np.full((len(new), pages), PADDING_BLOCK, np.int32))
     zeros = np.zeros(new.sum(), np.int32)
     meta = BatchMeta.describe(0, attention)
