@@ -13,7 +13,8 @@ from onward_protocol.forward import (
     ForwardInput,
     ForwardType,
 )
-from onward_protocol.sampling import NO_LOGPROBS, Sampling
+from onward_protocol.sampling import Sampling
+from onward_worker.runner import derive
 
 _LARGEST = 512
 """Beyond this the device is busy for longer than Python takes to launch the step."""
@@ -61,16 +62,9 @@ def as_decode(batch: ForwardInput, size: int, first_spare_slot: int) -> ForwardI
     if (group := batch.sampling) is not None:
         slots = first_spare_slot + np.arange(size, dtype=np.int32)
         slots[firsts] = group.slots  # Only a first token can be pending.
-        sampling = Sampling(
-            targets=pad(group.targets),
-            slots=slots,
-            temperature=pad(group.temperature[sequence]),
-            top_k=pad(group.top_k[sequence]),
-            top_p=pad(group.top_p[sequence], 1),
-            min_p=pad(group.min_p[sequence]),
-            seed=pad(group.seed[sequence]),
-            num_logprobs=pad(group.num_logprobs[sequence], NO_LOGPROBS),
-        )
+        own = derive.settings(group, sequence)
+        settings = {name: pad(values, getattr(derive.IDLE, name)) for name, values in own.items()}
+        sampling = Sampling(targets=pad(group.targets), slots=slots, **settings)
     states = States(pad(batch.states.ids[sequence], PADDING_STATE))
     offsets = batch.position_offsets
     ones = np.ones(size, np.int32)

@@ -6,8 +6,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onward_protocol.forward import ForwardInput
-from onward_protocol.sampling import DEFERRED, NO_LOGPROBS, Sampling
+from onward_protocol.sampling import DEFERRED, SETTINGS, Sampling, SamplingParams
 from onward_worker.kernels.layout import Arrays
+
+IDLE = SamplingParams(max_tokens=0, seed=0)
+"""The settings of a sequence that asks for nothing."""
 
 
 def later_rows(packed: Arrays) -> NDArray[Any]:
@@ -19,32 +22,29 @@ def later_rows(packed: Arrays) -> NDArray[Any]:
     return counts
 
 
+def settings(group: Sampling, sequences: NDArray[Any]) -> Arrays:
+    return {name: getattr(group, name)[sequences] for name in SETTINGS}
+
+
 def sampling_rows(batch: ForwardInput, packed: Arrays, lookahead: int = 0) -> Arrays:
     sequence = packed["batch_id_per_row"]
     group = batch.sampling or idle_sampling(batch.meta.num_sequences, len(sequence))
-    per_sequence = ("temperature", "top_k", "top_p", "min_p", "seed", "num_logprobs")
-    rows = {name: getattr(group, name)[sequence] for name in per_sequence}
     # The position of the token that a row predicts.
     positions = (batch.attention.cached_lens + batch.attention.query_lens)[sequence]
     if batch.meta.max_query_len > 1:
         positions -= later_rows(packed)
     # Rules change the logits after the step, so it leaves every row to be sampled then.
     targets = group.targets if batch.guidance is None else np.full_like(group.targets, DEFERRED)
-    return {**rows, "targets": targets, "row_positions": positions + lookahead}
+    return {**settings(group, sequence), "targets": targets, "row_positions": positions + lookahead}
 
 
 def idle_sampling(sequences: int, rows: int) -> Sampling:
     """Scores token 0 and asks for nothing, so that a logits-only batch runs the same step."""
-    ints, floats = np.zeros(sequences, np.int32), np.zeros(sequences, np.float32)
+    idle = {
+        name: np.full(sequences, getattr(IDLE, name), kind) for name, (kind, *_) in SETTINGS.items()
+    }
     return Sampling(
-        targets=np.zeros(rows, np.int32),
-        slots=np.arange(sequences, dtype=np.int32),
-        temperature=floats,
-        top_k=ints,
-        top_p=floats,
-        min_p=floats,
-        seed=ints.astype(np.int64),
-        num_logprobs=ints + NO_LOGPROBS,
+        targets=np.zeros(rows, np.int32), slots=np.arange(sequences, dtype=np.int32), **idle
     )
 
 
