@@ -22,6 +22,8 @@ class Model(nn.Module):
     lookahead: ClassVar[int] = 0
     """How many tokens beyond the next one its logits are for."""
 
+    embed: Callable[[Tensor], Tensor]
+    """From token ids to the start of the float32 residual stream."""
     head: Callable[[Tensor], Tensor]
     shows_hidden = False
     """Whether `forward` returns every token's row, and not only those that need logits."""
@@ -54,10 +56,6 @@ class Model(nn.Module):
     def load_predictor(self, checkpoint: Checkpoint) -> "Model | None":
         """The checkpoint's own prediction layer, if it has one."""
         return None
-
-    def embed(self, token_ids: Tensor) -> Tensor:
-        """The start of the float32 residual stream."""
-        raise NotImplementedError
 
     def forward(self, residual: Tensor, context: Context) -> Tensor:
         """The hidden states, after the last norm."""

@@ -46,7 +46,7 @@ class Decoder(Model):
             shape = (config.num_hidden_layers + 1, places)
             self.expert_load = torch.zeros(shape, dtype=torch.int32, device=checkpoint.device)
         sizes = (config.vocab_size, config.hidden_size, config.scales.embedding)
-        self.embedding = Embedding(checkpoint, f"{self.root}embed_tokens", *sizes)
+        self.embed = Embedding(checkpoint, f"{self.root}embed_tokens", *sizes)
         self.layers = [self.load_layer(checkpoint, i) for i in range(config.num_hidden_layers)]
         self.norm = self.load_norm(checkpoint, f"{self.root}norm")
 
@@ -85,10 +85,6 @@ class Decoder(Model):
             name = f"{self.root}embed_tokens"
         self.head = Head(checkpoint, name, config.vocab_size, config.hidden_size)
         self.norm.scale(config.scales.logits)
-
-    def embed(self, token_ids: Tensor) -> Tensor:
-        rows: Tensor = self.embedding(token_ids)
-        return rows
 
     def embed_positions(self, context: Context) -> Tensor | None:
         """Rows to add to the embeddings, in a family that does not rotate its keys instead."""

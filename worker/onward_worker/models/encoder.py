@@ -64,7 +64,7 @@ class Encoder(Model):
         super().__init__(config, checkpoint, max_model_len)
         root = "" if "embeddings.word_embeddings.weight" in checkpoint else self.prefix
         name, width, unused = f"{root}embeddings", config.hidden_size, config.unused_positions
-        self._words = Embedding(checkpoint, f"{name}.word_embeddings", config.vocab_size, width)
+        self.embed = Embedding(checkpoint, f"{name}.word_embeddings", config.vocab_size, width)
         rows = unused + config.max_position_embeddings
         positions = checkpoint.read(f"{name}.position_embeddings.weight", rows, width)
         self._positions = pack(checkpoint, positions[unused:].clone(), None, "embedding")
@@ -77,10 +77,6 @@ class Encoder(Model):
         self._norm = self._load_norm(checkpoint, name)
         names = (f"{root}encoder.layer.{i}" for i in range(config.num_hidden_layers))
         self.layers = [self._load_layer(checkpoint, layer) for layer in names]
-
-    def embed(self, token_ids: Tensor) -> Tensor:
-        rows: Tensor = self._words(token_ids)
-        return rows
 
     def forward(self, residual: Tensor, context: Context) -> Tensor:
         self._add(ops.embed(self._types, context.token_types), residual)

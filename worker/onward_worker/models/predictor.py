@@ -25,15 +25,12 @@ class Predictor(Model):
         self._join = Linear(checkpoint, 2 * width, {f"{name}.eh_proj": width}, "attention")
         self._layer = decoder.load_layer(checkpoint, index)
         self._norm = decoder.load_norm(checkpoint, f"{name}.shared_head.norm")
-        self._embed, self.head = decoder.embed, decoder.head
+        self.embed, self.head = decoder.embed, decoder.head
 
     @classmethod
     def of(cls, decoder: Decoder, checkpoint: Checkpoint) -> "Predictor | None":
         name = f"{decoder.root}layers.{decoder.config.num_hidden_layers}.eh_proj.weight"
         return cls(decoder, checkpoint) if name in checkpoint else None
-
-    def embed(self, token_ids: Tensor) -> Tensor:
-        return self._embed(token_ids)
 
     def embed_inputs(self, token_ids: Tensor, rows: Tensor) -> Tensor:
         parts = [self._token_norm(None, self.embed(token_ids)), self._hidden_norm(None, rows)]

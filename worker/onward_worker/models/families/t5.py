@@ -85,7 +85,7 @@ class T5(Model):
         super().__init__(config, checkpoint, max_model_len)
         if checkpoint.dtype == torch.float16:
             raise OnwardError("T5's activations overflow float16: leave out --dtype")
-        self._embedding = Embedding(checkpoint, "shared", config.vocab_size, config.hidden_size)
+        self.embed = Embedding(checkpoint, "shared", config.vocab_size, config.hidden_size)
         encoder = [f"encoder.block.{index}.layer" for index in range(config.num_layers)]
         decoder = [f"decoder.block.{index}.layer" for index in range(config.num_hidden_layers)]
         self._encoder = [self._load_layer(checkpoint, name, f"{name}.1") for name in encoder]
@@ -103,10 +103,6 @@ class T5(Model):
         self.head = Head(checkpoint, name, config.vocab_size, config.hidden_size)
         if config.scale_decoder_outputs:
             self._decoder_norm.weight *= config.hidden_size**-0.5
-
-    def embed(self, token_ids: Tensor) -> Tensor:
-        rows: Tensor = self._embedding(token_ids)
-        return rows
 
     def encode(self, residual: Tensor, context: Context) -> None:
         """Until their turn comes, the first decoder layer's pages serve each encoder layer."""
