@@ -1,7 +1,6 @@
 """Random operands, of the sizes that a kind of device meets in practice."""
 
-import dataclasses
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -10,8 +9,6 @@ from torch import Tensor
 from onward_protocol.forward import AttentionInput
 from onward_worker.kernels import layout, ops
 from onward_worker.kernels.operands import AttentionMetadata, Packing
-
-Group = TypeVar("Group")
 
 
 class Sizes(NamedTuple):
@@ -57,13 +54,9 @@ class Inputs:
         """Long chunks, decoding sequences, a chunk with drafts and a stopped sequence."""
         lens = np.array([self.sizes.tokens - 40, 1, 0, 5, 1, 33], np.int32)
         rows = np.array([1, 1, 1, 5, 1, 0], np.int32)
-        slots = np.arange(len(lens))[::-1].copy()
-        return self._group(Packing, layout.packing(lens, rows) | {"slots": slots})
+        arrays = layout.packing(lens, rows) | {"slots": np.arange(len(lens))[::-1].copy()}
+        return Packing(**{name: self.tensor(values) for name, values in arrays.items()})
 
     def metadata(self, new: list[int], cached: list[int], tables: Any) -> AttentionMetadata:
         host = AttentionInput(np.array(new, np.int32), np.array(cached, np.int32), tables)
         return layout.attention_metadata(host, self.device)
-
-    def _group(self, kind: type[Group], arrays: layout.Arrays) -> Group:
-        fields = dataclasses.fields(kind)  # type: ignore[arg-type]
-        return kind(**{f.name: self.tensor(arrays[f.name]) for f in fields if f.name in arrays})
