@@ -20,7 +20,7 @@ from tests.checkpoints import rewrite_config, save_tiny_llama
 def join(folder, index, **options):
     rank = Rank(index, tensor_size=2, rendezvous=str(folder / "ranks"))
     config = WorkerConfig(str(folder / str(index)), "", rank=rank, **options)
-    return Source(config, platforms.detect("cpu"))
+    return rendezvous.join(Source(config, platforms.detect("cpu")))
 
 
 def retrain(model):
@@ -60,6 +60,6 @@ def test_a_rank_that_hangs_after_arriving_is_given_up(tmp_path, monkeypatch):
 
 def test_a_draft_model_is_fetched_before_the_ranks_meet(tmp_path, monkeypatch):
     save_tiny_llama(tmp_path / "0", vocab_size=300)
-    monkeypatch.setattr(rendezvous, "join", lambda *_: pytest.fail("met first"))
+    monkeypatch.setattr(rendezvous, "_open_store", lambda *_: pytest.fail("met first"))
     with pytest.raises(OnwardError, match=r"cannot find model\.safetensors"):
         join(tmp_path, 0, draft_model=str(tmp_path))

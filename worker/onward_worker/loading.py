@@ -6,10 +6,9 @@ import time
 from onward_protocol.control import RunnerKind, WorkerConfig
 from onward_protocol.errors import OnwardError
 from onward_protocol.model_files import ModelFiles
+from onward_worker import rendezvous
 from onward_worker.diffusion.loading import load_painter
 from onward_worker.kernels import dispatch, platforms
-from onward_worker.models.encoder import EncoderConfig
-from onward_worker.models.families.t5 import T5Config
 from onward_worker.pooling.loading import load_pooling
 from onward_worker.pooling.recipe import MODULES
 from onward_worker.recommendation.loading import load_recommender
@@ -18,7 +17,6 @@ from onward_worker.sizing import OUT_OF_MEMORY, is_out_of_memory
 from onward_worker.source import Source
 from onward_worker.text_loading import load_text
 
-_GENERATORS = ("ForCausalLM", "ForConditionalGeneration", "LMHeadModel")
 _FOR_TEXT = ("--draft-model", "--speculate")
 
 
@@ -55,19 +53,20 @@ def _load(config: WorkerConfig, platform: platforms.Platform) -> Runner:
         return load_painter(config, platform, files)
     if config.catalogue is not None:
         _refuse(config, "--catalogue", *_FOR_TEXT, "--runner")
-        return load_recommender(config, platform)
     source = Source(config, platform)
-    if isinstance(source.config, T5Config):
-        raise OnwardError(f"{source.config.architecture} only recommends items: add --catalogue")
-    architecture, is_encoder = source.config.architecture, isinstance(source.config, EncoderConfig)
-    generates = architecture.endswith(_GENERATORS) and not is_encoder
+    source.ranks = rendezvous.join(source)
+    if config.catalogue is not None:
+        return load_recommender(source)
+    architecture, generates = source.config.architecture, source.config.generates
+    if source.config.decoder_start is not None:
+        raise OnwardError(f"{architecture} only recommends items: add --catalogue")
     pools = not generates or files.find(MODULES) is not None
     if config.runner == RunnerKind.POOLING or (pools and config.runner == RunnerKind.AUTO):
         _refuse(config, "a model that generates no text", *_FOR_TEXT, "--kv-cache-memory-bytes")
-        return load_pooling(config, platform, source)
+        return load_pooling(source)
     if not generates:
         raise OnwardError(f"{architecture} generates no text: leave out --runner generate")
-    return load_text(config, platform, source)
+    return load_text(source)
 
 
 def _refuse(config: WorkerConfig, what: str, *flags: str) -> None:

@@ -13,12 +13,14 @@ from urllib.parse import urlsplit
 from torch import distributed
 from torch._C._distributed_c10d import FileStore, Store, TCPStore
 
-from onward_protocol.control import TO_WORKER, WorkerConfig
+from onward_protocol.control import TO_WORKER, LoadFormat
 from onward_protocol.errors import OnwardError
 from onward_protocol.model_files import ModelFiles
 from onward_protocol.parallel import Rank
 from onward_worker.kernels.collectives import Group, Ranks, TorchGroup
 from onward_worker.kernels.platforms import Platform
+from onward_worker.models.config import ModelConfig
+from onward_worker.source import Source
 
 _ARRIVAL_PATIENCE = timedelta(hours=6)
 """A rank may be downloading. Noticing that one is lost is the server's job."""
@@ -26,11 +28,16 @@ _PATIENCE = timedelta(minutes=30)
 """Once all have arrived. One may still be that much slower to read its weights and to compile."""
 
 
-def join(config: WorkerConfig, platform: Platform, weights: str) -> Ranks:
-    """`weights` is a fingerprint of the checkpoint."""
-    rank = config.rank
-    store = _open_store(rank)
-    settings = ModelFiles(config.model, config.revision).require("config.json").read_bytes()
+def join(source: Source) -> Ranks:
+    config, platform, rank = source.worker, source.platform, source.worker.rank
+    _check_experts(rank, source.config)
+    if rank.size == 1:
+        return Ranks(layout=rank)
+    # Once they have met, ranks no longer wait as long as a download may take.
+    if config.draft_model and config.load_format != LoadFormat.DUMMY:
+        ModelFiles(config.draft_model).shards()
+    weights, store = source.checkpoint.fingerprint(), _open_store(rank)
+    settings = source.files.require("config.json").read_bytes()
     own = {
         "protocol version": TO_WORKER.version,
         "config.json": hashlib.sha256(settings).hexdigest(),
@@ -59,7 +66,22 @@ def join(config: WorkerConfig, platform: Platform, weights: str) -> Ranks:
     tensor = divide([range(first, first + width) for first in range(0, size, width)])
     data = divide([range(first, size, width) for first in range(width)])
     whole = [group for group in (tensor, data) if group.size == size]
-    return Ranks(tensor, data, whole[0] if whole else divide([range(size)]))
+    return Ranks(tensor, data, whole[0] if whole else divide([range(size)]), rank)
+
+
+def _check_experts(rank: Rank, model: ModelConfig) -> None:
+    if not rank.expert_parallel:
+        return
+    if not model.experts:
+        raise OnwardError(
+            f"--enable-expert-parallel: {model.architecture} has no experts that onward can spread"
+        )
+    if rank.redundant_experts > (most := model.experts * (rank.size - 1)):
+        raise OnwardError(f"--num-redundant-experts: {most} already put every expert on every rank")
+    if rank.size > (places := model.experts + rank.redundant_experts):
+        raise OnwardError(
+            f"--enable-expert-parallel: {places} experts cannot fill {rank.size} ranks"
+        )
 
 
 def _open_store(rank: Rank) -> Store:

@@ -1,7 +1,6 @@
 """Fits the context and the KV cache to the memory at hand."""
 
 import gc
-import math
 import sys
 from collections.abc import Callable
 from dataclasses import replace
@@ -11,7 +10,6 @@ import torch
 from onward_protocol.arrays import ceil_div
 from onward_protocol.control import Stepping, WorkerConfig, WorkerInfo
 from onward_protocol.errors import OnwardError
-from onward_protocol.pooling import Pooling
 from onward_worker import host
 from onward_worker.kernels.collectives import Group
 from onward_worker.kernels.operands import BLOCK_SIZE
@@ -62,14 +60,14 @@ class Sizing:
         self._config, self._model, self._platform = config, model, platform
         self._ranks = ranks or Group()
         self._states = 1 if model.state_shape[0] else 0
-        self._free_at_start = self._free()
+        self._free_at_start = self.free_bytes()
         # The rotary table is built for this context before the cache is sized.
         token_bytes = model.kv_layers * model.kv_heads * model.head_size * _LEAST_PAIR_BYTES
         free = self._free_at_start * config.rank.tensor_size
         affordable = max(self._agree(free // max(token_bytes, 1)), _LEAST_CONTEXT)
         self.context = config.max_model_len or min(model.max_position_embeddings, affordable)
         usual = _ACCELERATOR_TOKENS if platform.is_accelerator else _CPU_TOKENS
-        self.step_tokens = config.max_num_batched_tokens or usual
+        self._step_tokens = config.max_num_batched_tokens or usual
 
     def check_weights(self, size: float) -> None:
         if size > self._free_at_start:
@@ -81,7 +79,7 @@ class Sizing:
     def has_room_for(self, size: int) -> bool:
         """Whether something optional would leave most of the free memory to the cache."""
         return bool(
-            self._agree(2 * size < self._free() - (self._config.kv_cache_memory_bytes or 0))
+            self._agree(2 * size < self.free_bytes() - (self._config.kv_cache_memory_bytes or 0))
         )
 
     def choose_limits(
@@ -90,7 +88,7 @@ class Sizing:
         """`start` makes a runner that is ready to serve within the limits given."""
         budget = self._cache_budget(start)
         if state_bytes:
-            self._make_room_for_states(self._agree(budget // 2 // state_bytes))
+            self.make_room_for_states(self._agree(budget // 2 // state_bytes))
             budget -= self._states * state_bytes
         config, context = self._config, self.context
         usable = min(self._agree(budget // block_bytes) - 1, config.max_num_seqs * _blocks(context))
@@ -106,30 +104,15 @@ class Sizing:
         if usable < _blocks(context):
             context = usable * BLOCK_SIZE
             print(f"onward: memory limits the context to {context} tokens", file=sys.stderr)
-        return self._limits(context, usable)
+        return self.limits(context, usable)
 
-    def pooling_limits(self, block_bytes: int, pooling: Pooling) -> WorkerInfo:
-        """Nothing is kept between steps, so the cache need only hold the two that are in flight."""
-        if state_bytes := 4 * math.prod(self._model.state_shape):
-            self._make_room_for_states(self._free() // 4 // state_bytes)
-        limits = self._limits(self.context, usable=0)
-        tokens = max(self.step_tokens, self.context)
-        usable = 2 * (_blocks(tokens) + limits.max_num_seqs)
-        if usable * block_bytes > self._free():
-            raise OnwardError(OUT_OF_MEMORY)
-        return replace(
-            limits,
-            num_blocks=usable + 1,
-            resident_blocks=usable,
-            max_num_batched_tokens=tokens,
-            max_logit_rows=limits.max_num_seqs,
-            takes_images=False,
-            has_experts=False,
-            stepping=Stepping(caches_prefixes=False, whole_prompts_up_to=self.step_tokens),
-            pooling=pooling,
-        )
+    def with_whole_prompts(self, limits: WorkerInfo) -> WorkerInfo:
+        """For a model that must read each prompt in one step."""
+        stepping = Stepping(caches_prefixes=False, whole_prompts_up_to=self._step_tokens)
+        tokens = max(self._step_tokens, limits.max_model_len)
+        return replace(limits, stepping=stepping, max_num_batched_tokens=tokens)
 
-    def _make_room_for_states(self, affordable: int) -> None:
+    def make_room_for_states(self, affordable: int) -> None:
         saved = max(min(affordable // 4, _MOST_SAVED_STATES), 1)
         if (slots := affordable - saved - 1) < 1:
             raise OnwardError(
@@ -143,14 +126,14 @@ class Sizing:
 
     def _cache_budget(self, start: Callable[[WorkerInfo], object]) -> int:
         if wanted := self._config.kv_cache_memory_bytes:
-            if wanted > (free := self._free()):
+            if wanted > (free := self.free_bytes()):
                 raise OnwardError(
                     f"too little memory: the KV cache needs {_megabytes(wanted)}, "
                     f"and {_megabytes(free)} is free"
                 )
             return wanted
         if not self._platform.is_accelerator:
-            return int(self._free() * _CPU_CACHE_SHARE)
+            return int(self.free_bytes() * _CPU_CACHE_SHARE)
         _, total = self._platform.runtime.mem_get_info()
         allowed = min(total * self._config.gpu_memory_utilization, self._free_at_start * _HEADROOM)
         return int(allowed) - self._peak_without_cache(start)
@@ -159,17 +142,17 @@ class Sizing:
         """Weights, graphs and the largest step, measured on a runner with one block."""
         runtime = self._platform.runtime
         runtime.reset_peak_memory_stats()
-        trial = start(self._limits(self.context, usable=1))
-        lasting = self._free_at_start - self._free()
+        trial = start(self.limits(self.context, usable=1))
+        lasting = self._free_at_start - self.free_bytes()
         passing: int = runtime.max_memory_allocated() - runtime.memory_allocated()
         del trial
         gc.collect()
         self._release()
         return lasting + passing
 
-    def _limits(self, context: int, usable: int) -> WorkerInfo:
+    def limits(self, context: int, usable: int) -> WorkerInfo:
         config, accelerator = self._config, self._platform.is_accelerator
-        tokens = self.step_tokens
+        tokens = self._step_tokens
         if config.standalone and not config.max_num_batched_tokens:
             tokens = min(context, _ACCELERATOR_LOGIT_ROWS) if accelerator else context
         # Only on a CPU does a block cost nothing until it is used.
@@ -185,15 +168,13 @@ class Sizing:
             max_logit_rows=max(config.max_num_seqs, tokens if config.standalone else _LOGIT_ROWS),
             longest_step=_ACCELERATOR_STEP_SECONDS if accelerator else _CPU_STEP_SECONDS,
             hidden_size=self._model.hidden_size,
-            takes_images=self._model.takes_images,
-            has_experts=bool(self._model.experts),
             num_states=self._states,
         )
 
     def _agree(self, count: int) -> int:
         return int(self._ranks.least(int(count)))
 
-    def _free(self) -> int:
+    def free_bytes(self) -> int:
         if not self._platform.is_accelerator:
             return host.memory_share()
         self._release()

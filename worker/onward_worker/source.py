@@ -11,8 +11,6 @@ from onward_protocol.control import LoadFormat, WorkerConfig, WorkerInfo
 from onward_protocol.errors import OnwardError
 from onward_protocol.image_settings import read_image_settings
 from onward_protocol.model_files import ModelFiles
-from onward_protocol.parallel import Rank
-from onward_worker import rendezvous
 from onward_worker.kernels import ops, platforms
 from onward_worker.kernels.collectives import Ranks
 from onward_worker.kernels.operands import CacheShape
@@ -37,11 +35,10 @@ _DTYPES |= {"float": torch.float32, "half": torch.float16}
 
 
 class Source:
-    def __init__(
-        self, config: WorkerConfig, platform: platforms.Platform, ranks: Ranks | None = None
-    ) -> None:
-        """Without `ranks`, it meets the others that `config` names."""
-        self._worker, self._device = config, torch.device(platform.device_type)
+    def __init__(self, config: WorkerConfig, platform: platforms.Platform) -> None:
+        self.worker, self.platform = config, platform
+        self.bits, self.ranks = choose_bits(config, platform), Ranks(layout=config.rank)
+        self._device = torch.device(platform.device_type)
         self.files = ModelFiles(config.model, config.revision)
         self._family, self.config = identify(self.files)
         if not self._family.replayable:
@@ -55,19 +52,11 @@ class Source:
                 f"--tensor-parallel-size cannot divide {self.config.architecture}: "
                 "use --data-parallel-size"
             )
-        if ranks is None:
-            _check_experts(config.rank, self.config)
-            if config.rank.size > 1:
-                # Once they have met, ranks no longer wait as long as a download may take.
-                if config.draft_model and config.load_format != LoadFormat.DUMMY:
-                    ModelFiles(config.draft_model).shards()
-                ranks = rendezvous.join(config, platform, self.checkpoint.fingerprint())
-        self.ranks = (ranks or Ranks())._replace(layout=config.rank)
 
     @functools.cached_property
     def checkpoint(self) -> Checkpoint:
         """Downloads the weights, so it waits until the settings have been checked."""
-        if self._worker.load_format == LoadFormat.DUMMY:
+        if self.worker.load_format == LoadFormat.DUMMY:
             return RandomCheckpoint(self._device, self._dtype)
         quantization = self.config.quantization_config
         return StoredCheckpoint(self.files, self._device, self._dtype, quantization)
@@ -75,7 +64,7 @@ class Source:
     @property
     def elements(self) -> int:
         """About as many as this rank loads."""
-        rank, experts = self._worker.rank, self.config.experts
+        rank, experts = self.worker.rank, self.config.experts
         routed = expert_elements(self.checkpoint, experts) if experts else 0
         placed = routed + routed * rank.redundant_experts // max(experts, 1)
         return (self.checkpoint.elements - routed) // rank.tensor_size + placed // rank.size
@@ -92,7 +81,7 @@ class Source:
         checkpoint, total, read = self.checkpoint, self.elements, 0
         element_bytes = bits.down / 8 if bits.down else self._dtype.itemsize
         sizing.check_weights(total * element_bytes)
-        quiet = self._worker.rank.local_index > 0
+        quiet = self.worker.rank.local_index > 0
         with tqdm(total=total, disable=quiet, desc=task, unit="", unit_scale=True) as bar:
 
             def on_read(count: int) -> None:
@@ -120,26 +109,14 @@ class Source:
         shape = CacheShape(config.kv_layers, own.size, config.head_size, self._dtype)
         return ops.allocate_cache(shape, blocks, self._device)
 
+    def block_bytes(self, model: Model) -> int:
+        return self.allocate_cache(model.config, 1).nbytes
+
     def make_step(self, model: Model, limits: WorkerInfo) -> TextStep:
         """With a cache and states of its own."""
         count = limits.num_states if model.state_shape[0] else 0
         states = StateTable(count, model.state_shape, self._device)
         return TextStep(model, self.allocate_cache(model.config, limits.num_blocks), states, limits)
-
-
-def _check_experts(rank: Rank, model: ModelConfig) -> None:
-    if not rank.expert_parallel:
-        return
-    if not model.experts:
-        raise OnwardError(
-            f"--enable-expert-parallel: {model.architecture} has no experts that onward can spread"
-        )
-    if rank.redundant_experts > (most := model.experts * (rank.size - 1)):
-        raise OnwardError(f"--num-redundant-experts: {most} already put every expert on every rank")
-    if rank.size > (places := model.experts + rank.redundant_experts):
-        raise OnwardError(
-            f"--enable-expert-parallel: {places} experts cannot fill {rank.size} ranks"
-        )
 
 
 def choose_bits(config: WorkerConfig, platform: platforms.Platform) -> formats.WeightBits:

@@ -57,6 +57,10 @@ class Model(nn.Module):
         """The checkpoint's own prediction layer, if it has one."""
         return None
 
+    def encode(self, residual: Tensor, context: Context) -> None:
+        """With a `decoder_start`, this reads the prompt, and `forward` only what follows it."""
+        raise NotImplementedError
+
     def forward(self, residual: Tensor, context: Context) -> Tensor:
         """The hidden states, after the last norm."""
         raise NotImplementedError

@@ -9,6 +9,7 @@ from onward_worker.layers.dense import ActivationName
 from onward_worker.layers.fp8 import Fp8Config
 from onward_worker.layers.rotary import RopeConfig
 
+_GENERATORS = ("ForCausalLM", "ForConditionalGeneration", "LMHeadModel")
 _OUTER_FIELDS = ("architecture", "tie_word_embeddings", "quantization_config")
 _ORIGINAL = "original_max_position_embeddings"
 
@@ -32,6 +33,15 @@ class ModelConfig(BaseModel):
     eos_token_id: int | list[int] | None = None
     quantization_config: Fp8Config | None = None
     per_layer_config: dict[str, Any] | None = Field(None, max_length=0)
+
+    @property
+    def generates(self) -> bool:
+        return self.architecture.endswith(_GENERATORS)
+
+    @property
+    def decoder_start(self) -> int | None:
+        """If an encoder reads the prompt: the token that the decoder starts from."""
+        return None
 
     @property
     def kv_heads(self) -> int:

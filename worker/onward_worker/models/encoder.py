@@ -24,6 +24,10 @@ class EncoderConfig(ModelConfig):
     is_decoder: Literal[False] = False
 
     @property
+    def generates(self) -> bool:
+        return False
+
+    @property
     def kv_heads(self) -> int:
         return self.num_attention_heads
 

@@ -1,33 +1,36 @@
 """From a model's files to a pooling runner."""
 
+import math
 import sys
 from dataclasses import replace
 from functools import partial
 
-from onward_protocol.control import WorkerConfig
+from onward_protocol.arrays import ceil_div
+from onward_protocol.control import WorkerInfo
+from onward_protocol.errors import OnwardError
 from onward_protocol.pooling import Pooling
 from onward_worker.kernels import ops
 from onward_worker.kernels.operands import CacheShape
-from onward_worker.kernels.platforms import Platform
+from onward_worker.models.config import ModelConfig
 from onward_worker.pooling.head import Head
 from onward_worker.pooling.recipe import read_recipe
 from onward_worker.pooling.runner import PoolingRunner
 from onward_worker.runner.states import StateTable
 from onward_worker.runner.step import TextStep
-from onward_worker.sizing import Sizing
-from onward_worker.source import Source, choose_bits
+from onward_worker.sizing import OUT_OF_MEMORY, Sizing
+from onward_worker.source import Source
 
 _CPU_STEP_OPERATIONS = 1e13
 """A minute or two on two cores. Every other request waits for a step, and the watchdog times it."""
 _LEAST_CONTEXT = 512
 
 
-def load_pooling(config: WorkerConfig, platform: Platform, source: Source) -> PoolingRunner:
+def load_pooling(source: Source) -> PoolingRunner:
+    config, platform, bits = source.worker, source.platform, source.bits
     recipe = read_recipe(source.files, source.config)
-    context = config.max_model_len or _default_context(recipe.context, platform, source)
+    context = config.max_model_len or _default_context(recipe.context, source)
     config = replace(config, max_model_len=context)
     sizing = Sizing(config, source.config, platform)
-    bits = choose_bits(config, platform)
     if not config.quantization:  # Arithmetic bounds a step, so the widest format costs no time.
         bits = bits._replace(attention=bits.down, gated=bits.down)
     model = source.build(sizing, bits, with_head=False)
@@ -38,7 +41,7 @@ def load_pooling(config: WorkerConfig, platform: Platform, source: Source) -> Po
     one_layer = CacheShape(1, shape.kv_heads, shape.head_size, source.checkpoint.dtype)
     allocate = partial(ops.allocate_cache, one_layer, device=source.checkpoint.device)
     pooling = Pooling(head.size, recipe.score_activation is not None, recipe.text)
-    limits = sizing.pooling_limits(allocate(1).nbytes, pooling)
+    limits = replace(_limits(sizing, shape, allocate(1).nbytes), pooling=pooling)
     if not platform.is_accelerator:
         stretch = max(_operations(source, context) / _CPU_STEP_OPERATIONS, 1)
         limits = replace(limits, longest_step=limits.longest_step * stretch)
@@ -48,8 +51,20 @@ def load_pooling(config: WorkerConfig, platform: Platform, source: Source) -> Po
     return PoolingRunner(TextStep(model, cache, states, limits), recipe, head, platform, config)
 
 
-def _default_context(whole: int, platform: Platform, source: Source) -> int:
-    if platform.is_accelerator:
+def _limits(sizing: Sizing, shape: ModelConfig, block_bytes: int) -> WorkerInfo:
+    """Nothing is kept between steps, so the cache need only hold the two that are in flight."""
+    if state_bytes := 4 * math.prod(shape.state_shape):
+        sizing.make_room_for_states(sizing.free_bytes() // 4 // state_bytes)
+    limits = sizing.with_whole_prompts(sizing.limits(sizing.context, usable=0))
+    sequences = limits.max_num_seqs
+    usable = 2 * (ceil_div(limits.max_num_batched_tokens, limits.block_size) + sequences)
+    if usable * block_bytes > sizing.free_bytes():
+        raise OnwardError(OUT_OF_MEMORY)
+    return replace(limits, num_blocks=usable + 1, resident_blocks=usable, max_logit_rows=sequences)
+
+
+def _default_context(whole: int, source: Source) -> int:
+    if source.platform.is_accelerator:
         return whole
     context = whole
     while context > _LEAST_CONTEXT and _operations(source, context) > _CPU_STEP_OPERATIONS:

@@ -4,26 +4,24 @@ import sys
 from dataclasses import replace
 from functools import partial
 
-from onward_protocol.control import Stepping, WorkerConfig, WorkerInfo
+from onward_protocol.control import WorkerInfo
 from onward_protocol.errors import OnwardError
 from onward_protocol.recommendation import MAX_BEAMS, Recommender
-from onward_worker.kernels.platforms import Platform
 from onward_worker.models.config import DecoderConfig, ModelConfig
-from onward_worker.models.families.t5 import T5Config
 from onward_worker.recommendation.catalogue import load_catalogue
 from onward_worker.recommendation.runner import RecommendationRunner
 from onward_worker.runner.base import Runner
 from onward_worker.sizing import Sizing
-from onward_worker.source import Source, choose_bits
+from onward_worker.source import Source
 
 _ACCELERATOR_BEAM_TOKENS = 8192
 """The beams of a round, times the tokens of the longest item. The cache keeps room for them."""
 _ACCELERATOR_BEAMS = 2048
 
 
-def load_recommender(config: WorkerConfig, platform: Platform) -> Runner:
+def load_recommender(source: Source) -> Runner:
+    config, platform = source.worker, source.platform
     assert config.catalogue is not None
-    source = Source(config, platform)
     whole = _context(source.config)
     catalogue = load_catalogue(config.catalogue, source.config.vocab_size, config.catalogue_copy)
     # Here --max-model-len, like the limit that is reported, counts the prompt alone.
@@ -32,7 +30,7 @@ def load_recommender(config: WorkerConfig, platform: Platform) -> Runner:
     if asked or whole < source.config.max_position_embeddings:
         config = replace(config, max_model_len=min((asked or whole) + catalogue.depth, whole))
     sizing = Sizing(config, source.config, platform)
-    model = source.build(sizing, choose_bits(config, platform))
+    model = source.build(sizing, source.bits)
     allocate_cache = partial(source.allocate_cache, model.config)
     beams = MAX_BEAMS
     if platform.is_accelerator:
@@ -44,26 +42,20 @@ def load_recommender(config: WorkerConfig, platform: Platform) -> Runner:
                 f"an item of {catalogue.depth} tokens leaves no room for a prompt in a context of "
                 f"{limits.max_model_len}"
             )
+        recommender = Recommender(len(catalogue))
         limits = replace(
-            limits,
-            max_model_len=longest,
-            max_logit_rows=beams,
-            takes_images=False,
-            has_experts=False,
-            recommender=Recommender(len(catalogue)),
+            limits, max_model_len=longest, max_logit_rows=beams, recommender=recommender
         )
-        if isinstance(model.config, T5Config):
-            stepping = Stepping(caches_prefixes=False, whole_prompts_up_to=sizing.step_tokens)
-            tokens = max(sizing.step_tokens, longest)
-            limits = replace(limits, stepping=stepping, max_num_batched_tokens=tokens)
+        if model.config.decoder_start is not None:
+            limits = sizing.with_whole_prompts(limits)
         return RecommendationRunner(model, catalogue, allocate_cache, limits, platform, config)
 
-    return start(sizing.choose_limits(allocate_cache(1).nbytes, 0, start))
+    return start(sizing.choose_limits(source.block_bytes(model), 0, start))
 
 
 def _context(model: ModelConfig) -> int:
     """Beams see their whole prompt, so it must fit in any window."""
-    if isinstance(model, T5Config):
+    if model.decoder_start is not None:
         return model.max_position_embeddings
     if not isinstance(model, DecoderConfig) or model.state_shape[0]:
         raise OnwardError(

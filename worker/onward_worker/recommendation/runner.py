@@ -17,7 +17,6 @@ from onward_protocol.forward import ForwardInput, ForwardOutput
 from onward_worker.kernels.beam_ops import NO_SLOT
 from onward_worker.kernels.platforms import Platform
 from onward_worker.models.base import Model
-from onward_worker.models.families.t5 import T5
 from onward_worker.recommendation.catalogue import Catalogue
 from onward_worker.recommendation.search import Beams
 from onward_worker.recommendation.steps import Scored, Steps
@@ -42,7 +41,7 @@ class RecommendationRunner(Runner):
     ) -> None:
         """A round has up to `limits.max_logit_rows` beams, which the widest search must fit."""
         self.limits, self._catalogue, self._platform = limits, catalogue, platform
-        self._start = model.config.decoder_start_token_id if isinstance(model, T5) else None
+        self._start = model.config.decoder_start
         rows, depth = limits.max_logit_rows, catalogue.depth
         cache = allocate_cache(limits.num_blocks + ceil_div(rows * depth, limits.block_size))
         lineage = torch.zeros(rows, depth, dtype=torch.int32, device=cache.device)

@@ -17,7 +17,6 @@ from onward_worker.kernels.collectives import Crowd
 from onward_worker.kernels.platforms import Platform
 from onward_worker.layers.context import Context
 from onward_worker.models.base import Model
-from onward_worker.models.families.t5 import T5
 from onward_worker.runner.executors import records
 from onward_worker.runner.tensors import StepBuffer, StepTensors, make_buffer
 
@@ -91,7 +90,7 @@ class Steps:
     def _prompts(self, tensors: StepTensors) -> Scored | None:
         ops.copy_blocks(self._cache, tensors.sources, tensors.destinations)
         residual, context = self._model.embed(tensors.token_ids), self._context(tensors)
-        if isinstance(self._model, T5):
+        if self._model.config.decoder_start is not None:
             self._model.encode(residual, context)
             return None
         return self._score(self._model(residual, context), tensors)

@@ -37,6 +37,10 @@ class T5Config(ModelConfig):
     decoder_start_token_id: NonNegativeInt = 0
     scale_decoder_outputs: bool
 
+    @property
+    def decoder_start(self) -> int:
+        return self.decoder_start_token_id
+
     @classmethod
     def normalise(cls, fields: dict[str, Any]) -> dict[str, Any]:
         defaults = {

@@ -14,9 +14,9 @@ class Means(NamedTuple):
     """What drafters can work with."""
 
     history: History
-    runner: TextRunner | None = None
+    runner: TextRunner | None
     """Of a model that drafts."""
-    shares_cache: bool = False
+    shares_cache: bool
     """Whether that model writes to the target's KV cache."""
 
 

@@ -1,0 +1,100 @@
+"""Chooses and loads the model that drafts for another."""
+
+import copy
+from dataclasses import replace
+
+from onward_protocol.control import Quantization, WorkerConfig
+from onward_protocol.errors import OnwardError
+from onward_worker.discovery import classes_in
+from onward_worker.layers import formats
+from onward_worker.models.base import Model
+from onward_worker.runner.base import Runner
+from onward_worker.runner.step import TextStep
+from onward_worker.runner.text import TextRunner
+from onward_worker.sizing import Sizing
+from onward_worker.source import Source
+from onward_worker.speculation import drafters
+from onward_worker.speculation.drafters.base import Drafter, Means
+from onward_worker.speculation.history import History
+from onward_worker.speculation.speculator import Speculator
+
+_COPY_ROWS = 16
+
+
+class Drafting:
+    """Made before any weights are loaded, so that a wrong flag is refused at once."""
+
+    def __init__(self, target: Source) -> None:
+        self._target, self._is_wanted = target, _speculates(target.worker)
+        self._model: Model | None = None
+        self._source = _named_source(target) if self._is_wanted else None
+        """Of that model's own cache. A coarse copy has none: it shares the target's."""
+
+    def load(self, sizing: Sizing, model: Model) -> None:
+        """The named model, or else the checkpoint's prediction layer, or else a coarse copy."""
+        if not self._is_wanted:
+            return
+        target = self._target
+        # Reading weights bounds a CPU's decoding, so there a coarse copy is a cheap drafter.
+        is_finer = model.replayable and target.worker.quantization != Quantization.INT4
+        if self._source:
+            self._model = self._source.build(sizing, target.bits, drafts=True)
+        elif predictor := model.load_predictor(target.checkpoint):
+            self._model, self._source, model.shows_hidden = predictor, target, True
+        elif target.platform.recorded and is_finer and sizing.has_room_for(target.elements):
+            coarse = formats.DRAFT._replace(embedding=target.bits.embedding)  # So it is shared.
+            self._model = target.build(sizing, coarse, "Making the draft copy", drafts=True)
+
+    @property
+    def block_bytes(self) -> int:
+        return self._source.block_bytes(self._model) if self._source and self._model else 0
+
+    def wrap(self, runner: TextRunner) -> Runner:
+        if not self._is_wanted:
+            return runner
+        history = History(runner.limits)
+        drafting = self._start(self._model, runner.step) if self._model else None
+        means = Means(history, drafting, shares_cache=self._source is None)
+        created = (kind.create(means) for kind in classes_in(drafters.__name__, Drafter))
+        length, end_tokens = self._target.worker.draft_length, self._target.config.end_tokens
+        return Speculator(runner, history, list(filter(None, created)), length, end_tokens)
+
+    def _start(self, model: Model, target: TextStep) -> TextRunner:
+        platform, config = self._target.platform, self._target.worker
+        if self._source:
+            step = self._source.make_step(model, target.limits)
+        else:
+            states = copy.copy(target.states)
+            states.settles = False
+            # It never reads a prompt, so its buffers can be small.
+            rows = min(target.limits.max_num_batched_tokens, _COPY_ROWS)
+            limits = replace(target.limits, max_num_batched_tokens=rows, max_logit_rows=rows)
+            step = TextStep(model, target.cache, states, limits)
+        if model.lookahead and platform.is_accelerator:
+            config = replace(config, enforce_eager=True)  # No graph takes input embeddings.
+        return TextRunner(step, platform, config)
+
+
+def _speculates(config: WorkerConfig) -> bool:
+    """Data ranks that share experts cannot: the scheduler must know each step's tokens."""
+    if config.rank.data_size == 1:
+        return config.draft_length != 0 and not config.standalone
+    if config.draft_length or config.draft_model:
+        raise OnwardError(
+            f"{'--draft-model' if config.draft_model else '--speculate'} cannot be honoured with "
+            "both --data-parallel-size and --enable-expert-parallel"
+        )
+    return False
+
+
+def _named_source(target: Source) -> Source | None:
+    config = target.worker
+    if not config.draft_model:
+        return None
+    source = Source(replace(config, model=config.draft_model, revision=None), target.platform)
+    source.ranks = target.ranks
+    if source.config.vocab_size != target.config.vocab_size:
+        raise OnwardError(f"{config.draft_model} and {config.model} differ in vocabulary size")
+    if source.config.kv_layers < source.config.num_hidden_layers:
+        raise OnwardError(f"{config.draft_model} has recurrent layers, and so cannot draft")
+    return source
