@@ -1,28 +1,54 @@
-"""What the layers of one forward pass share."""
+"""The tensors of a step, and what else the layers of one forward pass share."""
 
 from dataclasses import dataclass, field
+from typing import Annotated
 
+import torch
 from torch import Tensor
 
 from onward_worker.kernels import ops
 from onward_worker.kernels.collectives import Crowd
-from onward_worker.kernels.operands import AttentionMetadata, Packing, StateRows
+from onward_worker.kernels.operands import (
+    AttentionMetadata,
+    Packing,
+    PerRow,
+    PerSequence,
+    PerToken,
+    SamplingRows,
+    StateRows,
+)
 from onward_worker.layers.rotary import Rotation
 
 
 @dataclass(frozen=True)
-class Context:
+class StepTensors:
+    """`TextStep.arrays` gives the values of each tensor here, by its name."""
+
+    token_ids: PerToken
+    token_cells: PerToken
+    sample_cells: PerRow
+    sources: PerSequence
+    destinations: PerSequence
+    given_tokens: PerToken
+    position_offsets: Annotated[Tensor, "axes of tokens", torch.int32]
+    """Three for each token, end to end."""
+    token_types: PerToken
+    token_ranks: Annotated[Tensor, "tokens of all data ranks", torch.int32]
     packing: Packing
     attention: AttentionMetadata
+    sampling: SamplingRows
     state_rows: StateRows
-    position_offsets: Tensor
-    """Three for each token, end to end."""
-    token_types: Tensor
-    crowd: Crowd
+
+
+@dataclass(frozen=True)
+class Context(StepTensors):
+    """Any layer can read any tensor of the step."""
+
     caches: list[Tensor]
     """For each layer that keeps pages."""
     states: list[Tensor]
     """For each recurrent layer: float32, indexed by state id."""
+    crowd: Crowd
     lineage: Tensor | None = None
     """If each token is the newest of a beam, and its sequence is the prompt: see `beam_ops`."""
     _angles: dict[Rotation, Tensor] = field(default_factory=dict)

@@ -1,9 +1,8 @@
 """All that a search runs on the device: one step that reads prompts, and one for each round."""
 
 from collections import defaultdict
-from collections.abc import Callable
 from dataclasses import replace
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,12 +14,10 @@ from onward_protocol.forward import ForwardInput
 from onward_worker.kernels import layout, ops
 from onward_worker.kernels.collectives import Crowd
 from onward_worker.kernels.platforms import Platform
-from onward_worker.layers.context import Context
+from onward_worker.layers.context import Context, StepTensors
 from onward_worker.models.base import Model
-from onward_worker.runner.executors import records
-from onward_worker.runner.tensors import StepBuffer, StepTensors, make_buffer
-
-Result = TypeVar("Result")
+from onward_worker.runner.executors import Executor, records
+from onward_worker.runner.tensors import StepBuffer, make_buffer
 
 _NONE = np.zeros(0, np.int32)
 
@@ -56,7 +53,8 @@ class Steps:
         roomy = replace(limits, max_num_batched_tokens=tokens, max_logit_rows=rows)
         self.buffer = make_buffer(roomy, cache.device, platform)
         self._recorded = records(model, platform, config)
-        self._read, self._extend = self._prepare(self._prompts), self._prepare(self._round)
+        self._read = Executor(self._prompts, self.buffer, self._recorded).run
+        self._extend = Executor(self._round, self.buffer, self._recorded).run
 
     def read(self, batch: ForwardInput) -> Scored | None:
         """An encoder scores nothing."""
@@ -64,28 +62,22 @@ class Steps:
         self._pages = layout.paged_layout(batch.attention, packed, self._block_size)
         if (copies := batch.block_copy) is not None:
             packed |= {"sources": copies.sources, "destinations": copies.destinations}
-        self._load(batch.token_ids, batch.positions, packed)
-        return self._read()
+        return self._read(batch, self._arrays(batch.token_ids, batch.positions, packed))
 
     def extend(self, beams: I32, tokens: I32, lineage: I32Matrix, age: int) -> Scored:
         """Each sequence that was last read has so many `beams`, which had `age` tokens so far."""
         attention, packed = self._batch.attention, layout.packing(beams, beams)
         positions = (attention.cached_lens + attention.query_lens + age).repeat(beams)
         self._lineage[: len(tokens)] = self.buffer.upload(lineage)
-        self._load(tokens, positions, packed | {"cache_slots": lineage[:, 0]})
-        return self._extend()
+        packed["cache_slots"] = lineage[:, 0]
+        return self._extend(self._batch, self._arrays(tokens, positions, packed))
 
-    def _load(self, tokens: I32, positions: I32, packed: layout.Arrays) -> None:
+    def _arrays(self, tokens: I32, positions: I32, packed: layout.Arrays) -> layout.Arrays:
         zeros = np.zeros_like(packed["batch_id_per_row"])
         arrays: layout.Arrays = defaultdict(lambda: _NONE, self._pages | packed)
         arrays.update(token_ids=tokens, positions=positions, targets=zeros, num_logprobs=zeros)
         arrays["position_offsets"] = np.zeros(3 * len(tokens), np.int32)
-        self.buffer.load(arrays)
-
-    def _prepare(self, step: Callable[[StepTensors], Result]) -> Callable[[], Result]:
-        if self._recorded:
-            return self.buffer.record(step).replay
-        return lambda: step(self.buffer.live(self._batch))
+        return arrays
 
     def _prompts(self, tensors: StepTensors) -> Scored | None:
         ops.copy_blocks(self._cache, tensors.sources, tensors.destinations)
@@ -101,10 +93,8 @@ class Steps:
         return self._score(self._model(self._model.embed(tensors.token_ids), context), tensors)
 
     def _context(self, tensors: StepTensors) -> Context:
-        groups = (tensors.packing, tensors.attention, tensors.states)
         alone = Crowd(tensors.token_ranks, tensors.token_ranks)
-        per_token = (tensors.position_offsets, tensors.token_types)
-        return Context(*groups, *per_token, alone, self._layers, [])
+        return Context(**vars(tensors), caches=self._layers, states=[], crowd=alone)
 
     def _score(self, hidden: Tensor, tensors: StepTensors) -> Scored:
         logits, rows = self._model.head(hidden), tensors.sampling

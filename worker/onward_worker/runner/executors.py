@@ -7,8 +7,9 @@ from onward_protocol.control import WorkerConfig
 from onward_protocol.forward import ForwardInput
 from onward_worker.kernels.layout import Arrays
 from onward_worker.kernels.platforms import Platform
+from onward_worker.layers.context import StepTensors
 from onward_worker.models.base import Model
-from onward_worker.runner.tensors import Result, StepBuffer, StepTensors
+from onward_worker.runner.tensors import Result, StepBuffer
 
 
 def records(model: Model, platform: Platform, config: WorkerConfig) -> bool:

@@ -13,13 +13,12 @@ from onward_protocol.forward import BlockCopy, ForwardInput
 from onward_worker.kernels import layout, ops
 from onward_worker.kernels.collectives import Crowd
 from onward_worker.kernels.operands import RowLogprobs, SamplingRows
-from onward_worker.layers.context import Context
+from onward_worker.layers.context import Context, StepTensors
 from onward_worker.models.base import Model
 from onward_worker.runner import derive
 from onward_worker.runner.feed import Feed
 from onward_worker.runner.slots import SlotTable
 from onward_worker.runner.states import StateTable
-from onward_worker.runner.tensors import StepTensors
 
 _NONE = np.zeros(0, np.int32)
 _NO_COPIES = BlockCopy(_NONE, _NONE)
@@ -40,7 +39,7 @@ class TextStep:
         self.model, self.cache, self.states, self.limits = model, cache, states, limits
         self.slots = SlotTable(limits, cache.device)
         self.feed = Feed(model, limits.max_num_batched_tokens, cache.device)
-        self._by_layer = list(cache.unbind(1)), list(states.memory.unbind(1))
+        self._caches, self._states = list(cache.unbind(1)), list(states.memory.unbind(1))
         self._token_counts = torch.zeros(model.ranks.data.size, dtype=torch.int32, device="cpu")
 
     def arrays(self, batch: ForwardInput) -> layout.Arrays:
@@ -79,10 +78,8 @@ class TextStep:
         ops.store_tokens(self.slots.input_ids, tensors.token_cells, tensors.token_ids)
         residual = self.model.embed(ops.remove_padding(self.slots.input_ids, tensors.packing))
         ops.place_rows(residual, tensors.given_tokens, self.feed.rows)
-        groups = (tensors.packing, tensors.attention, tensors.states)
-        per_token = (tensors.position_offsets, tensors.token_types)
         crowd = Crowd(self._token_counts, tensors.token_ranks)
-        context = Context(*groups, *per_token, crowd, *self._by_layer)
+        context = Context(**vars(tensors), caches=self._caches, states=self._states, crowd=crowd)
         hidden: Tensor = self.model(residual, context)
         return hidden
 

@@ -4,8 +4,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from numpy.typing import NDArray
@@ -15,41 +14,14 @@ from onward_protocol.arrays import aligned, ceil_div
 from onward_protocol.control import WorkerInfo
 from onward_protocol.forward import ForwardInput
 from onward_worker.kernels.layout import Arrays
-from onward_worker.kernels.operands import (
-    AttentionMetadata,
-    Packing,
-    PerRow,
-    PerSequence,
-    PerToken,
-    SamplingRows,
-    StateRows,
-)
 from onward_worker.kernels.platforms import Platform
+from onward_worker.layers.context import StepTensors
 from onward_worker.runner.buckets import most_sequences
 
 if TYPE_CHECKING:
     from onward_worker.kernels.cpu.launching import Recording
 
 Result = TypeVar("Result")
-
-
-@dataclass(frozen=True)
-class StepTensors:
-    """`TextStep.arrays` gives the values of each tensor here, by its name."""
-
-    token_ids: PerToken
-    token_cells: PerToken
-    sample_cells: PerRow
-    sources: PerSequence
-    destinations: PerSequence
-    given_tokens: PerToken
-    position_offsets: Annotated[Tensor, "axes of tokens", torch.int32]
-    token_types: PerToken
-    token_ranks: Annotated[Tensor, "tokens of all data ranks", torch.int32]
-    packing: Packing
-    attention: AttentionMetadata
-    sampling: SamplingRows
-    states: StateRows
 
 
 def _declared(group: Any) -> Iterator[tuple[str, tuple[str, torch.dtype]]]:
