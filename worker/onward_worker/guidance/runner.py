@@ -5,8 +5,10 @@ the host works out the masks meanwhile.
 """
 
 import time
+from dataclasses import fields
 
 import numpy as np
+import torch
 
 from onward_protocol.arrays import I32
 from onward_protocol.control import WorkerConfig
@@ -17,10 +19,11 @@ from onward_protocol.sampling import SAMPLE
 from onward_worker.guidance.grammar import Vocabulary
 from onward_worker.guidance.guide import Guide
 from onward_worker.guidance.steering import Steering
+from onward_worker.kernels.operands import SamplingRows
 from onward_worker.kernels.platforms import Platform
 from onward_worker.runner import trials
 from onward_worker.runner.base import Launched
-from onward_worker.runner.step import TextStep
+from onward_worker.runner.step import StepResult, TextStep
 from onward_worker.runner.text import TextRunner
 
 _PATIENCE_SECONDS = 0.003
@@ -50,7 +53,7 @@ class GuidedRunner(TextRunner):
         steering, last_rows = self._steer(batch, batch.sampling.targets, guides)
         steering.agree(self.ranks)
         scores = bool(np.count_nonzero(batch.sampling.num_logprobs >= 0))
-        launched = self.report(batch, self.sample_steered(batch, result, steering, scores))
+        launched = self.report(batch, self._sample(batch, result, steering, scores))
         self._unread = launched, last_rows
         if not self.overlaps:
             self._read_samples()  # The next step overwrites them.
@@ -96,6 +99,20 @@ class GuidedRunner(TextRunner):
             last_rows += [(guide, row) for row in sampled[-1:]]
         return steering, last_rows
 
+    def _sample(
+        self, batch: ForwardInput, result: StepResult, steering: Steering, scores: bool
+    ) -> StepResult:
+        """If any row `scores` its tokens, that is by the logits as they were."""
+        if not (count := len(steering.targets)):
+            return result
+        raw, tensors = result.logits[:count], self._buffer.live(batch)
+        logits = raw.to(torch.float32, copy=scores)
+        steering.apply(logits, self._buffer.upload)
+        rows = {f.name: getattr(tensors.sampling, f.name)[:count] for f in fields(SamplingRows)}
+        sampling = SamplingRows(**rows | {"targets": self._buffer.upload(steering.targets)})
+        chosen = self.step.choose(raw, logits, sampling, tensors.sample_cells[:count])
+        return chosen._replace(hidden=result.hidden)
+
     def _read_samples(self) -> None:
         if self._unread is not None:
             (launched, last_rows), self._unread = self._unread, None
@@ -112,4 +129,4 @@ class GuidedRunner(TextRunner):
         rows = batch.logit_rows.sum()
         steering = Steering(np.zeros(rows, np.int32))
         steering.masks = dict.fromkeys(range(rows), self._vocabulary.in_model)
-        self.sample_steered(batch, self.execute(batch), steering, scores=True)
+        self._sample(batch, self.execute(batch), steering, scores=True)

@@ -19,6 +19,7 @@ from onward_worker.kernels.collectives import Group
 class Steering:
     def __init__(self, targets: I32) -> None:
         self.targets = targets.copy()
+        """In place of the batch's."""
         self.masks: dict[int, I32] = {}
         """By row."""
         self._sources: dict[int, tuple[Guide, int]] = {}
@@ -47,6 +48,7 @@ class Steering:
                 guide.defer(length)
 
     def apply(self, logits: Tensor, upload: Callable[[NDArray[Any]], Tensor]) -> None:
+        """Changes the float32 logits in place."""
         if self._tokens:
             changes = (self._changed_rows, self._tokens, self._scales, self._shifts)
             rows, tokens, scales, shifts = (upload(np.asarray(values)) for values in changes)

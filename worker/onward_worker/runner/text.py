@@ -1,18 +1,8 @@
 """Runs steps of a text model."""
 
-from collections.abc import Callable
-from dataclasses import fields
-from typing import Any, Protocol
-
-import torch
-from numpy.typing import NDArray
-from torch import Tensor
-
-from onward_protocol.arrays import I32
 from onward_protocol.control import WorkerConfig
 from onward_protocol.forward import ForwardInput, ForwardOutput
 from onward_protocol.sampling import NO_LOGPROBS, Logprobs
-from onward_worker.kernels.operands import SamplingRows
 from onward_worker.kernels.platforms import Platform
 from onward_worker.runner import graphs, trials
 from onward_worker.runner.base import Launched, Runner
@@ -21,14 +11,6 @@ from onward_worker.runner.moves import ExpertMoves
 from onward_worker.runner.selection import select
 from onward_worker.runner.step import StepResult, TextStep
 from onward_worker.runner.tensors import make_buffer
-
-
-class Steerer(Protocol):
-    targets: I32
-    """In place of the batch's."""
-
-    def apply(self, logits: Tensor, upload: Callable[[NDArray[Any]], Tensor]) -> None:
-        """Changes the float32 logits in place."""
 
 
 class TextRunner(Runner):
@@ -53,7 +35,7 @@ class TextRunner(Runner):
         return self.report(batch, self.execute(batch))
 
     def execute(self, batch: ForwardInput) -> StepResult:
-        """A batch with guidance has no tokens yet: `sample_steered` must follow."""
+        """A batch with guidance has no tokens yet: `GuidedRunner` samples them."""
         step = self.step
         step.feed.load(batch, self._buffer)
         step.states.restore(batch)
@@ -61,20 +43,6 @@ class TextRunner(Runner):
         result = replayed or self.executor.run(batch, step.arrays(batch))
         step.states.advance(batch)
         return result
-
-    def sample_steered(
-        self, batch: ForwardInput, result: StepResult, steerer: Steerer, scores: bool
-    ) -> StepResult:
-        """If any row `scores` its tokens, that is by the logits as they were."""
-        if not (count := len(steerer.targets)):
-            return result
-        raw, tensors = result.logits[:count], self._buffer.live(batch)
-        logits = raw.to(torch.float32, copy=scores)
-        steerer.apply(logits, self._buffer.upload)
-        rows = {f.name: getattr(tensors.sampling, f.name)[:count] for f in fields(SamplingRows)}
-        sampling = SamplingRows(**rows | {"targets": self._buffer.upload(steerer.targets)})
-        chosen = self.step.choose(raw, logits, sampling, tensors.sample_cells[:count])
-        return chosen._replace(hidden=result.hidden)
 
     def report(self, batch: ForwardInput, result: StepResult) -> Launched:
         output, hidden = self._fetch(batch, result), None
