@@ -189,7 +189,7 @@ def test_the_context_follows_the_model_and_fits_in_a_step(tmp_path):
         ("BertModel", "config.json", {"auto_map": {"AutoModel": "own.Model"}}, "auto_map"),
         ("LlamaModel", "config.json", {"is_causal": False}, "is_causal"),
         ("LlamaModel", "config.json", {"use_bidirectional_attention": True}, "use_bidirectional"),
-        ("BertModel", "1_Pooling/config.json", {"pooling_mode": "median"}, "'median'"),
+        ("BertModel", "1_Pooling/config.json", {"pooling_mode": "median"}, "= median"),
         ("BertModel", "sentence_bert_config.json", {"tokenizer_args": {"bos": 1}}, "args.bos"),
         ("BertModel", "sentence_bert_config.json", {"modality_config": {"message": {}}}, "message"),
     ],

@@ -2,8 +2,9 @@
 
 import functools
 import re
+from typing import TypeVar
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
 from onward_protocol.errors import OnwardError
 from onward_protocol.model_files import ModelFiles, read_json
@@ -11,6 +12,8 @@ from onward_worker.discovery import classes_in
 from onward_worker.models import families
 from onward_worker.models.base import Model
 from onward_worker.models.config import ModelConfig
+
+Settings = TypeVar("Settings", bound=BaseModel)
 
 _TASK = re.compile("(ForCausalLM|ForConditionalGeneration|ForSequenceClassification|Model)$")
 
@@ -35,17 +38,26 @@ def identify(files: ModelFiles) -> tuple[type[Model], ModelConfig]:
             f"the architecture of {files.name}, {architecture}, is not supported; "
             f"onward runs {', '.join(known_families())} and the decoders in transformers"
         )
+    return family, validate(family.config_class, fields | {"architecture": architecture}, files)
+
+
+def validate(
+    kind: type[Settings], fields: object, files: ModelFiles, name: str = "config.json"
+) -> Settings:
+    """The error names the first value that onward cannot honour."""
     try:
-        return family, family.config_class.model_validate(fields | {"architecture": architecture})
+        return kind.model_validate(fields)
     except ValidationError as error:
         fault = error.errors()[0]
         field = ".".join(map(str, fault["loc"])) or "a value"
         reason = fault["msg"].removeprefix("Value error, ")
         if isinstance(fault["input"], str | float | int):
-            field += f" = {fault['input']}"
-        raise OnwardError(
-            f"{field} in the config.json of {files.name} is not supported: {reason}"
-        ) from None
+            field += f" = {fault['input']!s:.80}"
+        raise unsupported(files, field, reason, name) from None
+
+
+def unsupported(files: ModelFiles, what: str, why: str, name: str = "config.json") -> OnwardError:
+    return OnwardError(f"{what} in the {name} of {files.name} is not supported: {why}")
 
 
 def _fallback(architecture: str) -> type[Model] | None:

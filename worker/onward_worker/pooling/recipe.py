@@ -3,11 +3,11 @@
 import math
 from dataclasses import dataclass, field
 
-from onward_protocol.errors import OnwardError
 from onward_protocol.model_files import ModelFiles
 from onward_protocol.pooling import NamedPrompt, TextRules
 from onward_worker.models.config import ModelConfig
 from onward_worker.models.encoder import EncoderConfig
+from onward_worker.models.registry import unsupported
 from onward_worker.pooling import settings
 from onward_worker.pooling.settings import ActivationName, DenseSettings, Mode, read
 
@@ -44,9 +44,9 @@ def read_recipe(files: ModelFiles, config: ModelConfig) -> Recipe:
     is_encoder = isinstance(config, EncoderConfig)
     scores = config.architecture.endswith("ForSequenceClassification")
     if own.is_causal is False and not is_encoder:
-        raise _unsupported(files, "is_causal = false", "a decoder's attention must be causal")
+        raise unsupported(files, "is_causal = false", "a decoder's attention must be causal")
     if (code := "AutoModelForSequenceClassification" if scores else "AutoModel") in own.auto_map:
-        raise _unsupported(files, f"auto_map.{code}", "onward runs no code that comes with a model")
+        raise unsupported(files, f"auto_map.{code}", "onward runs no code that comes with a model")
 
     modules = (
         read(settings.Modules, files, MODULES, needed=True).root if files.find(MODULES) else []
@@ -72,7 +72,7 @@ def read_recipe(files: ModelFiles, config: ModelConfig) -> Recipe:
         recipe.stages = [_stage(files, m) for m in modules[2:] if m.type != "Dropout"]
     elif scores:
         if (labels := len(own.id2label or ()) or own.num_labels) != 1:
-            raise _unsupported(files, f"num_labels = {labels}", "a reranker gives one score")
+            raise unsupported(files, f"num_labels = {labels}", "a reranker gives one score")
         recipe.score_activation = whole.activation_fn or own.activation or "Sigmoid"
         recipe.modes, recipe.padding = (
             (["cls"], None) if is_encoder else (["lasttoken"], own.pad_token_id)
@@ -86,7 +86,3 @@ def _stage(files: ModelFiles, module: settings.Module) -> Dense | Normalize:
     if module.type == "Normalize":
         return Normalize()
     return Dense(module.path, read(DenseSettings, files, f"{module.path}/config.json", needed=True))
-
-
-def _unsupported(files: ModelFiles, what: str, why: str) -> OnwardError:
-    return OnwardError(f"{what} in the config.json of {files.name} is not supported: {why}")

@@ -3,7 +3,7 @@
 A value that onward cannot honour fails validation, which names the field.
 """
 
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AliasChoices,
@@ -13,13 +13,13 @@ from pydantic import (
     Field,
     PositiveInt,
     RootModel,
-    ValidationError,
     model_validator,
 )
 from pydantic_core import from_json
 
 from onward_protocol.errors import OnwardError
 from onward_protocol.model_files import ModelFiles
+from onward_worker.models.registry import Settings, validate
 
 Mode = Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
 _OLD_FLAGS: dict[str, Mode] = {
@@ -41,7 +41,6 @@ def _class_name(path: Any) -> Any:
 ActivationName = Literal["Identity", "Tanh", "Sigmoid", "ReLU", "GELU", "SiLU"]
 _Activation = Annotated[ActivationName, BeforeValidator(_class_name)]
 _NoEffect = dict[Literal["padding_side", "trust_remote_code"], Any]
-_Settings = TypeVar("_Settings", bound=BaseModel)
 
 
 class Module(BaseModel):
@@ -138,14 +137,10 @@ class ModelSettings(BaseModel):
     auto_map: dict[str, Any] = {}
 
 
-def read(kind: type[_Settings], files: ModelFiles, name: str, *, needed: bool = False) -> _Settings:
+def read(kind: type[Settings], files: ModelFiles, name: str, *, needed: bool = False) -> Settings:
     path = files.require(name) if needed else files.find(name)
     try:
-        return kind.model_validate(from_json(path.read_text("utf-8-sig")) if path else {})
-    except ValidationError as error:
-        fault = error.errors()[0]
-        field = ".".join(map(str, fault["loc"]))
-        what = f"{field} = {fault['input']!r:.80} in the {name}" if field else f"the {name}"
-        raise OnwardError(f"{what} of {files.name} is not supported: {fault['msg']}") from None
+        fields = from_json(path.read_text("utf-8-sig")) if path else {}
     except (OSError, ValueError) as error:
         raise OnwardError(f"cannot read {path}: {error}") from error
+    return validate(kind, fields, files, name)
