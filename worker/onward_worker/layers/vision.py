@@ -14,7 +14,7 @@ from onward_worker.kernels import layout, ops
 from onward_worker.kernels.operands import BLOCK_SIZE, AttentionMetadata, CacheShape
 from onward_worker.layers.attention import EncoderAttention
 from onward_worker.layers.checkpoint import Checkpoint
-from onward_worker.layers.dense import LayerNorm, RMSNorm, pack
+from onward_worker.layers.dense import Norm, pack
 
 
 def in_groups(grid: Tensor, side: int) -> Tensor:
@@ -58,20 +58,15 @@ class PatchEmbedding:
 
 
 class Block(NamedTuple):
-    attention_norm: LayerNorm | RMSNorm
+    attention_norm: Norm
     attention: EncoderAttention
-    mlp_norm: LayerNorm | RMSNorm
+    mlp_norm: Norm
     mlp: Callable[[Tensor], Tensor]
 
 
 class Encoder:
     def __init__(
-        self,
-        checkpoint: Checkpoint,
-        blocks: list[Block],
-        norm: LayerNorm | RMSNorm,
-        heads: int,
-        head_dim: int,
+        self, checkpoint: Checkpoint, blocks: list[Block], norm: Norm, heads: int, head_dim: int
     ) -> None:
         self._blocks, self._norm, self._device = blocks, norm, checkpoint.device
         self._shape = CacheShape(1, heads, head_dim, checkpoint.dtype)

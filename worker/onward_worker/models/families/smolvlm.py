@@ -76,10 +76,9 @@ class SmolVLM(Decoder):
         grid += self._places[: len(grid), : len(grid)]
         # With each token's patches side by side, merging them is only a change of shape.
         groups = in_groups(grid, self.config.scale_factor)
-        runs = [
-            self._encoder.divide([len(grid) ** 2])
-        ] * self.config.vision_config.num_hidden_layers
-        hidden = self._encoder(groups.flatten(0, 1), runs)
+        whole = self._encoder.divide([len(grid) ** 2])
+        layers = self.config.vision_config.num_hidden_layers
+        hidden = self._encoder(groups.flatten(0, 1), [whole] * layers)
         rows: Tensor = self._projection(hidden.view(len(groups), -1))
         return rows
 
