@@ -70,11 +70,7 @@ class Sizing:
         self._step_tokens = config.max_num_batched_tokens or usual
 
     def check_weights(self, size: float) -> None:
-        if size > self._free_at_start:
-            raise OnwardError(
-                f"too little memory: loading {self._config.model} needs at least "
-                f"{_megabytes(size)}, and {_megabytes(self._free_at_start)} is free"
-            )
+        check_memory(f"loading {self._config.model}", size, self._free_at_start)
 
     def has_room_for(self, size: int) -> bool:
         """Whether something optional would leave most of the free memory to the cache."""
@@ -126,11 +122,7 @@ class Sizing:
 
     def _cache_budget(self, start: Callable[[WorkerInfo], object]) -> int:
         if wanted := self._config.kv_cache_memory_bytes:
-            if wanted > (free := self.free_bytes()):
-                raise OnwardError(
-                    f"too little memory: the KV cache needs {_megabytes(wanted)}, "
-                    f"and {_megabytes(free)} is free"
-                )
+            check_memory("the KV cache", wanted, self.free_bytes())
             return wanted
         if not self._platform.is_accelerator:
             return int(self.free_bytes() * _CPU_CACHE_SHARE)
@@ -184,6 +176,14 @@ class Sizing:
         # HPU has no such function: its allocator holds the whole device.
         if hasattr(self._platform.runtime, "empty_cache"):
             self._platform.runtime.empty_cache()
+
+
+def check_memory(what: str, size: float, free: int) -> None:
+    if size > free:
+        raise OnwardError(
+            f"too little memory: {what} needs at least {_megabytes(size)}, "
+            f"and {_megabytes(free)} is free"
+        )
 
 
 def is_out_of_memory(error: BaseException) -> bool:

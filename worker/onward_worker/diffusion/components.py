@@ -15,6 +15,7 @@ from onward_protocol.model_files import PIPELINE_INDEX, ModelFiles, read_json
 from onward_worker import host
 from onward_worker.diffusion.cpu import pack_linears
 from onward_worker.kernels.platforms import Platform
+from onward_worker.sizing import check_memory
 from onward_worker.source import choose_bits, choose_dtype
 
 _REFUSED_SETTINGS = {
@@ -72,11 +73,7 @@ class Components:
                 outlines[part] = build()
         self.elements = sum(outline.num_parameters() for outline in outlines.values())
         size = self.elements * (self._bits / 8 if self._bits else self.dtype.itemsize)
-        if size > (free := self.free_bytes()):
-            raise OnwardError(
-                f"too little memory: loading {self._files.name} needs at least "
-                f"{size / 1e6:,.1f} MB, and {max(free, 0) / 1e6:,.1f} MB is free"
-            )
+        check_memory(f"loading {self._files.name}", size, self.free_bytes())
         return [self._load(part, type(outlines[part]), builders[part]) for part in names]
 
     def free_bytes(self) -> int:
