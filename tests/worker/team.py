@@ -32,7 +32,7 @@ class Team:
             for first in range(0, layout.size, width)
         ]
         self.scheduler = Lockstep(self.workers[0].info, layout)
-        server = SimpleNamespace(send=lambda _: None, stage_times=[])
+        server = SimpleNamespace(post=lambda _: None, stage_times=[])
         self._steps = Steps(self.scheduler, self.workers, server)
         self.loads, self.failures = [], {}
 
