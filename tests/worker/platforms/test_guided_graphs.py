@@ -6,7 +6,6 @@ import numpy as np
 
 from onward_protocol.forward import PENDING
 from onward_protocol.guidance import Guidance, GuideStart, Rules
-from onward_worker.runner.graphs import Graphs
 from tests.worker.batches import block_tables, ints, load, make_batch, sampled
 
 SMALL = {"dtype": "float32", "max_num_seqs": 4, "max_num_batched_tokens": 8, "max_model_len": 32}
@@ -30,7 +29,7 @@ def generate(runner):
 def test_graphs_follow_rules_as_plain_operations_do(toy, tiny_model):
     expected_tokens, expected_logprobs = generate(load(tiny_model, device="portable", **SMALL))
     runner = load(tiny_model, device="toy", **SMALL)
-    assert isinstance(runner.executor, Graphs)
+    assert runner.graphs is not None
     tokens, logprobs = generate(runner)
     assert tokens == expected_tokens
     assert [step[1] for step in tokens] == [7, 9, 7, 9]

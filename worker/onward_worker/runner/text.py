@@ -23,7 +23,7 @@ class TextRunner(Runner):
         self._buffer = make_buffer(limits, step.cache.device, platform, model.ranks.data.size)
         self._moves = ExpertMoves(model, platform)
         self.executor = Executor(step, self._buffer, records(model, platform, config))
-        self._graphs = graphs.capture(step, self._buffer, platform, config)
+        self.graphs = graphs.capture(step, self._buffer, platform, config)
         if platform.is_accelerator:
             for batch in trials.warm_up_batches(limits):
                 self.execute(batch).logits.float()  # A reply's copy is part of the peak.
@@ -39,7 +39,7 @@ class TextRunner(Runner):
         step = self.step
         step.feed.load(batch, self._buffer)
         step.states.restore(batch)
-        replayed = self._graphs.run(batch) if self._graphs else None
+        replayed = self.graphs.run(batch) if self.graphs else None
         result = replayed or self.executor.run(batch, step.arrays(batch))
         step.states.advance(batch)
         return result
