@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 from torch import distributed
 from torch._C._distributed_c10d import FileStore, Store, TCPStore
 
-from onward_protocol.control import TO_WORKER, LoadFormat
+from onward_protocol.control import TO_WORKER, LoadFormat, WorkerConfig
 from onward_protocol.errors import OnwardError
 from onward_protocol.model_files import ModelFiles
 from onward_protocol.parallel import Rank
@@ -30,7 +30,7 @@ _PATIENCE = timedelta(minutes=30)
 
 def join(source: Source) -> Ranks:
     config, platform, rank = source.worker, source.platform, source.worker.rank
-    _check_experts(rank, source.config)
+    _check_experts(config, source.config)
     if rank.size == 1:
         return Ranks(layout=rank)
     # Once they have met, ranks no longer wait as long as a download may take.
@@ -69,7 +69,12 @@ def join(source: Source) -> Ranks:
     return Ranks(tensor, data, whole[0] if whole else divide([range(size)]), rank)
 
 
-def _check_experts(rank: Rank, model: ModelConfig) -> None:
+def _check_experts(config: WorkerConfig, model: ModelConfig) -> None:
+    if (rank := config.rank).data_size > 1 and (config.draft_length or config.draft_model):
+        raise OnwardError(
+            f"{'--draft-model' if config.draft_model else '--speculate'} cannot be honoured with "
+            "both --data-parallel-size and --enable-expert-parallel"
+        )
     if not rank.expert_parallel:
         return
     if not model.experts:

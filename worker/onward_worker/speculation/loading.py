@@ -77,14 +77,7 @@ class Drafting:
 
 def _speculates(config: WorkerConfig) -> bool:
     """Data ranks that share experts cannot: the scheduler must know each step's tokens."""
-    if config.rank.data_size == 1:
-        return config.draft_length != 0 and not config.standalone
-    if config.draft_length or config.draft_model:
-        raise OnwardError(
-            f"{'--draft-model' if config.draft_model else '--speculate'} cannot be honoured with "
-            "both --data-parallel-size and --enable-expert-parallel"
-        )
-    return False
+    return config.draft_length != 0 and not config.standalone and config.rank.data_size == 1
 
 
 def _named_source(target: Source) -> Source | None:
