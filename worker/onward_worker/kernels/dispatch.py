@@ -52,7 +52,10 @@ class Operation(Generic[Arguments, Result]):
     def _resolve(self) -> Callable[Arguments, Result]:
         name = self.portable.__name__
         for module in _kernel_modules(_platform or platforms.detect(), _deterministic):
-            if callable(kernel := getattr(module, name, None)):
+            kernel = getattr(module, name, None)
+            if isinstance(kernel, ModuleType):  # A file that is named after its kernel hides it.
+                kernel = getattr(kernel, name, None)
+            if callable(kernel):
                 try:
                     return adapt(kernel, self.portable)
                 except TypeError as error:
