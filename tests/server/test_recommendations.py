@@ -198,6 +198,8 @@ def test_the_python_api_takes_texts_and_fields_for_each(tmp_path):
         each = [{"n": 2}, {"n": 3, "exclude": {best[0].id}}]
         assert llm.recommend([ids, ids], each, beam_width=64) == [best[:2], best[1:]]
         assert llm.recommend(ids, n=4, beam_width=64, exclude=[10**5000]) == [best]
+        prompts = [{"prompt": "red boots"}, {"prompt_token_ids": ids}]
+        assert llm.recommend(prompts, n=4, beam_width=64) == [best, best]
         with pytest.raises(RequestError, match="recommend"):
             llm.generate("Hi")
 

@@ -1,6 +1,5 @@
 """A request for the best items of the catalogue, and its reply."""
 
-import time
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -13,6 +12,7 @@ from onward.bodies.requests import QueuedRequest
 from onward.bodies.schema import Items
 from onward.engine.ticket import Caller
 from onward.errors import RequestError
+from onward.metrics import Tally
 from onward.served_model import ServedModel
 from onward_protocol.control import Task
 from onward_protocol.errors import WorkerError
@@ -55,20 +55,15 @@ class RecommendationReply:
 
     async def items(self) -> list[RecommendedItem]:
         """Best first."""
-        metrics, started, outcome = self.model.metrics, time.monotonic(), "abort"
-        with self.model.engine.session(self.caller, Task.RECOMMEND) as session:
-            metrics.prompt_tokens.inc(self.usage.prompt_tokens)
-            try:
-                session.submit(self.job)
-                [(ticket, output, [row], _)] = await session.receive()
-                self.usage.cached_tokens = ticket.cached_tokens or 0
-                found = output.found[row]
-                if not np.isfinite(found.scores).all():
-                    raise WorkerError("the model produced a logprob that is NaN or infinite")
-                metrics.latency.observe(time.monotonic() - started)
-                outcome = "stop"
-            finally:
-                metrics.finished[outcome].inc()
+        tally = Tally(self.model.metrics, 1, self.usage.prompt_tokens)
+        with self.model.engine.session(self.caller, Task.RECOMMEND) as session, tally:
+            session.submit(self.job)
+            [(ticket, output, [row], _)] = await session.receive()
+            self.usage.cached_tokens = ticket.cached_tokens or 0
+            found = output.found[row]
+            if not np.isfinite(found.scores).all():
+                raise WorkerError("the model produced a logprob that is NaN or infinite")
+            tally.finish()
         return list(map(RecommendedItem, from_json(found.ids), found.scores.tolist()))
 
     async def whole(self) -> bytes:
