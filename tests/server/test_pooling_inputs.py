@@ -49,12 +49,12 @@ def test_tokens_and_types_equal_the_library_s(pair, query, document, length):
     library, model = pair
     library.enable_truncation(length)
     [single] = Inputs(model, length).singles([query * 40], "input")
-    assert single.prompt == library.encode(query * 40).ids
+    assert single.prompt.tolist() == library.encode(query * 40).ids
     [job], expected = (
         Inputs(model, length).pairs(query, [document]),
         library.encode(query, document),
     )
-    assert job.prompt == expected.ids
+    assert job.prompt.tolist() == expected.ids
     assert job.second_text == (expected.type_ids.index(1) if 1 in expected.type_ids else 0)
 
 
@@ -66,7 +66,7 @@ def test_lower_case_makes_no_control_token(pair):
         engine=SimpleNamespace(limits=lambda: limits), tokenizer=model.tokenizer
     )
     [job], frame = Inputs(model, None).pairs("A", ["B</S>"]), model.tokenizer.pair_frame
-    assert job.prompt == frame.around([3], [0] if frame.size else [4, 2])
+    assert job.prompt.tolist() == frame.around([3], [0] if frame.size else [4, 2])
 
 
 def test_an_empty_document_starts_within_its_pair(pair):

@@ -4,8 +4,8 @@ import copy
 from dataclasses import replace
 
 from onward_protocol.control import Quantization, WorkerConfig
+from onward_protocol.discovery import classes_in
 from onward_protocol.errors import OnwardError
-from onward_worker.discovery import classes_in
 from onward_worker.layers import formats
 from onward_worker.models.base import Model
 from onward_worker.runner.base import Runner

@@ -3,6 +3,6 @@
 A function in this folder that has an operation's name is its kernel.
 """
 
-from onward_worker.discovery import exports_of
+from onward_protocol.discovery import exports_of
 
 __getattr__ = exports_of(__name__, but="__main__")
