@@ -16,7 +16,7 @@ from onward.served_model import ServedModel
 MAX_BODY_BYTES = 32 << 20
 """Room for a few photographs in base64."""
 MAX_COMMAS = 4 << 20
-"""Values cost far more time than the bytes of one long string."""
+"""Parsing holds the GIL, and values cost far more time than the bytes of one long string."""
 MAX_UPLOAD_BYTES = 256 << 20
 """Of all the bodies that one tenant is sending."""
 

@@ -5,8 +5,9 @@ from itertools import islice
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
+from pydantic_core import from_json
 
-from onward.bodies.schema import Items, Json, ModelRequest, Schema, load_json
+from onward.bodies.schema import Items, Json, ModelRequest, Schema, check_structure
 from onward.bodies.tools import ToolRequest
 from onward.errors import RequestError
 from onward.images.reader import ImageLink
@@ -61,10 +62,10 @@ class Function(Schema):
     @classmethod
     def _parse_arguments(cls, arguments: Any) -> Any:
         """Templates expect an object. Clients send text, in which a model may have erred."""
-        if isinstance(arguments := arguments or {}, str):
-            text, what = arguments.encode(), "the text of a call's arguments"
-            with suppress(ValueError):
-                arguments = load_json(text, what, allow_inf_nan=True)
+        if isinstance(arguments, str):
+            check_structure(arguments.encode(), "the text of a call's arguments")
+        with suppress(TypeError, ValueError):
+            arguments = from_json(arguments or "{}")
         return arguments if isinstance(arguments, dict) else {"arguments": arguments}
 
 

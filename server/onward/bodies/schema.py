@@ -8,12 +8,10 @@ from typing import Annotated, Any, ClassVar, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import from_json
 
-from onward.bodies.pieces import from_json_in_pieces
 from onward.errors import RequestError
 
 MAX_BRACKETS = 300_000
 MAX_KEYS = 500_000
-_MOST_VALUES_AT_ONCE = 1 << 17
 JSON = "application/json"
 
 Json = dict[str, Any]
@@ -69,8 +67,9 @@ Body = TypeVar("Body", bound=Schema)
 
 def parse_json(content: bytes | bytearray, what: str = "the body") -> Json:
     """The parser refuses more than 200 levels of nesting."""
+    check_structure(content, what)
     try:
-        fields = load_json(content.removeprefix(codecs.BOM_UTF8), what, allow_inf_nan=False)
+        fields = from_json(content.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
     except ValueError as error:
         cause = str(error).replace("line 1 column", "column")
         raise RequestError(f"{what} is not valid JSON: {cause}") from error
@@ -79,18 +78,13 @@ def parse_json(content: bytes | bytearray, what: str = "the body") -> Json:
     return fields
 
 
-def load_json(content: bytes | bytearray, what: str, *, allow_inf_nan: bool) -> Any:
-    """Raises ValueError for bad syntax, and RequestError past a limit.
-
-    Each list, object or key costs far more time and memory than its few bytes.
-    """
+def check_structure(content: bytes | bytearray, what: str) -> None:
+    """Each list, object or key costs far more time and memory than its few bytes."""
     if (brackets := content.count(b"[") + content.count(b"{")) > MAX_BRACKETS:
         raise RequestError(f"{what} has {brackets} opening brackets; the limit is {MAX_BRACKETS}")
     has_colons = content.count(b":") > MAX_KEYS
     if has_colons and content.translate(None, b" \t\r\n").count(b'":') > MAX_KEYS:
         raise RequestError(f"{what} has over {MAX_KEYS} keys")
-    is_long = brackets + content.count(b",") > _MOST_VALUES_AT_ONCE
-    return (from_json_in_pieces if is_long else from_json)(content, allow_inf_nan=allow_inf_nan)
 
 
 def validate(schema: type[Body], fields: Json) -> Body:
