@@ -90,7 +90,8 @@ def test_a_kernel_s_file_may_have_its_name(tmp_path, monkeypatch):
     (package := tmp_path / "own_kernels").mkdir()
     (package / "swiglu.py").write_text("def swiglu(x, y=None): return 'found'")
     (package / "__init__.py").write_text(
-        "from onward_protocol.discovery import exports_of\n__getattr__ = exports_of(__name__, but='')"
+        "from onward_protocol.discovery import exports_of\n"
+        "__getattr__ = exports_of(__name__, but='')"
     )
     monkeypatch.syspath_prepend(tmp_path)
     dispatch.use_platform(platforms.Platform("own", "cpu", lambda: True, "own_kernels"))
