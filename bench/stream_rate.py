@@ -38,9 +38,10 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 def stand_in(config: SchedulerConfig) -> None:
     """The worker is only asked for its limits."""
     server, step_seconds = ServerLink(config.server_address), float(os.environ["STEP_SECONDS"])
-    server.send(WorkerClient(config.worker_addresses[0], config.transport, timeout=None).info)
+    server.post(WorkerClient(config.worker_addresses[0], config.transport, timeout=None).info)
     random, left, steps, due = np.random.default_rng(0), {}, 0, 0.0
     while True:
+        server.flush()
         while server.socket.poll(0 if left else None):
             message = TO_SCHEDULER.decode(server.socket.recv(), server.socket.recv())
             if isinstance(message, Submit):
@@ -53,7 +54,7 @@ def stand_in(config: SchedulerConfig) -> None:
         finish = np.where(counts == 1, Finish.LENGTH, Finish.RUNNING).astype(np.uint8)
         output = ForwardOutput(steps, tokens=random.integers(300, 5000, len(ids), np.int32))
         server.update(SchedulerStats(running=len(ids), steps=steps), busy=True)
-        server.send(Progress(ids, np.ones(len(ids), np.int32), finish, output))
+        server.post(Progress(ids, np.ones(len(ids), np.int32), finish, output))
         left = {request: count - 1 for request, count in left.items() if count > 1}
 
 

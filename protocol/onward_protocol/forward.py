@@ -1,4 +1,7 @@
-"""One model step: what a worker is asked to run, and what it answers."""
+"""One model step: what a worker is asked to run, and what it answers.
+
+Whoever builds a batch by hand finds its groups and their constants here.
+"""
 
 import operator
 from collections.abc import Sequence
@@ -17,7 +20,14 @@ from onward_protocol.experts import Experts, Parallel
 from onward_protocol.guidance import Guidance
 from onward_protocol.multimodal import Multimodal
 from onward_protocol.recommendation import Found, Recommendation
+from onward_protocol.sampling import DEAD_END as DEAD_END
+from onward_protocol.sampling import DEFERRED as DEFERRED
+from onward_protocol.sampling import MAX_LOGPROBS as MAX_LOGPROBS
+from onward_protocol.sampling import NO_LOGPROBS as NO_LOGPROBS
+from onward_protocol.sampling import NOT_FINITE as NOT_FINITE
+from onward_protocol.sampling import SAMPLE as SAMPLE
 from onward_protocol.sampling import Logprobs, Sampling
+from onward_protocol.selection import MAX_SELECTED as MAX_SELECTED
 from onward_protocol.selection import Selected, Selection
 from onward_protocol.speculation import Acceptance, Speculation
 

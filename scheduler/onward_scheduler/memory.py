@@ -30,7 +30,8 @@ class Memory:
         # A cached position yields no logits, so the match ends before the first wanted row.
         reusable = sequence.contents(0, sequence.next_row if self._caches_prefixes else 0)
         shared, source, copied = longest_match(sequence.root, reusable, size)
-        if len(reusable) // size > len(shared) and self._next(sequence, shared) in self._upcoming:
+        missing = self._next(sequence, shared)
+        if len(reusable) // size > len(shared) and missing in self._upcoming:
             return False  # One step from now, that block is a hit too.
         matched = len(shared)
         if self._saved:
@@ -42,7 +43,7 @@ class Memory:
         left = pool.available - fresh - sum(not block.users for block in shared) - spare_blocks
         if left < 0:
             return False
-        pool.note_miss(*self._next(sequence, shared), fresh)
+        pool.note_miss(*missing, fresh)
         sequence.blocks = [pool.hold(block) for block in shared]
         sequence.computed = sequence.published = len(shared) * size
         if source is not None and (left or source.users):

@@ -27,13 +27,15 @@ def serve(config: SchedulerConfig) -> None:
     sockets = [(socket, zmq.POLLIN) for socket in (server.socket, *replies)]
     reports: list[Report | ExpertLoad] = []
     while True:
-        steps.launch()
-        # First, so that a client with its whole answer finds it counted in the metrics.
-        stats_wait = server.update(scheduler.stats(), busy=steps.busy)
-        for report in reports:
-            server.post(report)
+        try:
+            steps.launch()
+            # First, so that a client with its whole answer finds it counted in the metrics.
+            stats_wait = server.update(scheduler.stats(), busy=steps.busy)
+            for report in reports:
+                server.post(report)
+        finally:
+            server.flush()
         reports.clear()
-        server.flush()
 
         ready = dict(zmq.zmq_poll(sockets, int(stats_wait * 1000) + 1 if steps.busy else -1))
         if not ready.keys().isdisjoint(replies):

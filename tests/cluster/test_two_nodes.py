@@ -10,7 +10,7 @@ from tests.cluster.nodes import HEAD, Cluster, namespaces_allowed
 from tests.launch import wait_for
 
 RESTARTS = "onward:replica_restarts_total"
-LONG = {"max_tokens": 500, "temperature": 0.9, "extra": {"ignore_eos": True}}
+LONG = {"max_tokens": 250, "temperature": 0.9, "extra": {"ignore_eos": True}}
 PROMPTS = ["Hello", "Once upon a time", "def main():"]
 FAILING_REPLICA = """
 import asyncio

@@ -55,6 +55,7 @@ def test_the_sweep_names_the_last_rate_before_the_first_miss(load):
         assert sweep.highest_that_meets([miss, lucky], (10, 1)) is None
 
 
+@pytest.mark.slow
 def test_chaos(script, model):
     options = "--faults 2 --streams 6 --max-tokens 64 --notice-seconds inf --seed 37"
     output = script("chaos.py", model, options)

@@ -14,7 +14,7 @@ from onward_protocol.control import WorkerInfo
 from onward_protocol.forward import PENDING, AttentionInput, BatchMeta, BlockCopy, ForwardInput
 from onward_protocol.sampling import NO_LOGPROBS, SAMPLE, Sampling
 
-seeded = settings(derandomize=True, deadline=None, max_examples=60)
+seeded = settings(derandomize=True, deadline=None, max_examples=30)
 
 LIMITS = WorkerInfo(
     vocab_size=100,

@@ -108,6 +108,7 @@ class TestTensorRanks:
         [(host, port)] = [s.laddr for s in sockets if s.status == psutil.CONN_LISTEN]
         assert f"http://{host}:{port}" == ranks.url
 
+    @pytest.mark.slow
     def test_a_stream_outlives_a_frozen_rank_and_a_dead_one(self, ranks):
         """The other rank is left waiting in a collective."""
         expected = contents([ranks.complete("Hello", **LONG)])

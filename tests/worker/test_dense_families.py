@@ -10,8 +10,10 @@ from llguidance import LLMatcher
 from safetensors import safe_open
 
 from onward_protocol import OnwardError
+from onward_protocol.control import WorkerConfig
 from onward_protocol.model_files import ModelFiles
 from onward_worker.guidance.grammar import Grammar, Vocabulary
+from onward_worker.loading import load_runner
 from onward_worker.models.registry import identify
 from tests.checkpoints import SMOL_135M, TINY_LLAMA, rewrite_config, save_tiny
 from tests.worker.agreement import EXACT_ON_CPU, SETTINGS, assert_agrees
@@ -60,6 +62,13 @@ def save_gpt2(folder, **options):
 
 def test_gpt_2_agrees_with_transformers(tmp_path):
     assert_agrees(save_gpt2(tmp_path, scale_attn_by_inverse_layer_idx=True))
+
+
+def test_a_gpt2_cannot_draft_past_its_positions(tmp_path):
+    target = save_gpt2(tmp_path / "long", max_position_embeddings=512)
+    draft = save_gpt2(tmp_path / "short", max_position_embeddings=256)
+    with pytest.raises(OnwardError, match="has 256 positions"):
+        load_runner(WorkerConfig(str(target), "", draft_model=str(draft)))
 
 
 def test_a_gpt2_with_an_activation_that_the_kernels_lack(tmp_path):

@@ -150,6 +150,7 @@ def test_what_cannot_be_done_is_refused_by_name(tmp_path, architecture, options,
         load(str(tmp_path), **options)
 
 
+@pytest.mark.slow
 def test_two_ranks_meet_the_accuracy_rule_against_one_on_real_weights():
     """bench/accuracy.py measures 1.1e-2 for transformers' bfloat16. The rule allows a quarter.
 

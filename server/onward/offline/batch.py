@@ -58,12 +58,12 @@ def _model_version(options: ModelOptions) -> str:
     """Behind the same names, a model may have been trained again, or a file edited."""
     paths, commit = [], ""
     if (folder := Path(options.model)).is_dir():
-        paths = [path for pattern in _MODEL_FILES for path in folder.glob(pattern)]
+        paths = [path for pattern in _MODEL_FILES for path in folder.resolve().glob(pattern)]
     else:
         with suppress(OnwardError):  # Loading the model will say why.
             commit = ModelFiles(options.model, options.revision).folder.name
     if options.chat_template and os.path.isfile(options.chat_template):  # noqa: PTH113
-        paths.append(Path(options.chat_template))
+        paths.append(Path(options.chat_template).resolve())
     items = catalogue_version(options.catalogue) if options.catalogue else ""
     return commit[:16] + fingerprint(paths)[:16] + items[:16]
 

@@ -51,6 +51,7 @@ def test_deterministic_kernels_come_first_and_are_required(toy, tiny_model):
         load(tiny_model, device="toy", deterministic=True)
 
 
+@pytest.mark.slow
 def test_a_server_on_the_plug_in_gives_the_eager_answers(toy, tiny_model):
     prompts = [list(range(3, 3 + length)) for length in (1, 30, 75, 4, 9)]
     flags = ("--dtype", "float32", "--max-num-seqs", 8, "--max-num-batched-tokens", 64)

@@ -47,6 +47,7 @@ def capture(graph, pool):
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.slow
 def test_bucket_padding_gives_the_eager_result(toy, tiny_model, monkeypatch):
     [kernels] = [platform.kernels for platform in platforms.PLATFORMS if platform.name == "cuda"]
     platform = dataclasses.replace(platforms.detect("toy"), name="interpreted", kernels=kernels)

@@ -7,6 +7,7 @@ import torch
 from pydantic import Field, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
+from onward_protocol.errors import OnwardError
 from onward_worker.kernels import ops
 from onward_worker.kernels.collectives import Part
 from onward_worker.layers.attention import Attention, AttentionStyle
@@ -82,6 +83,8 @@ class GPT2(Decoder):
         return str(fields.get("activation_function", "gelu_new")) not in ACTIVATIONS
 
     def __init__(self, config: GPT2Config, checkpoint: Checkpoint, max_model_len: int) -> None:
+        if max_model_len > (most := config.max_position_embeddings):  # As another model's draft.
+            raise OnwardError(f"GPT-2 has {most} positions: lower --max-model-len to that")
         super().__init__(config, checkpoint := _AsLlama(checkpoint), max_model_len)
         table = checkpoint.read("wpe.weight", config.max_position_embeddings, config.hidden_size)
         self._positions = ops.pack_weight(table.clone(), None, False, torch.float32)
