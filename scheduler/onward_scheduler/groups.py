@@ -25,8 +25,9 @@ _FILLERS: dict[str, Filler] = {}
 
 
 def add_groups(batch: Batch, step: ForwardInput) -> ForwardInput:
-    groups = {name: fill(batch, step) for name, fill in _FILLERS.items()}
-    return replace(step, **groups) if any(g is not None for g in groups.values()) else step
+    filled = ((name, fill(batch, step)) for name, fill in _FILLERS.items())
+    groups = {name: group for name, group in filled if group is not None}
+    return replace(step, **groups) if groups else step
 
 
 def _fills(filler: Filler) -> Filler:
