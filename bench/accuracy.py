@@ -4,12 +4,12 @@ Usage: python bench/accuracy.py [MODEL]
 """
 
 import copy
-import sys
 from collections.abc import Callable
 from pydoc_data.topics import topics
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import torch
+import typer
 from torch import Tensor
 from torch.nn.functional import linear
 from torch.overrides import TorchFunctionMode
@@ -144,7 +144,7 @@ def _q4_0(values: Tensor) -> Tensor:
     return ((blocks / step).nan_to_num().round().clamp(max=7) * step.half()).flatten(-2)
 
 
-def main(model: str = "HuggingFaceTB/SmolLM2-360M-Instruct") -> None:
+def main(model: Annotated[str, typer.Argument()] = "HuggingFaceTB/SmolLM2-360M-Instruct") -> None:
     reference = Reference(model)
     rows = {
         "transformers bfloat16": reference.of_bfloat16(),
@@ -161,4 +161,4 @@ def main(model: str = "HuggingFaceTB/SmolLM2-360M-Instruct") -> None:
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    typer.run(main)

@@ -10,6 +10,7 @@ from contextlib import closing
 from time import perf_counter_ns
 
 import numpy as np
+import typer
 
 from onward_protocol.client import WorkerClient
 from onward_protocol.control import Transport, WorkerInfo
@@ -109,4 +110,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    typer.run(main)
