@@ -1,7 +1,5 @@
 """Checks onward with tools that others wrote. docs/bench.md describes each check."""
 
-import signal
-import sys
 from enum import StrEnum
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -10,11 +8,10 @@ from typing import Annotated
 import typer
 from checks import harness, load, packaging
 from engines.base import Setup
+from entry import run_command
 from typer import Option
 
-from onward_protocol.errors import OnwardError
 from onward_protocol.model_files import ModelFiles
-from onward_protocol.process import report
 
 CHECKS = {"lm-eval": harness.check, "guidellm": load.check, "install": packaging.check}
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -40,9 +37,4 @@ def check(
 
 
 if __name__ == "__main__":
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the server is stopped.
-    try:
-        typer.run(check)
-    except OnwardError as error:
-        report(error)
-        sys.exit(1)
+    run_command(check)

@@ -2,7 +2,6 @@
 
 import json
 import shlex
-import signal
 import subprocess
 import sys
 from collections.abc import Mapping
@@ -10,12 +9,12 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
-import typer
 from engines.base import CORES, Engine, Setup
 from engines.llama_cpp import LlamaCpp
 from engines.onward_server import Onward
 from engines.openvino_pipeline import OpenVino
 from engines.vllm_cpu import Vllm
+from entry import run_command
 from measurement import Plan, Result, measure
 from tokenizers import Tokenizer
 from typer import Option
@@ -23,7 +22,6 @@ from workloads import WORKLOADS, deal_prompts
 
 from onward_protocol.errors import OnwardError
 from onward_protocol.model_files import ModelFiles
-from onward_protocol.process import report
 
 Formats = dict[str, tuple[type[Engine], str]]
 
@@ -143,11 +141,4 @@ def processor_name() -> str:
 
 
 if __name__ == "__main__":
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the engine is stopped.
-    app = typer.Typer(add_completion=False)
-    app.command()(compare)
-    try:
-        app()
-    except OnwardError as error:
-        report(error)
-        sys.exit(1)
+    run_command(compare)

@@ -1,7 +1,6 @@
 """Times each feature at two sizes, beside its peers."""
 
 import json
-import signal
 import sys
 from collections import Counter
 from contextlib import ExitStack, suppress
@@ -12,16 +11,15 @@ from time import perf_counter, sleep
 from typing import Annotated
 
 import psutil
-import typer
 from compare import DEFAULT_FOLDER, processor_name
 from corner_cases.cases import CASES, OPENVINO, VLLM, Contender
 from corner_cases.interfaces import Run
 from corner_cases.jobs import Inputs, Job, model_files
 from engines.base import Setup
+from entry import run_command
 from typer import Argument, Option
 
 from onward_protocol.errors import OnwardError
-from onward_protocol.process import report
 
 _SETTLE_SECONDS = 0.1
 """For the last job's threads to stop spinning."""
@@ -153,11 +151,4 @@ def _ratios(theirs: list[float], ours: list[float]) -> str:
 
 
 if __name__ == "__main__":
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the engines are stopped.
-    app = typer.Typer(add_completion=False)
-    app.command()(corners)
-    try:
-        app()
-    except OnwardError as error:
-        report(error)
-        sys.exit(1)
+    run_command(corners)

@@ -7,7 +7,6 @@ import base64
 import json
 import random
 import re
-import signal
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
@@ -19,16 +18,15 @@ from typing import Annotated, Any
 
 import numpy as np
 import psutil
-import typer
 from compare import DEFAULT_FOLDER, processor_name
 from engines.base import HUGE_PAGES, Setup, spawn
 from engines.onward_server import Onward
+from entry import run_command
 from typer import Option
 from workloads import read_paragraphs
 
 from onward_protocol.errors import OnwardError
 from onward_protocol.model_files import ModelFiles
-from onward_protocol.process import report
 
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 ONNX_EXPORT = "Xenova/all-MiniLM-L6-v2"
@@ -173,11 +171,4 @@ def _serve(setup: Setup) -> Iterator[Ask]:
 
 
 if __name__ == "__main__":
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the engines are stopped.
-    app = typer.Typer(add_completion=False)
-    app.command()(embeddings)
-    try:
-        app()
-    except OnwardError as error:
-        report(error)
-        sys.exit(1)
+    run_command(embeddings)

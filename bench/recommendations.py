@@ -4,7 +4,6 @@ docs/recommendations.md describes the method.
 """
 
 import json
-import signal
 import subprocess
 import sys
 from collections import defaultdict
@@ -22,16 +21,15 @@ from typing import Annotated, Any
 import numpy as np
 import psutil
 import torch
-import typer
 from compare import DEFAULT_FOLDER, processor_name
 from engines.base import Setup
 from engines.onward_server import Onward
+from entry import run_command
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 from typer import Option
 
 from onward_protocol.errors import OnwardError
 from onward_protocol.model_files import ModelFiles
-from onward_protocol.process import report
 
 MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "google/flan-t5-small"]
 FIRST_TOKEN, CODES, DEPTH = 1000, 256, 3
@@ -160,11 +158,4 @@ def _serve(setup: Setup, dtype: str, catalogue: Path, beams: int) -> Iterator[Re
 
 
 if __name__ == "__main__":
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the server is stopped.
-    app = typer.Typer(add_completion=False)
-    app.command()(recommendations)
-    try:
-        app()
-    except OnwardError as error:
-        report(error)
-        sys.exit(1)
+    run_command(recommendations)
