@@ -1,9 +1,6 @@
 """The grammar of a whole answer: reasoning, then content or calls."""
 
-from dataclasses import replace
-from typing import Any
-
-from llguidance import LLMatcher, regex_to_lark
+from llguidance import regex_to_lark
 from llguidance.gbnf_to_lark import any_to_lark
 
 from onward.errors import RequestError
@@ -16,13 +13,11 @@ from onward.text.answer.form import (
     ToolUse,
 )
 from onward.text.answer.formats import TOOL_FORMATS
-from onward.text.answer.tool_format import Function, ToolFormat
+from onward.text.answer.tool_format import ToolFormat
+from onward.text.grammar.enforcing import enforced_function, enforced_schema
 from onward.text.grammar.lark import ANY_TEXT, Lark, literal
-from onward.text.grammar.schemas import ANNOTATIONS, closed, has_finite_value, subschemas
 
 _TEXT_BUT_NO_OBJECT = r"/[ \t\r\n]*([^ \t\r\n{](?s:.*))?/"
-_VALUE_LIMITS = {"pattern", "multipleOf", "minLength", "maxLength"}
-_VALUE_LIMITS |= {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"}
 
 
 def answer_rule(lark: Lark, form: AnswerForm) -> str:
@@ -40,7 +35,7 @@ def _content(lark: Lark, constraint: Constraint) -> str:
     value, param = constraint.value, constraint.param
     match constraint.kind:
         case "json":
-            return lark.json(_endable(value, param, param), param)
+            return lark.json(enforced_schema(value, param, param), param)
         case "regex":  # To Rust, \d is also a digit of any other script.
             source = f"start: /{regex_to_lark(value, 'd') or '(?:)'}/"
         case "choice":
@@ -55,7 +50,7 @@ def _content(lark: Lark, constraint: Constraint) -> str:
 
 
 def _content_or_calls(lark: Lark, content: str | None, use: ToolUse, form: ToolFormat) -> str:
-    bodies = [form.body_rule(lark, _as_enforced(f, use.required)) for f in use.functions]
+    bodies = [form.body_rule(lark, enforced_function(f, use.required)) for f in use.functions]
     padding, opener = literal(form.padding), lark.marker(form.opener) + "?" * form.bare
     call = lark.rule(f"{padding} ({' | '.join(bodies)}) {padding} {lark.marker(form.closer)}")
     more = f"({literal(form.separator)} {opener} {call})*" if use.parallel else ""
@@ -66,35 +61,3 @@ def _content_or_calls(lark: Lark, content: str | None, use: ToolUse, form: ToolF
         return f"{content} | {opener} {calls}"
     text = _TEXT_BUT_NO_OBJECT if form.bare else ANY_TEXT
     return f"{text} | {lark.through(form.opener, text)}{'?' * form.bare} {calls}"
-
-
-def _as_enforced(function: Function, required: bool) -> Function:
-    """A schema that is not strict is enforced only where the model is made to call."""
-    if not (function.strict or required):
-        return replace(function, parameters={"type": "object", "additionalProperties": True})
-    schema = {"type": "object"} | function.parameters
-    if {keyword for keyword in schema if schema[keyword]} <= {"type", *ANNOTATIONS}:
-        schema.setdefault("additionalProperties", False)  # It takes no arguments.
-    schema = _endable(schema, f"function {function.name}", "tools")
-    if not function.strict:
-        for part in subschemas(schema):
-            _drop_unenforceable(part)
-    return replace(function, parameters=schema)
-
-
-def _drop_unenforceable(schema: dict[str, Any]) -> None:
-    """llguidance passes over keywords that it lacks, but not over values that it cannot take."""
-    kept = {"type": schema["type"]} if "type" in schema else {}
-    for keyword in sorted(schema.keys() & _VALUE_LIMITS):
-        trial = kept | {keyword: schema[keyword]}
-        fault = LLMatcher.validate_grammar(LLMatcher.grammar_from_json_schema(trial))
-        if fault and not fault.startswith("Unsatisfiable"):
-            del schema[keyword]
-        else:
-            kept = trial
-
-
-def _endable(schema: dict[str, Any], title: str, param: str) -> dict[str, Any]:
-    if not has_finite_value(schema, schema):
-        raise RequestError(f"{title}: a value would have to contain itself without end", param)
-    return closed(schema)
