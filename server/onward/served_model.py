@@ -10,7 +10,8 @@ from onward.images.pixels import PixelBudget
 from onward.images.reader import ImageLink, ImageReader, Planned
 from onward.offload import offload, size_of
 from onward.text.chat_template import image_order
-from onward.text.dialect import Dialect
+from onward.text.dialect import Dialect, with_thinking_switch
+from onward.text.frame import NO_FRAME
 from onward.text.grammar.compiler import GrammarCompiler
 from onward.text.tokenizer import Tokenizer
 
@@ -28,6 +29,8 @@ class Chat(NamedTuple):
     add_special_tokens: bool = False
     images: Sequence[ImageLink] = ()
     """The messages' contents refer to them with `image_mark`."""
+    reasoning_effort: str | None = None
+    """OpenAI's level, of which "none" turns thinking off."""
 
 
 class ServedModel:
@@ -67,17 +70,26 @@ class ServedModel:
         *,
         add_special_tokens: bool = True,
         must_fit: bool = True,
+        keep_last: int | None = None,
     ) -> list[Prompt]:
-        """With `must_fit`, raises RequestError unless the model can read every prompt."""
+        """With `must_fit`, raises RequestError unless the model can read every prompt.
+
+        A prompt with more tokens than `keep_last` loses its start.
+        """
 
         def encode(prompt: str | list[int]) -> Prompt:
             if not isinstance(prompt, str):
-                return Prompt(self._check_prompt(prompt, "prompt"))
+                kept = prompt[-keep_last:] if keep_last else prompt
+                return Prompt(self._check_prompt(kept, "prompt"))
+            if keep_last:
+                return self._encode_ending(prompt, "prompt", add_special_tokens, keep_last)
             return self._encode(prompt, "prompt", add_special_tokens, must_fit)
 
         return await offload(sum(map(len, prompts)), lambda: list(map(encode, prompts)))
 
-    async def encode_chat(self, chat: Chat, scope: str = "", *, must_fit: bool = True) -> Prompt:
+    async def encode_chat(
+        self, chat: Chat, scope: str = "", *, must_fit: bool = True, keep_last: int | None = None
+    ) -> Prompt:
         """Its images are not decoded yet. With a `scope`, the tokens of its turns are kept."""
         reader, images = self._images, list[Planned]()
         if chat.images:
@@ -91,16 +103,21 @@ class ServedModel:
             text = self.tokenizer.chat_template.render(
                 messages,
                 tools,
-                chat.kwargs,
+                with_thinking_switch(chat.kwargs or {}, chat.reasoning_effort),
                 new_turn=chat.new_turn,
                 continue_turn=chat.continue_turn,
             )
             if not (reader and images):
+                if keep_last:
+                    return self._encode_ending(text, "messages", chat.add_special_tokens, keep_last)
                 return self._encode(text, "messages", chat.add_special_tokens, must_fit, scope)
             ordered = [images[index] for index in image_order(messages)]
             text = reader.spell_out(text, ordered)
             short = self._encode(text, "messages", chat.add_special_tokens, False, scope)
             prompt = reader.place(short, ordered)
+            if keep_last and len(prompt.token_ids) > keep_last:
+                message = "a prompt with images cannot be truncated"
+                raise RequestError(message, "truncate_prompt_tokens")
             if must_fit:
                 self._check_prompt(prompt.token_ids, "messages")
             return prompt
@@ -131,6 +148,15 @@ class ServedModel:
         else:
             token_ids = self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
         return Prompt(self._check_prompt(token_ids, param) if must_fit else token_ids, text)
+
+    def _encode_ending(self, text: str, param: str, add_special_tokens: bool, most: int) -> Prompt:
+        """The special tokens around a text stay, as in transformers' truncation from the left."""
+        tokenizer, context = self.tokenizer, self.engine.limits().max_model_len
+        frame = tokenizer.single_frame if add_special_tokens else NO_FRAME
+        [own] = tokenizer.encode_each([tokenizer.ending(text, context, param)])
+        kept = own[max(len(own) + frame.size - most, 0) :]
+        token_ids = self._check_prompt(frame.around(kept, [])[-most:], param)
+        return Prompt(token_ids, text if len(kept) == len(own) else tokenizer.decode(kept))
 
     def _check_prompt(self, token_ids: list[int], param: str) -> list[int]:
         context = self.engine.limits().max_model_len

@@ -4,7 +4,7 @@ import pytest
 
 from onward.bodies.messages import Conversation
 from onward.bodies.schema import validate
-from onward.text.dialect import Dialect
+from onward.text.dialect import Dialect, with_thinking_switch
 from onward.text.tokenizer import Tokenizer
 from onward_protocol.model_files import ModelFiles
 
@@ -121,3 +121,20 @@ def test_a_refusal_is_rendered_as_content(dialect_of):
     _, render = dialect_of(template_with(HERMES))
     for turn in ({"refusal": "No"}, {"content": [{"type": "refusal", "refusal": "No"}]}):
         assert render([HISTORY[0], {"role": "assistant"} | turn]).endswith("|assistant:No")
+
+
+@pytest.mark.parametrize(
+    ("effort", "variables", "shown"),
+    [
+        (None, {}, ",,"),
+        ("none", {}, "False,False,none"),
+        ("low", {}, "True,True,low"),
+        ("high", {"enable_thinking": False}, "False,False,"),
+        ("none", {"thinking": True}, "True,True,"),
+        ("low", {"reasoning_effort": "max"}, "True,True,max"),
+    ],
+)
+def test_reasoning_effort_sets_the_thinking_switch(dialect_of, effort, variables, shown):
+    ending = "|{{ enable_thinking }},{{ thinking }},{{ reasoning_effort }}"
+    _, render = dialect_of(template_with(HERMES, ending))
+    assert render(HISTORY[:1], **with_thinking_switch(variables, effort)).endswith(f"|{shown}")

@@ -106,6 +106,17 @@ class Dialect:
         return spelled
 
 
+def with_thinking_switch(variables: dict[str, Any], effort: str | None) -> dict[str, Any]:
+    """The effort under every name that templates know, since each passes over the others'."""
+    if effort is None:
+        return variables
+    switches = ("enable_thinking", "thinking")
+    is_on = next((variables[name] for name in switches if name in variables), effort != "none")
+    levels = {"reasoning_effort": effort} if bool(is_on) == (effort != "none") else {}
+    budget = {} if is_on else {"thinking_budget": 0}
+    return dict.fromkeys(switches, is_on) | levels | budget | variables
+
+
 def _order_results(messages: list[Message]) -> list[Message]:
     """In the order of their calls, which is all that most prompts have to pair them by."""
     ordered: list[Message] = []

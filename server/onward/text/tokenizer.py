@@ -3,6 +3,7 @@
 import codecs
 import json
 import re
+from collections.abc import Callable
 from functools import cache, cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -78,19 +79,24 @@ class Tokenizer:
         return [encoding.ids for encoding in encodings]
 
     def opening(self, text: str, tokens: int, param: str) -> str:
-        """The text, or else a start of it that has well over this many tokens.
+        """The text, or else a start of it that has well over this many tokens."""
+        return self._enough(text, tokens, param, lambda size: text[:size])
 
-        Tokenizing takes up to 200 bytes a character, so a long text must earn each doubling.
-        """
+    def ending(self, text: str, tokens: int, param: str) -> str:
+        """The text, or else an end of it that has well over this many tokens."""
+        return self._enough(text, tokens, param, lambda size: text[-size:])
+
+    def _enough(self, text: str, tokens: int, param: str, cut: Callable[[int], str]) -> str:
+        """Tokenizing takes up to 200 bytes a character, so a long text must earn each doubling."""
         size = _CHARACTERS_PER_TOKEN * tokens
         most = max(_MOST_CHARACTERS_PER_TOKEN * tokens, _ALWAYS_READ_CHARACTERS)
         # A cut can add tokens, but it cannot double them.
-        while size < len(text) and len(self.encode(text[:size])) <= 2 * tokens:
+        while size < len(text) and len(self.encode(cut(size))) <= 2 * tokens:
             if size == most:
                 limit = f"for a context of {tokens} tokens the limit is {most}"
                 raise RequestError(f"a text has {len(text)} characters; {limit}", param)
             size = min(2 * size, most)
-        return text[:size]
+        return cut(size)
 
     def decode(self, token_ids: list[int]) -> str:
         """A whole text, control tokens included."""
