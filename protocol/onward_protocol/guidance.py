@@ -38,10 +38,18 @@ class Rules(Part):
     """In llguidance's format, as UTF-8."""
     prompt_is_text: bool = True
     """False if its tokens only hold the places of embeddings, and so count for no penalty."""
+    allowed_tokens: I32 | None = None
+    """If given, no other token is generated, not even a stop token."""
 
     @property
     def nbytes(self) -> int:
-        arrays = (self.bias_tokens, self.biases, self.stop_tokens, self.grammar)
+        arrays = (
+            self.bias_tokens,
+            self.biases,
+            self.stop_tokens,
+            self.grammar,
+            self.allowed_tokens,
+        )
         return sum(array.nbytes for array in arrays if array is not None)
 
     def check(self, request: Submit, limits: WorkerInfo) -> None:
@@ -58,6 +66,9 @@ class Rules(Part):
         check_range("biases", self.biases, len(self.bias_tokens), -_STRONGEST, _STRONGEST)
         for name, tokens in (("bias_tokens", self.bias_tokens), ("stop_tokens", self.stop_tokens)):
             check_range(name, tokens, min(len(tokens), limits.vocab_size), 0, limits.vocab_size - 1)
+        if (allowed := self.allowed_tokens) is not None:
+            check_value("the number of allowed_tokens", len(allowed), 1, limits.vocab_size)
+            check_range("allowed_tokens", allowed, len(allowed), 0, limits.vocab_size - 1)
         if self.grammar is not None:
             check_limit("bytes in a grammar", len(self.grammar), MAX_GRAMMAR_BYTES)
 

@@ -104,6 +104,8 @@ def check_against_reference(runner, tokenizer, request, rows):
             logits[earlier] -= rules.presence_penalty + count * rules.frequency_penalty
         if step < rules.min_tokens:
             logits[EOS] = -1e6
+        if rules.allowed_tokens is not None:
+            logits[np.setdiff1d(range(len(logits)), rules.allowed_tokens)] = -1e9
         if matcher:
             allowed = np.frombuffer(matcher.compute_logit_bias(), np.uint8)[: len(logits)]
             logits[allowed == 0] = -1e9
@@ -130,6 +132,10 @@ def crowd(seed):
         {"pattern": REPEATING, "frequency_penalty": -0.5, "min_tokens": 10},
         {"pattern": "yes|no", "min_tokens": 10},
         {"pattern": "[ab]*", "bias": {EOS: 3}},
+        {"allowed_tokens": ints([400, 401, 402]), "bias": few, "frequency_penalty": 0.4},
+        {"allowed_tokens": ints([EOS, 300]), "bias": {EOS: 100}, "min_tokens": 7},
+        {"allowed_tokens": ints([EOS]), "min_tokens": 7},
+        {"allowed_tokens": ints(range(60, 100)), "pattern": "[a-z]*"},
     ]
     stem = rng.choices(range(290, 310), k=20)
     return [
@@ -176,6 +182,11 @@ def test_a_broken_grammar_fails_alone(runners, source):
     served = serve(runners[4], [broken, request(1, [5, 6], presence_penalty=1)])
     assert "grammar" in served[0]
     assert len(served[1]) == NEW_TOKENS
+
+
+def test_a_grammar_that_wants_none_of_the_allowed_tokens_fails(runners):
+    served = serve(runners[4], [request(0, [5, 6], pattern="yes", allowed_tokens=ints([EOS]))])
+    assert "allows no next token" in served[0]
 
 
 def test_guidance_for_a_sequence_that_was_never_started(runners):

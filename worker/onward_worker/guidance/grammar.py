@@ -24,7 +24,7 @@ class Vocabulary:
 
     def __init__(self, files: ModelFiles, size: int, end_tokens: frozenset[int]) -> None:
         self.words = ceil_div(size, 32)
-        self.in_model = _as_mask(np.arange(size, dtype=np.int32), self.words)
+        self.in_model = as_mask(np.arange(size, dtype=np.int32), self.words)
         self.threads = ThreadPoolExecutor(_THREADS, "grammar", _lower_priority)
         # Indexing holds the GIL for a second or so, which must not fall on a request.
         self.tokenizer = self.threads.submit(_index_tokens, files, size, sorted(end_tokens))
@@ -33,7 +33,7 @@ class Vocabulary:
 class Grammar:
     def __init__(self, source: str, stop_tokens: I32, vocabulary: Vocabulary) -> None:
         self._source, self._vocabulary = source, vocabulary
-        self._stop_mask = _as_mask(stop_tokens, vocabulary.words)
+        self._stop_mask = as_mask(stop_tokens, vocabulary.words)
         self._matcher: LLMatcher | None = None
         self._consumed = np.empty(0, np.int32)
         self._recent_seconds = 0.0
@@ -79,7 +79,7 @@ class Grammar:
             self._matcher, self._consumed = None, generated[:0]
             return None
         if matcher.is_accepting():
-            mask = mask & ~_as_mask(tokenizer.eos_tokens, len(mask)) | self._stop_mask
+            mask = mask & ~as_mask(tokenizer.eos_tokens, len(mask)) | self._stop_mask
         return mask if mask.any() else None
 
     def _move_to(self, matcher: LLMatcher, generated: I32) -> bool:
@@ -93,7 +93,7 @@ class Grammar:
         return len(self._consumed) == len(generated)
 
 
-def _as_mask(tokens: I32 | list[int], words: int) -> I32:
+def as_mask(tokens: I32 | list[int], words: int) -> I32:
     allowed = np.zeros(words * 32, bool)
     allowed[np.extract(np.less(tokens, len(allowed)), tokens).astype(int)] = True
     return np.packbits(allowed, bitorder="little").view(np.int32)

@@ -9,7 +9,7 @@ import numpy as np
 from onward_protocol.arrays import I32
 from onward_protocol.guidance import GuideStart
 from onward_protocol.sampling import DEAD_END, DEFERRED
-from onward_worker.guidance.grammar import Grammar, Vocabulary
+from onward_worker.guidance.grammar import Grammar, Vocabulary, as_mask
 from onward_worker.guidance.penalties import Penalties
 
 
@@ -20,6 +20,9 @@ class Guide:
         if rules.grammar is not None:
             source = rules.grammar.tobytes().decode(errors="replace")
             self.grammar = Grammar(source, rules.stop_tokens, vocabulary)
+        self._allowed: I32 | None = None
+        if rules.allowed_tokens is not None:
+            self._allowed = as_mask(rules.allowed_tokens, vocabulary.words)
         self.length = 0
         self.sampled = 0
         """Its last row's token, which a PENDING one stands for."""
@@ -41,8 +44,16 @@ class Guide:
             self.penalties.count(token, 1)
         self.length = position + len(tokens)
 
-    def mask(self, deadline: float) -> I32 | int:
-        """The grammar's mask for the next token, or else DEFERRED or DEAD_END."""
+    def mask(self, deadline: float) -> I32 | int | None:
+        """For the next token, or else DEFERRED or DEAD_END. None if any token may follow."""
+        if self.grammar is None:
+            return self._allowed
+        mask = self._grammar_mask(deadline)
+        if self._allowed is None or isinstance(mask, int):
+            return mask
+        return both if (both := mask & self._allowed).any() else DEAD_END
+
+    def _grammar_mask(self, deadline: float) -> I32 | int:
         assert self.grammar is not None
         # A row after a deferred one is dropped, and must not displace the job that one waits for.
         if self._deferred_length is not None and self.length > self._deferred_length:

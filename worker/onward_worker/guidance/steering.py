@@ -33,11 +33,9 @@ class Steering:
         self._tokens += penalties.tokens
         self._scales += penalties.scales
         self._shifts += penalties.shifts
-        if guide.grammar is None:
-            return
         if isinstance(mask := guide.mask(deadline), int):
             self.targets[row] = mask  # A row's target comes back as its token.
-        else:
+        elif mask is not None:
             self.masks[row], self._sources[row] = mask, (guide, guide.length)
 
     def agree(self, ranks: Group) -> None:
