@@ -5,7 +5,7 @@ import os
 
 from setproctitle import setproctitle
 
-from onward_protocol import process
+from onward_protocol import logs, process
 from onward_protocol.control import WorkerConfig
 from onward_worker import host
 
@@ -17,6 +17,8 @@ def sleep_when_idle() -> None:
 
 def main(config: WorkerConfig) -> None:
     setproctitle(f"onward-worker-{config.rank.local_index}")
+    if config.standalone:  # Otherwise its parent drains what it writes.
+        logs.protect(logs.STDOUT, logs.STDERR)
     host.take_share(config.rank.local_index, config.rank.local_count)
     sleep_when_idle()
     gc.disable()  # Importing makes little garbage, and many objects to search.

@@ -7,6 +7,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from onward.options import ModelOptions
+from onward_protocol import logs
 
 
 def batch(
@@ -17,6 +18,7 @@ def batch(
     """Answer a file of requests. Run it again to resume."""
     from onward.offline.batch import run_batch
 
+    logs.protect(logs.STDERR)
     try:
         run_batch(options, requests, output)
     except KeyboardInterrupt:

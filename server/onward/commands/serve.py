@@ -10,6 +10,7 @@ from typer import Option
 from onward.api.listener import listen
 from onward.options import ModelOptions
 from onward.replicas.supervisor import Supervisor
+from onward_protocol import logs
 from onward_protocol.errors import OnwardError
 
 _KEY_VARIABLES = ["ONWARD_API_KEY", "VLLM_API_KEY"]
@@ -44,6 +45,7 @@ def serve(
         raise OnwardError("an --api-key is empty")
     if keys and no_auth:
         raise OnwardError("--no-auth contradicts --api-key, ONWARD_API_KEY or VLLM_API_KEY")
+    logs.protect(logs.STDOUT, logs.STDERR)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with (
         suppress(KeyboardInterrupt),

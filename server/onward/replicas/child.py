@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import psutil
 
-from onward_protocol import process
+from onward_protocol import logs, process
 
 _HALTED = (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
 
@@ -40,8 +40,8 @@ class Child:
         self.process = subprocess.Popen(
             process.command(f"onward_{role}", config, folder),
             stdin=subprocess.PIPE,
-            stdout=log,
-            stderr=log,
+            stdout=logs.relayed(logs.STDOUT) if log is None else log,
+            stderr=logs.relayed(logs.STDERR) if log is None else log,
             env=os.environ | (environment or {}),
             process_group=0,  # It then does not see Ctrl-C, even while it is still importing.
         )
