@@ -196,5 +196,6 @@ class ForwardOutput:
             self.logprobs.chosen[rows],
             self.logprobs.top_tokens[rows],
             self.logprobs.top_logprobs[rows],
+            None if self.logprobs.ranks is None else self.logprobs.ranks[rows],
         )
         return replace(self, tokens=self.tokens[rows], logprobs=logprobs)

@@ -101,3 +101,5 @@ class Logprobs:
     top_tokens: I32Matrix
     """Most likely first, as many columns as the batch's largest `num_logprobs`."""
     top_logprobs: F32Matrix
+    ranks: I32 | None = None
+    """Of each chosen token: 1, and 1 more for each token that is likelier."""

@@ -111,7 +111,15 @@ def test_the_schema_admits_what_the_server_does(small):
     message = {"role": "user", "content": "Hi"}
     parts = {"role": "user", "content": [{"type": "text", "text": "Hi"}]}
     fine = [{"stop": "."}, {"stop": ["."]}, {"messages": [parts]}, {"user": "me"}, {"store": True}]
-    wrong = [{"mirostat": 1}, {"temprature": 1}, {"n": 0}, {"messages": []}, {"model": "other"}]
+    fine += [{"chat_id": "a"}, {"n": 1.0}, {"mirostat": 0}, {"audio": None}]
+    wrong = [
+        {"mirostat": 1},
+        {"num_predict": 1},
+        {"n": 1.5},
+        {"n": 0},
+        {"messages": []},
+        {"model": "other"},
+    ]
     for fields in fine + wrong:
         body = {"messages": [message]} | fields
         is_served = small.http.post("/v1/chat/completions", json=body).is_success

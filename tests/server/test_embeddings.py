@@ -230,7 +230,7 @@ def test_the_python_api_follows_prompts_and_fails_only_the_bad_vector(decoder):
     query, document = expected("ask:", " who is it?"), expected("read:", " it is i")
     with LLM(decoder, dtype="float32", max_num_batched_tokens=8) as llm:
         with pytest.raises(OnwardError, match="NaN"):
-            llm.embed([5, 7])
+            llm.embed([5, 7], add_special_tokens=False)
         np.testing.assert_allclose(llm.embed([" It is I"] * 3), [document] * 3, atol=1e-4)
         np.testing.assert_allclose(llm.embed({"prompt": " It is I"}), [document], atol=1e-4)
         np.testing.assert_allclose(
@@ -240,7 +240,7 @@ def test_the_python_api_follows_prompts_and_fails_only_the_bad_vector(decoder):
             llm.score(" Who is it?", " It is I"), [query @ document], atol=1e-4
         )
         with pytest.raises(RequestError, match=r"at index 1: .* empty"):
-            llm.embed([[5], []])
+            llm.embed([[5], []], add_special_tokens=False)
         with pytest.raises(RequestError, match="embed or score"):
             llm.generate("Hi")
 

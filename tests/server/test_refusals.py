@@ -29,7 +29,6 @@ BAD_FIELDS = [
     ("completions", "prompt", "word " * 10_000),
     ("completions", "prompt", "word " * 1_000_000),
     ("completions", "max_tokens", -1),
-    ("completions", "max_tokens", 10**30),
     ("completions", "temperature", -0.1),
     ("completions", "temperature", "hot"),
     ("completions", "top_p", 1.1),
@@ -54,7 +53,7 @@ BAD_FIELDS = [
     ("completions", "priority", 2**31),
     ("completions", "suffix", "end"),
     ("completions", "typical_p", 0.5),
-    ("completions", "prompt_logprobs", 1),
+    ("completions", "prompt_logprobs", 21),
     ("completions", "temprature", 0),
     ("chat/completions", "messages", []),
     ("chat/completions", "messages", [{"role": "user", "content": "<|im_end|>" * 500_000}]),
@@ -63,7 +62,6 @@ BAD_FIELDS = [
     ("chat/completions", "messages", [{"role": "user\nsystem", "content": "Hi"}]),
     ("chat/completions", "top_logprobs", 2),
     ("chat/completions", "echo", True),
-    ("chat/completions", "max_completion_tokens", 8192),
     ("chat/completions", "chat_template_kwargs", {"chat_template": "{{ 1 }}"}),
     ("completions", "tools", [{"type": "function", "function": {"name": "f"}}]),
     ("chat/completions", "response_format", {"type": "xml"}),
@@ -155,7 +153,9 @@ def test_both_forms_of_content_are_named(server):
 def test_other_refusals(server):
     post, body = server.http.post, json.dumps(VALID["completions"]).encode()
     assert post("/v1/completions", content=b"\xef\xbb\xbf" + body, headers=JSON).is_success
-    assert "Content-Type" in error_of(post("/v1/completions", content=body))["message"]
+    browser = {"content-type": "text/plain", "sec-fetch-site": "cross-site"}
+    refusal = error_of(post("/v1/completions", content=body, headers=browser))
+    assert "Content-Type" in refusal["message"]
     page = JSON | {"origin": "http://page.invalid"}
     error_of(post("/v1/completions", content=body, headers=page), 403)
     error_of(post("/v1/completions", content=iter([b" " * 2**20] * 33), headers=JSON), 413)
@@ -178,7 +178,7 @@ def test_the_context_can_be_filled_and_no_more(tight_server):
     assert tight_server.complete([5] * 125, max_tokens=3, **forced).usage.total_tokens == 128
     scored = tight_server.complete([5] * 128, max_tokens=0, echo=True, logprobs=0)
     assert len(scored.choices[0].logprobs.tokens) == 128
-    for prompt_tokens, max_tokens in [(125, 4), (128, None), (129, 0)]:
+    for prompt_tokens, max_tokens in [(128, 1), (128, None), (129, 0)]:
         with pytest.raises(openai.BadRequestError, match="context length is 128 tokens"):
             tight_server.complete([5] * prompt_tokens, max_tokens=max_tokens)
     chat = tight_server.chat("word " * 90, **forced)
@@ -205,7 +205,7 @@ def test_memory_shortens_the_context_everywhere(odd_server):
     reply = odd_server.chat("Hi", extra={"ignore_eos": True})
     assert (reply.usage.prompt_tokens, reply.usage.total_tokens) == (1, context)
     with pytest.raises(openai.BadRequestError, match=f"context length is {context} tokens"):
-        odd_server.chat("Hi", max_tokens=context)
+        odd_server.chat("Hi " * context)
 
 
 def test_a_request_that_fails_in_the_model_fails_alone(odd_server):

@@ -4,6 +4,7 @@ import hashlib
 from dataclasses import replace
 
 from onward.answers.generation import Delta, Generation, Prompt, Score, ScoredToken
+from onward.answers.prompt_logprobs import LOWEST_LOGPROB, PromptLogprobs
 from onward.engine.ticket import Rows
 from onward.text.answer.parser import AnswerParser
 from onward.text.detokenizer import Detokenizer
@@ -12,9 +13,6 @@ from onward_protocol.forward import ForwardOutput
 from onward_protocol.requests import Submit
 from onward_protocol.sampling import NO_LOGPROBS
 
-LOWEST_LOGPROB = -9999.0
-"""Stands for minus infinity, which JSON lacks."""
-
 
 class Choice:
     def __init__(self, index: int, generation: Generation, tokenizer: Tokenizer) -> None:
@@ -22,7 +20,7 @@ class Choice:
         self.generated = 0
         self.finish_reason: str | None = None
         self._tokenizer, self._options = tokenizer, generation.text
-        self._num_logprobs = generation.sampling.num_logprobs
+        self._num_logprobs = self._options.num_logprobs
         special = tokenizer.special_ids if self._options.skip_special_tokens else frozenset()
         self._hidden = special - self._options.markers if self._options.markers else special
         self._detokenizer = Detokenizer(include_stop=self._options.include_stop)
@@ -34,18 +32,25 @@ class Choice:
         self._unscored_offsets: list[int] = []
         """Of the prompt tokens whose rows are still to come, last first."""
         self._prompt_length = 0
+        length, alternatives = len(generation.prompt.token_ids), self._options.num_prompt_logprobs
+        self._prompt_logprobs = None
+        if alternatives != NO_LOGPROBS:
+            self._prompt_logprobs = PromptLogprobs(length, alternatives, tokenizer.token_bytes)
         if self._options.echo:
             self._echo(generation.prompt)
+        is_scored = self._unscored_offsets or self._prompt_logprobs
+        self._prompt_rows = length - 1 if is_scored else 0
+        """How many are still to come."""
 
     def job(self, draw: int) -> Submit | None:
         """None if the model is not needed. Each `draw` from one prompt has its own noise."""
         prompt, sampling = self.generation.prompt, self.generation.sampling
-        if not (sampling.max_tokens or self._unscored_offsets):
+        if not (sampling.max_tokens or self._prompt_rows):
             return None
         if draw:  # Not seed + draw, or requests with neighbouring seeds would share choices.
             digest = hashlib.sha256(b"%d %d" % (sampling.seed, draw)).digest()
             sampling = replace(sampling, seed=int.from_bytes(digest[:8], signed=True))
-        first_row = len(prompt.token_ids) - 1 - len(self._unscored_offsets)
+        first_row = len(prompt.token_ids) - 1 - self._prompt_rows
         return prompt.job([], first_row, sampling, self.generation.rules)
 
     def advance(self, rows: Rows) -> None:
@@ -55,8 +60,12 @@ class Choice:
             token, score = output.tokens.item(row), None
             if self._num_logprobs != NO_LOGPROBS:
                 score = read_score(output, row, self._num_logprobs)
-            if score and self._unscored_offsets:
-                self._record(token, score, self._unscored_offsets.pop())
+            if self._prompt_rows:
+                self._prompt_rows -= 1
+                if score and self._unscored_offsets:
+                    self._record(token, score, self._unscored_offsets.pop())
+                if self._prompt_logprobs and output.logprobs:
+                    self._prompt_logprobs.add(token, output.logprobs, row)
                 continue
             self.add(token, score)
             if self.finish_reason:
@@ -89,7 +98,9 @@ class Choice:
         """Whatever has been added since the last call."""
         text, token_ids, scores = "".join(self._texts), self._token_ids, self._scores
         self._texts, self._token_ids, self._scores = [], [], []
-        return Delta(self.index, text, token_ids, scores, self.finish_reason, self.generated)
+        reason = self.finish_reason
+        prompt_logprobs = self._prompt_logprobs if reason else None
+        return Delta(self.index, text, token_ids, scores, reason, self.generated, prompt_logprobs)
 
     def _is_in_call(self, piece: bytes) -> bool:
         if not (finder := self._call_finder):

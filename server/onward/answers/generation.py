@@ -1,13 +1,14 @@
 """What a request asks the model to generate, and the parts in which its answer comes."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from onward.answers.prompt_logprobs import PromptLogprobs
 from onward.engine.ticket import Caller
 from onward.images.cuts import Cut
 from onward.images.picture import Picture
@@ -16,7 +17,7 @@ from onward_protocol.arrays import I32Matrix
 from onward_protocol.guidance import Rules
 from onward_protocol.multimodal import Media
 from onward_protocol.requests import Submit
-from onward_protocol.sampling import SamplingParams
+from onward_protocol.sampling import NO_LOGPROBS, SamplingParams
 
 MOST_OPEN_BYTES_WITH_MEDIA = 128 << 20
 """Each job takes a copy of its media, so past this a request's other jobs wait."""
@@ -75,6 +76,10 @@ class TextOptions:
     """Tokens that a parser of the text needs, and that are kept even if special."""
     calls: AnswerForm | None = None
     """The answer's form, if it may hold calls. Stop strings are not sought in them."""
+    num_logprobs: int = NO_LOGPROBS
+    """Alternatives to each token of the text."""
+    num_prompt_logprobs: int = NO_LOGPROBS
+    """Alternatives to each token in `Delta.prompt_logprobs`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -123,10 +128,12 @@ class Delta(NamedTuple):
     text: str
     token_ids: list[int]
     """Those generated since the last part. Their text may come later."""
-    scores: list[ScoredToken]
+    scores: Collection[ScoredToken]
     finish_reason: str | None
     generated_tokens: int
     """In the whole choice so far."""
+    prompt_logprobs: PromptLogprobs | None = None
+    """In the last part, if they were asked for."""
 
 
 @dataclass(slots=True)

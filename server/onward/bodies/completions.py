@@ -1,11 +1,12 @@
 """From a completion or chat request to a reply that has yet to be generated."""
 
 from onward.answers.answer import Answer
+from onward.answers.generation import Prompt
 from onward.bodies.embeds import read_embeds
 from onward.bodies.formats import ChatFormat, TextFormat
 from onward.bodies.planning import make_plan
 from onward.bodies.reply import Reply
-from onward.bodies.requests import ChatRequest, CompletionRequest
+from onward.bodies.requests import ChatRequest, CompletionRequest, GenerationRequest
 from onward.errors import RequestError
 from onward.offload import offload
 from onward.served_model import ServedModel
@@ -18,19 +19,16 @@ MAX_ECHOED = 1_000_000
 
 async def text_reply(model: ServedModel, body: CompletionRequest, tenant: str = "") -> Reply:
     model.engine.check_room(tenant)  # Before the cost of tokenizing.
-    embeds = body.prompt_embeds
-    prompts = await offload(sum(map(len, embeds)), lambda: [read_embeds(model, e) for e in embeds])
-    prompts += await model.encode(body.prompt, add_special_tokens=body.add_special_tokens)
+    embeds, keep = body.prompt_embeds, _most_prompt_tokens(model, body)
+    size, special = sum(map(len, embeds)), body.add_special_tokens
+    prompts = await offload(size, lambda: [read_embeds(model, text, keep) for text in embeds])
+    prompts += await model.encode(body.prompt, add_special_tokens=special, keep_last=keep)
     num_logprobs = NO_LOGPROBS if body.logprobs is None else body.logprobs
-    if body.echo or body.return_token_ids:
-        per_token = 1 + (body.logprobs or 0) * body.echo
-        echoed = sum(len(prompt.token_ids) for prompt in prompts) * body.n * per_token
-        if echoed > MAX_ECHOED:
-            param = "echo" if body.echo else "return_token_ids"
-            message = (
-                f"{param} would return {echoed} entries for prompts; the limit is {MAX_ECHOED}"
-            )
-            raise RequestError(message, param)
+    if body.echo:
+        _limit_echo(body, prompts, "echo", body.logprobs or 0)
+    elif body.return_token_ids:
+        _limit_echo(body, prompts, "return_token_ids", 0)
+    _check_prompt_logprobs(body, prompts)
     if body.use_beam_search and body.echo and body.logprobs is not None:
         raise RequestError("echo with logprobs is not supported in a beam search", "echo")
     plan = await make_plan(
@@ -50,10 +48,12 @@ async def chat_reply(model: ServedModel, body: ChatRequest, tenant: str = "") ->
     model.engine.check_room(tenant)
     if body.top_logprobs and not body.logprobs:
         raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
-    prompt = await model.encode_chat(body.chat(), model.engine.cache_scope(body.caller(tenant)))
+    scope, keep = model.engine.cache_scope(body.caller(tenant)), _most_prompt_tokens(model, body)
+    prompt = await model.encode_chat(body.chat(), scope, keep_last=keep)
+    _check_prompt_logprobs(body, [prompt])
     form = model.dialect.answer_form(prompt.text or "", body.constraint(), body.tool_use())
-    if body.reasoning_effort and form.thinking != "never":
-        message = "reasoning_effort cannot stop this model from thinking; see chat_template_kwargs"
+    if body.effort() == "none" and form.thinking == "begun":
+        message = "reasoning_effort is none, but the chat template makes this model think"
         raise RequestError(message, "reasoning_effort")
     default_tokens = model.tokenizer.defaults.max_new_tokens or model.engine.limits().max_model_len
     plan = await make_plan(
@@ -68,3 +68,24 @@ async def chat_reply(model: ServedModel, body: ChatRequest, tenant: str = "") ->
     extras = {"prompt_token_ids": prompt.token_ids} if body.return_token_ids else {}
     answer = Answer(model, plan)
     return Reply(body, answer, lambda g: ChatFormat(g, body.return_token_ids, form), extras)
+
+
+def _most_prompt_tokens(model: ServedModel, body: GenerationRequest) -> int | None:
+    """As in vLLM, -1 leaves room for one token of the answer."""
+    return body.most_prompt_tokens(model.engine.limits().max_model_len, int(body.token_limit != 0))
+
+
+def _check_prompt_logprobs(body: GenerationRequest, prompts: list[Prompt]) -> None:
+    if body.prompt_logprobs is None:
+        return
+    if body.stream:
+        raise RequestError("prompt_logprobs is not supported in a stream", "prompt_logprobs")
+    _limit_echo(body, prompts, "prompt_logprobs", body.prompt_logprobs)
+
+
+def _limit_echo(body: GenerationRequest, prompts: list[Prompt], param: str, others: int) -> None:
+    """`param` returns each prompt token for each choice, with this many others."""
+    echoed = sum(len(prompt.token_ids) for prompt in prompts) * body.n * (1 + others)
+    if echoed > MAX_ECHOED:
+        message = f"{param} would return {echoed} entries for prompts; the limit is {MAX_ECHOED}"
+        raise RequestError(message, param)

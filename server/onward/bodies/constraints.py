@@ -6,6 +6,7 @@ from pydantic import BeforeValidator, Field, ValidationInfo, field_validator
 from pydantic_core import from_json
 
 from onward.bodies.schema import Items, Json, Schema
+from onward.bodies.unsupported_fields import SCHEMA_KEYWORDS, never, renamed, unless
 from onward.errors import RequestError
 from onward.text.answer.form import Constraint, check_size
 
@@ -23,12 +24,17 @@ JsonOrText = Annotated[Json, BeforeValidator(_parse_text, json_schema_input_type
 
 
 class JsonSchema(Schema):
-    harmless = frozenset({"name", "description", "strict"})
+    harmless: ClassVar = {"name", "description", "strict"}
+    unsupported = renamed("schema", "json_schema", "parameters", "value", "schema_definition")
+    unsupported |= SCHEMA_KEYWORDS | unless("object", "type")
 
     definition: Json = Field(default=_ANY_OBJECT, alias="schema")
 
 
 class ResponseFormat(Schema):
+    unsupported = renamed("json_schema", "schema", "value", "response_schema") | SCHEMA_KEYWORDS
+    unsupported |= never("regex", "pattern", "grammar")
+
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
 
@@ -40,10 +46,9 @@ class ResponseFormat(Schema):
 
 
 class StructuredOutputs(Schema):
-    neutral: ClassVar = {
-        "disable_any_whitespace": [False],
-        "disable_additional_properties": [False],
-    }
+    unsupported = renamed("json", "json_schema", "schema") | SCHEMA_KEYWORDS
+    unsupported |= unless(False, "disable_any_whitespace", "disable_additional_properties")
+    unsupported |= never("whitespace_pattern", "structural_tag", "ebnf", "type")
 
     definition: JsonOrText | None = Field(default=None, alias="json")
     json_object: bool = False

@@ -2,17 +2,18 @@
 
 import base64
 from dataclasses import dataclass
-from typing import ClassVar, Literal
+from typing import Literal
 
 from pydantic import Field
 from pydantic_core import to_json
 
 from onward.answers.generation import Usage
-from onward.bodies.requests import QueuedRequest, one_or_many
+from onward.bodies.requests import TruncatingRequest, one_or_many
 from onward.bodies.schema import Items, Json
+from onward.bodies.unsupported_fields import EMBEDDINGS, POOLING
 from onward.errors import RequestError
 from onward.offload import offload
-from onward.pooling.inputs import WHOLE_CONTEXT, Inputs
+from onward.pooling.inputs import Inputs
 from onward.pooling.vectors import Vectors, normalize
 from onward.served_model import ServedModel
 from onward_protocol.arrays import F32, F32Matrix
@@ -21,18 +22,21 @@ from onward_protocol.control import Task
 MAX_INPUTS = 2048
 
 
-class PoolingRequest(QueuedRequest):
-    truncate_prompt_tokens: int | None = Field(None, ge=WHOLE_CONTEXT)
+class PoolingRequest(TruncatingRequest):
+    unsupported = POOLING
+
+    def inputs(self, model: ServedModel) -> Inputs:
+        return Inputs(model, self.most_prompt_tokens(model.engine.limits().max_model_len))
 
 
 class EmbeddingRequest(PoolingRequest):
-    neutral: ClassVar = {"embed_dtype": ["float32"], "endianness": ["little", "native"]}
+    unsupported = EMBEDDINGS
 
     input: Items[str | Items[int]] = Field(min_length=1, max_length=MAX_INPUTS)
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = Field(None, ge=1)
     prompt_name: str | None = None
-    add_special_tokens: bool = True
+    add_special_tokens: bool | None = None
 
     _list_inputs = one_or_many("input")
 
@@ -86,7 +90,7 @@ async def embedding_reply(
         raise RequestError("this model scores pairs, and gives no embeddings: use /v1/rerank")
     if (body.dimensions or 0) > pooling.size:
         raise RequestError(f"dimensions is more than this model's {pooling.size}", "dimensions")
-    inputs = Inputs(model, body.truncate_prompt_tokens)
+    inputs = body.inputs(model)
     jobs = await offload(
         sum(map(len, body.input)),
         lambda: inputs.singles(body.input, "input", body.prompt_name, body.add_special_tokens),

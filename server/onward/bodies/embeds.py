@@ -26,7 +26,7 @@ _MOST_ZIP_ENTRIES = 1000
 _BOOKKEEPING = {"PROTO", "FRAME", "BINPUT", "BINGET"}
 
 
-def read_embeds(model: ServedModel, text: str) -> Prompt:
+def read_embeds(model: ServedModel, text: str, keep_last: int | None = None) -> Prompt:
     try:
         content = base64.b64decode(text, validate=True)
         is_numpy = content.startswith(np.lib.format.MAGIC_PREFIX)
@@ -42,6 +42,7 @@ def read_embeds(model: ServedModel, text: str) -> Prompt:
     if matrix.shape[1:] != (limits.hidden_size,) or not len(matrix):
         wanted = f"a row of {limits.hidden_size} for each of one or more tokens"
         raise RequestError(f"{_PARAM} has the shape {shape}; this model needs {wanted}", _PARAM)
+    matrix = matrix[-keep_last:] if keep_last else matrix
     if len(matrix) > limits.max_model_len:
         raise ContextError(limits.max_model_len, f"the prompt has {len(matrix)}", _PARAM)
     with np.errstate(over="ignore"):

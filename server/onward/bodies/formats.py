@@ -1,6 +1,7 @@
 """How a choice is written, as a text completion or as a chat message."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Collection
 
 from onward.answers.generation import Delta, Generation, ScoredToken
 from onward.bodies.schema import Json
@@ -19,7 +20,7 @@ class Format(ABC):
 
     def __init__(self, generation: Generation, with_token_ids: bool) -> None:
         self._prompt, self._with_token_ids = generation.prompt, with_token_ids
-        self._with_logprobs = generation.sampling.num_logprobs != NO_LOGPROBS
+        self._with_logprobs = generation.text.num_logprobs != NO_LOGPROBS
         self._is_first = True
 
     @abstractmethod
@@ -33,8 +34,12 @@ class Format(ABC):
         """What a stream sends before any choice's first part."""
         return None
 
+    def reply_fields(self, delta: Delta) -> Json:
+        """What the first choice adds at the top of a whole reply."""
+        return {}
+
     @abstractmethod
-    def _logprobs(self, scores: list[ScoredToken]) -> Json: ...
+    def _logprobs(self, scores: Collection[ScoredToken]) -> Json: ...
 
     def _has_news(self, delta: Delta) -> bool:
         """Besides text."""
@@ -61,17 +66,17 @@ class TextFormat(Format):
         content: Json = {"text": delta.text}
         if self._with_token_ids and self._is_first:
             content["prompt_token_ids"] = self._prompt.token_ids
-        return self._describe(delta, content)
+        return self._describe(delta, content | _prompt_logprobs(delta))
 
     def part(self, delta: Delta) -> Json | None:
         return self.whole(delta) if delta.text or self._has_news(delta) else None
 
-    def _logprobs(self, scores: list[ScoredToken]) -> Json:
+    def _logprobs(self, scores: Collection[ScoredToken]) -> Json:
         return {
-            "tokens": [_label(score.token) for score in scores],
-            "token_logprobs": [score.logprob for score in scores],
-            "top_logprobs": [_alternatives(score) for score in scores],
-            "text_offset": [score.offset for score in scores],
+            "tokens": (_label(score.token) for score in scores),
+            "token_logprobs": (score.logprob for score in scores),
+            "top_logprobs": (_alternatives(score) for score in scores),
+            "text_offset": (score.offset for score in scores),
         }
 
 
@@ -104,6 +109,9 @@ class ChatFormat(Format):
         nothing = Delta(index, "", [], [], None, 0)
         return self._describe(nothing, {"delta": fields}) | {"logprobs": None}
 
+    def reply_fields(self, delta: Delta) -> Json:
+        return _prompt_logprobs(delta)
+
     def _read(self, delta: Delta) -> tuple[Delta, Json]:
         """The delta, with a chat's finish reason, and the fields that it adds to the message."""
         if not (parser := self._parser):
@@ -120,12 +128,16 @@ class ChatFormat(Format):
             delta = delta._replace(finish_reason="tool_calls")
         return delta, fields
 
-    def _logprobs(self, scores: list[ScoredToken]) -> Json:
-        content = [
+    def _logprobs(self, scores: Collection[ScoredToken]) -> Json:
+        content = (
             _entry(score.token, score.logprob) | {"top_logprobs": [_entry(*t) for t in score.top]}
             for score in scores
-        ]
+        )
         return {"content": content, "refusal": None}
+
+
+def _prompt_logprobs(delta: Delta) -> Json:
+    return {"prompt_logprobs": iter(delta.prompt_logprobs)} if delta.prompt_logprobs else {}
 
 
 def _call(piece: CallPiece) -> Json:

@@ -2,13 +2,15 @@
 
 from contextlib import suppress
 from itertools import islice
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 from pydantic_core import from_json
 
+from onward.bodies.reasoning import ReasoningRequest
 from onward.bodies.schema import Items, Json, ModelRequest, Schema, check_structure
 from onward.bodies.tools import ToolRequest
+from onward.bodies.unsupported_fields import IMAGE_SIZES, PROMPT, never, unless
 from onward.errors import RequestError
 from onward.images.reader import ImageLink
 from onward.offload import values_in
@@ -21,7 +23,8 @@ MAX_VALUES = 200_000
 
 
 class TextPart(Schema):
-    harmless = frozenset({"cache_control", "prompt_cache_breakpoint"})
+    harmless: ClassVar = {"cache_control", "prompt_cache_breakpoint"}
+    unsupported = never("image_url")
 
     type: Literal["text"]
     text: str
@@ -33,12 +36,15 @@ class RefusalPart(Schema):
 
 
 class ImageUrl(Schema):
+    unsupported = IMAGE_SIZES
+
     url: str
     detail: Literal["auto", "low", "high"] = "auto"
 
 
 class ImagePart(Schema):
     harmless = TextPart.harmless
+    unsupported = IMAGE_SIZES | unless("", "text") | {"detail": ["auto", "high"]}
 
     type: Literal["image_url"]
     image_url: ImageUrl
@@ -53,7 +59,7 @@ Part = Annotated[TextPart | RefusalPart | ImagePart, Field(discriminator="type")
 
 
 class Function(Schema):
-    harmless = frozenset({"parsed_arguments"})
+    harmless: ClassVar = {"parsed_arguments"}
 
     name: str
     arguments: Any
@@ -70,7 +76,7 @@ class Function(Schema):
 
 
 class ToolCall(Schema):
-    harmless = frozenset({"index", "provider_specific_fields"})
+    harmless: ClassVar = {"index", "provider_specific_fields"}
 
     id: str = ""
     type: Literal["function"] = "function"
@@ -78,7 +84,12 @@ class ToolCall(Schema):
 
 
 class Message(Schema):
-    harmless = frozenset({"annotations", "cache_control", "parsed", "provider_specific_fields"})
+    harmless: ClassVar = {
+        *("annotations", "cache_control", "parsed", "provider_specific_fields"),
+        "context",  # It resembles `content`.
+    }
+    unsupported = never("audio", "function_call") | unless([], "images", "tools")
+    unsupported |= unless(False, "prefix", "partial")
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Items[Part] | None = None
@@ -124,7 +135,9 @@ class Message(Schema):
         }
 
 
-class Conversation(ModelRequest, ToolRequest):
+class Conversation(ModelRequest, ToolRequest, ReasoningRequest):
+    unsupported = PROMPT
+
     messages: Items[Message] = Field(min_length=1, max_length=MAX_MESSAGES)
     chat_template_kwargs: Json = Field({})
     add_generation_prompt: bool | None = None
@@ -153,4 +166,5 @@ class Conversation(ModelRequest, ToolRequest):
             continue_turn=self.continue_final_message,
             add_special_tokens=self.add_special_tokens,
             images=images,
+            reasoning_effort=self.effort(),
         )

@@ -7,12 +7,14 @@ from typing import TypeVar
 import numpy as np
 
 from onward.answers.generation import BeamSearch, Generation, Plan, Prompt, TextOptions
-from onward.bodies.requests import REST_OF_CONTEXT, GenerationRequest
+from onward.bodies.requests import REST_OF_CONTEXT, ChatRequest, GenerationRequest
 from onward.errors import ContextError, RequestError
+from onward.offload import offload
 from onward.served_model import ServedModel
 from onward.text.answer.form import AnswerForm
+from onward_protocol.arrays import I32
 from onward_protocol.guidance import Rules
-from onward_protocol.sampling import MAX_LOGPROBS, SamplingParams
+from onward_protocol.sampling import MAX_LOGPROBS, NO_LOGPROBS, SamplingParams
 
 MAX_CHOICES = 1024
 MAX_BEAMS = 16
@@ -28,6 +30,8 @@ _NEUTRAL_IN_BEAM_SEARCH: dict[str, list[object]] = {
     "repetition_penalty": [None, 1],
     "repeat_penalty": [None, 1],
     "logit_bias": [{}],
+    "allowed_token_ids": [None],
+    "prompt_logprobs": [None],
     "stop": [[]],
 }
 
@@ -51,11 +55,13 @@ async def make_plan(
     beams = _beams(body, stop_tokens, max(prompt.media_bytes for prompt in prompts))
     biased = [int(token) for token in body.logit_bias]
     model.check_token_ids(biased, "logit_bias")
+    allowed = body.allowed_token_ids or []
+    allowed_tokens = await offload(len(allowed), lambda: _allowed_tokens(model, allowed))
     repetition = _first(body.repetition_penalty, body.repeat_penalty, defaults.repetition_penalty)
     is_penalized = body.presence_penalty or body.frequency_penalty or repetition != 1
     grammar = await _grammar(model, body, form, tenant) if form.needs_grammar else None
     rules = None
-    if is_penalized or biased or grammar or (body.min_tokens and stop_tokens):
+    if is_penalized or biased or allowed or grammar or (body.min_tokens and stop_tokens):
         rules = Rules(
             prompt_length=0,
             presence_penalty=body.presence_penalty,
@@ -65,6 +71,7 @@ async def make_plan(
             biases=np.array(list(body.logit_bias.values()), np.float32),
             min_tokens=body.min_tokens,
             stop_tokens=np.array(stop_tokens, np.int32),
+            allowed_tokens=allowed_tokens,
             grammar=np.frombuffer(grammar, np.uint8) if grammar else None,
         )
     text = TextOptions(
@@ -75,6 +82,8 @@ async def make_plan(
         echo,
         frozenset(form.marker_ids.values()),
         form if form.tool_use else None,
+        num_logprobs,
+        _first(body.prompt_logprobs, NO_LOGPROBS),
     )
 
     def generation(prompt: Prompt) -> Generation:
@@ -85,7 +94,7 @@ async def make_plan(
             top_k=max(_first(body.top_k, defaults.top_k), 0),
             top_p=_first(body.top_p, defaults.top_p),
             min_p=_first(body.min_p, defaults.min_p),
-            num_logprobs=num_logprobs,
+            num_logprobs=max(num_logprobs, text.num_prompt_logprobs),
             stop_token_ids=stop_tokens,
         )
         length, is_text = len(prompt.token_ids), all(m.embeddings is None for m in prompt.media)
@@ -117,24 +126,26 @@ def _stop_tokens(model: ServedModel, body: GenerationRequest) -> tuple[int, ...]
     return tuple(sorted({token for token in (*own, *body.stop_token_ids) if token in vocabulary}))
 
 
+def _allowed_tokens(model: ServedModel, token_ids: list[int]) -> I32 | None:
+    model.check_token_ids(token_ids, "allowed_token_ids")
+    return np.unique(np.array(token_ids, np.int32)) if token_ids else None
+
+
 def _fit(model: ServedModel, body: GenerationRequest, prompt: Prompt, default: int) -> int:
-    """How many tokens to generate. A default shrinks to fit the context; a request does not."""
+    """How many tokens to generate: as many of those asked for as the context has room for."""
     context, used = model.engine.limits().max_model_len, len(prompt.token_ids)
-    default = context if body.n_predict == REST_OF_CONTEXT else default
-    param, max_tokens = "max_tokens", max(min(default, context - used), 1)
-    if body.min_tokens > max_tokens:
-        param, max_tokens = "min_tokens", body.min_tokens
-    for name in ("n_predict", "max_tokens", "max_completion_tokens"):
-        if (asked := getattr(body, name)) not in (None, REST_OF_CONTEXT):
-            param, max_tokens = name, asked
-    if used + max_tokens > context:
-        excess = (
-            f"the request needs {used} for the prompt and {max_tokens!s:.20} for the completion"
-        )
-        raise ContextError(context, excess, param)
-    if body.min_tokens > max_tokens:
-        raise RequestError(f"min_tokens is more than {param}", "min_tokens")
-    return max_tokens
+    wanted = _first(body.token_limit, max(default, body.min_tokens, 1))
+    if wanted == REST_OF_CONTEXT:
+        wanted = max(context, body.min_tokens)
+    if body.min_tokens > wanted:
+        raise RequestError("min_tokens is more than max_tokens", "min_tokens")
+    if wanted and used == context:
+        param = "messages" if isinstance(body, ChatRequest) else "prompt"
+        raise ContextError(context, f"the prompt has {used}, which leaves no room to answer", param)
+    if used + body.min_tokens > context:
+        excess = f"the request needs {used} for the prompt and {body.min_tokens!s:.20} to answer"
+        raise ContextError(context, excess, "min_tokens")
+    return min(wanted, context - used)
 
 
 def _beams(body: GenerationRequest, stop_tokens: tuple[int, ...], media: int) -> BeamSearch | None:

@@ -8,7 +8,7 @@ from pydantic import Field
 from pydantic_core import from_json, to_json
 
 from onward.answers.generation import Usage
-from onward.bodies.requests import QueuedRequest
+from onward.bodies.requests import ScoringRequest
 from onward.bodies.schema import Items
 from onward.engine.ticket import Caller
 from onward.errors import RequestError
@@ -24,7 +24,7 @@ _MOST_ID_BITS = 4096
 """No catalogue has a longer number. `LLM` may be given one that the worker could not parse."""
 
 
-class RecommendationRequest(QueuedRequest):
+class RecommendationRequest(ScoringRequest):
     prompt: str | Items[int]
     add_special_tokens: bool = True
     n: int = Field(10, ge=1, le=MAX_BEAMS)

@@ -1,15 +1,16 @@
 """The request bodies: OpenAI's fields, and the extensions of vLLM and llama.cpp."""
 
 import time
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import Field, PrivateAttr, field_validator, model_validator
 
+from onward.bodies import unsupported_fields
 from onward.bodies.constraints import ConstrainedRequest
 from onward.bodies.messages import Conversation
 from onward.bodies.schema import Items, ModelRequest, Schema
 from onward.engine.ticket import Caller
-from onward.errors import RequestError
+from onward.errors import ContextError, RequestError
 from onward_protocol.sampling import MAX_LOGPROBS
 
 MAX_PROMPTS = 1024
@@ -19,6 +20,8 @@ MAX_STOP_CHARACTERS = 1024
 MAX_BIASES = 4096
 REST_OF_CONTEXT = -1
 """As `n_predict`."""
+WHOLE_CONTEXT = -1
+"""As `truncate_prompt_tokens`."""
 
 NumLogprobs = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_CHARACTERS)]
@@ -30,7 +33,7 @@ def one_or_many(field: str) -> Any:
     """The validator of a list of texts and lists of token ids, where one may also stand alone."""
 
     def listed(given: Any) -> Any:
-        is_token_ids = isinstance(given, list) and given and isinstance(given[0], int)
+        is_token_ids = isinstance(given, list) and given and isinstance(given[0], int | float)
         return [given] if isinstance(given, str) or is_token_ids else given
 
     accepted = str | list[int] | list[str | list[int]]
@@ -39,6 +42,8 @@ def one_or_many(field: str) -> Any:
 
 class QueuedRequest(ModelRequest):
     """One that waits its turn for the model."""
+
+    unsupported = unsupported_fields.ADAPTERS
 
     priority: int = Field(0, ge=-(2**31), lt=2**31)
     timeout: float | None = Field(None, gt=0, le=1e6)
@@ -50,44 +55,40 @@ class QueuedRequest(ModelRequest):
         return Caller(tenant, self.priority, self.timeout, self.cache_salt, spent)
 
 
+class ScoringRequest(QueuedRequest):
+    """One that the model answers from its own distribution after a prompt."""
+
+    unsupported = unsupported_fields.SCORING
+
+
+class TruncatingRequest(QueuedRequest):
+    truncate_prompt_tokens: int | None = Field(None, ge=WHOLE_CONTEXT)
+
+    def most_prompt_tokens(self, context: int, reserved: int = 0) -> int | None:
+        """None if prompts are not to be cut. -1 leaves `reserved` tokens of the context free."""
+        most, param = self.truncate_prompt_tokens, "truncate_prompt_tokens"
+        if most == 0:
+            raise RequestError(f"a {param} of 0 would leave the prompt empty", param)
+        if most and most > context:
+            raise ContextError(context, f"{param} is {most!s:.20}", param)
+        return context - reserved if most == WHOLE_CONTEXT else most
+
+
 class StreamOptions(Schema):
-    harmless = frozenset({"include_obfuscation"})
+    harmless: ClassVar = {"include_obfuscation"}
 
     include_usage: bool = False
     continuous_usage_stats: bool = False
 
 
-class GenerationRequest(QueuedRequest, ConstrainedRequest):
+class GenerationRequest(TruncatingRequest, ConstrainedRequest):
     """A sampling field that is None takes the model's default."""
 
-    harmless = ModelRequest.harmless | {
+    harmless: ClassVar = {
         *("prediction", "prompt_cache_options", "prompt_cache_retention", "service_tier"),
-        *("cache_prompt", "id_slot", "store", "request_id"),
+        *("cache_prompt", "id_slot", "store", "request_id", "speed"),
     }
-    neutral: ClassVar = {
-        "echo": [False],
-        "suffix": [""],
-        "tools": [[]],
-        "tool_choice": ["none", "auto"],
-        "parallel_tool_calls": [True, False],
-        "functions": [[]],
-        "function_call": ["none", "auto"],
-        "modalities": [["text"]],
-        "verbosity": ["medium"],
-        "bad_words": [[]],
-        "spaces_between_special_tokens": [False, True],
-        "include_reasoning": [True],
-        "return_tokens_as_token_ids": [False],
-        "early_stopping": [False],
-        "typical_p": [1],
-        "mirostat": [0],
-        "dry_multiplier": [0],
-        "xtc_probability": [0],
-        "dynatemp_range": [0],
-        "repeat_last_n": [-1],
-        "n_probs": [0],
-        "timings_per_token": [False],
-    }
+    unsupported = unsupported_fields.GENERATION
 
     max_tokens: int | None = Field(None, ge=0)
     max_completion_tokens: int | None = Field(None, ge=0)
@@ -108,6 +109,7 @@ class GenerationRequest(QueuedRequest, ConstrainedRequest):
     repetition_penalty: float | None = Field(None, ge=0.01, le=100)
     repeat_penalty: float | None = Field(None, ge=0.01, le=100)
     logit_bias: dict[TokenKey, Bias] = Field({}, json_schema_extra={"additionalProperties": False})
+    allowed_token_ids: Items[int] | None = Field(None, min_length=1)
 
     stop: Items[Stop] = Field([], max_length=MAX_STOPS)
     stop_token_ids: Items[int] = Field([], max_length=MAX_STOPS)
@@ -115,6 +117,7 @@ class GenerationRequest(QueuedRequest, ConstrainedRequest):
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
 
+    prompt_logprobs: NumLogprobs | None = None
     return_token_ids: bool = False
     stream: bool = False
     stream_options: StreamOptions = Field(default_factory=StreamOptions)
@@ -135,6 +138,12 @@ class GenerationRequest(QueuedRequest, ConstrainedRequest):
             raise RequestError(message, "logit_bias")
         return biases
 
+    @property
+    def token_limit(self) -> int | None:
+        """`max_tokens`, under any of its names."""
+        given = (self.max_completion_tokens, self.max_tokens, self.n_predict)
+        return next((limit for limit in given if limit is not None), None)
+
     @field_validator("seed")
     @classmethod
     def _minus_one_is_absent(cls, value: int | None) -> int | None:
@@ -142,6 +151,8 @@ class GenerationRequest(QueuedRequest, ConstrainedRequest):
 
 
 class CompletionRequest(GenerationRequest):
+    unsupported = unsupported_fields.unless([], "context")
+
     prompt: Items[str | Items[int]] = Field([], max_length=MAX_PROMPTS)
     prompt_embeds: Items[str] = Field([], max_length=MAX_PROMPTS)
     add_special_tokens: bool = True
@@ -164,18 +175,29 @@ class CompletionRequest(GenerationRequest):
         for name in ("echo", "return_token_ids"):
             if getattr(self, name):
                 raise RequestError(f"{name} needs a prompt's tokens; prompt_embeds has none", name)
+        if self.prompt_logprobs is not None:
+            message = "prompt_logprobs is not supported with prompt_embeds, which has no tokens"
+            raise RequestError(message, "prompt_logprobs")
         if self.prompt == [""]:  # OpenAI's clients insist on a prompt.
             self.prompt = []
         return self
 
 
 class ChatRequest(GenerationRequest, Conversation):
+    unsupported = unsupported_fields.unless("", "prompt") | unsupported_fields.unless(False, "raw")
+
     logprobs: bool = False
     top_logprobs: NumLogprobs = 0
-    reasoning_effort: Literal["none"] | None = None
 
 
 class TokenizeTextRequest(ModelRequest):
+    unsupported: ClassVar = {
+        "add_special": "add_special_tokens",
+        "with_pieces": "return_token_strs",
+        "parse_special": [True],
+        "truncate_prompt_tokens": [],
+    }
+
     prompt: str
     add_special_tokens: bool = True
     return_token_strs: bool = False
@@ -186,4 +208,6 @@ class TokenizeChatRequest(Conversation):
 
 
 class DetokenizeRequest(ModelRequest):
+    unsupported = unsupported_fields.unless(False, "skip_special_tokens")
+
     tokens: Items[int]

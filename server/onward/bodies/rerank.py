@@ -9,8 +9,8 @@ from pydantic_core import to_json
 
 from onward.bodies.embeddings import MAX_INPUTS, PoolingReply, PoolingRequest
 from onward.bodies.schema import Items, Json, Schema
+from onward.bodies.unsupported_fields import RERANK, never
 from onward.offload import offload
-from onward.pooling.inputs import Inputs
 from onward.pooling.vectors import Vectors, normalize
 from onward.served_model import ServedModel
 from onward_protocol.arrays import F32
@@ -21,10 +21,14 @@ _DOCUMENT_PROMPTS = ("document", "passage", "corpus")
 
 
 class Document(Schema):
+    unsupported = never("image", "image_url", "video", "content")
+
     text: str
 
 
 class RerankRequest(PoolingRequest):
+    unsupported = RERANK
+
     query: str
     documents: Items[str | Document] = Field(min_length=1, max_length=MAX_INPUTS)
     top_n: int = Field(0, ge=0)
@@ -59,7 +63,7 @@ class RerankReply(PoolingReply):
 
 async def rerank_reply(model: ServedModel, body: RerankRequest, tenant: str = "") -> RerankReply:
     model.engine.check_room(tenant, Task.POOL)
-    pooling, inputs = model.engine.limits().pooling, Inputs(model, body.truncate_prompt_tokens)
+    pooling, inputs = model.engine.limits().pooling, body.inputs(model)
     texts = [entry if isinstance(entry, str) else entry.text for entry in body.documents]
 
     def prepare() -> list[Submit]:

@@ -1,10 +1,11 @@
 """The fields that offer the model functions to call."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, field_validator
 
 from onward.bodies.schema import Items, Json, Schema
+from onward.bodies.unsupported_fields import SCHEMA_KEYWORDS, never, renamed, unless
 from onward.errors import RequestError
 from onward.text.answer.form import ToolUse, check_size
 from onward.text.answer.tool_format import Function
@@ -17,6 +18,9 @@ class FunctionName(Schema):
 
 
 class FunctionDefinition(FunctionName):
+    unsupported = renamed("parameters", "input_schema", "schema", "arguments", "params")
+    unsupported |= SCHEMA_KEYWORDS | unless(False, "defer_loading")
+
     description: str = ""
     parameters: Json = Field({})
     strict: bool = False
@@ -30,7 +34,8 @@ class FunctionDefinition(FunctionName):
 
 
 class Tool(Schema):
-    harmless = frozenset({"cache_control"})
+    harmless: ClassVar = {"cache_control"}
+    unsupported = never("parameters", "input_schema") | unless(False, "strict", "defer_loading")
 
     type: Literal["function"]
     function: FunctionDefinition
@@ -41,9 +46,22 @@ class NamedChoice(Schema):
     function: FunctionName
 
 
+class AllowedTools(Schema):
+    mode: Literal["auto", "required"] = "auto"
+    tools: Items[NamedChoice] = Field(max_length=MAX_TOOLS)
+
+
+class AllowedChoice(Schema):
+    type: Literal["allowed_tools"]
+    allowed_tools: AllowedTools
+
+
+ObjectChoice = Annotated[NamedChoice | AllowedChoice, Field(discriminator="type")]
+
+
 class ToolRequest(Schema):
     tools: Items[Tool] = Field([], max_length=MAX_TOOLS)
-    tool_choice: Literal["none", "auto", "required"] | NamedChoice = "auto"
+    tool_choice: Literal["none", "auto", "required"] | ObjectChoice = "auto"
     parallel_tool_calls: bool = True
 
     @field_validator("tools", mode="before")
@@ -53,23 +71,28 @@ class ToolRequest(Schema):
         return tools
 
     def tools_for_template(self) -> list[Json]:
-        """A model that must not call is not told of them, or it would try."""
-        tools = [] if self.tool_choice == "none" else self.tools
+        """A model is not told of those that it may not call, or it would try."""
+        tools = self.tools if isinstance(self.tool_choice, NamedChoice) else self._callable()
         return [tool.model_dump(exclude_unset=True) for tool in tools]
 
     def tool_use(self) -> ToolUse | None:
-        offered, choice = [tool.function for tool in self.tools], self.tool_choice
-        functions = {f.name: Function(f.name, f.parameters, f.strict) for f in offered}
-        if len(functions) < len(offered):
-            raise RequestError("two tools have the same name", "tools")
+        choice, offered = self.tool_choice, [tool.function for tool in self._callable()]
+        functions = [Function(f.name, f.parameters, f.strict) for f in offered]
         if isinstance(choice, NamedChoice):
-            if (name := choice.function.name) not in functions:
-                raise RequestError(
-                    f"tool_choice names {name}, which is not in tools", "tool_choice"
-                )
-            return ToolUse([functions[name]], required=True, parallel=False)
-        if choice == "required" and not functions:
+            return ToolUse(functions, required=True, parallel=False)
+        mode = choice.allowed_tools.mode if isinstance(choice, AllowedChoice) else choice
+        if mode == "required" and not functions:
             raise RequestError("tool_choice is required, but there are no tools", "tool_choice")
-        if choice == "none" or not functions:
-            return None
-        return ToolUse(list(functions.values()), choice == "required", self.parallel_tool_calls)
+        return ToolUse(functions, mode == "required", self.parallel_tool_calls) if offered else None
+
+    def _callable(self) -> list[Tool]:
+        choice, names = self.tool_choice, {tool.function.name for tool in self.tools}
+        if len(names) < len(self.tools):
+            raise RequestError("two tools have the same name", "tools")
+        if isinstance(choice, str):
+            return [] if choice == "none" else self.tools
+        named = choice.allowed_tools.tools if isinstance(choice, AllowedChoice) else [choice]
+        allowed = {entry.function.name for entry in named}
+        if missing := min(allowed - names, default=None):
+            raise RequestError(f"tool_choice names {missing}, which is not in tools", "tool_choice")
+        return [tool for tool in self.tools if tool.function.name in allowed]

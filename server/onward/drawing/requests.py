@@ -3,11 +3,12 @@
 import math
 import secrets
 from dataclasses import replace
-from typing import ClassVar, Literal
+from typing import Literal
 
 from pydantic import ConfigDict, Field
 
 from onward.bodies.requests import QueuedRequest
+from onward.bodies.unsupported_fields import IMAGES
 from onward.errors import RequestError
 from onward.images.cuts import Size
 from onward_protocol.diffusion import MAX_DENOISING_STEPS, MAX_SIDE, Drawing, Painter
@@ -22,14 +23,7 @@ _TRUE_CFG_SCALE = 4.0
 class ImageRequest(QueuedRequest):
     """A field that is None takes the pipeline's default."""
 
-    neutral: ClassVar = {
-        "response_format": ["b64_json"],
-        "background": ["opaque", "auto"],
-        "quality": ["auto", "standard"],
-        "moderation": ["auto"],
-        "partial_images": [0, "0"],
-        "store": [False, "false"],
-    }
+    unsupported = IMAGES
 
     prompt: str = Field(min_length=1, max_length=MAX_PROMPT_CHARACTERS)
     negative_prompt: str = Field("", max_length=MAX_PROMPT_CHARACTERS)

@@ -188,6 +188,8 @@ class LLM:
         if len(prompts := method.prompts(given)) != 1:
             raise RequestError(f"a stream takes one prompt, not {len(prompts)}")
         [own_fields] = fields_for_each(1, params, fields)
+        if own_fields.get("prompt_logprobs") is not None:
+            raise RequestError("prompt_logprobs is not supported in a stream", "prompt_logprobs")
         reply = self._background.call(lambda: method.prepare(self._model, prompts[0], own_fields))
 
         def parts() -> Stream:

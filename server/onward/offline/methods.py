@@ -4,6 +4,7 @@ import base64
 from collections.abc import Callable
 from dataclasses import dataclass
 from io import BytesIO
+from types import UnionType
 from typing import Any, Generic
 
 import numpy as np
@@ -28,7 +29,7 @@ class Method(Generic[Work]):
     endpoint: Endpoint[Any, Work]
     prompt_fields: Callable[[Any], Json]
     argument: str = "prompts"
-    part: type = int
+    part: type | UnionType = int | float
     """A list of these is a single prompt."""
 
     def prompts(self, one_or_many: object) -> list[Any]:

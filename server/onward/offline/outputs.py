@@ -5,6 +5,7 @@ from contextlib import aclosing
 from dataclasses import dataclass
 
 from onward.answers.generation import Delta, ScoredToken
+from onward.answers.prompt_logprobs import Candidates
 from onward.bodies.formats import TextFormat
 from onward.bodies.logits import LogitsReply
 from onward.bodies.reply import Reply
@@ -35,6 +36,7 @@ class RequestOutput:
     prompt_token_ids: list[int]
     outputs: list[CompletionOutput]
     num_cached_tokens: int
+    prompt_logprobs: list[Candidates] | None = None
 
     @property
     def text(self) -> str:
@@ -62,10 +64,12 @@ async def whole_logits(reply: LogitsReply) -> LogitsOutput:
 
 async def whole_output(reply: Reply) -> RequestOutput:
     answer = reply.answer
-    outputs = [_output(d, reply.formats[d.choice].whole(d)) for d in await answer.whole()]
+    deltas = await answer.whole()
+    outputs = [_output(d, reply.formats[d.choice].whole(d)) for d in deltas]
     prompt = answer.plan.generations[0].prompt
     text = prompt.text if isinstance(reply.formats[0], TextFormat) else None
-    return RequestOutput(text, prompt.token_ids, outputs, answer.usage.cached_tokens)
+    cached, scored = answer.usage.cached_tokens, deltas[0].prompt_logprobs
+    return RequestOutput(text, prompt.token_ids, outputs, cached, list(scored) if scored else None)
 
 
 async def streamed_outputs(reply: Reply) -> AsyncGenerator[list[CompletionOutput]]:
@@ -80,7 +84,7 @@ def _output(delta: Delta, choice: Json) -> CompletionOutput:
         index=delta.choice,
         text=choice.get("text") or message.get("content") or "",
         token_ids=delta.token_ids,
-        logprobs=delta.scores,
+        logprobs=list(delta.scores),
         finish_reason=choice.get("finish_reason"),
         reasoning=message.get("reasoning") or "",
         tool_calls=message.get("tool_calls") or [],

@@ -11,35 +11,30 @@ from onward_protocol.requests import Submit
 
 MAX_TOKENS = 1 << 21
 """In all the inputs of a request. A reranker's query counts once for each document."""
-WHOLE_CONTEXT = -1
-"""As `truncate_prompt_tokens`."""
 _TEXTS_AT_ONCE = 256
 
 
 class Inputs:
     """Of one request. Its methods raise RequestError, and may run in any thread."""
 
-    def __init__(self, model: ServedModel, truncate: int | None) -> None:
+    def __init__(self, model: ServedModel, most_tokens: int | None) -> None:
+        """Inputs are cut to `most_tokens`."""
         limits = model.engine.limits()
         assert limits.pooling is not None
         self._model, self._rules, self._context = model, limits.pooling.text, limits.max_model_len
         self.prompts = {prompt.name: prompt.text for prompt in self._rules.prompts}
-        self._cut = self._context if truncate == WHOLE_CONTEXT else truncate
-        self._total = 0
-        if (self._cut or 0) > self._context:
-            excess = f"truncate_prompt_tokens is {truncate}"
-            raise ContextError(self._context, excess, "truncate_prompt_tokens")
+        self._cut, self._total = most_tokens, 0
 
     def singles(
         self,
         inputs: Sequence[str | list[int]],
         param: str,
         prompt_name: str | None = None,
-        add_special_tokens: bool = True,
+        add_special_tokens: bool | None = None,
     ) -> list[Submit]:
-        """Token ids stay as they are: they get no prompt and no special tokens."""
+        """Token ids get no prompt. Unless `add_special_tokens` is set, they must be framed."""
         prompt = self._prompt(prompt_name)
-        frame = self._model.tokenizer.single_frame if add_special_tokens else NO_FRAME
+        frame = NO_FRAME if add_special_tokens is False else self._model.tokenizer.single_frame
         skipped = 0
         if prompt and self._rules.skips_prompt:
             skipped = len(frame.before) + len(next(self._encode([prompt], param)))
@@ -54,8 +49,14 @@ class Inputs:
                 continue
             if prompt_name is not None:
                 raise RequestError("prompt_name needs texts, not token ids", "prompt_name")
+            if not given:
+                raise RequestError(f"{name} is empty", param)
+            inner = _inside(frame, given)
+            if inner is None and add_special_tokens is None:
+                raise self._foreign_ids(name, param)
             self._model.check_token_ids(given, param)
-            jobs.append(self._job(given[: self._cut], 0, name, param))
+            tokens = frame.around((given if inner is None else inner)[: self._room(frame)], [])
+            jobs.append(self._job(tokens, 0, name, param))
         return jobs
 
     def pairs(self, query: str, documents: Sequence[str]) -> list[Submit]:
@@ -75,6 +76,16 @@ class Inputs:
             start = frame.second_start(first)
             jobs.append(self._job(tokens, start if start < len(tokens) else 0, name, "documents"))
         return jobs
+
+    def _foreign_ids(self, name: str, param: str) -> RequestError:
+        """Another tokenizer's ids would give vectors that look fine and mean nothing."""
+        last = self._model.engine.limits().vocab_size - 1
+        return RequestError(
+            f"{name} has token ids that may be another tokenizer's, since no special tokens of this"
+            " model frame them. Send text: in LangChain, set check_embedding_ctx_length=False. If"
+            f" they are its own ids, from 0 to {last}, set add_special_tokens to true or false",
+            param,
+        )
 
     def _prompt(self, name: str | None) -> str:
         if name is None:
@@ -111,6 +122,12 @@ class Inputs:
         if self._total > MAX_TOKENS:
             raise RequestError(f"the request has over {MAX_TOKENS} tokens in all", param)
         return Submit(np.array(tokens, np.int32), len(tokens) - 1, second_text=second_text)
+
+
+def _inside(frame: Frame, tokens: list[int]) -> list[int] | None:
+    """The text's own tokens, if the frame's special tokens are around them."""
+    inner = tokens[len(frame.before) : len(tokens) - len(frame.after)]
+    return inner if frame.size and frame.around(inner, []) == tokens else None
 
 
 def _trim_longest(first: list[int], second: list[int], room: int) -> tuple[list[int], list[int]]:

@@ -1,0 +1,57 @@
+"""The logprobs of a prompt's tokens, as vLLM reports them."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from onward_protocol.sampling import Logprobs
+
+LOWEST_LOGPROB = -9999.0
+"""Stands for minus infinity, which JSON lacks."""
+
+
+@dataclass(frozen=True, slots=True)
+class Logprob:
+    logprob: float
+    rank: int
+    """1 for the likeliest token."""
+    decoded_token: str
+
+
+Candidates = dict[int, Logprob] | None
+"""By id, a prompt's token and then the likeliest in its place. Nothing predicts the first."""
+
+
+class PromptLogprobs:
+    """Kept as arrays until they are read."""
+
+    def __init__(self, length: int, alternatives: int, token_bytes: Callable[[int], bytes]) -> None:
+        self._alternatives, self._token_bytes, self._rows = alternatives, token_bytes, 0
+        self._tokens = np.empty((length - 1, 1 + alternatives), np.int32)
+        self._logprobs = np.empty(self._tokens.shape, np.float32)
+        self._ranks = np.empty(length - 1, np.int32)
+
+    def add(self, token: int, scores: Logprobs, row: int) -> None:
+        assert scores.ranks is not None
+        at, width = self._rows, self._alternatives
+        self._tokens[at, 0], self._tokens[at, 1:] = token, scores.top_tokens[row, :width]
+        self._logprobs[at, 0] = scores.chosen[row]
+        self._logprobs[at, 1:] = scores.top_logprobs[row, :width]
+        self._ranks[at] = scores.ranks[row]
+        self._rows += 1
+
+    def __iter__(self) -> Iterator[Candidates]:
+        yield None
+        for row in range(self._rows):
+            ranks = [self._ranks.item(row), *range(1, 1 + self._alternatives)]
+            entries = zip(
+                self._tokens[row].tolist(), self._logprobs[row].tolist(), ranks, strict=True
+            )
+            yield {
+                token: Logprob(max(logprob, LOWEST_LOGPROB), rank, self._text(token))
+                for token, logprob, rank in entries
+            }
+
+    def _text(self, token: int) -> str:
+        return self._token_bytes(token).decode(errors="replace")
