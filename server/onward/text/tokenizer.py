@@ -1,15 +1,12 @@
 """A model's tokenizer: the tokens of transformers' AutoTokenizer, without importing torch."""
 
-import codecs
-import json
 import re
 from collections.abc import Callable
 from functools import cache, cached_property
-from pathlib import Path
-from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from onward.errors import RequestError
+from onward.text.auto_tokenizer import load_pretrained
 from onward.text.chat_template import ChatTemplate
 from onward.text.frame import Frame
 from onward.text.generation_config import read_defaults, read_stop_token_ids
@@ -17,30 +14,21 @@ from onward.text.turn_cache import TurnCache
 from onward_protocol.errors import OnwardError
 from onward_protocol.model_files import ModelFiles, read_json
 
-if TYPE_CHECKING:  # It takes a second to import, so it waits until the worker is loading too.
-    from transformers import PreTrainedTokenizerFast
-
 _BYTE_TOKEN = re.compile("<0x([0-9A-Fa-f]{2})>")
 _CHARACTERS_PER_TOKEN = 8
 """More than ordinary text has."""
 _MOST_CHARACTERS_PER_TOKEN = 32
 _ALWAYS_READ_CHARACTERS = 1 << 16
 _BRIEF_CHARACTERS = 1 << 12
-_FILES = (
-    "added_tokens.json",
-    "chat_template.jinja",
-    "config.json",
-    "special_tokens_map.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-)
+_MOST_UNUSED_TOKENS = 8
+"""Added tokens that may have no embedding. Gemma 3's text models have one, for images."""
 
 
 class Tokenizer:
     """Safe to use from several threads. Encoding releases the GIL."""
 
     def __init__(self, files: ModelFiles, chat_template: str | None = None) -> None:
-        pretrained = _load(files)
+        pretrained = load_pretrained(files)
         self._backend = pretrained.backend_tokenizer
         self._backend.no_truncation()
         self._backend.no_padding()
@@ -52,6 +40,7 @@ class Tokenizer:
         self.chat_template = ChatTemplate(pretrained, chat_template)
         self.token_bytes = cache(self._token_bytes)
         self._turns = TurnCache(self.encode_each)
+        self._check_size(files)
 
     @cached_property
     def single_frame(self) -> Frame:
@@ -107,6 +96,17 @@ class Tokenizer:
         """As the vocabulary spells it. A model may have more rows than tokens."""
         return self._backend.id_to_token(token) or ""
 
+    def _check_size(self, files: ModelFiles) -> None:
+        if (embeddings := _count_embeddings(files)) is None:
+            return
+        size = self._backend.get_vocab_size()
+        added = set(self.chat_template.added_tokens.values())
+        unused = added.difference(self.encode(self.chat_template.example()))
+        excess = range(embeddings, size)
+        if len(excess) > _MOST_UNUSED_TOKENS or not unused.issuperset(excess):
+            counts = f"{size} tokens, but the model has embeddings for only {embeddings}"
+            raise OnwardError(f"the tokenizer of model {files.name} has {counts}")
+
     def _token_bytes(self, token: int) -> bytes:
         """What a token adds in the middle of a text. It may be part of a character."""
         piece = self.piece(token)
@@ -121,35 +121,11 @@ class Tokenizer:
         return text.encode()
 
 
-def _load(files: ModelFiles) -> "PreTrainedTokenizerFast":
-    definition = files.require("tokenizer.json")
-    config_path = files.find("tokenizer_config.json")
-    config = read_json(config_path) if config_path else {}
-    # Asking only for the files that can matter keeps a cached model off the network.
-    if "chat_template" not in config:
-        files.find("chat_template.jinja")
-    if "added_tokens_decoder" not in config and "backend" not in config:
-        files.find("special_tokens_map.json")
-    kind = _tokenizer_class(str(config.get("tokenizer_class")).removesuffix("Fast"), definition)
-    try:
-        with TemporaryDirectory() as copies:  # transformers cannot read past a BOM.
-            for path in filter(Path.is_file, map(files.folder.joinpath, _FILES)):
-                Path(copies, path.name).write_bytes(path.read_bytes().removeprefix(codecs.BOM_UTF8))
-            pretrained: PreTrainedTokenizerFast = kind.from_pretrained(copies)
-    except Exception as error:  # The tokenizers library raises nothing narrower.
-        raise OnwardError(f"cannot load the tokenizer of model {files.name}: {error}") from error
-    return pretrained
-
-
-def _tokenizer_class(name: str, definition: Path) -> type["PreTrainedTokenizerFast"]:
-    """The class matters, because some replace the rules that tokenizer.json gives."""
-    import transformers
-    from transformers import PreTrainedTokenizerFast
-
-    if name == "LlamaTokenizer" and "ByteLevel" in json.dumps(read_json(definition).get("decoder")):
-        return PreTrainedTokenizerFast  # Mislabelled: that class would impose SentencePiece's.
-    kind = getattr(transformers, name, None) if name.endswith("Tokenizer") else None
-    return kind if kind and issubclass(kind, PreTrainedTokenizerFast) else PreTrainedTokenizerFast
+def _count_embeddings(files: ModelFiles) -> int | None:
+    match read_json(files.require("config.json")):
+        case {"text_config": {"vocab_size": int(size)}} | {"vocab_size": int(size)}:
+            return size
+    return None
 
 
 def _byte_alphabet(decoder: Any) -> dict[str, int]:
