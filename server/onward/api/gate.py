@@ -12,6 +12,8 @@ from onward.api.responses import error_response
 from onward.api.routes import PUBLIC_PATHS
 
 MAX_TENANT_CHARACTERS = 256
+_KEY_HEADERS = ("api-key", "x-api-key")
+"""Where the clients of Azure and of Anthropic put a key."""
 
 
 @dataclass(frozen=True)
@@ -51,13 +53,15 @@ class Gate:
     def _key_number(self, headers: Headers) -> int:
         if not self._digests:
             return 0
-        scheme, _, key = headers.get("authorization", "").partition(" ")
-        given = _digest(key.strip().encode("latin-1"))
-        matches = [secrets.compare_digest(given, digest) for digest in self._digests]
-        if scheme.lower() != "bearer" or not any(matches):
-            message = "a valid API key is needed, as the header Authorization: Bearer KEY"
-            raise HTTPException(401, message, {"www-authenticate": "Bearer"})
-        return matches.index(True)
+        scheme, _, bearer = headers.get("authorization", "").partition(" ")
+        keys = [bearer] if scheme.lower() == "bearer" else []
+        for key in keys + [headers[name] for name in _KEY_HEADERS if name in headers]:
+            given = _digest(key.strip().encode("latin-1"))
+            matches = [secrets.compare_digest(given, digest) for digest in self._digests]
+            if any(matches):
+                return matches.index(True)
+        message = "a valid API key is needed, as the header Authorization: Bearer KEY"
+        raise HTTPException(401, message, {"www-authenticate": "Bearer"})
 
 
 def _digest(key: bytes) -> bytes:

@@ -4,6 +4,7 @@ import time
 
 from fastapi import Request, Response
 
+from onward.api.connection import plain_path
 from onward.api.reading import served_model
 from onward.api.responses import json_response
 from onward.bodies.schema import Json
@@ -17,7 +18,10 @@ async def list_models(request: Request) -> Response:
 
 
 async def show_model(request: Request) -> Response:
-    return json_response(_describe(served_model(request, request.path_params["name"])))
+    model, name = served_model(request), request.path_params["name"]
+    if plain_path(name) != plain_path(model.name):  # A folder's name loses slashes in a path.
+        model.check_name(name)
+    return json_response(_describe(model))
 
 
 def _describe(model: ServedModel) -> Json:

@@ -1,12 +1,13 @@
 """Reads a request's body, and refuses whatever is not a valid request for the served model."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from typing import TypeVar
 
 from fastapi import Request
 from starlette.exceptions import HTTPException
 
+from onward.api.codings import as_utf8, check_media_type, codings_of, decompress
 from onward.bodies.form import parse_form
 from onward.bodies.schema import JSON, Json, ModelRequest, parse_json, validate
 from onward.errors import OverloadedError, RequestError
@@ -37,28 +38,41 @@ async def read_request(
 
 
 async def read_body(request: Request, convert: Callable[[Json], Body], media_type: str) -> Body:
-    content_type = request.headers.get("content-type", "")
-    if content_type.partition(";")[0].strip().lower() != media_type:
-        raise RequestError(f"the Content-Type header must be {media_type}")
-    parse = _parse_json if media_type == JSON else lambda raw: parse_form(content_type, bytes(raw))
-    content, tenant = bytearray(), request.state.tenant
+    check_media_type(request.headers, media_type)
+    codings, content_type = codings_of(request.headers), request.headers.get("content-type", "")
     uploads: Counter[str] = request.app.state.upload_bytes
-    try:
-        async for chunk in request.stream():
+    tenant, counted = request.state.tenant, 0
+
+    async def gather(chunks: AsyncIterator[bytes], what: str) -> bytearray:
+        nonlocal counted
+        content = bytearray()
+        async for chunk in chunks:
             content += chunk
+            counted += len(chunk)
             uploads[tenant] += len(chunk)
             if len(content) > MAX_BODY_BYTES:
-                raise HTTPException(413, f"the body is larger than {MAX_BODY_BYTES >> 20} MiB")
+                raise HTTPException(413, f"{what} is larger than {MAX_BODY_BYTES >> 20} MiB")
             if uploads[tenant] > MAX_UPLOAD_BYTES:
                 raise OverloadedError(f"over {MAX_UPLOAD_BYTES >> 20} MiB of bodies are unread", 1)
-        return await offload(len(content), lambda: convert(parse(content)))
+        return content
+
+    def parse() -> Json:
+        if media_type == JSON:
+            return _parse_json(as_utf8(content, content_type))
+        return parse_form(content_type, bytes(content))
+
+    try:
+        content = await gather(request.stream(), "the body")
+        for coding in reversed(codings):
+            content = await gather(decompress(bytes(content), coding), "the decompressed body")
+        return await offload(len(content), lambda: convert(parse()))
     finally:
-        uploads[tenant] -= len(content)
+        uploads[tenant] -= counted
         if not uploads[tenant]:
             del uploads[tenant]
 
 
-def _parse_json(content: bytearray) -> Json:
+def _parse_json(content: bytes | bytearray) -> Json:
     if (commas := content.count(b",")) > MAX_COMMAS:
         raise RequestError(f"the body has {commas} commas; the limit is {MAX_COMMAS}")
     return parse_json(content)

@@ -10,12 +10,13 @@ from types import FrameType
 import uvicorn
 
 from onward.api.app import create_app
-from onward.api.connection import PATIENCE_SECONDS, Connection
+from onward.api.connection import IDLE_SECONDS, Connection
 from onward.api.gate import Access, Gate
 from onward.api.request_log import RequestLog
 from onward.startup import Running
 
 _GRACE_SECONDS = 3
+_IDLE_MARGIN_SECONDS = 20
 _DRAIN_POLL_SECONDS = 0.05
 
 _log = logging.getLogger("onward")
@@ -52,7 +53,8 @@ class _HttpServer(uvicorn.Server):
             log_level="warning",
             access_log=False,
             proxy_headers=False,
-            timeout_keep_alive=PATIENCE_SECONDS,
+            timeout_keep_alive=IDLE_SECONDS,
+            headers=[("keep-alive", f"timeout={IDLE_SECONDS - _IDLE_MARGIN_SECONDS}")],
         )
         super().__init__(config)
         self._running, self._drain_seconds = running, drain_seconds
