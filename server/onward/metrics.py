@@ -36,6 +36,9 @@ class Metrics:
             Gauge, "vllm:kv_cache_usage_perc", "Share of the KV cache in use, from 0 to 1."
         )
         self.waiting = self._one(Gauge, "vllm:num_requests_waiting", "Requests in the queue.")
+        self.pending_replies = self._one(
+            Gauge, "onward:pending_reply_bytes", "Memory of replies being made or not yet read."
+        )
         self.restarts = self._one(Counter, "onward:replica_restarts", "Replicas lost.")
         self.prompt_tokens = self._one(Counter, "vllm:prompt_tokens", "Prompt tokens accepted.")
         self.generated_tokens = self._one(Counter, "vllm:generation_tokens", "Tokens generated.")

@@ -10,6 +10,8 @@ from dataclasses import replace
 from onward.answers.beams import Search
 from onward.answers.choice import Choice
 from onward.answers.generation import MOST_OPEN_BYTES_WITH_MEDIA, BeamSearch, Delta, Plan, Usage
+from onward.answers.packing import PackedChoice
+from onward.engine.budget import Reservation
 from onward.engine.session import Session
 from onward.engine.ticket import Ticket
 from onward.metrics import Tally
@@ -18,10 +20,13 @@ from onward.served_model import ServedModel
 
 _MOST_OPEN_BYTES = 8 << 20
 """Each job's prompt and rules are copied, so past this the other choices wait here."""
+_MOST_BATCH_ROWS = 256
+"""Logprobs take far more room as objects and as JSON, so a backlog is read bit by bit."""
+_ECHOED_TOKEN_BYTES = 48
 
 
 class Answer:
-    """Read it once, with `whole` or `stream`."""
+    """Read it once, with `whole`, `packed` or `stream`."""
 
     def __init__(self, model: ServedModel, plan: Plan) -> None:
         self.model, self.plan = model, plan
@@ -29,13 +34,28 @@ class Answer:
         self._tally = Tally(model.metrics, len(plan.generations) * plan.n, self.usage.prompt_tokens)
         self._last_token_times: dict[Choice, float] = {}
 
+    @property
+    def nbytes(self) -> int:
+        """What it holds of its prompts. What it generates is counted as it comes."""
+        text = self.plan.generations[0].text
+        token_bytes = _ECHOED_TOKEN_BYTES * text.echo + 8 * (1 + text.num_prompt_logprobs)
+        return token_bytes * self.usage.prompt_tokens * self.plan.n
+
     async def whole(self) -> list[Delta]:
         """Each choice as one delta, in order."""
-        async with aclosing(self.stream(only_finished=True)) as batches:
-            return sorted([delta async for deltas in batches for delta in deltas])
+        return [choice.whole() for choice in await self.packed(Reservation())]
 
-    async def stream(self, *, only_finished: bool = False) -> AsyncGenerator[list[Delta]]:
-        """Everything new since the last batch. Closing the generator cancels the rest.
+    async def packed(self, reservation: Reservation) -> list[PackedChoice]:
+        choices = [PackedChoice() for _ in range(len(self.plan.generations) * self.plan.n)]
+        async with aclosing(self.stream(reservation)) as batches:
+            async for deltas in batches:
+                size = sum([choices[delta.choice].add(delta) for delta in deltas])
+                deltas.clear()
+                await reservation.grow(size)
+        return choices
+
+    async def stream(self, reservation: Reservation | None = None) -> AsyncGenerator[list[Delta]]:
+        """What is new since the last batch. Closing the generator cancels the rest.
 
         The first batch, usually empty, comes as soon as the request has been accepted.
         """
@@ -45,7 +65,8 @@ class Answer:
                 plan = await self._admit_media(stack)
             echoed = plan.generations[0].text.echo * self.usage.prompt_tokens
             choices = await offload(echoed * plan.n, lambda: self._create_choices(plan))
-            session = stack.enter_context(self.model.engine.session(plan.caller))
+            session = self.model.engine.session(plan.caller, reservation=reservation)
+            stack.enter_context(session)
             if plan.beams:
                 steps = self._search(session, choices, plan.beams)
             else:
@@ -53,7 +74,7 @@ class Answer:
             stack.enter_context(self._tally)
             async with aclosing(steps):
                 async for changed in steps:
-                    yield [c.take() for c in changed if c.finish_reason or not only_finished]
+                    yield [choice.take() for choice in changed]
 
     async def _admit_media(self, stack: AsyncExitStack) -> Plan:
         """They count against the budget until the stack closes."""
@@ -90,7 +111,7 @@ class Answer:
             if not running:
                 return
             changed.clear()
-            for rows in await session.receive():
+            for rows in await session.receive(_MOST_BATCH_ROWS):
                 if (ticket := rows.ticket) not in running:
                     continue  # It ended at a stop string while these rows waited.
                 choice = running[ticket]
@@ -120,8 +141,8 @@ class Answer:
                 if not choice.finish_reason:
                     choice.finish("length")
                 self._count(choice, choice.generated)
+                yield [choice]
             self.usage.cached_tokens += search.first_ticket.cached_tokens or 0
-            yield group
 
     def _count(self, choice: Choice, new_tokens: int) -> None:
         now, metrics = time.monotonic(), self.model.metrics

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onward.answers.generation import Usage
+from onward.engine.budget import Reservation
 from onward.engine.session import Session
 from onward.engine.ticket import Caller, Rows
 from onward.served_model import ServedModel
@@ -63,11 +64,11 @@ class LogitRows:
                 filled += len(values)
         return tensors
 
-    async def blocks(self) -> AsyncGenerator[Tensors]:
+    async def blocks(self, reservation: Reservation | None = None) -> AsyncGenerator[Tensors]:
         """Consecutive rows, as they are computed.
 
-        They are asked for a window at a time, so that a slow reader holds little memory. The
-        prefix cache spares each window the work of those before it.
+        They are asked for a window at a time, so that a slow reader holds little memory, or
+        two if there is room to spare. The prefix cache spares each the work of those before it.
         """
         layouts, positions = self.layouts(), self.positions
         row_values = sum(math.prod(shape[1:]) for _, shape in layouts.values())
@@ -81,19 +82,29 @@ class LogitRows:
             stop = ceil_div(positions[first] + most, block_size) * block_size
             return range(positions[first], min(stop, positions.stop))
 
-        with self.model.engine.session(self.caller) as session:
+        # A selection's other tensors wait for the whole of its first.
+        kept = len(positions) if self.query else len(window(0))
+        reservation = reservation or Reservation()
+        await reservation.reserve(4 * row_values * kept)
+        is_ahead = kept == len(positions) or reservation.take_spare(4 * row_values * kept)
+        with self.model.engine.session(self.caller, reservation=reservation) as session:
             self.usage.prompt_tokens = positions.stop
             self.model.metrics.prompt_tokens.inc(positions.stop)
             self._submit(session, window(0))
             received = 0
             while received < len(positions):
-                for rows in await session.receive():
-                    if not received:
-                        self.usage.cached_tokens = rows.ticket.cached_tokens or 0
-                    received += len(rows.span)
-                    if rows.finish and received < len(positions):
-                        self._submit(session, window(received))
-                    yield _extract(rows, layouts)
+                [rows] = await session.receive(most_rows=1)
+                if not received:
+                    self.usage.cached_tokens = rows.ticket.cached_tokens or 0
+                received += len(rows.span)
+                is_due = rows.finish and received < len(positions)
+                if is_due and is_ahead:
+                    self._submit(session, window(received))
+                block = _extract(rows, layouts)
+                del rows  # It keeps the other requests' rows of its step.
+                yield block
+                if is_due and not is_ahead:
+                    self._submit(session, window(received))
 
     def _submit(self, session: Session, window: range) -> None:
         query, offset = self.query, window.start - self.positions.start

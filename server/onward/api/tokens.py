@@ -1,12 +1,20 @@
 """`/tokenize` and `/detokenize`, in vLLM's shapes. A text need not fit the context."""
 
+from collections.abc import Awaitable, Callable
+from functools import partial
+
 from fastapi import Request, Response
 
 from onward.api.reading import read_body, read_request, served_model
-from onward.api.responses import json_response
+from onward.api.writing import ReplyResponse
+from onward.bodies.pieces import json_stream
 from onward.bodies.requests import DetokenizeRequest, TokenizeChatRequest, TokenizeTextRequest
 from onward.bodies.schema import JSON, Json, validate
+from onward.engine.ticket import Caller
 from onward.offload import offload
+
+_TOKEN_BYTES = 48
+"""As a number in a list, and as text."""
 
 
 async def tokenize(request: Request) -> Response:
@@ -20,22 +28,27 @@ async def tokenize(request: Request) -> Response:
         [prompt] = await model.encode([body.prompt], add_special_tokens=special, must_fit=False)
     tokens = prompt.token_ids
 
-    def write() -> Response:
-        pieces = list(map(tokenizer.piece, tokens)) if body.return_token_strs else None
+    async def describe() -> Json:
+        pieces = map(tokenizer.piece, tokens) if body.return_token_strs else None
         sizes = {"count": len(tokens), "max_model_len": context}
-        return json_response(sizes | {"tokens": tokens, "token_strs": pieces})
+        return sizes | {"tokens": tokens, "token_strs": pieces}
 
-    return await offload(len(tokens), write)
+    return _respond(request, len(tokens), describe)
 
 
 async def detokenize(request: Request) -> Response:
     model, body = await read_request(request, DetokenizeRequest)
 
-    def write() -> Response:
+    def describe() -> Json:
         model.check_token_ids(body.tokens, "tokens")
-        return json_response({"prompt": model.tokenizer.decode(body.tokens)})
+        return {"prompt": model.tokenizer.decode(body.tokens)}
 
-    return await offload(len(body.tokens), write)
+    return _respond(request, len(body.tokens), partial(offload, len(body.tokens), describe))
+
+
+def _respond(request: Request, tokens: int, describe: Callable[[], Awaitable[Json]]) -> Response:
+    write = partial(json_stream, tokens * _TOKEN_BYTES, describe)
+    return ReplyResponse(write, Caller(request.state.tenant))
 
 
 def _validate_tokenize(fields: Json) -> TokenizeTextRequest | TokenizeChatRequest:

@@ -9,18 +9,20 @@ from onward.bodies.completions import chat_reply, text_reply
 from onward.bodies.embeddings import EmbeddingReply, EmbeddingRequest, embedding_reply
 from onward.bodies.form import FORM
 from onward.bodies.logits import BINARY, LogitsReply, LogitsRequest, logits_reply
+from onward.bodies.pieces import EVENTS, Stream, json_stream
 from onward.bodies.recommendations import (
     RecommendationReply,
     RecommendationRequest,
     recommendation_reply,
 )
-from onward.bodies.reply import EVENTS, Reply, Stream
-from onward.bodies.requests import ChatRequest, CompletionRequest
+from onward.bodies.reply import Reply
+from onward.bodies.requests import ChatRequest, CompletionRequest, QueuedRequest
 from onward.bodies.rerank import RerankReply, RerankRequest, rerank_reply
-from onward.bodies.schema import JSON, ModelRequest
+from onward.bodies.schema import JSON
 from onward.drawing.painting import plan_painting
-from onward.drawing.reply import write_images
+from onward.drawing.reply import stream_images
 from onward.drawing.requests import EditRequest, ImageRequest
+from onward.engine.budget import Reservation
 from onward.served_model import ServedModel
 
 
@@ -30,7 +32,7 @@ class Counted(Protocol):
         """It grows as the model runs."""
 
 
-Body = TypeVar("Body", bound=ModelRequest)
+Body = TypeVar("Body", bound=QueuedRequest)
 Work = TypeVar("Work", bound=Counted)
 
 
@@ -40,8 +42,8 @@ class Endpoint(Generic[Body, Work]):
     body: type[Body]
     prepare: Callable[[ServedModel, Body, str], Awaitable[Work]]
     """For a tenant. It makes every check that needs the model, but does not run it."""
-    write: Callable[[Work], Awaitable[bytes | Stream]]
-    """Runs it. Bytes are JSON."""
+    stream: Callable[[Work, Reservation], Stream]
+    """Reading the stream runs it."""
     summary: str
     reply_fields: Sequence[str]
     """That a JSON reply always has."""
@@ -49,12 +51,22 @@ class Endpoint(Generic[Body, Work]):
     """A media type."""
     body_type: str = JSON
 
+    async def write(self, work: Work) -> bytes:
+        """The whole body at once, outside any budget."""
+        return b"".join([chunk async for chunk in self.stream(work, Reservation()).chunks])
+
+
+def _in_json(
+    work: EmbeddingReply | RerankReply | RecommendationReply, reservation: Reservation
+) -> Stream:
+    return json_stream(getattr(work, "nbytes", 0), work.whole, reservation)  # type: ignore[arg-type]
+
 
 CHAT = Endpoint(
     "/v1/chat/completions",
     ChatRequest,
     chat_reply,
-    Reply.write,
+    Reply.stream,
     "The next assistant message",
     ["id", "object", "created", "model", "choices", "usage"],
     EVENTS,
@@ -63,7 +75,7 @@ TEXT = Endpoint(
     "/v1/completions",
     CompletionRequest,
     text_reply,
-    Reply.write,
+    Reply.stream,
     "A continuation of each prompt",
     CHAT.reply_fields,
     EVENTS,
@@ -72,7 +84,7 @@ LOGITS = Endpoint(
     "/v1/logits",
     LogitsRequest,
     logits_reply,
-    LogitsReply.write,
+    LogitsReply.stream,
     "Logits at a range of positions",
     ["token_ids", "start"],
     BINARY,
@@ -81,7 +93,7 @@ EMBEDDINGS = Endpoint(
     "/v1/embeddings",
     EmbeddingRequest,
     embedding_reply,
-    EmbeddingReply.whole,
+    _in_json,
     "A vector for each input",
     ["data", "model", "usage"],
 )
@@ -89,7 +101,7 @@ RERANK = Endpoint(
     "/v1/rerank",
     RerankRequest,
     rerank_reply,
-    RerankReply.whole,
+    _in_json,
     "Documents by relevance to a query",
     ["id", "model", "results", "usage"],
 )
@@ -97,7 +109,7 @@ RECOMMENDATIONS = Endpoint(
     "/v1/recommendations",
     RecommendationRequest,
     recommendation_reply,
-    RecommendationReply.whole,
+    _in_json,
     "The catalogue's likeliest items",
     ["data", "model", "usage"],
 )
@@ -105,7 +117,7 @@ IMAGES = Endpoint(
     "/v1/images/generations",
     ImageRequest,
     plan_painting,
-    write_images,
+    stream_images,
     "Images of a prompt",
     ["created", "data"],
     EVENTS,

@@ -15,9 +15,10 @@ from pydantic_core import to_json
 
 from onward.answers.generation import Usage
 from onward.answers.logits import Layout, LogitRows
-from onward.bodies.reply import Stream
-from onward.bodies.requests import QueuedRequest
+from onward.bodies.pieces import Stream
+from onward.bodies.requests import ScoringRequest
 from onward.bodies.schema import JSON, Items, Json
+from onward.engine.budget import Reservation
 from onward.errors import RequestError
 from onward.offload import offload
 from onward.served_model import ServedModel
@@ -28,8 +29,11 @@ BINARY = "application/octet-stream"
 MAX_SELECTED_IN_ALL = 1 << 24
 _VALUES_PER_TURN = 1 << 16
 
+_Pieces = AsyncGenerator[tuple[str, NDArray[Any]]]
+"""Consecutive rows of the tensors, each with its name."""
 
-class LogitsRequest(QueuedRequest):
+
+class LogitsRequest(ScoringRequest):
     prompt: str | Items[int]
     add_special_tokens: bool = True
     all_positions: bool = False
@@ -46,10 +50,11 @@ class LogitsReply:
     rows: LogitRows
     usage: Usage
 
-    async def write(self) -> Stream:
+    def stream(self, reservation: Reservation) -> Stream:
+        pieces = _tensor_by_tensor(self.rows, reservation)
         if (encoding := self.body.encoding_format) == "safetensors":
-            return Stream(_write_safetensors(self.rows), BINARY)
-        return Stream(_write_json(self.rows, as_base64=encoding == "base64"), JSON)
+            return Stream(_write_safetensors(self.rows, pieces), BINARY)
+        return Stream(_write_json(self.rows, pieces, as_base64=encoding == "base64"), JSON)
 
 
 async def logits_reply(model: ServedModel, body: LogitsRequest, tenant: str = "") -> LogitsReply:
@@ -69,10 +74,12 @@ async def logits_reply(model: ServedModel, body: LogitsRequest, tenant: str = ""
     return LogitsReply(body, rows, rows.usage)
 
 
-async def _write_json(rows: LogitRows, *, as_base64: bool) -> AsyncGenerator[bytes]:
+async def _write_json(
+    rows: LogitRows, pieces: _Pieces, *, as_base64: bool
+) -> AsyncGenerator[bytes]:
     fields = {"object": "logits", "model": rows.model.name, "token_ids": rows.token_ids}
     prefix, current = to_json(fields | {"start": rows.positions.start})[:-1], None
-    async with aclosing(_tensor_by_tensor(rows)) as pieces:
+    async with aclosing(pieces):
         async for name, values in pieces:
             if name != current:
                 prefix = b'%b,"%b":[' % (b"]" if current else prefix, name.encode())
@@ -84,7 +91,7 @@ async def _write_json(rows: LogitRows, *, as_base64: bool) -> AsyncGenerator[byt
     yield b"]}"
 
 
-async def _write_safetensors(rows: LogitRows) -> AsyncGenerator[bytes]:
+async def _write_safetensors(rows: LogitRows, pieces: _Pieces) -> AsyncGenerator[bytes]:
     """By hand, because the library needs every tensor at once."""
     token_ids = np.array(rows.token_ids, np.int32)
     layouts = {"token_ids": Layout(np.int32, token_ids.shape), **rows.layouts()}
@@ -97,19 +104,19 @@ async def _write_safetensors(rows: LogitRows) -> AsyncGenerator[bytes]:
     text = to_json(header)
     text += b" " * (-len(text) % 8)
     prefix = len(text).to_bytes(8, "little") + text + _raw(token_ids)
-    async with aclosing(_tensor_by_tensor(rows)) as pieces:
+    async with aclosing(pieces):
         async for _, values in pieces:
             yield prefix + _raw(values)
             prefix = b""
 
 
-async def _tensor_by_tensor(rows: LogitRows) -> AsyncGenerator[tuple[str, NDArray[Any]]]:
+async def _tensor_by_tensor(rows: LogitRows, reservation: Reservation) -> _Pieces:
     """In small pieces. The first tensor goes out as it comes, and the others wait for it."""
     first, *others = rows.layouts()
     held: dict[str, list[NDArray[Any]]] = {name: [] for name in others}
 
-    async def blocks() -> AsyncGenerator[tuple[str, NDArray[Any]]]:
-        async with aclosing(rows.blocks()) as arriving:
+    async def blocks() -> _Pieces:
+        async with aclosing(rows.blocks(reservation)) as arriving:
             async for block in arriving:
                 for name in others:
                     held[name].append(block[name])

@@ -4,32 +4,22 @@ import time
 import uuid
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
-from typing import NamedTuple
+from functools import partial
 
 from pydantic_core import to_json
 
 from onward.answers.answer import Answer
-from onward.answers.generation import Generation, Usage
+from onward.answers.generation import Delta, Generation, Usage
+from onward.answers.packing import PackedChoice
 from onward.bodies.formats import Format
+from onward.bodies.pieces import DONE, EVENTS, Stream, json_stream
 from onward.bodies.requests import GenerationRequest, StreamOptions
 from onward.bodies.schema import Json
-from onward.offload import offload
-
-DONE = b"data: [DONE]\n\n"
-EVENTS = "text/event-stream"
-_SHORT_TIMEOUT_SECONDS = 10
-"""With such a timeout, a stream's status waits for its first event, so that it can be a 408."""
-
-
-class Stream(NamedTuple):
-    """A failure before its first chunk can still have a status of its own."""
-
-    chunks: AsyncGenerator[bytes]
-    media_type: str
+from onward.engine.budget import Reservation
 
 
 class Reply:
-    """Read it once: with `write`, or as the deltas of `answer`."""
+    """Read it once: with `stream`, or as the deltas of `answer`."""
 
     def __init__(
         self,
@@ -41,63 +31,72 @@ class Reply:
         """`extras` are further fields of the reply, or of its first chunk."""
         self.answer, self.usage, self._extras = answer, answer.usage, extras or {}
         self._stream_options = body.stream_options if body.stream else None
-        self._is_hurried = body.timeout is not None and body.timeout <= _SHORT_TIMEOUT_SECONDS
         self.formats = [
             new_format(g) for g in answer.plan.generations for _ in range(answer.plan.n)
         ]
         self._id, self._created = uuid.uuid4().hex, int(time.time())
 
-    async def write(self) -> bytes | Stream:
-        options = self._stream_options
-        return Stream(self._events(options), EVENTS) if options else await self._whole()
+    def stream(self, reservation: Reservation) -> Stream:
+        if options := self._stream_options:
+            return Stream(self._events(options, reservation), EVENTS)
+        return json_stream(self.answer.nbytes, partial(self._whole, reservation), reservation)
 
-    async def _whole(self) -> bytes:
-        deltas = await self.answer.whole()
+    async def _whole(self, reservation: Reservation) -> Json:
+        packed, formats = await self.answer.packed(reservation), self.formats
+        extras = self._extras | formats[0].reply_fields(packed[0].whole())
+        deltas = map(PackedChoice.whole, packed)
+        return self._opening(formats[0].whole_object, extras) | {
+            "choices": (formats[delta.choice].whole(delta) for delta in deltas),
+            "usage": _describe_usage(self.usage),
+        }
 
-        def write() -> bytes:
-            return b",".join(to_json(self.formats[delta.choice].whole(delta)) for delta in deltas)
-
-        size = sum(len(d.text) + sum(1 + len(score.top) for score in d.scores) for d in deltas)
-        head = self._head(self.formats[0].whole_object, self._extras)
-        return head + await offload(size, write) + _usage_tail(_describe_usage(self.usage))
-
-    async def _events(self, options: StreamOptions) -> AsyncGenerator[bytes]:
+    async def _events(
+        self, options: StreamOptions, reservation: Reservation
+    ) -> AsyncGenerator[bytes]:
         """All the events that are ready, joined. As in `Answer.stream`, the first may be empty."""
-        kind, formats = self.formats[0].chunk_object, self.formats
-        head, later_head = (b"data: " + self._head(kind, extras) for extras in (self._extras, {}))
+        formats, is_first = self.formats, True
+        head, later_head = self._head(self._extras), self._head({})
         tail = b'],"usage":null}' if options.include_usage else b"]}"
-        may_be_empty = not self._is_hurried
         openers = [(i, 0, opener) for i, f in enumerate(formats) if (opener := f.opener(i))]
-        async with aclosing(self.answer.stream()) as batches:
+
+        def write(deltas: list[Delta]) -> bytes:
+            nonlocal head, tail, openers
+            events, parts = [], []
+            for delta in deltas:
+                if (part := formats[delta.choice].part(delta)) is not None:
+                    parts.append((delta.choice, delta.generated_tokens, part))
+            if parts and openers:  # No sooner, or they would pass for the first token.
+                parts, openers = openers + parts, []
+            for choice, generated, part in parts:
+                if options.continuous_usage_stats:
+                    tail = _usage_tail(self._usage_of_choice(choice, generated))
+                events.append(b"%b%b%b\n\n" % (head, to_json(part), tail))
+                head = later_head
+            deltas.clear()  # Or they would last for as long as the client does not read.
+            return b"".join(events)
+
+        await reservation.reserve(self.answer.nbytes)
+        async with aclosing(self.answer.stream(reservation)) as batches:
             async for deltas in batches:
-                events, parts = [], []
-                for delta in deltas:
-                    if (part := formats[delta.choice].part(delta)) is not None:
-                        parts.append((delta.choice, delta.generated_tokens, part))
-                if parts and openers:  # No sooner, or they would pass for the first token.
-                    parts, openers = openers + parts, []
-                for choice, generated, part in parts:
-                    if options.continuous_usage_stats:
-                        tail = _usage_tail(self._usage_of_choice(choice, generated))
-                    events.append(b"%b%b%b\n\n" % (head, to_json(part), tail))
-                    head = later_head
-                if events or may_be_empty:
-                    may_be_empty = False
-                    yield b"".join(events)
+                if (events := write(deltas)) or is_first:
+                    is_first = False
+                    yield events
         usage = b"%b%b\n\n" % (head, _usage_tail(_describe_usage(self.usage)))
         yield usage + DONE if options.include_usage else DONE
 
-    def _head(self, kind: str, extras: Json) -> bytes:
-        """The reply's JSON up to its first choice, written once however many chunks follow."""
-        fields = {
+    def _opening(self, kind: str, extras: Json) -> Json:
+        return {
             "id": f"{self.formats[0].id_prefix}-{self._id}",
             "object": kind,
             "created": self._created,
             "model": self.answer.model.name,
             **extras,
-            "choices": [],
         }
-        return to_json(fields).removesuffix(b"]}")
+
+    def _head(self, extras: Json) -> bytes:
+        """An event up to its choice, written once however many follow."""
+        fields = self._opening(self.formats[0].chunk_object, extras) | {"choices": []}
+        return b"data: " + to_json(fields).removesuffix(b"]}")
 
     def _usage_of_choice(self, choice: int, generated: int) -> Json:
         plan = self.answer.plan

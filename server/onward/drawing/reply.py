@@ -4,54 +4,61 @@ import base64
 import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from functools import partial
 from io import BytesIO
 
 from PIL import Image
 from pydantic_core import to_json
 
-from onward.bodies.reply import EVENTS, Stream
+from onward.bodies.pieces import EVENTS, Stream, json_stream
 from onward.bodies.schema import Json
 from onward.drawing.painting import Painting, Stage
+from onward.engine.budget import Reservation
 from onward.offload import offload
 
+_PIXEL_BYTES = 4
+"""As the base64 of a file that does not compress."""
 
-async def write_images(painting: Painting) -> bytes | Stream:
-    return Stream(_events(painting), EVENTS) if painting.body.stream else await _whole(painting)
+
+def stream_images(painting: Painting, reservation: Reservation) -> Stream:
+    drawing, body = painting.drawing, painting.body
+    size = _PIXEL_BYTES * drawing.width * drawing.height * body.n
+    if body.stream:
+        return Stream(_events(painting, size, reservation), EVENTS)
+    return json_stream(size, partial(_whole, painting), reservation)
 
 
-async def _whole(painting: Painting) -> bytes:
+async def _whole(painting: Painting) -> Json:
     async with aclosing(painting.stages()) as stages:
         files = {s.image: await _file(painting, s) async for s in stages if s.pixels is not None}
-    data = b",".join(files[image] for image in sorted(files))
-    fields = {"created": int(time.time())} | _describe(painting)
-    return b'%b,"data":[%b]}' % (to_json(fields)[:-1], data)
+    data = map(files.pop, sorted(files))
+    return {"created": int(time.time())} | _describe(painting) | {"data": data}
 
 
-async def _events(painting: Painting) -> AsyncGenerator[bytes]:
+async def _events(painting: Painting, size: int, reservation: Reservation) -> AsyncGenerator[bytes]:
     """One for each step of each image. The last holds its file."""
+    await reservation.reserve(size)
     subject = "image_edit" if painting.edit else "image_generation"
     async with aclosing(painting.stages()) as stages:
         async for stage in stages:
             kind = f"{subject}.{'progress' if stage.pixels is None else 'completed'}"
             fields = {"type": kind, "index": stage.image, "step": stage.step, "steps": stage.steps}
-            if stage.pixels is None:
-                data = to_json(fields)
-            else:
+            if stage.pixels is not None:
                 fields |= {"created_at": int(time.time()), "quality": "auto"} | _describe(painting)
-                data = await _file(painting, stage, **fields)
-            yield b"event: %b\ndata: %b\n\n" % (kind.encode(), data)
+                fields |= await _file(painting, stage)
+            yield b"event: %b\ndata: %b\n\n" % (kind.encode(), to_json(fields))
 
 
-async def _file(painting: Painting, stage: Stage, **fields: object) -> bytes:
+async def _file(painting: Painting, stage: Stage) -> Json:
     body, pixels = painting.body, stage.pixels
     assert pixels is not None
 
-    def write() -> bytes:
+    def write() -> Json:
         # A higher level of PNG compression takes several times as long, for a tenth fewer bytes.
         settings = {"quality": body.output_compression, "compress_level": 1}
         Image.fromarray(pixels).save(file := BytesIO(), body.output_format, **settings)
-        encoded = base64.b64encode(file.getbuffer())
-        return to_json(fields | {"seed": painting.seed(stage.image), "b64_json": encoded})
+        encoded = base64.b64encode(file.getbuffer()).decode()
+        return {"seed": painting.seed(stage.image), "b64_json": encoded}
 
     return await offload(pixels.size, write, inline=False)
 

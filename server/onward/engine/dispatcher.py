@@ -114,7 +114,7 @@ class Dispatcher:
             if ticket := self._sent.get(request_id):
                 session = self.sessions[ticket]
                 ticket.rows += count
-                ticket.tokens += tokens[start:end]
+                ticket.tokens.extend(tokens[start:end])
                 if finish:
                     self._forget(ticket)
                     self.close(ticket)

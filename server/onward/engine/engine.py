@@ -8,6 +8,7 @@ import time
 import uuid
 from dataclasses import replace
 
+from onward.engine.budget import Reservation
 from onward.engine.dispatcher import Dispatcher
 from onward.engine.session import Session
 from onward.engine.ticket import Caller
@@ -113,10 +114,12 @@ class Engine:
             wait = min(math.ceil((time.monotonic() - oldest.created) / 10), 30)
             raise OverloadedError(f"the queue is full, with {total} sequences open", wait)
 
-    def session(self, caller: Caller, task: Task = Task.GENERATE) -> Session:
+    def session(
+        self, caller: Caller, task: Task = Task.GENERATE, reservation: Reservation | None = None
+    ) -> Session:
         """Once open, a session is never refused for lack of room."""
         self.check_room(caller.tenant, task)
-        return Session(self._dispatcher, caller, self.cache_scope(caller))
+        return Session(self._dispatcher, caller, self.cache_scope(caller), reservation)
 
     def cache_scope(self, caller: Caller) -> str:
         """Requests reuse each other's work only within one scope."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from array import array
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
@@ -45,7 +46,7 @@ class Ticket:
         self.cached_tokens: int | None = None
         """Of the prompt. Known before the first row arrives."""
         self.rows = 0
-        self.tokens: list[int] = []
+        self.tokens = array("i")
         """Of each row so far, if it samples."""
         self.request_id: int | None = None
         """While a replica has it."""
