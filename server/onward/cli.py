@@ -17,6 +17,7 @@ from onward.commands.batch import batch
 from onward.commands.serve import serve
 from onward.commands.talk import chat, generate
 from onward.commands.worker import doctor, worker
+from onward.text.auto_tokenizer import shut_out_torch
 from onward_protocol import process
 from onward_protocol.errors import OnwardError
 
@@ -68,6 +69,7 @@ def _log_to_stderr() -> None:
 
 def main() -> None:
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # The cores are the worker's.
+    shut_out_torch()
     try:
         _require_utf8(sys.argv[1:])
         _log_to_stderr()
