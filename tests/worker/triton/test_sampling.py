@@ -109,6 +109,7 @@ def test_logprobs(vocab, dtype):
     expected = ops.logprobs.portable(logits, tokens, wanted)
     assert_close(actual.chosen, expected.chosen)
     assert_close(actual.top_logprobs, expected.top_logprobs)
+    assert torch.equal(actual.ranks, expected.ranks)
     # Equal logits may come in either order.
     named = [logits.gather(1, result.top_tokens.long()) for result in (actual, expected)]
     assert torch.equal(*named)

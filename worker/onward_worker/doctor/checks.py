@@ -151,11 +151,13 @@ def _logprobs(given: Inputs) -> Outcome:
     count, vocab = given.sizes.sequences, given.sizes.vocab
     logits, tokens = given.activations(count, vocab), given.ints(vocab, count)
     wanted = given.ints(MAX_LOGPROBS, count) + 1
-    chosen, top_tokens, top_logprobs = ops.logprobs(logits, tokens, wanted)
+    chosen, top_tokens, top_logprobs, ranks = ops.logprobs(logits, tokens, wanted)
     # Tokens are compared by their logits, since ties may come in either order.
     top_logits = logits.gather(1, top_tokens.long()).float()
     work = Work(lambda: ops.logprobs(logits, tokens, wanted), logits.nbytes)
-    return torch.cat([chosen[:, None], top_logprobs, top_logits], dim=1), work
+    return torch.cat(
+        [chosen[:, None], top_logprobs, top_logits, ranks[:, None] / vocab], dim=1
+    ), work
 
 
 _PRODUCT = ("pack_weight", "linear")

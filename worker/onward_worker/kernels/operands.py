@@ -90,6 +90,7 @@ class RowLogprobs(NamedTuple):
     chosen: Tensor
     top_tokens: Tensor
     top_logprobs: Tensor
+    ranks: Tensor
 
 
 class Attended(NamedTuple):

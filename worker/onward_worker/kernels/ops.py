@@ -305,13 +305,15 @@ def sample(logits: Tensor, rows: SamplingRows) -> Tensor:
 
 @Operation
 def logprobs(logits: Tensor, tokens: Tensor, num_logprobs: Tensor) -> RowLogprobs:
-    """Each token's logprob and MAX_LOGPROBS alternatives. What a row did not ask for is zeros."""
+    """Each token's logprob, alternatives and rank. What a row did not ask for is zeros."""
     scores = logits.float().log_softmax(1)
-    chosen = scores.gather(1, tokens.clamp(min=0)[:, None].long())[:, 0]
+    places = tokens.clamp(min=0)[:, None].long()
+    chosen, ranks = scores.gather(1, places)[:, 0], 1 + (logits > logits.gather(1, places)).sum(1)
     top_logprobs, top_tokens = scores.topk(MAX_LOGPROBS)
     unwanted = torch.arange(MAX_LOGPROBS, device=logits.device) >= num_logprobs[:, None]
     return RowLogprobs(
         chosen.masked_fill(num_logprobs < 0, 0),
         top_tokens.masked_fill(unwanted, 0).int(),
         top_logprobs.masked_fill(unwanted, 0),
+        ranks.masked_fill(num_logprobs < 0, 0).int(),
     )

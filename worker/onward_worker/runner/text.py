@@ -62,6 +62,8 @@ class TextRunner(Runner):
             return ForwardOutput(batch_id, whole, selected=selected)
         rows, logprobs = len(batch.sampling.targets), None
         if (width := batch.sampling.num_logprobs.max(initial=NO_LOGPROBS)) != NO_LOGPROBS:
-            chosen, top_tokens, top_logprobs = (fetch(tensor, rows) for tensor in result.logprobs)
-            logprobs = Logprobs(chosen, top_tokens[:, :width], top_logprobs[:, :width])
+            chosen, top_tokens, top_logprobs, ranks = (
+                fetch(part, rows) for part in result.logprobs
+            )
+            logprobs = Logprobs(chosen, top_tokens[:, :width], top_logprobs[:, :width], ranks)
         return ForwardOutput(batch_id, tokens=fetch(result.tokens, rows), logprobs=logprobs)

@@ -189,6 +189,7 @@ def logprobs(logits: Tensor, tokens: Tensor, num_logprobs: Tensor) -> RowLogprob
         output(logits),
         output(logits, MAX_LOGPROBS, dtype=torch.int32),
         output(logits, MAX_LOGPROBS),
+        output(logits, dtype=torch.int32),
     )
     launch(_logprobs, logits, logits, logits.shape[1], tokens, num_logprobs, *result)
     return result
@@ -204,19 +205,23 @@ def _logprobs(
     chosen: Pointer,
     top_tokens: Pointer,
     top_logprobs: Pointer,
+    ranks: Pointer,
 ) -> None:
     logits += row * vocab
     ids, values = top_tokens + row * MAX_LOGPROBS, top_logprobs + row * MAX_LOGPROBS
-    chosen[row] = 0
+    chosen[row], ranks[row] = 0, 0
     for rank in range(MAX_LOGPROBS):
         ids[rank], values[rank] = 0, 0
     if num_logprobs[row] < 0 or tokens[row] < 0:
         return
-    peak, mass = _peak(logits, vocab), splat(0.0)
+    peak, own = _peak(logits, vocab), logits[tokens[row]]
+    mass, likelier = splat(0.0), splat(0.0)
     for i in range(0, vocab, LANES):
-        mass += exp2((_load(logits, i, vocab) - peak) * LOG2_E)
+        x = _load(logits, i, vocab)
+        mass += exp2((x - peak) * LOG2_E)
+        likelier += where(x > own, splat(1.0), 0.0)
     normaliser = peak + math.log(np.float64(total(mass)))
-    chosen[row] = logits[tokens[row]] - normaliser
+    chosen[row], ranks[row] = own - normaliser, 1 + int(total(likelier))
     count = min(num_logprobs[row], vocab)
     if count:
         _find_top(logits, vocab, count, ids, values)

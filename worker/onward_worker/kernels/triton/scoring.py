@@ -16,7 +16,7 @@ _RANKS = tl.constexpr(triton.next_power_of_2(MAX_LOGPROBS))
 
 def logprobs(logits: Tensor, tokens: Tensor, num_logprobs: Tensor) -> RowLogprobs:
     logits, chunks, rows = logits.contiguous(), Chunks(logits), len(logits)
-    peaks, masses = chunks.results(), chunks.results()
+    peaks, masses, likelier = chunks.results(), chunks.results(), chunks.results(1, torch.int32)
     best_logits, best_tokens = (
         chunks.results(_RANKS.value, dtype) for dtype in (torch.float32, torch.int32)
     )
@@ -24,8 +24,9 @@ def logprobs(logits: Tensor, tokens: Tensor, num_logprobs: Tensor) -> RowLogprob
         peaks.new_empty(rows),
         best_tokens.new_empty(rows, MAX_LOGPROBS),
         peaks.new_empty(rows, MAX_LOGPROBS),
+        likelier.new_empty(rows),
     )
-    operands = (logits, tokens, num_logprobs, peaks, masses, best_logits, best_tokens)
+    operands = (logits, tokens, num_logprobs, peaks, masses, likelier, best_logits, best_tokens)
     _score_chunks[chunks.grid](*operands, **chunks.sizes, num_warps=WARPS)
     _score_row[(rows,)](*operands, *result, **chunks.sizes)
     return result
@@ -38,6 +39,7 @@ def _score_chunks(
     num_logprobs: tl.tensor,
     peaks: tl.tensor,
     masses: tl.tensor,
+    likelier: tl.tensor,
     best_logits: tl.tensor,
     best_tokens: tl.tensor,
     VOCAB: tl.constexpr,
@@ -46,11 +48,13 @@ def _score_chunks(
     wanted = _wanted(tokens, num_logprobs, VOCAB)
     if wanted < 0:
         return
+    own = _own_logit(logits, tokens, VOCAB)
     for chunk in range(tl.program_id(1), tl.cdiv(VOCAB, CHUNK), tl.num_programs(1)):
         _, x = load_chunk(logits, chunk, VOCAB)
         at, peak = program(0) * CHUNKS + chunk, tl.max(x)
         tl.store(peaks + at, peak)
         tl.store(masses + at, tl.sum(tl.exp(x - peak)))
+        tl.store(likelier + at, tl.sum((x > own).to(tl.int32)))
         values, places = _largest(x, wanted)
         tl.store(best_logits + at * _RANKS + tl.arange(0, _RANKS), values)
         tl.store(best_tokens + at * _RANKS + tl.arange(0, _RANKS), places + chunk * CHUNK)
@@ -63,22 +67,26 @@ def _score_row(
     num_logprobs: tl.tensor,
     peaks: tl.tensor,
     masses: tl.tensor,
+    likelier: tl.tensor,
     best_logits: tl.tensor,
     best_tokens: tl.tensor,
     chosen: tl.tensor,
     top_tokens: tl.tensor,
     top_logprobs: tl.tensor,
+    ranks: tl.tensor,
     VOCAB: tl.constexpr,
     CHUNKS: tl.constexpr,
 ) -> None:
     row, rank, wanted = program(0), tl.arange(0, _RANKS), _wanted(tokens, num_logprobs, VOCAB)
     own, ids, values = 0.0, tl.zeros([_RANKS], tl.int32), tl.zeros([_RANKS], tl.float32)
+    own_rank = 0
     if wanted >= 0:
+        own_rank = 1 + tl.sum(load_results(likelier, 0, VOCAB, CHUNKS))
         chunk_peaks = load_results(peaks, float("-inf"), VOCAB, CHUNKS)
         peak = tl.max(chunk_peaks)
         chunk_masses = load_results(masses, 0.0, VOCAB, CHUNKS) * tl.exp(chunk_peaks - peak)
         log_mass = tl.log(tl.sum(chunk_masses))
-        own = tl.load(logits + row * VOCAB + tl.load(tokens + row)).to(tl.float32) - peak - log_mass
+        own = _own_logit(logits, tokens, VOCAB) - peak - log_mass
 
         first, place = row * CHUNKS * _RANKS, tl.arange(0, CHUNKS * _RANKS)
         written = place // _RANKS * CHUNK < VOCAB
@@ -87,8 +95,14 @@ def _score_row(
         values = tl.where(rank < wanted, values - peak - log_mass, 0.0)
         ids = tl.load(best_tokens + first + places, rank < wanted, other=0)
     tl.store(chosen + row, own)
+    tl.store(ranks + row, own_rank)
     tl.store(top_tokens + row * _MAX_LOGPROBS + rank, ids, rank < _MAX_LOGPROBS)
     tl.store(top_logprobs + row * _MAX_LOGPROBS + rank, values, rank < _MAX_LOGPROBS)
+
+
+@inline
+def _own_logit(logits: tl.tensor, tokens: tl.tensor, VOCAB: tl.constexpr) -> tl.tensor:
+    return tl.load(logits + program(0) * VOCAB + tl.load(tokens + program(0))).to(tl.float32)
 
 
 @inline
