@@ -95,6 +95,8 @@ def test_a_vector_depends_on_no_batch_encoding_or_form_of_input(embedder):
     token_ids = AutoTokenizer.from_pretrained(EMBEDDER)(TEXTS).input_ids
     assert np.array_equal(embed(embedder, token_ids), expected)
     assert np.array_equal(embed(embedder, token_ids[0]), expected[:1])
+    bare = {"add_special_tokens": True}
+    assert np.array_equal(embed(embedder, token_ids[0][1:-1], bare), expected[:1])
     # More than a request keeps open at a time.
     assert np.array_equal(embed(embedder, [""] * 700 + TEXTS), expected[[1] * 700 + [*range(5)]])
 
@@ -118,7 +120,9 @@ def test_dimensions_usage_and_metrics(embedder):
         ("embeddings", {"input": []}, 400, "at least 1"),
         ("embeddings", {"input": [[]]}, 400, "empty"),
         ("embeddings", {"input": ["a"] * 2049}, 400, "at most 2048"),
-        ("embeddings", {"input": [30522]}, 400, "from 0 to 30521"),
+        ("embeddings", {"input": [101, 30522, 102]}, 400, "from 0 to 30521"),
+        ("embeddings", {"input": [[9906, 1917]]}, 400, "check_embedding_ctx_length=False"),
+        ("embeddings", {"input": [[101, 102], [99999]]}, 400, r"input\[1\].*_ctx_length=False"),
         ("embeddings", {"input": "a", "dimensions": 385}, 400, "384"),
         ("embeddings", {"input": "a", "prompt_name": "query"}, 400, "no prompt named"),
         ("embeddings", {"input": "a", "truncate_prompt_tokens": 2}, 400, "no room"),
@@ -241,6 +245,8 @@ def test_the_python_api_follows_prompts_and_fails_only_the_bad_vector(decoder):
         )
         with pytest.raises(RequestError, match=r"at index 1: .* empty"):
             llm.embed([[5], []], add_special_tokens=False)
+        with pytest.raises(RequestError, match="add_special_tokens"):
+            llm.embed([1, 5, 2])  # Its tokenizer frames no text, so nothing vouches for these.
         with pytest.raises(RequestError, match="embed or score"):
             llm.generate("Hi")
 

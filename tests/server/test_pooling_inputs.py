@@ -11,6 +11,7 @@ from tokenizers import processors
 
 from onward import RequestError
 from onward.pooling.inputs import MAX_TOKENS, Inputs
+from onward.served_model import ServedModel
 from onward.text.tokenizer import Tokenizer
 from onward_protocol.model_files import ModelFiles
 from onward_protocol.pooling import Pooling
@@ -39,9 +40,9 @@ def pair(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("tokenizer")
     library.save(str(folder / "tokenizer.json"))
     (folder / "config.json").write_text("{}")
-    limits = SimpleNamespace(pooling=Pooling(1, 8), max_model_len=8)
-    engine = SimpleNamespace(limits=lambda: limits)
-    return library, SimpleNamespace(engine=engine, tokenizer=Tokenizer(ModelFiles(str(folder))))
+    limits = SimpleNamespace(pooling=Pooling(1, 8), max_model_len=8, vocab_size=len(WORDS))
+    engine = SimpleNamespace(limits=lambda: limits, metrics=None)
+    return library, ServedModel("a", engine, Tokenizer(ModelFiles(str(folder))))
 
 
 @given(texts, texts, st.integers(6, 8))
@@ -56,6 +57,26 @@ def test_tokens_and_types_equal_the_library_s(pair, query, document, length):
     )
     assert job.prompt.tolist() == expected.ids
     assert job.second_text == (expected.type_ids.index(1) if 1 in expected.type_ids else 0)
+
+
+@given(texts, st.integers(3, 8))
+def test_token_ids_need_their_frame_or_a_word_about_it(pair, text, length):
+    library, model = pair
+
+    def tokens(given, add_special_tokens):
+        [job] = Inputs(model, length).singles([given], "input", None, add_special_tokens)
+        return job.prompt.tolist()
+
+    library.no_truncation()
+    framed, bare = (library.encode(text, add_special_tokens=add).ids for add in (True, False))
+    library.enable_truncation(length)
+    assert tokens(bare, True) == tokens(framed, True) == library.encode(text).ids
+    assert tokens(bare, False) == bare[:length]
+    if framed != bare:
+        assert tokens(framed, None) == library.encode(text).ids
+    for foreign in (bare, [*framed, 100_257], [1, *bare]):
+        with pytest.raises(RequestError, match="check_embedding_ctx_length=False"):
+            tokens(foreign, None)
 
 
 def test_lower_case_makes_no_control_token(pair):
@@ -77,7 +98,7 @@ def test_an_empty_document_starts_within_its_pair(pair):
 def test_a_long_text_of_few_tokens_is_refused(pair):
     assert Inputs(pair[1], None).singles(["a" * 65536], "input")
     with pytest.raises(RequestError, match="65537 characters"):
-        Inputs(pair[1], -1).singles(["a" * 65537], "input")
+        Inputs(pair[1], 8).singles(["a" * 65537], "input")
 
 
 def test_a_long_query_cannot_multiply_past_the_limit(pair):

@@ -133,7 +133,7 @@ IMAGES: Unsupported = {
     **never("image", "images", "image_url", "mask", "strength", "markup", "svg", "complexity"),
     **never("previous_request_id", "encrypted_edit_state", "style", "diffusers_kwargs"),
     **never("sampler", "sampler_name", "scheduler", "flow_shift", "max_sequence_length"),
-    **never("prompt_2", "negative_prompt_2", "num_images_per_prompt"),
+    **never("prompt_2", "negative_prompt_2", "num_images_per_prompt", "frame_duration_ms"),
     **unless(False, "enhance_prompt", "enable_upscaling", "enable_teacache"),
     "response_format": ["b64_json"],
     "background": ["opaque", "auto"],
