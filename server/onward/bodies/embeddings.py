@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Literal
 
 from pydantic import Field
-from pydantic_core import to_json
 
 from onward.answers.generation import Usage
 from onward.bodies.requests import TruncatingRequest, one_or_many
@@ -49,6 +48,13 @@ class PoolingReply:
     def usage(self) -> Usage:
         return self.vectors.usage
 
+    @property
+    def nbytes(self) -> int:
+        """What it holds until it has been read."""
+        pooling = self.vectors.model.engine.limits().pooling
+        assert pooling is not None
+        return 4 * (pooling.size * len(self.vectors.jobs) + self.usage.prompt_tokens)
+
     def _describe(self) -> Json:
         usage = dict.fromkeys(("prompt_tokens", "total_tokens"), self.usage.prompt_tokens)
         return {"model": self.vectors.model.name, "usage": usage}
@@ -62,22 +68,17 @@ class EmbeddingReply(PoolingReply):
         vectors, dimensions = await self.vectors.compute(), self.body.dimensions
         return vectors if dimensions is None else normalize(vectors[:, :dimensions])
 
-    async def whole(self) -> bytes:
-        embeddings = await self.embeddings()
-        fields = {"object": "list"} | self._describe()
+    async def fields(self) -> Json:
+        data = (
+            {"object": "embedding", "index": index, "embedding": self._encode(vector)}
+            for index, vector in enumerate(await self.embeddings())
+        )
+        return {"object": "list", **self._describe(), "data": data}
 
-        def write() -> bytes:
-            """Row by row, which lets the event loop have the GIL in between."""
-            entry = b'{"object":"embedding","index":%d,"embedding":%b}'
-            data = b",".join(entry % (i, self._encode(row)) for i, row in enumerate(embeddings))
-            return b'%b,"data":[%b]}' % (to_json(fields)[:-1], data)
-
-        return await offload(embeddings.size, write)
-
-    def _encode(self, vector: F32) -> bytes:
+    def _encode(self, vector: F32) -> object:
         if self.body.encoding_format == "base64":
-            return b'"%b"' % base64.b64encode(vector.astype("<f4").tobytes())
-        return to_json(vector.tolist())
+            return base64.b64encode(vector.astype("<f4").tobytes()).decode()
+        return vector.tolist()
 
 
 async def embedding_reply(

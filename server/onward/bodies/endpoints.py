@@ -59,7 +59,7 @@ class Endpoint(Generic[Body, Work]):
 def _in_json(
     work: EmbeddingReply | RerankReply | RecommendationReply, reservation: Reservation
 ) -> Stream:
-    return json_stream(getattr(work, "nbytes", 0), work.whole, reservation)  # type: ignore[arg-type]
+    return json_stream(work.nbytes, work.fields, reservation)
 
 
 CHAT = Endpoint(

@@ -43,10 +43,8 @@ async def _chunks(
 
 
 def _pieces(value: object) -> Iterator[bytes]:
-    """An iterator becomes an array, and is read only as far as it is written. Bytes are JSON."""
-    if isinstance(value, bytes):
-        yield value
-    elif isinstance(value, Iterator):
+    """An iterator becomes an array, and is read only as far as it is written."""
+    if isinstance(value, Iterator):
         yield b"["
         for index, item in enumerate(value):
             yield b"," if index else b""

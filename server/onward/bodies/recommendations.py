@@ -9,7 +9,7 @@ from pydantic_core import from_json, to_json
 
 from onward.answers.generation import Usage
 from onward.bodies.requests import ScoringRequest
-from onward.bodies.schema import Items
+from onward.bodies.schema import Items, Json
 from onward.engine.ticket import Caller
 from onward.errors import RequestError
 from onward.metrics import Tally
@@ -53,6 +53,11 @@ class RecommendationReply:
     caller: Caller
     usage: Usage
 
+    @property
+    def nbytes(self) -> int:
+        """What it holds until it has been read."""
+        return self.job.nbytes
+
     async def items(self) -> list[RecommendedItem]:
         """Best first."""
         tally = Tally(self.model.metrics, 1, self.usage.prompt_tokens)
@@ -66,14 +71,13 @@ class RecommendationReply:
             tally.finish()
         return list(map(RecommendedItem, from_json(found.ids), found.scores.tolist()))
 
-    async def whole(self) -> bytes:
-        fields = {
+    async def fields(self) -> Json:
+        return {
             "object": "list",
             "data": [item._asdict() for item in await self.items()],
             "model": self.model.name,
             "usage": dict.fromkeys(("prompt_tokens", "total_tokens"), self.usage.prompt_tokens),
         }
-        return to_json(fields)
 
 
 async def recommendation_reply(

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 import numpy as np
 from pydantic import Field
-from pydantic_core import to_json
 
 from onward.bodies.embeddings import MAX_INPUTS, PoolingReply, PoolingRequest
 from onward.bodies.schema import Items, Json, Schema
@@ -43,6 +42,10 @@ class RerankReply(PoolingReply):
     body: RerankRequest
     texts: list[str]
 
+    @property
+    def nbytes(self) -> int:
+        return super().nbytes + sum(map(len, self.texts))
+
     async def scores(self) -> F32:
         vectors = await self.vectors.compute()
         if len(vectors) == len(self.texts):
@@ -51,14 +54,14 @@ class RerankReply(PoolingReply):
         cosines: F32 = (unit[1:] * unit[0]).sum(axis=1)
         return cosines
 
-    async def whole(self) -> bytes:
+    async def fields(self) -> Json:
         scores = await self.scores()
         results: list[Json] = []
         for index in np.argsort(-scores, kind="stable")[: self.body.top_n or None].tolist():
             results.append({"index": index, "relevance_score": scores.item(index)})
             if self.body.return_documents:
                 results[-1]["document"] = {"text": self.texts[index]}
-        return to_json({"id": f"rerank-{uuid.uuid4().hex}", **self._describe(), "results": results})
+        return {"id": f"rerank-{uuid.uuid4().hex}", **self._describe(), "results": iter(results)}
 
 
 async def rerank_reply(model: ServedModel, body: RerankRequest, tenant: str = "") -> RerankReply:
