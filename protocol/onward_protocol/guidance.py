@@ -81,6 +81,8 @@ class GuideStart:
     rules: Rules
     prefix_ids: I32
     """Its cached tokens."""
+    tenant: int = 0
+    """Sequences with the same number share compiled grammars, and one budget for them."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,10 +90,12 @@ class Guidance(Group):
     sequences: I32
     """Those of the batch that have rules, in order."""
     starts: tuple[GuideStart, ...] = ()
+    vacated: I32 = field(default_factory=lambda: np.empty(0, np.int32))
+    """Slots whose sequences have left, so that the worker can free what it kept for them."""
 
     def check(self, batch: ForwardInput, limits: WorkerInfo) -> None:
         sequences, guided, attention = batch.meta.num_sequences, self.sequences, batch.attention
-        if batch.logits_only:
+        if batch.logits_only and (len(guided) or self.starts):
             raise ProtocolError("guidance needs a sampled batch")
         check_range("guidance.sequences", guided, min(len(guided), sequences), 0, sequences - 1)
         if np.count_nonzero(guided[1:] <= guided[:-1]) or not attention.query_lens[guided].all():

@@ -53,14 +53,15 @@ def speculation(batch: Batch, _: ForwardInput) -> Speculation | None:
 @_fills
 def guidance(batch: Batch, _: ForwardInput) -> Guidance | None:
     guided = batch.table.has_rules.take(batch.slots).nonzero()[0]
-    if not len(guided):
+    vacated, batch.table.vacated = batch.table.vacated, []
+    if not (len(guided) or vacated):
         return None
     starts = [
-        GuideStart(index, rules, int32(prefix))
+        GuideStart(index, rules, int32(prefix), hash(batch.sequences[index].tenant))
         for index, prefix in batch.newcomers.items()
         if (rules := batch.sequences[index].request.rules)
     ]
-    return Guidance(guided.astype(np.int32), tuple(starts))
+    return Guidance(guided.astype(np.int32), tuple(starts), int32(vacated))
 
 
 @_fills

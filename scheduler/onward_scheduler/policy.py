@@ -9,6 +9,7 @@ from collections import Counter, deque
 
 import numpy as np
 
+from onward_protocol.arrays import ceil_div
 from onward_protocol.control import WorkerInfo
 from onward_protocol.errors import ProtocolError
 from onward_protocol.forward import ForwardInput, ForwardOutput
@@ -24,6 +25,8 @@ from onward_scheduler.sequence import Sequence
 Report = Progress | RequestFailure
 
 _DRAFT_ROWS = 64
+_LEAST_RETRIES = 4
+"""Of one tenant's stalled sequences, in each step."""
 _MOST_REFUSALS = 8
 """In one step. With the cache full, trying every tenant would only cost time."""
 
@@ -87,7 +90,7 @@ class Scheduler:
             if batch.sequences:
                 self._logits_turn = not logits_only
                 return self._launch(batch)
-        return None
+        return self.schedule_empty() if self.memory.slots.vacated else None
 
     def schedule_empty(self) -> ForwardInput:
         return self._launch(Batch(self._limits, self.memory.slots, logits_only=True))
@@ -137,6 +140,9 @@ class Scheduler:
                 self.memory.grow(sequence)
         known = [s for s in running if s.computed < len(s.tokens) and s.computed < s.end]
         pending = [s for s in running if len(s.tokens) <= s.computed < s.end]
+        if stalled := [s for s in running if s.deferrals and s.is_stalled]:
+            known = [s for s in known if not s.is_stalled] + self._retries(stalled)
+            pending = [s for s in pending if not s.is_stalled]
         batch.add_pending(pending[: min(batch.tokens_left, batch.rows_left)])
         prefilling = []
         for sequence in known:
@@ -145,6 +151,29 @@ class Scheduler:
             elif batch.has_room:
                 batch.add(sequence)
         return prefilling
+
+    def _retries(self, stalled: list[Sequence]) -> list[Sequence]:
+        """Their rows are likely to be wasted, and would slow everyone's steps, so they take turns.
+
+        A tenant gets one more try for each of its sequences that is moving.
+        """
+        counts = Counter(sequence.tenant for sequence in stalled)
+        tries = {t: _LEAST_RETRIES + self._queues.running(t) - n for t, n in counts.items()}
+        retries = []
+        for sequence in sorted(stalled, key=lambda s: s.last_retry):
+            if tries[sequence.tenant] and sequence.computed < sequence.known:
+                tries[sequence.tenant] -= 1
+                sequence.last_retry = self._counts["steps"]
+                retries.append(sequence)
+        return retries
+
+    def _evict_stalled(self, newcomer: Sequence, batch: Batch) -> bool:
+        """A tenant that waits for its grammars must not keep a smaller one from running."""
+        running, least = self._queues.running, self._queues.running(newcomer.tenant) + 1
+        stalled = [s for s in self._sampling if s.is_stalled and running(s.tenant) > least]
+        if idle := [s for s in stalled if s not in batch.sequences]:
+            self._preempt(self._queues.first_to_yield(idle))
+        return bool(idle)
 
     def _read_prompts(self, batch: Batch, prefilling: list[Sequence], others_stream: bool) -> None:
         """Spend the rest of the budget on the prompts of running and waiting sequences."""
@@ -159,7 +188,7 @@ class Scheduler:
         while batch.has_room:
             if batch.bytes_left <= 0 or batch.media.is_full:
                 heads, prefilling = [], [s for s in prefilling if s.media is None]
-            if not self.memory.slots.free:
+            if not (self.memory.slots.free or any(s.is_stalled for s in self._sampling)):
                 heads.clear()
             if not (prefilling or heads):
                 return
@@ -192,8 +221,11 @@ class Scheduler:
         if batch.would_cut(sequence):
             return False
         # Without a block to spare for each that generates, it would soon be preempted.
-        if not self.memory.admit(sequence, batch, spare_blocks=len(self._sampling)):
-            return False
+        while not self.memory.admit(sequence, batch, spare_blocks=len(self._sampling)):
+            needed = ceil_div(sequence.known, self._limits.block_size) + len(self._sampling)
+            has_room = self.memory.slots.free and self.memory.pool.available >= needed
+            if has_room or not self._evict_stalled(sequence, batch):
+                return False
         self._queues.start(sequence)
         self._running(batch.logits_only).append(sequence)
         if self._limits.stepping.caches_prefixes and not sequence.resumed:
@@ -206,7 +238,7 @@ class Scheduler:
         self._vacate(sequence)
         self._queues.enqueue(sequence)
         self._queues.stop(sequence)
-        sequence.resumed = True
+        sequence.resumed, sequence.deferrals = True, 0
         self._counts["preemptions"] += 1
 
     def _vacate(self, sequence: Sequence) -> None:

@@ -66,6 +66,9 @@ class Queues:
     def first_to_yield(self, running: list[Sequence]) -> Sequence:
         return max(running, key=lambda s: (self._tenants[s.tenant].running, s.rank))
 
+    def running(self, tenant: str) -> int:
+        return self._tenants[tenant].running
+
     def _forget_if_idle(self, name: str) -> None:
         if not (self._tenants[name].running or self._tenants[name].waiting):
             del self._tenants[name]

@@ -62,6 +62,7 @@ def deliver(batch: Batch, output: ForwardOutput) -> Progress | None:
             continue
         wanted = True
         sequence.delivered += rows
+        sequence.deferrals = 0
         if tokens and (generated := sequence.delivered + 1 - len(sequence.tokens)) > 0:
             sequence.tokens.extend(tokens[row + 1 - generated : row + 1])
             if tokens[row] in sequence.stop_tokens:
@@ -83,6 +84,7 @@ def progress(ids: list[int], rows: list[int], finish: bytearray, output: Forward
 
 def _run_again(sequence: Sequence, position: int, later: Iterable[Batch]) -> None:
     sequence.computed = sequence.next_row = position
+    sequence.deferrals += 1
     for batch in later:
         if sequence in batch.sequences:
             batch.void.add(sequence)

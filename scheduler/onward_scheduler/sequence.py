@@ -36,6 +36,10 @@ class Sequence:
         """Its own only while it holds blocks."""
         self.save_points: list[int] = []
         """Where its chunks must end, for its recurrent state to be saved."""
+        self.deferrals = 0
+        """How many times in a row the worker has had no mask for its next row."""
+        self.last_retry = 0
+        """The step in which it was last tried while stalled."""
         self.resumed = False
         self.ended = False
 
@@ -43,6 +47,11 @@ class Sequence:
     def is_streaming(self) -> bool:
         """Whether it has been read, and has tokens still to come."""
         return len(self.tokens) - 1 <= self.computed and self.delivered < self.end - 1
+
+    @property
+    def is_stalled(self) -> bool:
+        """Whether it is waiting for its grammar, and not just a little late."""
+        return self.deferrals > 1
 
     @property
     def known(self) -> int:

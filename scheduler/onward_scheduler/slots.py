@@ -18,6 +18,8 @@ class SlotTable:
         self.block_tables = np.full((rows, width), PADDING_BLOCK, np.int32)
         self.reach = np.zeros(rows, np.int32)
         self.has_rules = np.zeros(rows, bool)
+        self.vacated: list[int] = []
+        """Slots whose grammars the worker has yet to be told to free."""
         self._block_size = limits.block_size
         self._settings = {name: np.zeros(rows, dtype) for name, (dtype, *_) in SETTINGS.items()}
 
@@ -37,6 +39,8 @@ class SlotTable:
     def vacate(self, sequence: Sequence) -> None:
         self.block_tables[sequence.slot, : len(sequence.blocks)] = PADDING_BLOCK
         self.free.append(sequence.slot)
+        if (rules := sequence.request.rules) and rules.grammar is not None:
+            self.vacated.append(sequence.slot)
 
     def sampling(self, slots: I32, targets: I32) -> Sampling:
         settings = {name: column.take(slots) for name, column in self._settings.items()}

@@ -12,7 +12,9 @@ from safetensors import safe_open
 from onward_protocol import OnwardError
 from onward_protocol.control import WorkerConfig
 from onward_protocol.model_files import ModelFiles
-from onward_worker.guidance.grammar import Grammar, Vocabulary
+from onward_worker.guidance.budget import Budget
+from onward_worker.guidance.grammar import Grammar
+from onward_worker.guidance.vocabulary import Vocabulary
 from onward_worker.loading import load_runner
 from onward_worker.models.registry import identify
 from tests.checkpoints import SMOL_135M, TINY_LLAMA, rewrite_config, save_tiny
@@ -149,7 +151,8 @@ def test_what_gemma_3_cannot_honour_is_refused_by_name(tmp_path, changes):
 def test_a_grammar_allows_only_the_tokens_that_the_model_has_rows_for():
     """Gemma 3's tokenizer has more. So may the tokens that stop a request."""
     vocabulary = Vocabulary(ModelFiles(SMOL_135M), 1001, frozenset({2}))
-    grammar = Grammar(LLMatcher.grammar_from_regex("[a-z ]*"), ints([2, 4000]), vocabulary)
+    source = LLMatcher.grammar_from_regex("[a-z ]*").encode()
+    grammar = Grammar(source, ints([2, 4000]), vocabulary, Budget(vocabulary))
     mask = grammar.mask_after(ints([])).result()
     allowed = np.unpackbits(mask.view(np.uint8), bitorder="little").nonzero()[0]
     assert allowed[0] == 2

@@ -5,6 +5,7 @@ import dataclasses
 import random
 import re
 import threading
+import weakref
 from collections import Counter, deque
 from pathlib import Path
 
@@ -22,7 +23,7 @@ from onward_protocol.sampling import SamplingParams
 from onward_protocol.selection import LogitQuery
 from onward_protocol.validation import validate
 from onward_scheduler.policy import Scheduler
-from onward_worker.guidance import grammar
+from onward_worker.guidance import matching
 from onward_worker.kernels import ops
 from onward_worker.loading import load_runner
 from tests.checkpoints import save_tiny_llama
@@ -66,7 +67,7 @@ def serve(runner, requests, after_step=lambda rows: None):
     rows = {request.request_id: [] for request in requests}
     for each in requests:
         assert not scheduler.submit(each)
-    while scheduler.sequences:
+    while scheduler.sequences or scheduler.memory.slots.vacated or batches:
         while len(batches) < 2 and (batch := scheduler.schedule()):
             validate(batch, runner.limits)
             batches.append(batch)
@@ -148,9 +149,8 @@ def crowd(seed):
 @pytest.mark.parametrize("drafts", [0, 4])
 def test_rules_give_the_reference_tokens(runners, tokenizer, monkeypatch, drafts, slow):
     if slow:  # Every mask is made in the background, and nothing waits for it.
-        monkeypatch.setattr(grammar, "_SLOW_SECONDS", -1)
-        monkeypatch.setattr("onward_worker.guidance.runner._PATIENCE_SECONDS", 0)
-        monkeypatch.setattr("onward_worker.guidance.runner._LONE_PATIENCE_SECONDS", 0)
+        for name in ("MASK", "LONE_MASK", "PATIENCE", "LONE_PATIENCE"):
+            monkeypatch.setattr(f"onward_worker.guidance.runner._{name}_SECONDS", 0)
     requests = crowd(drafts + slow)
     served = serve(runners[drafts], requests)
     for each in requests:
@@ -169,11 +169,28 @@ def test_a_grammar_that_is_compiling_stalls_nobody(runners, tokenizer, monkeypat
             assert not rows[0]
             released.set()
 
-    monkeypatch.setattr(grammar, "LLMatcher", compile_slowly)
+    monkeypatch.setattr(matching, "LLMatcher", compile_slowly)
     requests = [request(0, [5] * 32, pattern="yes|no"), request(1, [5] * 32)]
     served = serve(runners[4], requests, release_when_the_other_is_done)
     assert released.is_set()
     assert re.fullmatch("yes|no", tokenizer.decode_str(tokens_of(served[0])[:-1]))
+
+
+def test_choices_share_one_grammar_which_ends_with_them(runners, tokenizer, monkeypatch):
+    compiled = []
+
+    class Watched(matching._Lexer):
+        def __init__(self, *arguments):
+            super().__init__(*arguments)
+            compiled.append(weakref.ref(self))
+
+    monkeypatch.setattr(matching, "_Lexer", Watched)
+    requests = [request(index, [5, 6], 0.8, "[ab]{3,30}") for index in range(6)]
+    requests[5] = dataclasses.replace(requests[5], tenant="another")
+    served = serve(runners[4], requests)
+    assert [lexer() for lexer in compiled] == [None, None]
+    for each in requests:
+        check_against_reference(runners[0], tokenizer, each, served[each.request_id])
 
 
 @pytest.mark.parametrize("source", [b"not a grammar", b"\xff", b""])

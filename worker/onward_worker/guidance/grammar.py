@@ -1,115 +1,96 @@
-"""The tokens that a grammar allows next. Whatever is slow runs beside the steps, not in them."""
+"""One sequence's masks. Whatever is slow runs beside the steps, not in them."""
 
-import os
-import threading
 import time
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
 
 import numpy as np
-from llguidance import LLMatcher, LLTokenizer
 
-from onward_protocol.arrays import I32, ceil_div
-from onward_protocol.errors import OnwardError
-from onward_protocol.model_files import ModelFiles
+from onward_protocol.arrays import I32
+from onward_worker.guidance.budget import Budget, MaskJob
+from onward_worker.guidance.matching import PastLimit
+from onward_worker.guidance.vocabulary import Vocabulary, as_mask
 
-_THREADS = 32
-_NICENESS = 10
 _SLOW_SECONDS = 0.005
 _FORGETTING = 0.8
 
 
-class Vocabulary:
-    """What all grammars share: the tokens as bytes, and threads that yield to the model's."""
-
-    def __init__(self, files: ModelFiles, size: int, end_tokens: frozenset[int]) -> None:
-        self.words = ceil_div(size, 32)
-        self.in_model = as_mask(np.arange(size, dtype=np.int32), self.words)
-        self.threads = ThreadPoolExecutor(_THREADS, "grammar", _lower_priority)
-        # Indexing holds the GIL for a second or so, which must not fall on a request.
-        self.tokenizer = self.threads.submit(_index_tokens, files, size, sorted(end_tokens))
-
-
 class Grammar:
-    def __init__(self, source: str, stop_tokens: I32, vocabulary: Vocabulary) -> None:
-        self._source, self._vocabulary = source, vocabulary
-        self._stop_mask = as_mask(stop_tokens, vocabulary.words)
-        self._matcher: LLMatcher | None = None
-        self._consumed = np.empty(0, np.int32)
+    def __init__(
+        self, source: bytes, stop_tokens: I32, vocabulary: Vocabulary, budget: Budget
+    ) -> None:
+        self._budget, self._key = budget, object()
+        self.compiled = budget.join(self._key, source)
+        self._stops = as_mask(stop_tokens, vocabulary.words)
         self._recent_seconds = 0.0
-        self._asked, self._job = self._consumed, self._start(self._consumed)
+        self._asked: I32 | None = None
+        self._job: MaskJob | None = None
 
-    def mask_after(self, generated: I32) -> Future[I32 | None]:
+    def prepare(self, generated: I32) -> None:
+        """Starts to compile and to catch up, so that it overlaps the reading of the prompt."""
+        if not self.compiled.is_quick(self._key, generated):
+            self._start(generated)
+
+    def mask_after(self, generated: I32) -> MaskJob:
         """A bit for each token, or None if no token may follow.
 
         While a job for other tokens is still running, returns that one: ask again once it is done.
         """
-        if self._job.done() and not self.has_asked(generated):
-            self._asked = generated.copy()
-            behind = self._matcher is None or len(generated) > len(self._consumed) + 1
-            if behind or self._recent_seconds > _SLOW_SECONDS:
-                self._job = self._start(self._asked)
-            else:
-                self._job = Future()
-                self._job.set_result(self._compute(self._asked))
-        return self._job
+        if (job := self._job) and (job.running() or (job.done() and self.has_asked(generated))):
+            return job
+        if self._is_quick(generated) and (made := self._make_now(generated)):
+            return made
+        if job and not job.cancelled() and (self.has_asked(generated) or not _is_over(job)):
+            return job
+        return self._start(generated)
 
     def has_asked(self, generated: I32) -> bool:
-        return np.array_equal(generated, self._asked)
+        return self._asked is not None and np.array_equal(generated, self._asked)
 
     def close(self) -> None:
-        self._job.cancel()
+        if self._job:
+            self._job.cancel()
+        self._budget.leave(self._key)
 
-    def _start(self, generated: I32) -> Future[I32 | None]:
-        return self._vocabulary.threads.submit(self._compute, generated)
+    def _is_quick(self, generated: I32) -> bool:
+        budget = self._budget
+        if budget.step_seconds <= 0 or self._key in budget.waiting:
+            return False
+        is_slow = self._recent_seconds > _SLOW_SECONDS
+        return not is_slow and self.compiled.is_quick(self._key, generated)
 
-    def _compute(self, generated: I32) -> I32 | None:
-        if (tokenizer := self._vocabulary.tokenizer.result()) is None:
+    def _make_now(self, generated: I32) -> MaskJob | None:
+        started, compiled = time.monotonic(), self.compiled
+        has_lock = compiled.lock.acquire(timeout=self._budget.step_seconds)
+        try:
+            if not has_lock or (self._job and not _is_over(self._job)):
+                return None
+            mask = self._timed(compiled.cached_mask, generated)
+        except PastLimit:
             return None
-        if self._matcher is None:
-            self._matcher = LLMatcher(tokenizer, self._source, log_level=0)
-        started, matcher = time.thread_time(), self._matcher
-        if not self._move_to(matcher, generated) and not matcher.is_error():
-            return None
-        mask = np.frombuffer(matcher.compute_bitmask(), np.int32)[: self._vocabulary.words]
-        mask = mask & self._vocabulary.in_model
-        seconds = time.thread_time() - started
-        self._recent_seconds = max(seconds, _FORGETTING * self._recent_seconds)
-        if matcher.is_error():  # It would stay so, though these tokens may be only drafts.
-            self._matcher, self._consumed = None, generated[:0]
-            return None
-        if matcher.is_accepting():
-            mask = mask & ~as_mask(tokenizer.eos_tokens, len(mask)) | self._stop_mask
-        return mask if mask.any() else None
+        finally:
+            if has_lock:
+                compiled.lock.release()
+            self._budget.step_seconds -= time.monotonic() - started
+        self._asked, self._job = generated, Future()
+        self._job.set_result(mask)
+        return self._job
 
-    def _move_to(self, matcher: LLMatcher, generated: I32) -> bool:
-        shared = min(len(generated), len(self._consumed))
-        shared = min((generated[:shared] != self._consumed[:shared]).nonzero()[0], default=shared)
-        if shared < len(self._consumed):
-            matcher.rollback(len(self._consumed) - int(shared))
-        self._consumed = generated[
-            : shared + matcher.try_consume_tokens(generated[shared:].tolist())
-        ]
-        return len(self._consumed) == len(generated)
+    def _start(self, generated: I32) -> MaskJob:
+        compute = partial(self._timed, self.compiled.mask, generated)
+        self._asked, self._job = generated, self._budget.submit(self._key, compute)
+        return self._job
+
+    def _timed(self, make: Callable[[object, I32, I32], I32 | None], generated: I32) -> I32 | None:
+        started, was_ready = time.thread_time(), self.compiled.is_quick(self._key, generated)
+        mask = make(self._key, generated, self._stops)
+        if was_ready:  # Compiling and catching up say nothing of the next mask.
+            seconds = time.thread_time() - started
+            self._recent_seconds = max(seconds, _FORGETTING * self._recent_seconds)
+        return mask
 
 
-def as_mask(tokens: I32 | list[int], words: int) -> I32:
-    allowed = np.zeros(words * 32, bool)
-    allowed[np.extract(np.less(tokens, len(allowed)), tokens).astype(int)] = True
-    return np.packbits(allowed, bitorder="little").view(np.int32)
-
-
-def _index_tokens(files: ModelFiles, size: int, end_tokens: list[int]) -> LLTokenizer | None:
-    """None for a model whose tokens cannot be read, which can still do all but grammars."""
-    try:
-        definition = files.require("tokenizer.json").read_text("utf-8-sig")
-        with suppress(ValueError):
-            return LLTokenizer(definition, size, end_tokens or None)
-        # The size may not be less than the tokenizer's, as Gemma 3's is.
-        return LLTokenizer(definition, None, end_tokens or None)
-    except (OnwardError, ValueError):
-        return None
-
-
-def _lower_priority() -> None:
-    os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), min(os.nice(0) + _NICENESS, 19))
+def _is_over(job: MaskJob) -> bool:
+    """One that has not begun is cancelled."""
+    return job.done() or job.cancel()

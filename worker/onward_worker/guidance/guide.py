@@ -9,17 +9,18 @@ import numpy as np
 from onward_protocol.arrays import I32
 from onward_protocol.guidance import GuideStart
 from onward_protocol.sampling import DEAD_END, DEFERRED
-from onward_worker.guidance.grammar import Grammar, Vocabulary, as_mask
+from onward_worker.guidance.budget import Budget
+from onward_worker.guidance.grammar import Grammar
 from onward_worker.guidance.penalties import Penalties
+from onward_worker.guidance.vocabulary import Vocabulary, as_mask
 
 
 class Guide:
-    def __init__(self, start: GuideStart, vocabulary: Vocabulary) -> None:
+    def __init__(self, start: GuideStart, vocabulary: Vocabulary, budget: Budget) -> None:
         rules = start.rules
         self.penalties, self.grammar = Penalties(rules), None
         if rules.grammar is not None:
-            source = rules.grammar.tobytes().decode(errors="replace")
-            self.grammar = Grammar(source, rules.stop_tokens, vocabulary)
+            self.grammar = Grammar(rules.grammar.tobytes(), rules.stop_tokens, vocabulary, budget)
         self._allowed: I32 | None = None
         if rules.allowed_tokens is not None:
             self._allowed = as_mask(rules.allowed_tokens, vocabulary.words)
@@ -31,6 +32,14 @@ class Guide:
         self._retried: tuple[I32, I32 | int] | None = None
         """The tokens and mask of a deferred row, which another rank may defer once more."""
         self.follow(0, start.prefix_ids.tolist())
+
+    def prepare(self) -> None:
+        if self.grammar is not None:
+            self.grammar.prepare(np.array(self._generated, np.int32))
+
+    def close(self) -> None:
+        if self.grammar is not None:
+            self.grammar.close()
 
     def follow(self, position: int, tokens: list[int]) -> None:
         """From this position on, the sequence is these tokens."""

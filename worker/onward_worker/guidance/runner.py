@@ -5,7 +5,9 @@ the host works out the masks meanwhile.
 """
 
 import time
-from dataclasses import fields
+from collections import defaultdict
+from concurrent import futures
+from dataclasses import fields, replace
 
 import numpy as np
 import torch
@@ -15,10 +17,11 @@ from onward_protocol.control import WorkerConfig
 from onward_protocol.errors import ProtocolError
 from onward_protocol.forward import PENDING, ForwardInput
 from onward_protocol.guidance import Guidance
-from onward_protocol.sampling import SAMPLE
-from onward_worker.guidance.grammar import Vocabulary
+from onward_protocol.sampling import DEFERRED, SAMPLE
+from onward_worker.guidance.budget import Budget
 from onward_worker.guidance.guide import Guide
 from onward_worker.guidance.steering import Steering
+from onward_worker.guidance.vocabulary import Vocabulary
 from onward_worker.kernels.operands import SamplingRows
 from onward_worker.kernels.platforms import Platform
 from onward_worker.runner import trials
@@ -28,7 +31,10 @@ from onward_worker.runner.text import TextRunner
 
 _PATIENCE_SECONDS = 0.003
 """How long a step waits for slow grammars, in all, before it defers their rows."""
-_LONE_PATIENCE_SECONDS = 0.05
+_MASK_SECONDS = 0.03
+"""How long a step spends on making one tenant's masks itself. The rest are made beside it."""
+_LONE_PATIENCE_SECONDS, _LONE_MASK_SECONDS = 0.05, 0.2
+"""For a step whose sequences all follow one grammar, and so hold up nobody else."""
 
 
 class GuidedRunner(TextRunner):
@@ -39,18 +45,25 @@ class GuidedRunner(TextRunner):
         self._vocabulary = vocabulary
         self._guides: dict[int, Guide] = {}
         """By slot."""
+        self._budgets = defaultdict[int, Budget](lambda: Budget(vocabulary))
+        """By tenant."""
         self._unread: tuple[Launched, list[tuple[Guide, int]]] | None = None
         self._warm_up()
 
     def launch(self, batch: ForwardInput) -> Launched:
         if batch.guidance is None:
             return super().launch(batch)
+        self._replace_guides(batch, batch.guidance)
+        if not len(batch.guidance.sequences):
+            return super().launch(replace(batch, guidance=None))
         assert batch.sampling is not None
         guides = self._find_guides(batch, batch.guidance, batch.sampling.slots)
         result = self.execute(batch)
         self._read_samples()
         started = time.perf_counter()
         steering, last_rows = self._steer(batch, batch.sampling.targets, guides)
+        if np.count_nonzero(steering.targets == DEFERRED) == len(batch.token_ids):
+            self._wait_for_a_mask()
         steering.agree(self.ranks)
         scores = bool(np.count_nonzero(batch.sampling.num_logprobs >= 0))
         launched = self.report(batch, self._sample(batch, result, steering, scores))
@@ -59,13 +72,29 @@ class GuidedRunner(TextRunner):
             self._read_samples()  # The next step overwrites them.
         return launched._replace(guide_seconds=time.perf_counter() - started)
 
+    def _replace_guides(self, batch: ForwardInput, group: Guidance) -> None:
+        slots = batch.sampling.slots.tolist() if batch.sampling and group.starts else []
+        starts = {slots[start.sequence]: start for start in group.starts}
+        for slot in (*group.vacated.tolist(), *starts):
+            if former := self._guides.pop(slot, None):
+                former.close()
+        for slot, start in starts.items():
+            self._guides[slot] = Guide(start, self._vocabulary, self._budgets[start.tenant])
+        # Only now, so that a grammar which has passed to a new sequence stays compiled.
+        for slot in starts:
+            self._guides[slot].prepare()
+        for tenant, budget in list(self._budgets.items()):
+            budget.settle()
+            if budget.is_idle:
+                del self._budgets[tenant]
+
+    def _wait_for_a_mask(self) -> None:
+        """Steps that only defer would take the cores from the threads that they wait for."""
+        jobs = [job for budget in self._budgets.values() for job in [*budget.running.values()]]
+        futures.wait(jobs, _LONE_PATIENCE_SECONDS, futures.FIRST_COMPLETED)
+
     def _find_guides(self, batch: ForwardInput, group: Guidance, slots: I32) -> dict[int, Guide]:
         """By sequence."""
-        for start in group.starts:
-            slot = slots.item(start.sequence)
-            if (former := self._guides.get(slot)) and former.grammar:
-                former.grammar.close()
-            self._guides[slot] = Guide(start, self._vocabulary)
         guides = {}
         for index in group.sequences.tolist():
             guide = self._guides.get(slots.item(index))
@@ -78,7 +107,10 @@ class GuidedRunner(TextRunner):
         self, batch: ForwardInput, targets: I32, guides: dict[int, Guide]
     ) -> tuple[Steering, list[tuple[Guide, int]]]:
         """Also returns the row of each guide's last sample."""
-        alone = batch.meta.num_sequences == 1
+        grammars = {guide.grammar and guide.grammar.compiled for guide in guides.values()}
+        alone = len(guides) == batch.meta.num_sequences and len(grammars) == 1
+        for budget in self._budgets.values():
+            budget.step_seconds = _LONE_MASK_SECONDS if alone else _MASK_SECONDS
         deadline = time.monotonic() + (_LONE_PATIENCE_SECONDS if alone else _PATIENCE_SECONDS)
         steering, last_rows, attention = Steering(targets), [], batch.attention
         token_ids, wanted = batch.token_ids.tolist(), targets.tolist()
