@@ -1,14 +1,20 @@
 """Has grammars built and checked in other processes, where a hostile one harms nobody."""
 
 import asyncio
+import hashlib
 import json
+import selectors
 import signal
 import subprocess
 import sys
+import threading
+from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from queue import Empty, LifoQueue
 from weakref import WeakValueDictionary
+
+import psutil
 
 from onward.errors import RequestError
 from onward.text.answer.form import AnswerForm
@@ -19,7 +25,16 @@ MAX_MEMORY = 512 << 20
 
 _CHECKERS = 4
 _CHECKERS_PER_TENANT = 2
+_GRACE_SECONDS = 0.05
+"""How long a checker may go on after its request has ended."""
+_MOST_IDLE_BYTES = 128 << 20
+"""A checker that a grammar has left larger than this is ended."""
+_REMEMBERED_BYTES = 16 << 20
+_ENTRY_BYTES = 256
 _COMMAND = [sys.executable, "-P", "-m", "onward.text.grammar.checker"]
+
+
+Checker = subprocess.Popen[bytes]
 
 
 class GrammarCompiler:
@@ -27,40 +42,71 @@ class GrammarCompiler:
 
     def __init__(self) -> None:
         self._threads = ThreadPoolExecutor(_CHECKERS, "grammar")
-        self._idle: LifoQueue[subprocess.Popen[bytes]] = LifoQueue()
+        self._idle: LifoQueue[Checker] = LifoQueue()
         self._shares: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
+        self._recent = OrderedDict[tuple[str, bytes], bytes]()
+        """By tenant too, so that time tells nothing of another tenant's grammars."""
+        self._recent_bytes = 0
 
     async def compile(self, form: AnswerForm, tenant: str = "") -> bytes:
-        """Raises RequestError for a grammar that is invalid, unsatisfiable or too costly."""
-        share = self._shares.setdefault(tenant, asyncio.Semaphore(_CHECKERS_PER_TENANT))
-        async with share:
-            return await asyncio.wrap_future(self._threads.submit(self._compile, form))
+        """Raises RequestError for a grammar that is invalid, unsatisfiable or too costly.
+
+        If it is cancelled, the checking stops.
+        """
+        line = json.dumps(form, default=vars).encode() + b"\n"
+        key = tenant, hashlib.sha256(line).digest()
+        if key not in self._recent:
+            async with self._shares.setdefault(tenant, asyncio.Semaphore(_CHECKERS_PER_TENANT)):
+                if key not in self._recent:
+                    self._remember(key, await self._check(line, _param(form)))
+        self._recent.move_to_end(key)
+        return self._recent[key]
 
     def close(self) -> None:
         self._threads.shutdown(cancel_futures=True)
         while not self._idle.empty():
-            checker = self._idle.get()
-            checker.kill()  # Closing its input is not enough, if a fork of ours holds it open.
-            checker.communicate()
+            _end(self._idle.get())
 
-    def _compile(self, form: AnswerForm) -> bytes:
+    def _remember(self, key: tuple[str, bytes], grammar: bytes) -> None:
+        if key not in self._recent:
+            self._recent[key] = grammar
+            self._recent_bytes += len(grammar) + _ENTRY_BYTES
+        while self._recent_bytes > _REMEMBERED_BYTES:
+            self._recent_bytes -= len(self._recent.popitem(last=False)[1]) + _ENTRY_BYTES
+
+    async def _check(self, line: bytes, param: str) -> bytes:
+        abandoned = threading.Event()
+        try:
+            job = self._threads.submit(self._ask, line, param, abandoned)
+            return await asyncio.wrap_future(job)
+        finally:
+            abandoned.set()
+
+    def _ask(self, line: bytes, param: str, abandoned: threading.Event) -> bytes:
         checker, reply = self._checker(), b""
         assert checker.stdin
         assert checker.stdout
-        with suppress(BrokenPipeError):
-            checker.stdin.write(json.dumps(form, default=vars).encode() + b"\n")
+        with suppress(BrokenPipeError), selectors.DefaultSelector() as selector:
+            checker.stdin.write(line)
             checker.stdin.flush()
+            selector.register(checker.stdout, selectors.EVENT_READ)
+            while not selector.select(_GRACE_SECONDS):
+                if abandoned.is_set():
+                    checker.kill()
             reply = checker.stdout.readline()
         if not reply.endswith(b"\n"):
             checker.communicate()
-            raise _explain(checker.returncode, form)
-        self._idle.put(checker)
+            raise _explain(checker.returncode, param)
+        if abandoned.is_set() or psutil.Process(checker.pid).memory_info().rss > _MOST_IDLE_BYTES:
+            _end(checker)
+        else:
+            self._idle.put(checker)
         verdict = json.loads(reply)
         if "grammar" not in verdict:
-            raise RequestError(verdict["message"], verdict["param"] or _param(form))
+            raise RequestError(verdict["message"], verdict["param"] or param)
         return str(verdict["grammar"]).encode()
 
-    def _checker(self) -> subprocess.Popen[bytes]:
+    def _checker(self) -> Checker:
         with suppress(Empty):
             while (checker := self._idle.get_nowait()).poll() is not None:
                 checker.communicate()
@@ -70,7 +116,12 @@ class GrammarCompiler:
         return subprocess.Popen(_COMMAND, stdin=pipe, stdout=pipe, stderr=nowhere, process_group=0)
 
 
-def _explain(status: int, form: AnswerForm) -> OnwardError:
+def _end(checker: Checker) -> None:
+    checker.kill()  # Closing its input is not enough, if a fork of ours holds it open.
+    checker.communicate()
+
+
+def _explain(status: int, param: str) -> OnwardError:
     causes: dict[int, str] = {
         -signal.SIGPROF: f"takes more than {MAX_SECONDS} seconds to compile",
         -signal.SIGABRT: f"needs more than {MAX_MEMORY >> 20} MiB to compile",
@@ -78,7 +129,7 @@ def _explain(status: int, form: AnswerForm) -> OnwardError:
     }
     if status not in causes:
         return OnwardError(f"the grammar checker ended with status {status}")
-    return RequestError(f"the grammar {causes[status]}", _param(form))
+    return RequestError(f"the grammar {causes[status]}", param)
 
 
 def _param(form: AnswerForm) -> str:
