@@ -129,7 +129,7 @@ def test_a_dropped_stream_is_cancelled(llm):
     ("prompts", "fields", "error", "message"),
     [
         (["a", ""], ENDLESS, RequestError, "at index 1: the prompt is empty"),
-        ("a", {"max_tokens": 10**6}, ContextError, "context length is 8192"),
+        ("a", {"max_tokens": 10**6, "min_tokens": 10**6}, ContextError, "context length is 8192"),
         ("a", {"temprature": 0}, RequestError, "temprature is not supported"),
         ("a", {"top_p": float("nan")}, RequestError, "top_p"),
         ("a", {"stream": True}, RequestError, "stream"),

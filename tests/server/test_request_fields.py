@@ -42,6 +42,7 @@ LEAST = {
     DetokenizeRequest: {"tokens": [5]},
 }
 PARTS = [{"type": "text", "text": "Hi"}, {"type": "image_url", "image_url": {"url": "data:,"}}]
+PARTS += [{"type": "image_url", "image_url": {"url": "data:,", "detail": "original"}}]
 CALL = {"id": "1", "type": "function", "function": {"name": "a", "arguments": "{}"}}
 NESTED = {
     "messages": [USER | {"content": PARTS}, {"role": "assistant", "tool_calls": [CALL]}],

@@ -39,12 +39,12 @@ class ImageUrl(Schema):
     unsupported = IMAGE_SIZES
 
     url: str
-    detail: Literal["auto", "low", "high"] = "auto"
+    detail: Literal["auto", "low", "high", "original"] = "auto"
 
 
 class ImagePart(Schema):
     harmless = TextPart.harmless
-    unsupported = IMAGE_SIZES | unless("", "text") | {"detail": ["auto", "high"]}
+    unsupported = IMAGE_SIZES | unless("", "text") | {"detail": ["auto", "high", "original"]}
 
     type: Literal["image_url"]
     image_url: ImageUrl

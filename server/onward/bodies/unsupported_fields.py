@@ -32,7 +32,8 @@ PROMPT: Unsupported = {
     **unless({}, "mm_processor_kwargs", "media_io_kwargs", "tokenization_kwargs"),
     **unless({}, "images_config", "image_config"),
     **never("max_dynamic_patch", "min_dynamic_patch", "tool_prompt"),
-    **unless(False, "safe_prompt", "truncate"),
+    "safe_prompt": [False],
+    "truncate": [False, True],  # Ollama's only cuts a prompt that we refuse. TGI's is a length.
     "tool_choice": ["none", "auto"],
     "function_call": ["none", "auto"],
     "truncation_side": ["left"],
