@@ -136,7 +136,7 @@ class Message(Schema):
 
 
 class Conversation(ModelRequest, ToolRequest, ReasoningRequest):
-    unsupported = PROMPT
+    unsupported = PROMPT | unless("", "prompt") | unless(False, "raw")
 
     messages: Items[Message] = Field(min_length=1, max_length=MAX_MESSAGES)
     chat_template_kwargs: Json = Field({})

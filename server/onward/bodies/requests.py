@@ -184,8 +184,6 @@ class CompletionRequest(GenerationRequest):
 
 
 class ChatRequest(GenerationRequest, Conversation):
-    unsupported = unsupported_fields.unless("", "prompt") | unsupported_fields.unless(False, "raw")
-
     logprobs: bool = False
     top_logprobs: NumLogprobs = 0
 
