@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from onward.errors import RequestError
+from onward.text.grammar.json_schema.rewriting import for_llguidance
 
 ANY_TEXT = "/(?s:.*)/"
 
@@ -54,14 +55,10 @@ class Lark:
         return self._part({"lark_grammar": source}, param, param)
 
     def json(self, schema: dict[str, Any], param: str) -> str:
-        if "x-guidance" in schema:
-            raise RequestError(f"{param}: x-guidance is not supported", param)
-        return self._part(_json_definition(schema, lenient=False), param, param)
+        return self._part(_json_definition(schema), param, param)
 
     def arguments(self, schema: dict[str, Any], name: str, strict: bool) -> str:
-        """Unless the function is strict, keywords that cannot be enforced are passed over."""
-        definition = _json_definition(schema, lenient=not strict)
-        return self._part(definition, f"function {name}", "tools")
+        return self._part(_json_definition(schema), f"function {name}", "tools")
 
     def finish(self, start: str) -> str:
         top = {"lark_grammar": "\n".join([_NO_FORCING, f"start: {start}", *self._rules])}
@@ -78,6 +75,6 @@ def literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f") if text else ""
 
 
-def _json_definition(schema: dict[str, Any], lenient: bool) -> dict[str, Any]:
-    options = {"whitespace_pattern": _WHITESPACE, "lenient": lenient}
-    return {"json_schema": schema | {"x-guidance": options}}
+def _json_definition(rewritten: dict[str, Any]) -> dict[str, Any]:
+    options = {"whitespace_pattern": _WHITESPACE}
+    return {"json_schema": for_llguidance(rewritten) | {"x-guidance": options}}

@@ -1,0 +1,201 @@
+"""Removes look-around from a regex, which llguidance lacks, by way of a finite automaton."""
+
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from onward.text.grammar.json_schema.regexes import (
+    ANY_CHAR,
+    ANYTHING,
+    Ahead,
+    Behind,
+    Chars,
+    Choice,
+    Regex,
+    RegexError,
+    Repeat,
+    nodes,
+    union,
+)
+
+_MAX_STATES = 600
+_MAX_NODES = 6000
+_EDGE = -1
+"""Stands for the character before a text's first, and after its last."""
+_TOO_COMPLEX = "is too complex to enforce"
+
+
+@dataclass(frozen=True)
+class _Logic:
+    every: bool
+    """Whether all the terms must hold, or one."""
+    terms: frozenset["_State"]
+
+
+@dataclass(frozen=True)
+class _Not:
+    term: "_State"
+
+
+_State = bool | Regex | _Logic | _Not
+"""What the rest of a text must match."""
+
+
+class Automaton:
+    """Accepts the texts that match a regex as a whole. States are Brzozowski derivatives."""
+
+    def __init__(self, parsed: Regex) -> None:
+        sets = {node.ranges for node in nodes((*parsed, ANY_CHAR)) if isinstance(node, Chars)}
+        members = defaultdict(list)
+        self._cuts = sorted({cut for ranges in sets for a, b in ranges for cut in (a, b + 1)})
+        bounds = [[cut for a, b in ranges for cut in (a, b + 1)] for ranges in sets]
+        for first, after in zip(self._cuts, self._cuts[1:], strict=False):
+            if first in ANY_CHAR:
+                members[tuple(bisect_right(b, first) % 2 for b in bounds)].append(
+                    (first, after - 1)
+                )
+        self._classes = {ranges[0][0]: ranges for ranges in members.values()}
+        """Characters that the regex cannot tell apart, by the first of them."""
+        self._class_at = {a: code for code, ranges in self._classes.items() for a, _ in ranges}
+        self._behind = [node.chars for node in nodes(parsed) if isinstance(node, Behind)]
+        self._start: tuple[_State, int] = (parsed, _EDGE)
+        self._moves: dict[tuple[tuple[_State, int], int], tuple[_State, int]] = {}
+        self._pasts: dict[tuple[bool, ...], int] = {}
+
+    def accepts(self, text: str) -> bool:
+        at = self._start
+        for char in text:
+            cut = self._cuts[bisect_right(self._cuts, ord(char)) - 1]
+            at = self._move(at, self._class_at.get(cut, 0))
+        return _step(*at, _EDGE) is True
+
+    def plain(self) -> Regex:
+        """An equal regex without look-around, found by eliminating one state after another."""
+        moves, accepting = self._minimal()
+        ranges: dict[tuple[int, int], list[tuple[int, int]]] = defaultdict(list)
+        for state, targets in moves.items():
+            for target, members in zip(targets, self._classes.values(), strict=True):
+                if target in accepting or set(moves[target]) != {target}:
+                    ranges[state, target] += members
+        paths = _Paths()
+        paths.add("start", 0, (), 0)
+        for (state, target), members in ranges.items():
+            paths.add(state, target, (union(members),), 1)
+        for state in accepting:
+            paths.add(state, "end", (), 0)
+        left = set(moves)
+        while left:
+            left.remove(state := min(left, key=paths.cost))
+            paths.bypass(state)
+        return paths.leaving["start"].get("end", ((Chars(()),), 0))[0]
+
+    def _move(self, at: tuple[_State, int], code: int) -> tuple[_State, int]:
+        if (moved := self._moves.get((at, code))) is None:
+            past = self._pasts.setdefault(tuple(code in chars for chars in self._behind), code)
+            moved = self._moves[at, code] = (_step(*at, code), past)
+        return moved
+
+    def _minimal(self) -> tuple[dict[int, list[int]], set[int]]:
+        """Each state's target for each class, and the states that accept. It starts at 0."""
+        states, numbers, moves = [self._start], {self._start: 0}, []
+        for at in states:
+            targets = [self._move(at, code) for code in self._classes]
+            for target in targets:
+                if numbers.setdefault(target, len(states)) == len(states):
+                    states.append(target)
+            if len(states) > _MAX_STATES:
+                raise RegexError(_TOO_COMPLEX)
+            moves.append([numbers[target] for target in targets])
+        accepts = [_step(*at, _EDGE) is True for at in states]
+        groups = [0] * len(states)
+        while True:
+            marks: dict[tuple[int, ...], int] = {}
+            finer = [
+                marks.setdefault((accept, *(groups[target] for target in row)), len(marks))
+                for accept, row in zip(accepts, moves, strict=True)
+            ]
+            if finer == groups:
+                merged = {group: list(mark[1:]) for mark, group in marks.items()}
+                return merged, {group for mark, group in marks.items() if mark[0]}
+            groups = finer
+
+
+class _Paths:
+    """A graph whose edges are regexes, each with its number of nodes."""
+
+    def __init__(self) -> None:
+        self.leaving: dict[int | str, dict[int | str, tuple[Regex, int]]] = defaultdict(dict)
+        self._entering: dict[int | str, dict[int | str, int]] = defaultdict(dict)
+
+    def add(self, source: int | str, target: int | str, path: Regex, size: int) -> None:
+        if other := self.leaving[source].get(target):
+            path, size = (Choice((other[0], path)),), other[1] + size + 1
+        if size > _MAX_NODES:
+            raise RegexError(_TOO_COMPLEX)
+        self.leaving[source][target] = (path, size)
+        self._entering[target][source] = size
+
+    def cost(self, state: int) -> int:
+        """By how much the graph would grow without this state."""
+        loop = self._entering[state].get(state, 0)
+        into = [size for source, size in self._entering[state].items() if source != state]
+        out = [size for target, (_, size) in self.leaving[state].items() if target != state]
+        copies = sum(into) * (len(out) - 1) + sum(out) * (len(into) - 1)
+        return copies + loop * (len(into) * len(out) - 1)
+
+    def bypass(self, state: int) -> None:
+        exits = self.leaving.pop(state, {})
+        body, size = exits.pop(state, ((), 0))
+        loop = (Repeat(body, 0, None),) if body else ()
+        for target in exits:
+            del self._entering[target][state]
+        for source in self._entering.pop(state, {}):
+            if source != state:
+                before, size_before = self.leaving[source].pop(state)
+                for target, (after, size_after) in exits.items():
+                    self.add(source, target, before + loop + after, size_before + size + size_after)
+
+
+def _step(state: _State, past: int, code: int, seen: tuple[Regex, ...] = ()) -> _State:
+    """What must match after the character `code`. At the end of the text, that is a bool."""
+    if isinstance(state, bool):
+        return state
+    if isinstance(state, _Not):
+        return _negated(_step(state.term, past, code))
+    if isinstance(state, _Logic):
+        return _joined(state.every, (_step(term, past, code) for term in state.terms))
+    if not state or state == (ANYTHING,):
+        return bool(state) or code == _EDGE
+    rest = state[1:]
+    match state[0]:
+        case Chars() as chars:
+            return rest if code in chars else False
+        case Choice(options):
+            return _joined(False, (_step(option + rest, past, code, seen) for option in options))
+        case Behind(chars, negated):
+            return (past in chars) != negated and _step(rest, past, code, seen)
+        case Ahead(body, negated):
+            ahead = _step((*body, ANYTHING), past, code)
+            ahead = _negated(ahead) if negated else ahead
+            return ahead is not False and _joined(True, [ahead, _step(rest, past, code, seen)])
+        case Repeat(body, least, most):
+            ways = [] if least else [_step(rest, past, code, seen)]
+            if most != 0 and state not in seen:  # Or a body that can be empty loops for ever.
+                again = Repeat(body, max(least - 1, 0), most and most - 1)
+                ways.append(_step((*body, again, *rest), past, code, (*seen, state)))
+            return _joined(False, ways)
+
+
+def _negated(state: _State) -> _State:
+    return not state if isinstance(state, bool) else _Not(state)
+
+
+def _joined(every: bool, states: Iterable[_State]) -> _State:
+    terms: set[_State] = set()
+    for state in states:
+        if state is (not every):
+            return state
+        if state is not every:
+            terms |= state.terms if isinstance(state, _Logic) and state.every == every else {state}
+    return _Logic(every, frozenset(terms)) if len(terms) > 1 else next(iter(terms), every)
