@@ -114,7 +114,7 @@ def test_a_grammar_allows_what_the_model_was_trained_to_write(vocabulary, name):
     assert [accepts(auto, text) for text in (bad, before + bad)] == [False] * 2
     assert accepts(calling(name, [replace(WEATHER, strict=False)], required=False), bad)
     either = replace(auto, constraint=Constraint("json", {"type": "object"}, "field"))
-    assert [accepts(either, text) for text in (good, '{"no": 1}', "Hi")] == [True, True, False]
+    assert [accepts(either, text) for text in ('{"no": 1}', "Hi")] == [True, False]
 
 
 @pytest.mark.parametrize(
@@ -141,23 +141,24 @@ def test_content_follows_its_constraint_after_any_thinking(vocabulary, kind, val
         assert parse(form, start + good)[1] == good
 
 
-def test_only_a_strict_function_must_be_enforceable():
-    schema = {"properties": {"tags": {"type": "array", "uniqueItems": True}}}
-    assert checked_grammar(calling("hermes", [Function("tag", schema, strict=False)]))
-    with pytest.raises(RequestError, match=r"function tag: .*uniqueItems"):
-        checked_grammar(calling("hermes", [WEATHER, Function("tag", schema, strict=True)]))
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_function_whose_schema_binds_must_be_enforceable(strict):
+    twice = Function("say", {"properties": {"word": {"pattern": r"(.)\1"}}}, strict)
+    with pytest.raises(RequestError, match="function say: pattern at #/properties/word "):
+        checked_grammar(calling("hermes", [WEATHER, twice]))
+    assert checked_grammar(
+        calling("hermes", [WEATHER, replace(twice, strict=False)], required=False)
+    )
 
 
 ENDLESS = {"type": "object", "properties": {"a": {"$ref": "#"}}, "required": ["a"]}
 CHAIN = "start: A20000\nA0: /a/\n" + "".join(f"A{i + 1}: A{i} /b/\n" for i in range(20_000))
-DOUBLING = {"$ref": "#/$defs/40", "$defs": {"0": {}}}
-DOUBLING["$defs"] |= {str(i + 1): {"allOf": [{"$ref": f"#/$defs/{i}"}] * 2} for i in range(40)}
+SLOW = {"oneOf": [{"type": "object", "required": [f"p{i}"]} for i in range(5000)]}
 REFUSALS = [
-    ("json", DOUBLING, "takes more than 2 seconds"),
+    ("json", SLOW, "takes more than 2 seconds"),
     ("grammar", CHAIN, "nested too deeply"),  # It overflows llguidance's stack.
-    ("json", {"type": "nothing"}, "Invalid type: nothing"),
-    ("json", {"type": "array", "uniqueItems": True}, "uniqueItems"),
-    ("json", {"type": "string", "minLength": 3, "maxLength": 1}, "Unsatisfiable"),
+    ("json", {"type": "nothing"}, "type at # is invalid: nothing"),
+    ("json", {"type": "string", "minLength": 3, "maxLength": 1}, "minLength, maxLength at #"),
     ("json", {"$ref": "other.json"}, "other.json"),
     ("json", {"type": "object", "properties": 3}, "malformed"),
     ("json", {"x-guidance": {"whitespace_flexible": True}}, "x-guidance"),
@@ -247,18 +248,18 @@ def test_a_control_tokens_spelling_stays_text(vocabulary, kind, value, text):
 
 
 @pytest.mark.parametrize("name", FORMATS)
-def test_limits_that_cannot_be_enforced_bind_only_strict_functions(vocabulary, name):
+@pytest.mark.parametrize("strict", [False, True])
+def test_look_ahead_and_huge_bounds_are_enforced(vocabulary, name, strict):
     properties = {
         "a": {"type": "string", "pattern": r"^(?!x)\bfoo"},
         "b": {"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1},
         "c": {"type": "number", "minimum": 0, "maximum": 1.7976931348623157e308},
     }
-    function = Function("f", {"properties": properties}, strict=False)
-    for c in (1, -1):
-        call = TOOL_FORMATS[name].write("f", {"a": "foo", "b": -5, "c": c})
-        assert vocabulary.accepts(calling(name, [function]), call) == (c > 0)
-    with pytest.raises(RequestError, match="function f"):
-        checked_grammar(calling(name, [replace(function, strict=True)]))
+    form = calling(name, [Function("f", {"properties": properties}, strict)])
+    good = {"a": "foo", "b": -5, "c": 1}
+    for change in ({}, {"a": "xfoo"}, {"b": 2**63}, {"c": -1}):
+        call = TOOL_FORMATS[name].write("f", good | change)
+        assert vocabulary.accepts(form, call) == (not change)
 
 
 def test_a_constraint_is_checked_though_calls_are_required():

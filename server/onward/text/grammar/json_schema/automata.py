@@ -4,6 +4,7 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from onward.text.grammar.json_schema.regexes import (
     ANY_CHAR,
@@ -21,6 +22,7 @@ from onward.text.grammar.json_schema.regexes import (
 
 _MAX_STATES = 600
 _MAX_NODES = 6000
+_MAX_DEPTH = 80  # Rust's regexes may not nest much deeper.
 _EDGE = -1
 """Stands for the character before a text's first, and after its last."""
 _TOO_COMPLEX = "is too complex to enforce"
@@ -79,16 +81,16 @@ class Automaton:
                 if target in accepting or set(moves[target]) != {target}:
                     ranges[state, target] += members
         paths = _Paths()
-        paths.add("start", 0, (), 0)
+        paths.add("start", 0, _Path())
         for (state, target), members in ranges.items():
-            paths.add(state, target, (union(members),), 1)
+            paths.add(state, target, _Path((union(members),), 1))
         for state in accepting:
-            paths.add(state, "end", (), 0)
+            paths.add(state, "end", _Path())
         left = set(moves)
         while left:
             left.remove(state := min(left, key=paths.cost))
             paths.bypass(state)
-        return paths.leaving["start"].get("end", ((Chars(()),), 0))[0]
+        return paths.leaving["start"].get("end", _Path((Chars(()),))).regex
 
     def _move(self, at: tuple[_State, int], code: int) -> tuple[_State, int]:
         if (moved := self._moves.get((at, code))) is None:
@@ -121,40 +123,48 @@ class Automaton:
             groups = finer
 
 
+class _Path(NamedTuple):
+    regex: Regex = ()
+    size: int = 0
+    depth: int = 0
+
+
 class _Paths:
-    """A graph whose edges are regexes, each with its number of nodes."""
+    """A graph whose edges are regexes."""
 
     def __init__(self) -> None:
-        self.leaving: dict[int | str, dict[int | str, tuple[Regex, int]]] = defaultdict(dict)
-        self._entering: dict[int | str, dict[int | str, int]] = defaultdict(dict)
+        self.leaving: dict[int | str, dict[int | str, _Path]] = defaultdict(dict)
+        self._entering: dict[int | str, dict[int | str, _Path]] = defaultdict(dict)
 
-    def add(self, source: int | str, target: int | str, path: Regex, size: int) -> None:
+    def add(self, source: int | str, target: int | str, *steps: _Path) -> None:
+        regex = tuple(node for step in steps for node in step.regex)
+        size, depth = sum(step.size for step in steps), max(step.depth for step in steps)
         if other := self.leaving[source].get(target):
-            path, size = (Choice((other[0], path)),), other[1] + size + 1
-        if size > _MAX_NODES:
+            regex = (Choice((other.regex, regex)),)
+            size, depth = size + other.size + 1, max(depth, other.depth) + 1
+        if size > _MAX_NODES or depth > _MAX_DEPTH:
             raise RegexError(_TOO_COMPLEX)
-        self.leaving[source][target] = (path, size)
-        self._entering[target][source] = size
+        self.leaving[source][target] = self._entering[target][source] = _Path(regex, size, depth)
 
     def cost(self, state: int) -> int:
         """By how much the graph would grow without this state."""
-        loop = self._entering[state].get(state, 0)
-        into = [size for source, size in self._entering[state].items() if source != state]
-        out = [size for target, (_, size) in self.leaving[state].items() if target != state]
+        loop = self.leaving[state].get(state, _Path()).size
+        into = [path.size for source, path in self._entering[state].items() if source != state]
+        out = [path.size for target, path in self.leaving[state].items() if target != state]
         copies = sum(into) * (len(out) - 1) + sum(out) * (len(into) - 1)
         return copies + loop * (len(into) * len(out) - 1)
 
     def bypass(self, state: int) -> None:
-        exits = self.leaving.pop(state, {})
-        body, size = exits.pop(state, ((), 0))
-        loop = (Repeat(body, 0, None),) if body else ()
+        exits, entries = self.leaving.pop(state, {}), self._entering.pop(state, {})
+        loop = entries.pop(state, _Path())
+        if exits.pop(state, None):
+            loop = _Path((Repeat(loop.regex, 0, None),), loop.size, loop.depth + 1)
         for target in exits:
             del self._entering[target][state]
-        for source in self._entering.pop(state, {}):
-            if source != state:
-                before, size_before = self.leaving[source].pop(state)
-                for target, (after, size_after) in exits.items():
-                    self.add(source, target, before + loop + after, size_before + size + size_after)
+        for source, before in entries.items():
+            del self.leaving[source][state]
+            for target, after in exits.items():
+                self.add(source, target, before, loop, after)
 
 
 def _step(state: _State, past: int, code: int, seen: tuple[Regex, ...] = ()) -> _State:

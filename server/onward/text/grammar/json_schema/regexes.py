@@ -255,6 +255,8 @@ def written(plain: Regex) -> str:
 
 def _written(node: Node) -> str:
     match node:
+        case Chars(ANY_CHAR.ranges):
+            return "(?s:.)"
         case Chars(ranges):
             if len(ranges) == 1 and ranges[0][0] == ranges[0][1]:
                 return _escaped(ranges[0][0])

@@ -22,7 +22,7 @@ _MAX_INLINE_CHARACTERS = 1000
 def rewritten(schema: Schema, *others: Schema) -> Schema:
     """Every value of the result is one of `schema`, and of `others`. Raises SchemaError.
 
-    In the result, a listed property follows only its own schema, whatever patterns its name matches.
+    In the result, a listed property follows its own schema, whatever patterns its name matches.
     """
     return _Rewriter(schema).rewrite([schema, *others])
 
@@ -89,7 +89,8 @@ class _Rewriter:
                 options += Interval(self._document, shape.parts).schemas(shape.types != NUMBERS)
             elif "string" in shape.types:
                 try:
-                    options += filter(None, [self._strings.schema(self._strings.text(shape.parts))])
+                    text = self._strings.text(shape.parts, formats=True)
+                    options += filter(None, [self._strings.schema(text)])
                 except SchemaError as error:
                     if all(map(self._document.is_original, shape.parts)):
                         raise
@@ -108,7 +109,7 @@ class _Rewriter:
         names, unnamed = dict(members.names), []
         for shape in self._shapes.of([*members.name_schemas, _STRING]):
             if shape.values is None:
-                unnamed.append(self._strings.text(shape.parts))
+                unnamed.append(self._strings.text(shape.parts, formats=True))
             else:
                 names |= dict.fromkeys(name for _, name in shape.values)
         properties = {name: self._schema(self._shapes.member(members, name)) for name in names}

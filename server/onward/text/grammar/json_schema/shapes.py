@@ -93,11 +93,8 @@ class Shapes:
         name, content = value
         if not (listed or (name in branch.types and value in (branch.values or [value]))):
             return False
-        if name == "string" and branch.parts:
-            # A listed value is meant to be valid, whatever its format.
-            text = self._strings.text(branch.parts, formats=branch.values is None)
-            if not self._strings.admits(text, content):
-                return False
+        if name == "string" and not self._strings.admits(self._strings.text(branch.parts), content):
+            return False
         if name in NUMBERS and exact(content) not in Interval(self._document, branch.parts):
             return False
         return not any(self._holds([schema], value) for schema in branch.excluded)

@@ -15,6 +15,7 @@ from onward.text.grammar.json_schema.regexes import (
     START,
     Ahead,
     Choice,
+    Node,
     Regex,
     RegexError,
     Repeat,
@@ -97,10 +98,11 @@ class Strings:
     def __init__(self, document: Document) -> None:
         self._document = document
         self._automaton = cache(lambda source: Automaton((ANYTHING, *parse(source), ANYTHING)))
-        self._plain = cache(_plain)
+        self._plain: dict[str, list[str] | RegexError] = {}
         self._fault = cache(lambda *limits: compile_fault(_schema(*limits)))
 
-    def text(self, parts: Sequence[Schema], *, formats: bool = True) -> Text:
+    def text(self, parts: Sequence[Schema], *, formats: bool = False) -> Text:
+        """A format guides what is written, but by the standard it makes no value invalid."""
         document, patterns = self._document, {}
         for part in parts:
             if source := document.get(part, "pattern", str):
@@ -157,8 +159,14 @@ class Strings:
     def _sources(self, text: Text) -> tuple[str, ...]:
         sources: list[str] = []
         for pattern in text.patterns:
-            with _blamed(pattern):
-                sources += self._plain(pattern.source)
+            if pattern.source not in self._plain:
+                try:
+                    self._plain[pattern.source] = _plain(pattern.source)
+                except RegexError as error:
+                    self._plain[pattern.source] = error
+            if isinstance(plain := self._plain[pattern.source], RegexError):
+                raise SchemaError(f"{pattern.place} {plain}")
+            sources += plain
         return tuple(sources)
 
 
@@ -179,11 +187,25 @@ def _plain(source: str) -> list[str]:
         while rest and isinstance(first := rest[0], Ahead) and first is not END:
             body = first.body[first.body[:1] == (START,) :]
             whole = body[:-1] if body[-1:] == (END,) else (*body, ANYTHING)
-            tests.append((first, ANYTHING) if first.negated else whole)
+            tests.append((Ahead(_widened(first.body), True), ANYTHING) if first.negated else whole)
             rest = rest[1:]
         options = [rest]
     tests.append(options[0] if len(options) == 1 else (Choice(tuple(options)),))
     return [_anchored(test if is_plain(test) else Automaton(test).plain()) for test in tests]
+
+
+def _widened(parsed: Regex) -> Regex:
+    """Matches as much or more, with a smaller automaton."""
+    wider: list[Node] = []
+    for node in parsed:
+        match node:
+            case Choice(options):
+                wider.append(Choice(tuple(map(_widened, options))))
+            case Repeat(body, least, most):
+                wider.append(Repeat(_widened(body), least, None if (most or 0) > 40 else most))
+            case _:
+                wider.append(node)
+    return tuple(wider)
 
 
 def _anchored(plain: Regex) -> str:
