@@ -3,9 +3,12 @@
 from dataclasses import replace
 
 from onward.errors import RequestError
+from onward.text.answer.form import AnswerForm
+from onward.text.answer.repeats import CONTENT, Sets
 from onward.text.answer.tool_format import Function
 from onward.text.grammar.json_schema.branches import KEYWORDS
 from onward.text.grammar.json_schema.document import Schema, SchemaError
+from onward.text.grammar.json_schema.pruning import subschemas
 from onward.text.grammar.json_schema.rewriting import rewritten
 
 
@@ -24,6 +27,22 @@ def enforced_schema(schema: Schema, title: str, param: str) -> Schema:
     if "x-guidance" in schema:
         raise RequestError(f"{title}: x-guidance is not supported", param)
     return _rewritten(title, param, schema)
+
+
+def sets_in(form: AnswerForm) -> Sets:
+    """The schemas that bind the answer, if a repeat could break them."""
+    schemas: Sets = {}
+    if (constraint := form.constraint) and constraint.kind == "json" and not form.must_call:
+        schemas[CONTENT] = enforced_schema(constraint.value, constraint.param, constraint.param)
+    for function in form.tool_use.functions if form.tool_use else ():
+        schemas[function.name] = enforced_function(function, form.must_call).parameters
+    return {
+        name: schema for name, schema in schemas.items() if any(map(_counts, subschemas(schema)))
+    }
+
+
+def _counts(schema: Schema) -> bool:
+    return "uniqueItems" in schema or schema.get("minProperties", 0) > 1
 
 
 def _rewritten(title: str, param: str, *schemas: Schema) -> Schema:

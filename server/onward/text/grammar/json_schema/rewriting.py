@@ -30,8 +30,7 @@ def rewritten(schema: Schema, *others: Schema) -> Schema:
 def for_llguidance(rewritten: Schema) -> Schema:
     schema: Schema = json.loads(json.dumps(rewritten))
     for part in list(subschemas(schema)):
-        if part.pop("uniqueItems", False):
-            part["x-unique"] = True
+        part.pop("uniqueItems", None)  # RepeatFilter sees to it.
         others = part.get("patternProperties") or {"": part.get("additionalProperties", False)}
         if part.get("properties") and len(others) == 1 and False not in others.values():
             # An additional property could spell a listed name with escapes, and get any value.
