@@ -1,18 +1,20 @@
 """Generated text is sorted into reasoning, content and calls, however it is split."""
 
 import json
+from dataclasses import replace
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from onward.text.answer.form import AnswerForm, ToolUse
+from onward.text.answer.form import AnswerForm, Constraint, ToolUse
 from onward.text.answer.formats import TOOL_FORMATS
 from onward.text.answer.parser import AnswerParser
 from tests.server.answers import FUNCTIONS, parse
 
 quick = settings(max_examples=150, derandomize=True, deadline=None)
 FORMATS = ["hermes", "qwen3_xml", "llama3_json"]
+LOOSE = [replace(function, strict=False) for function in FUNCTIONS]
 PARIS, NOW = ("get_weather", {"city": "Paris"}), ("now", {})
 HERMES = '<tool_call>\n{"name": "get_weather", "arguments": {"city": "Paris"}}\n</tool_call>'
 XML = "<tool_call>\n<function=get_weather>\n<parameter=city>\nParis\n</parameter>\n</function>\n"
@@ -20,8 +22,12 @@ XML += "</tool_call>"
 LLAMA = '{"name": "get_weather", "parameters": {"city": "Paris"}}'
 
 
+def unopened(call):
+    return call.removeprefix("<tool_call>\n")
+
+
 def form(name, thinking="never"):
-    return AnswerForm(None, ToolUse(FUNCTIONS, required=False, parallel=True), name, thinking)
+    return AnswerForm(None, ToolUse(LOOSE, required=False, parallel=True), name, thinking)
 
 
 def read(name, text):
@@ -42,6 +48,9 @@ def read(name, text):
         ("hermes", '<tool_call>{"name": "now", "arguments": "{}"}</tool_call>', "", [NOW]),
         ("qwen3_xml", f"Well.\n\n{XML}\n{XML}", "Well.", [PARIS, PARIS]),
         ("qwen3_xml", "<tool_call><function=now></tool_call>", "", [NOW]),
+        ("qwen3_xml", f"Well.\n{unopened(XML)}\n{unopened(XML)}", "Well.", [PARIS, PARIS]),
+        ("qwen3_xml", "<function=now>\n</function>", "", [NOW]),
+        ("hermes", f"Well.\n{unopened(HERMES)}\n{HERMES}", "Well.", [PARIS, PARIS]),
         ("llama3_json", f" {LLAMA}; {LLAMA}", "", [PARIS, PARIS]),
         ("llama3_json", f"Well. <|python_tag|>{LLAMA}", "Well.", [PARIS]),
         ("llama3_json", '{"type": "function", ' + LLAMA[1:], "", [PARIS]),
@@ -61,6 +70,9 @@ def test_calls(name, text, content, calls):
         ("hermes", '<tool_call> {"name": "no'),
         ("qwen3_xml", XML.replace("get_weather", "unknown")),
         ("qwen3_xml", HERMES),
+        ("qwen3_xml", "Write <function=name> or <function="),
+        ("hermes", unopened(HERMES).removesuffix("</tool_call>") + "is how it looks"),
+        ("hermes", '[{"name": "now"}, {"name": "Ada"}]'),
         ("llama3_json", '{"name": "now", "age": 3}\n'),
         ("llama3_json", f"You could send {LLAMA}"),
     ],
@@ -102,7 +114,7 @@ def test_what_is_written_is_read_back(name, city):
 @given(data=st.data(), thinking=st.sampled_from(["never", "may", "begun"]))
 def test_any_split_gives_the_same_answer(name, data, thinking):
     call = TOOL_FORMATS[name].write(*PARIS)
-    fragments = st.sampled_from([call, "<think>", "</think>", *' \n;"{}a'])
+    fragments = st.sampled_from([call, unopened(call), "<think>", "</think>", *' \n;"{}a'])
     fragments |= st.builds(slice, st.none(), st.integers(0, len(call))).map(call.__getitem__)
     text = "".join(data.draw(st.lists(fragments, max_size=8)))
     cuts = sorted(data.draw(st.lists(st.integers(0, len(text)))))
@@ -118,9 +130,52 @@ def test_any_split_gives_the_same_answer(name, data, thinking):
         ("may", " Write <think>a</think>", "", " Write <think>a</think>"),
         ("may", "<think>Cut </thi", "Cut </thi", ""),
         ("begun", "Hm\n</think>\nYes </think>", "Hm", "Yes </think>"),
-        ("begun", f"{HERMES}</think>", HERMES, ""),
+        ("begun", f"{HERMES} or not</think>No", f"{HERMES} or not", "No"),
         ("never", "<think>a</think>b", "", "<think>a</think>b"),
     ],
 )
 def test_reasoning(thinking, text, reasoning, content):
     assert parse(form("hermes", thinking), *text) == (reasoning, content, [])
+
+
+@pytest.mark.parametrize(
+    ("name", "call"),
+    [
+        ("hermes", HERMES),
+        ("hermes", unopened(HERMES)),
+        ("qwen3_xml", XML),
+        ("qwen3_xml", unopened(XML)),
+        ("llama3_json", f"<|python_tag|>{LLAMA}"),
+    ],
+)
+@pytest.mark.parametrize(
+    ("text", "reasoning", "content", "count"),
+    [
+        ("Hm.\n\nCALL", "Hm.", "", 1),
+        ("Hm.\nCALL\nCALL\n", "Hm.", "", 2),
+        ("CALL\n</think>\n\n", "", "", 1),
+        ("Hm.\nCALL\n</think>\n\nOne moment.", "Hm.", "One moment.", 1),
+        ("Hm.\nCALL\n</think>\n\nCALL", "Hm.", "", 1),
+        ("Maybe CALL or not.</think>No.", "Maybe CALL or not.", "No.", 0),
+        ("Maybe CALL, yes.</think>CALL", "Maybe CALL, yes.", "", 1),
+        ("Maybe CALL, yes.\nCALL", "Maybe CALL, yes.", "", 1),
+        ("So CALL it is.</think>\n", "So CALL it is.", "", 1),
+        ("Maybe CALL, or", "Maybe CALL, or", "", 0),
+        ("Like HALF</think>No.", "Like HALF", "No.", 0),
+        ("Like HALF", "Like HALF", "", 0),
+    ],
+)
+def test_calls_that_end_the_reasoning_are_made(name, call, text, reasoning, content, count):
+    def fill(text):
+        return text.replace("CALL", call).replace("HALF", call[: call.index("ris")])
+
+    calls = [("get_weather", '{"city": "Paris"}')] * count
+    for pieces in ([fill(text)], fill(text)):
+        assert parse(form(name, "begun"), *pieces) == (fill(reasoning), content, calls)
+
+
+@pytest.mark.parametrize(("name", "call"), [("hermes", HERMES), ("qwen3_xml", XML)])
+def test_constrained_content_may_quote_a_call(name, call):
+    constrained = replace(form(name), constraint=Constraint("regex", "(?s).*", "field"))
+    assert parse(constrained, *f"Say {call}") == ("", f"Say {call}", [])
+    assert parse(constrained, *call)[1:] == ("", [("get_weather", '{"city": "Paris"}')])

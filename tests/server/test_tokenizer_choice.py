@@ -107,30 +107,6 @@ print(tokens, sys.modules.get("torch"), transformers.is_torch_available())
     assert (result.stdout, result.stderr) == (f"[2366, 18] None {torch_is_usable}\n", "")
 
 
-def add_tokens(folder, *tokens):
-    reference = AutoTokenizer.from_pretrained(folder)
-    edit(folder / "config.json", vocab_size=len(reference))
-    reference.add_tokens(list(tokens))
-    reference.save_pretrained(folder)
-
-
-def test_a_few_unused_added_tokens_need_no_embeddings(folder):
-    add_tokens(folder, "<image_soft_token>")
-    files = ModelFiles(str(folder))
-    assert Tokenizer(files).encode("the")
-    with pytest.raises(OnwardError, match="has embeddings for only"):
-        Tokenizer(files, "<image_soft_token>{{ messages[0].content }}")
-
-
-def test_a_tokenizer_that_is_larger_than_the_embeddings_is_refused(folder):
-    add_tokens(folder, *(f"zebra{n}" for n in range(9)))
-    with pytest.raises(OnwardError, match=r"has \d+ tokens, but the model has embeddings for only"):
-        Tokenizer(ModelFiles(str(folder)))
-    edit(folder / "config.json", vocab_size=None, text_config={"vocab_size": 100})
-    with pytest.raises(OnwardError, match=r"embeddings for only 100$"):
-        Tokenizer(ModelFiles(str(folder)))
-
-
 def test_a_file_that_is_missing_or_unreadable_is_named(folder):
     path = folder / "tokenizer.json"
     path.write_text("version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n")

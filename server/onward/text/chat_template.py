@@ -8,7 +8,6 @@ import inspect
 import re
 import secrets
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from itertools import groupby, pairwise
 from os.path import commonprefix
 from pathlib import Path
@@ -106,12 +105,6 @@ class ChatTemplate:
             raise RequestError(f"the chat template failed: {reason:.300}", "messages") from error
         return str(prompt)
 
-    def example(self) -> str:
-        """A plain chat as it is rendered, or "" if it cannot be."""
-        with suppress(RequestError):
-            return self.render(_chat_around("Hello"))
-        return ""
-
     def _shows(self, content: object) -> bool:
         try:
             return _PROBE in self.render([{"role": "user", "content": content}])
@@ -159,11 +152,6 @@ class ChatTemplate:
     def _mark_key(self, key: str) -> Any:
         """Some templates write a schema's keys as `<key>`, which could complete a spelling."""
         return key[0] + _MARK + key[1:] if key in self._tag_names else self._mark(key)
-
-
-def _chat_around(answer: str) -> list[dict[str, Any]]:
-    question = {"role": "user", "content": "Hi"}
-    return [question, {"role": "assistant", "content": answer}, question]
 
 
 def _text_part(text: str) -> dict[str, str]:

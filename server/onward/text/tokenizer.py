@@ -11,8 +11,7 @@ from onward.text.chat_template import ChatTemplate
 from onward.text.frame import Frame
 from onward.text.generation_config import read_defaults, read_stop_token_ids
 from onward.text.turn_cache import TurnCache
-from onward_protocol.errors import OnwardError
-from onward_protocol.model_files import ModelFiles, read_json
+from onward_protocol.model_files import ModelFiles
 
 _BYTE_TOKEN = re.compile("<0x([0-9A-Fa-f]{2})>")
 _CHARACTERS_PER_TOKEN = 8
@@ -20,8 +19,6 @@ _CHARACTERS_PER_TOKEN = 8
 _MOST_CHARACTERS_PER_TOKEN = 32
 _ALWAYS_READ_CHARACTERS = 1 << 16
 _BRIEF_CHARACTERS = 1 << 12
-_MOST_UNUSED_TOKENS = 8
-"""Added tokens that may have no embedding. Gemma 3's text models have one, for images."""
 
 
 class Tokenizer:
@@ -40,7 +37,6 @@ class Tokenizer:
         self.chat_template = ChatTemplate(pretrained, chat_template)
         self.token_bytes = cache(self._token_bytes)
         self._turns = TurnCache(self.encode_each)
-        self._check_size(files)
 
     @cached_property
     def single_frame(self) -> Frame:
@@ -96,17 +92,6 @@ class Tokenizer:
         """As the vocabulary spells it. A model may have more rows than tokens."""
         return self._backend.id_to_token(token) or ""
 
-    def _check_size(self, files: ModelFiles) -> None:
-        if (embeddings := _count_embeddings(files)) is None:
-            return
-        size = self._backend.get_vocab_size()
-        added = set(self.chat_template.added_tokens.values())
-        unused = added.difference(self.encode(self.chat_template.example()))
-        excess = range(embeddings, size)
-        if len(excess) > _MOST_UNUSED_TOKENS or not unused.issuperset(excess):
-            counts = f"{size} tokens, but the model has embeddings for only {embeddings}"
-            raise OnwardError(f"the tokenizer of model {files.name} has {counts}")
-
     def _token_bytes(self, token: int) -> bytes:
         """What a token adds in the middle of a text. It may be part of a character."""
         piece = self.piece(token)
@@ -119,13 +104,6 @@ class Tokenizer:
             self._backend.decoder.decode(["a", piece])[1:] if self._backend.decoder else piece
         )
         return text.encode()
-
-
-def _count_embeddings(files: ModelFiles) -> int | None:
-    match read_json(files.require("config.json")):
-        case {"text_config": {"vocab_size": int(size)}} | {"vocab_size": int(size)}:
-            return size
-    return None
 
 
 def _byte_alphabet(decoder: Any) -> dict[str, int]:

@@ -27,11 +27,13 @@ class Prose:
     """Text whose trailing whitespace is held back, since a marker may follow it."""
 
     def __init__(self) -> None:
+        self.is_blank = True
         self._ready: list[str] = []
         self._held: list[str] = []
 
     def write(self, text: str) -> None:
         if words := text.rstrip(SPACES):
+            self.is_blank = False
             self.keep_whitespace()
             self._ready.append(words)
         self._held.append(text[len(words) :])

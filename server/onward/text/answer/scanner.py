@@ -22,9 +22,26 @@ def discard(_: str) -> None:
 class Scanner:
     def __init__(self) -> None:
         self._text, self._at, self._last = "", 0, False
+        self._record: list[str] | None = None
+        self._unrecorded = 0
 
     def add(self, text: str, last: bool) -> None:
+        if self._record is not None:
+            self._record.append(self._text[self._unrecorded : self._at])
+            self._unrecorded = 0
         self._text, self._at, self._last = self._text[self._at :] + text, 0, last
+
+    def record(self) -> None:
+        self._record, self._unrecorded = [], self._at
+
+    def recorded(self) -> str:
+        """All that was consumed since `record`, which this ends."""
+        pieces, self._record = self._record or [], None
+        return "".join([*pieces, self._text[self._unrecorded : self._at]])
+
+    def unread(self, text: str) -> None:
+        """Makes this text come next. Not while recording."""
+        self._text, self._at = text + self._text[self._at :], 0
 
     def take(self, *options: str) -> Waits[str]:
         """Consumes and returns the first of `options` that comes next, or else ""."""
@@ -47,6 +64,12 @@ class Scanner:
                 return marker
             yield from self._character(sink)
         return ""
+
+    def before(self, markers: tuple[str, ...], sink: Sink) -> Waits[str]:
+        """Like `until`, but the marker is not consumed."""
+        marker = yield from self.until(markers, sink)
+        self._at -= len(marker)
+        return marker
 
     def rest(self, sink: Sink) -> Waits[str]:
         return self._up_to("(?!)", sink)

@@ -30,6 +30,10 @@ class ToolFormat(ABC):
     """Between calls."""
     bare = False
     """Whether the opener may be left out, at the start of the answer or after another call."""
+    body_opener = ""
+    """A start of every body that opens a call even with no opener. `body_rule` leaves it out."""
+    body_hint = ""
+    """A start of a body that text may have too: with no opener, only a closer makes it a call."""
     one_call_per_message = False
     """Whether that is all that the models' templates take in a history."""
 
@@ -42,9 +46,9 @@ class ToolFormat(ABC):
 
     @abstractmethod
     def read_body(
-        self, scanner: Scanner, functions: dict[str, Function], calls: Calls, seen: list[str]
+        self, scanner: Scanner, functions: dict[str, Function], calls: Calls
     ) -> Waits[bool]:
-        """Whether the text is a call. If not, all that was consumed has been added to `seen`."""
+        """Whether the text is a call."""
 
     @abstractmethod
     def body_rule(self, lark: Lark, function: Function) -> str: ...

@@ -21,14 +21,22 @@ _TEXT_BUT_NO_OBJECT = r"/[ \t\r\n]*([^ \t\r\n{](?s:.*))?/"
 
 
 def answer_rule(lark: Lark, form: AnswerForm) -> str:
+    """With a constraint, the answer is content unless it must call. See answers/lookahead.py."""
     use, tool_format = form.tool_use, TOOL_FORMATS[form.tool_format]
-    content = None
-    if form.constraint and not form.must_call:
-        content = _content(lark, form.constraint)
-    answer = _content_or_calls(lark, content, use, tool_format) if use else content
-    thoughts = f"{lark.through(END_THINK)} {literal(AFTER_THINKING)}"
-    first = {"never": "", "may": f"({lark.marker(THINK)} {thoughts})?", "begun": thoughts}
-    return f"{first[form.thinking]} ({answer})"
+    answer = _content(lark, form.constraint) if form.constraint and not form.must_call else ""
+    unopened = ""
+    if use:
+        calls, unopened = _calls(lark, use, tool_format)
+        answer = answer or calls
+    if form.thinking == "never":
+        return answer
+    thought = f"{lark.through(END_THINK)} {literal(AFTER_THINKING)} ({answer})"
+    if unopened:  # Calls may end the reasoning too. Before them, an opener is only text.
+        closing = f'("\\n"? {lark.marker(END_THINK)} {literal(AFTER_THINKING)}?)?'
+        thought = f"{thought} | {unopened} {closing}"
+        if (opener := form.marker_ids.get(tool_format.opener)) is not None:
+            thought = f"({ANY_TEXT} <[{opener}]>)* ({thought})"
+    return thought if form.thinking == "begun" else f"{lark.marker(THINK)} ({thought}) | {answer}"
 
 
 def _content(lark: Lark, constraint: Constraint) -> str:
@@ -49,15 +57,20 @@ def _content(lark: Lark, constraint: Constraint) -> str:
     return lark.grammar(source, param)
 
 
-def _content_or_calls(lark: Lark, content: str | None, use: ToolUse, form: ToolFormat) -> str:
+def _calls(lark: Lark, use: ToolUse, form: ToolFormat) -> tuple[str, str]:
+    """The answer, and text and then calls that begin with no opener, if the format has those."""
     bodies = [form.body_rule(lark, enforced_function(f, use.required)) for f in use.functions]
-    padding, opener = literal(form.padding), lark.marker(form.opener) + "?" * form.bare
-    call = lark.rule(f"{padding} ({' | '.join(bodies)}) {padding} {lark.marker(form.closer)}")
+    body, padding = lark.rule(" | ".join(bodies)), literal(form.padding)
+    opener, closer = lark.marker(form.opener) + "?" * form.bare, lark.marker(form.closer)
+    call = lark.rule(f"{padding} {literal(form.body_opener)} {body} {padding} {closer}")
     more = f"({literal(form.separator)} {opener} {call})*" if use.parallel else ""
-    calls = lark.rule(f"{call} {more}")
+    unopened = ""
+    if form.body_opener:
+        unopened = lark.rule(
+            f"{lark.through(form.body_opener)} {body} ({padding} {closer})? {more}"
+        )
     if use.required:
-        return f"{opener} {calls}"
-    if content:
-        return f"{content} | {opener} {calls}"
+        return f"{opener} {call} {more}", unopened
     text = _TEXT_BUT_NO_OBJECT if form.bare else ANY_TEXT
-    return f"{text} | {lark.through(form.opener, text)}{'?' * form.bare} {calls}"
+    opened = f"{lark.through(form.opener, text)}{'?' * form.bare} {call} {more}"
+    return " | ".join(filter(None, [text, opened, unopened])), unopened

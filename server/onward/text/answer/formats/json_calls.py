@@ -21,12 +21,13 @@ class Hermes(ToolFormat):
 
     names = ("hermes",)
     arguments_key = "arguments"
+    body_hint = '{"name":'
 
     def write_body(self, name: str, arguments: dict[str, Any]) -> str:
         return json.dumps({"name": name, self.arguments_key: arguments}, ensure_ascii=False)
 
     def read_body(
-        self, scanner: Scanner, functions: dict[str, Function], calls: Calls, seen: list[str]
+        self, scanner: Scanner, functions: dict[str, Function], calls: Calls
     ) -> Waits[bool]:
         if not (yield from scanner.take("{")):
             return False
@@ -39,7 +40,6 @@ class Hermes(ToolFormat):
                 yield from scanner.close_braces(1, discard)
                 return True
             yield from scanner.close_braces(2, body.append)
-        seen += body
         return _read_whole("".join(body), functions, calls)
 
     def body_rule(self, lark: Lark, function: Function) -> str:
@@ -56,6 +56,7 @@ class Llama3(Hermes):
 
     names = ("llama3_json",)
     arguments_key = "parameters"
+    body_hint = ""
     opener, closer, padding, separator = "<|python_tag|>", "", "", "; "
     bare = one_call_per_message = True
 

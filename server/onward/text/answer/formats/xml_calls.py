@@ -19,19 +19,19 @@ class QwenXml(ToolFormat):
     """`<tool_call><function=f><parameter=x>1</parameter></function></tool_call>`"""
 
     names = ("qwen3_xml", "qwen3_coder")
+    body_opener = "<function="
 
     def write_body(self, name: str, arguments: dict[str, Any]) -> str:
         parameters = "".join(_write_parameter(key, value) for key, value in arguments.items())
         return f"<function={name}>\n{parameters}</function>"
 
     def read_body(
-        self, scanner: Scanner, functions: dict[str, Function], calls: Calls, seen: list[str]
+        self, scanner: Scanner, functions: dict[str, Function], calls: Calls
     ) -> Waits[bool]:
-        if not (tag := (yield from scanner.take("<function="))):
+        if not (yield from scanner.take(self.body_opener)):
             return False
         name, end = yield from _read_name(scanner)
         if end != ">" or name not in functions:
-            seen += [tag, name, end]
             return False
         schema, arguments, comma = functions[name].parameters, calls.begin(name), ""
         arguments("{")
@@ -47,7 +47,7 @@ class QwenXml(ToolFormat):
         return True
 
     def body_rule(self, lark: Lark, function: Function) -> str:
-        schema, rules = function.parameters, [literal(f"<function={function.name}>\n")]
+        schema, rules = function.parameters, [literal(f"{function.name}>\n")]
         if function.strict and (others := schema.keys() - _LIST_KEYWORDS - ANNOTATIONS):
             message = f"this model's calls cannot follow {min(others)} at the top of a schema"
             raise RequestError(f"function {function.name}: {message}", "tools")
