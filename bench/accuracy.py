@@ -85,10 +85,11 @@ class Reference:
         self._model = self._load(torch.float32)
         self._expected = self._run(self._model).log_softmax(1)
 
-    def of_onward(self, **options: Any) -> Accuracy:
+    def of_onward(self, folder: str | None = None, **options: Any) -> Accuracy:
+        """A `folder` holds another checkpoint of the same function."""
         options = {"max_num_batched_tokens": self.positions} | options
         runner = load_runner(
-            WorkerConfig(self._folder, "", standalone=True, device="cpu", **options)
+            WorkerConfig(folder or self._folder, "", standalone=True, device="cpu", **options)
         )
         batch = ForwardInput.from_prompts(
             self._prompts, runner.limits.block_size, all_positions=True

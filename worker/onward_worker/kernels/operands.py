@@ -1,8 +1,8 @@
 """The groups of tensors that operations take."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
-from typing import Annotated, NamedTuple
+from typing import Annotated, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -119,6 +119,32 @@ class Weight:
     """The first half of the outputs gates the second."""
     activation: Activation = field(default=Activation.NONE, kw_only=True)
     """Of the gate if there is one, and otherwise of every output."""
+
+
+@dataclass(frozen=True)
+class ScaledWeight(Weight):
+    """Computes `(x * input_scales) @ matrix.T * scales + bias`. The last two may be padded."""
+
+    inputs: int
+    outputs: int
+    input_scales: Tensor
+    scales: Tensor
+    row_sizes: Tensor
+    """The root mean square of each row, less its `input_scales`, before it was rounded."""
+
+    def output_sizes(self) -> Tensor:
+        """About what inputs of 1 or -1 would give. Only for one matrix, with no gate."""
+        assert self.bias is not None
+        lengths = self.row_sizes[0] * self.input_scales.median() * self.inputs**0.5
+        return lengths.hypot(self.bias.flatten()[: self.outputs])
+
+    def scale_outputs(self, factors: Tensor) -> Self:
+        """A weight that shares this one's matrix."""
+        assert self.bias is not None
+        padding = (0, self.scales.numel() - self.outputs)
+        padded = torch.nn.functional.pad(factors, padding).view_as(self.scales)
+        scales, bias = self.scales * padded, self.bias * padded
+        return replace(self, scales=scales, bias=bias, row_sizes=self.row_sizes * factors)
 
 
 @dataclass(frozen=True)

@@ -118,8 +118,12 @@ def pack_weight(
     dtype: torch.dtype,
     bits: int | None = None,
     activation: Activation = Activation.NONE,
+    input_sizes: Tensor | None = None,
 ) -> Weight:
-    """`bits` asks for integer weights of that width. A gate's activation is SiLU by default."""
+    """`bits` asks for integer weights of that width. A gate's activation is SiLU by default.
+
+    `input_sizes` say how large each input usually is, so that integers can be rounded to suit.
+    """
     if bits is not None:
         raise OnwardError("this device cannot run --quantization: only the CPU kernels can")
     offsets = None if bias is None else bias.to(dtype)

@@ -12,7 +12,8 @@ from onward_worker.kernels.collectives import Group, Part
 from onward_worker.kernels.operands import AttentionMetadata, HeadNorms
 from onward_worker.layers.checkpoint import Checkpoint
 from onward_worker.layers.context import Context
-from onward_worker.layers.dense import Linear, read_vector
+from onward_worker.layers.dense import Linear, Product, read_vector
+from onward_worker.layers.head_balance import balance_heads, balance_norms
 from onward_worker.layers.rotary import RopeConfig, Rotation
 
 
@@ -73,14 +74,17 @@ class Attention(Mixer):
         self.qkv = self.load_qkv(checkpoint, name)
         out = {f"{name}.o_proj": style.width}
         self.out = Linear(checkpoint, self.queries, out, "attention", style.out_bias)
+        rotated = rotation.table.shape[1] if rotation else 0
         if style.head_norm_eps is not None:
             query, key = (
                 read_vector(checkpoint, f"{name}.{part}_norm.weight", style.head_dim) + norm_offset
                 for part in "qk"
             )
-            self._norms = HeadNorms(query, key, style.head_norm_eps)
+            self._norms = balance_norms(HeadNorms(query, key, style.head_norm_eps), rotated)
+        layers = (self.qkv, self.qkv, self.out)
+        balance_heads(checkpoint, *layers, style.head_dim, None if self._norms else rotated)
 
-    def load_qkv(self, checkpoint: Checkpoint, name: str) -> Callable[[Tensor], Tensor]:
+    def load_qkv(self, checkpoint: Checkpoint, name: str) -> Product:
         parts = {"q": self.queries, "k": self.keys, "v": self.keys}
         sizes = {f"{name}.{kind}_proj": part for kind, part in parts.items()}
         return Linear(checkpoint, self.style.width, sizes, "attention", self.style.qkv_bias)
@@ -101,7 +105,13 @@ class EncoderAttention(nn.Module):
     """Every token sees its whole sequence, so one layer's pages can serve all layers in turn."""
 
     def __init__(
-        self, checkpoint: Checkpoint, qkv: list[str], out: str, width: int, heads: int
+        self,
+        checkpoint: Checkpoint,
+        qkv: list[str],
+        out: str,
+        width: int,
+        heads: int,
+        rotates: bool = False,
     ) -> None:
         """`qkv` names three projections, or one that holds them all. Each has a bias."""
         super().__init__()
@@ -109,6 +119,8 @@ class EncoderAttention(nn.Module):
         self._qkv = Linear(checkpoint, width, sizes, "attention", bias=True)
         self.out = Linear(checkpoint, width, {out: width}, "attention", bias=True)
         self._head_dim = width // heads
+        rotated = self._head_dim if rotates else 0
+        balance_heads(checkpoint, self._qkv, self._qkv, self.out, self._head_dim, rotated)
 
     def forward(
         self, x: Tensor, cache: Tensor, metadata: AttentionMetadata, angles: Tensor | None = None

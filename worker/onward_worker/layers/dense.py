@@ -33,9 +33,13 @@ def pack(
     bias: Tensor | None,
     kind: Kind,
     activation: ActivationName | None = None,
+    input_sizes: Tensor | None = None,
 ) -> Weight:
+    if kind == "embedding":  # Its columns all go into one residual stream.
+        input_sizes = torch.ones(matrix.shape[-1])
     bits, function = getattr(checkpoint.bits, kind), ACTIVATIONS[activation]
-    return ops.pack_weight(matrix, bias, kind == "gated", checkpoint.dtype, bits, function)
+    gated, sizes = kind == "gated", input_sizes if bits else None
+    return ops.pack_weight(matrix, bias, gated, checkpoint.dtype, bits, function, sizes)
 
 
 class Embedding(nn.Module):
@@ -75,6 +79,7 @@ class Linear(Product):
         kind: Kind,
         bias: bool = False,
         activation: ActivationName | None = None,
+        input_sizes: Tensor | None = None,
     ) -> None:
         def read(suffix: str, *columns: Part) -> list[Tensor]:
             return [checkpoint.read(f"{name}.{suffix}", n, *columns) for name, n in outputs.items()]
@@ -84,7 +89,9 @@ class Linear(Product):
             # Integer weights are a new copy, so what they are packed from need not last.
             matrix = (checkpoint.join_briefly if bits else torch.cat)(read("weight", columns))
             offsets = torch.cat(read("bias")) if bias and columns.start == 0 else None
-            checkpoint.packed[key] = pack(checkpoint, matrix, offsets, kind, activation)
+            checkpoint.packed[key] = pack(
+                checkpoint, matrix, offsets, kind, activation, input_sizes
+            )
         super().__init__(checkpoint.packed[key])
         self._ranks = checkpoint.ranks.tensor if columns.size < columns.total else Group()
 
@@ -95,9 +102,10 @@ class Linear(Product):
 class Head(Linear):
     """Each tensor rank scores a part of the vocabulary, and all get the whole rows."""
 
-    def __init__(self, checkpoint: Checkpoint, name: str, vocab_size: int, width: int) -> None:
-        ranks = checkpoint.ranks.tensor
-        super().__init__(checkpoint, width, {name: ranks.part(vocab_size)}, "vocabulary")
+    def __init__(self, checkpoint: Checkpoint, name: str, vocab_size: int, norm: "Norm") -> None:
+        ranks, sizes = checkpoint.ranks.tensor, norm.output_sizes()
+        outputs = {name: ranks.part(vocab_size)}
+        super().__init__(checkpoint, len(sizes), outputs, "vocabulary", input_sizes=sizes)
         self._ranks, self._vocab_size = ranks, vocab_size
 
     def forward(self, x: Tensor) -> Tensor:
@@ -143,6 +151,9 @@ class RMSNorm(nn.Module):
     def scale(self, factor: float) -> None:
         self.weight *= factor
 
+    def output_sizes(self) -> Tensor:
+        return self.weight.abs()
+
 
 class LayerNorm(nn.Module):
     def __init__(
@@ -160,6 +171,9 @@ class LayerNorm(nn.Module):
     def scale(self, factor: float) -> None:
         self._weight *= factor
         self._bias *= factor
+
+    def output_sizes(self) -> Tensor:
+        return self._weight.hypot(self._bias)
 
 
 Norm = RMSNorm | LayerNorm

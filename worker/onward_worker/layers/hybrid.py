@@ -1,7 +1,5 @@
 """The mixers of hybrid models: linear attention, and full attention behind a gate."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
@@ -49,7 +47,7 @@ class GatedDeltaNet(Mixer):
 
 
 class GatedAttention(Attention):
-    def load_qkv(self, checkpoint: Checkpoint, name: str) -> Callable[[Tensor], Tensor]:
+    def load_qkv(self, checkpoint: Checkpoint, name: str) -> Product:
         """In `q_proj`, each head's query is followed by the gate of its output."""
         width, head_dim = self.style.width, self.style.head_dim
         paired = checkpoint.read(f"{name}.q_proj.weight", self.queries.times(2), width)

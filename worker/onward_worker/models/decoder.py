@@ -83,7 +83,7 @@ class Decoder(Model):
         name = "language_model.lm_head" if self.root.startswith("language_model") else "lm_head"
         if config.tie_word_embeddings and f"{name}.weight" not in checkpoint:
             name = f"{self.root}embed_tokens"
-        self.head = Head(checkpoint, name, config.vocab_size, config.hidden_size)
+        self.head = Head(checkpoint, name, config.vocab_size, self.norm)
         self.norm.scale(config.scales.logits)
 
     def embed_positions(self, context: Context) -> Tensor | None:

@@ -3,18 +3,18 @@
 import numpy as np
 from torch import Tensor
 
-from onward_worker.kernels.cpu.encoding import GAIN, padded, rotate_row
+from onward_worker.kernels.cpu.encoding import GAIN, GROUP, hadamard, padded
 from onward_worker.kernels.cpu.launching import Constant, launch, output
 from onward_worker.kernels.cpu.primitive import LANES, Pointer
 from onward_worker.kernels.cpu.tile_primitives import UNIT, unpack_unit
-from onward_worker.kernels.cpu.vectors import copy, holds_floats, recast, scratch
+from onward_worker.kernels.cpu.vectors import holds_floats, load, recast, scratch, store
 from onward_worker.kernels.cpu.weights import PackedWeight
 
 
 def embed(table: PackedWeight, token_ids: Tensor, scale: float = 1.0) -> Tensor:
     matrix, out = table.matrix, output(token_ids, table.inputs)
     arguments = (matrix, matrix.stride(0), Constant(table.bits), table.scales, table.inputs)
-    launch(_embed, out, *arguments, token_ids, float(scale), out)
+    launch(_embed, out, *arguments, table.input_scales, token_ids, float(scale), out)
     return out
 
 
@@ -26,6 +26,7 @@ def _embed(
     bits: int,
     scales: Pointer,
     width: int,
+    input_scales: Pointer,
     token_ids: Pointer,
     factor: Pointer,
     out: Pointer,
@@ -42,5 +43,8 @@ def _embed(
         unpack_unit(unit, recast(panel, np.int32) + first // UNIT * bits * LANES, bits)
         for i in range(2 * UNIT):
             rotated[2 * first + i] = halves[i // 2 * 2 * LANES + i % 2] * scale
-    rotate_row(rotated, padded(width), rotated, 1.0, 1.0)  # The transform is its own inverse.
-    copy(into, rotated, 4 * width)
+    for i in range(0, width, GROUP):
+        j = i + LANES
+        low, high = hadamard(load(rotated + i), load(rotated + j))
+        store(into + i, low * load(input_scales + i, width - i), width - i)
+        store(into + j, high * load(input_scales + j, width - j), width - j)

@@ -1,8 +1,8 @@
 """Turns a row of activations or weights into the words that products multiply.
 
-Float32 words are the row itself. For integer words, each 64 values pass through a Hadamard
-transform, which spreads outliers and leaves dot products as they were, and are then rounded with
-one scale for the whole row.
+Float32 words are the row itself. For integer words, the columns are equalized, and each 64 values
+pass through a Hadamard transform, which spreads outliers and leaves dot products as they were. They
+are then rounded with one scale for the whole row.
 """
 
 import math
@@ -50,15 +50,18 @@ def copy_row(row: Pointer, width: int, out: Pointer, block_stride: int) -> None:
 
 
 @subroutine
-def rotate_row(row: Pointer, width: int, rotated: Pointer, max_value: Any, max_norm: Any) -> Any:
-    """Transform the row, and return `step_size` for the result."""
+def rotate_row(
+    row: Pointer, factors: Pointer, width: int, rotated: Pointer, max_value: Any, max_norm: Any
+) -> Any:
+    """Transform the row times the `factors`, and return `step_size` for the result."""
     peak = squares = splat(0.0)
     for i in range(0, padded(width), GROUP):
-        low = _hadamard(load(row + i, width - i))
-        high = _hadamard(load(row + i + LANES, width - i - LANES))
-        low, high = low + high, low - high
+        j = i + LANES
+        low = load(row + i, width - i) * load(factors + i, width - i)
+        high = load(row + j, width - j) * load(factors + j, width - j)
+        low, high = hadamard(low, high)
         store(rotated + i, low)
-        store(rotated + i + LANES, high)
+        store(rotated + j, high)
         peak = maximum(peak, maximum(magnitude(low), magnitude(high)))
         squares = squares + multiply_add(low, low, high * high)
     return step_size(peak, squares, max_value, max_norm)
@@ -84,6 +87,13 @@ def step_size(peak: Vector, squares: Vector, max_value: float, max_norm: float) 
     """The finest rounding step within both limits. NaN if any value is not finite."""
     norm = math.sqrt(total(squares))
     return np.float32(max(largest(peak) / max_value, norm / max_norm, 1e-30) + 0 * norm)
+
+
+@inline
+def hadamard(low: Vector, high: Vector) -> tuple[Vector, Vector]:
+    """Of one GROUP. Apart from its GAIN, the transform is its own inverse."""
+    low, high = _hadamard(low), _hadamard(high)
+    return low + high, low - high
 
 
 @inline

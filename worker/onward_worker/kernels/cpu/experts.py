@@ -4,7 +4,6 @@ import ctypes
 import math
 import mmap
 
-import numpy as np
 from torch import Tensor
 
 from onward_worker.kernels.cpu.encoding import padded
@@ -12,8 +11,7 @@ from onward_worker.kernels.cpu.launching import launch, output, task_rows
 from onward_worker.kernels.cpu.primitive import LANES, Pointer
 from onward_worker.kernels.cpu.products import EncodedRows, encode_row, multiply_rows
 from onward_worker.kernels.cpu.routing import CountedRoutes
-from onward_worker.kernels.cpu.tile_primitives import ROW_WORDS
-from onward_worker.kernels.cpu.vectors import copy, load, multiply_add, scratch, splat, store
+from onward_worker.kernels.cpu.vectors import load, multiply_add, scratch, splat, store
 from onward_worker.kernels.cpu.weights import PackedWeight
 from onward_worker.kernels.expert_ops import ELSEWHERE
 
@@ -23,8 +21,8 @@ _TOKENS = 4
 def expert_linear(x: Tensor, weight: PackedWeight, routes: CountedRoutes) -> Tensor:
     choices = routes.places.shape[1]
     rows = EncodedRows.allocate(x, weight, choices)
-    source = (x, weight.inputs, _max_input_norm(weight), x.ndim == 2, routes.places, choices)
-    launch(_encode_choices, x, *source, weight.words, *rows, rows_per_task=_TOKENS)
+    source = (x, weight.input_scales, weight.inputs, _max_input_norm(weight), x.ndim == 2)
+    launch(_encode_tile, routes.tile_count, *source, routes.tokens, routes.tiles, *rows)
     out = output(x, choices, weight.outputs)
     multiply_rows(rows, weight, out, routes.tiles, routes.tile_count)
     return out
@@ -36,39 +34,28 @@ def _max_input_norm(weight: PackedWeight) -> int:
     return int(0.999 * 2**31 / (2 ** (weight.bits - 1) * length) - length / 2)
 
 
-def _encode_choices(
+def _encode_tile(
     task: int,
-    tokens: int,
+    _: int,
     x: Pointer,
+    input_scales: Pointer,
     width: int,
     max_norm: int,
     by_token: int,
-    places: Pointer,
-    choices: int,
-    words: int,
+    tokens: Pointer,
+    tiles: Pointer,
     encoded: Pointer,
     block_stride: int,
     scales: Pointer,
     surplus: Pointer,
 ) -> None:
-    """A token's row is encoded once, and copied to the places of its other choices."""
+    """Each expert has input scales of its own, so a token is encoded for each of its choices."""
     rotated, into = scratch(x, padded(width)), (encoded, block_stride, scales, surplus)
-    for token in task_rows(task, tokens, _TOKENS):
-        first = np.int32(ELSEWHERE)
-        for cell in range(token * choices, (token + 1) * choices):
-            place = places[cell]
-            if place == ELSEWHERE:
-                continue
-            if first == ELSEWHERE or not by_token:
-                row = token if by_token else place
-                encode_row(x + row * width, width, max_norm, rotated, into, place)
-                first = place
-                continue
-            scales[place], surplus[place] = scales[first], surplus[first]
-            for done in range(0, words, ROW_WORDS):
-                block = encoded + done // ROW_WORDS * block_stride
-                size = 4 * min(ROW_WORDS, words - done)
-                copy(block + place * ROW_WORDS, block + first * ROW_WORDS, size)
+    tile = tiles + 3 * task
+    factors = input_scales + tile[0] * width
+    for place in range(tile[1], tile[1] + tile[2]):
+        row = tokens[place] if by_token else place
+        encode_row(x + row * width, factors, width, max_norm, rotated, into, place)
 
 
 def combine_experts(rows: Tensor, places: Tensor, shares: Tensor, shared: Tensor | None) -> Tensor:
@@ -104,7 +91,7 @@ def _combine(
 def replace_expert(stack: PackedWeight, index: int, incoming: PackedWeight) -> None:
     panels = slice(index * len(incoming.matrix), (index + 1) * len(incoming.matrix))
     stack.matrix[panels], stack.scales[panels] = incoming.matrix, incoming.scales
-    stack.surplus[panels] = incoming.surplus
+    stack.surplus[panels], stack.input_scales[index] = incoming.surplus, incoming.input_scales[0]
     # Weights lie end to end in memory that is never freed piecemeal, so give its pages back.
     start = incoming.matrix.data_ptr()
     first, end = -(-start // mmap.PAGESIZE), (start + incoming.matrix.nbytes) // mmap.PAGESIZE

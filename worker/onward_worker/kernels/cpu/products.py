@@ -57,7 +57,7 @@ class EncodedRows(NamedTuple):
 
 def linear(x: Tensor, weight: PackedWeight) -> Tensor:
     rows, norm = EncodedRows.allocate(x, weight), int(weight.max_input_norm)
-    launch(_encode, x, x, x.shape[1], norm, *rows, rows_per_task=_ENCODE_ROWS)
+    launch(_encode, x, x, weight.input_scales, x.shape[1], norm, *rows, rows_per_task=_ENCODE_ROWS)
     out = output(x, weight.outputs)
     multiply_rows(rows, weight, out)
     return out
@@ -85,6 +85,7 @@ def _encode(
     task: int,
     rows: int,
     x: Pointer,
+    input_scales: Pointer,
     width: int,
     max_norm: int,
     encoded: Pointer,
@@ -94,12 +95,12 @@ def _encode(
 ) -> None:
     rotated, into = scratch(x, padded(width)), (encoded, block_stride, scales, surplus)
     for row in task_rows(task, rows, _ENCODE_ROWS):
-        encode_row(x + row * width, width, max_norm, rotated, into, row)
+        encode_row(x + row * width, input_scales, width, max_norm, rotated, into, row)
 
 
 @inline
 def encode_row(
-    x: Pointer, width: int, max_norm: int, rotated: Pointer, into: Any, row: int
+    x: Pointer, factors: Pointer, width: int, max_norm: int, rotated: Pointer, into: Any, row: int
 ) -> None:
     encoded, block_stride, scales, surplus = into
     words = encoded + row * ROW_WORDS
@@ -107,7 +108,7 @@ def encode_row(
         copy_row(x, width, words, block_stride)
         scales[row] = 1
     else:
-        step = rotate_row(x, width, rotated, float(MAX_ACTIVATION), float(max_norm))
+        step = rotate_row(x, factors, width, rotated, float(MAX_ACTIVATION), float(max_norm))
         scales[row], surplus[row] = round_row(rotated, width, step, words, block_stride)
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from onward_worker.kernels.cpu import memory
 from onward_worker.kernels.cpu.compiler import inline
 from onward_worker.kernels.cpu.encoding import copy_row, padded, rotate_row, round_row, words_for
+from onward_worker.kernels.cpu.equalization import equalize
 from onward_worker.kernels.cpu.functions import clamp, nearest
 from onward_worker.kernels.cpu.launching import launch
 from onward_worker.kernels.cpu.primitive import LANES, Pointer
@@ -25,7 +26,7 @@ from onward_worker.kernels.cpu.vectors import (
     store,
     total,
 )
-from onward_worker.kernels.operands import Activation, Weight
+from onward_worker.kernels.operands import Activation, ScaledWeight, Weight
 
 DEFAULT_BITS = 10
 MAX_ACTIVATION = 2**15 - 2**12
@@ -35,17 +36,15 @@ _MAX_WEIGHT_NORM = 46_000.0
 
 
 @dataclass(frozen=True)
-class PackedWeight(Weight):
+class PackedWeight(ScaledWeight):
     """`matrix` is [panels, vectors, 32]. A gated layer's panels alternate, gate first.
 
-    Of a stack of matrices, each has `outputs`, in panels of its own.
+    Of a stack of matrices, each has `outputs`, in panels of its own, and its own row of
+    `input_scales`. In float32 every scale is 1.
     """
 
-    inputs: int
-    outputs: int
     bits: int
     """Vectors stored for each UNIT of words; for float32 that is UNIT."""
-    scales: Tensor
     surplus: Tensor
     max_input_norm: float
     """By Cauchy-Schwarz, no sum can overflow with an encoded input row no longer than this."""
@@ -62,6 +61,7 @@ def pack_weight(
     dtype: torch.dtype,
     bits: int | None = None,
     activation: Activation = Activation.NONE,
+    input_sizes: Tensor | None = None,
 ) -> Weight:
     exact, parts = dtype == torch.float32 and bits is None, 2 if gated else 1
     bits = UNIT if exact else bits or DEFAULT_BITS
@@ -77,14 +77,20 @@ def pack_weight(
         torch.zeros(panels, LANES, dtype=torch.int32),
     )
     source = (matrix if matrix.dtype == torch.bfloat16 else matrix.float()).contiguous()
-    columns = (scales, surplus, squares)
-    launch(_pack, packed, source, width, outputs, parts, packed, words, bits, *columns)
+    source = source.view(-1, *matrix.shape[-2:])
+    row_sizes, input_scales = (
+        memory.permanent((len(source), size), torch.float32).fill_(1) for size in source.shape[1:]
+    )
+    if not exact:
+        row_sizes[:], input_scales[:] = equalize(source, input_sizes)
+    given = (source, 1 / input_scales.where(input_scales > 0, 1), width, outputs, parts)
+    launch(_pack, packed, *given, packed, words, bits, scales, surplus, squares)
     if bias is not None:
         filled = torch.nn.functional.pad(bias.view(parts, -1), (0, -outputs % LANES))
         biases[:] = filled.view(parts, -1, LANES).transpose(0, 1).flatten(0, 1)
     # Rounding lengthens an input row by half a step in each direction at most.
     norm = 0.999 * 2**31 / math.sqrt(max(int(squares.max()), 1)) - math.sqrt(2 * words) / 2
-    layout = (width, outputs, bits, scales, surplus, norm)
+    layout = (width, outputs, input_scales, scales, row_sizes, bits, surplus, norm)
     return PackedWeight(packed, biases, gated, *layout, activation=activation)
 
 
@@ -92,6 +98,7 @@ def _pack(
     panel: int,
     _: int,
     matrix: Pointer,
+    inverse_scales: Pointer,
     width: int,
     outputs: int,
     parts: int,
@@ -113,7 +120,8 @@ def _pack(
             scales[cell] = 1
             continue
         largest = 2.0 ** (bits - 1) - 1
-        step = rotate_row(source, width, rotated, largest, _MAX_WEIGHT_NORM)
+        factors = inverse_scales + layer * width
+        step = rotate_row(source, factors, width, rotated, largest, _MAX_WEIGHT_NORM)
         if bits < 8:
             step = _clip(rotated, padded(width), step, largest)
         scales[cell], surplus[cell] = round_row(rotated, width, step, into, ROW_WORDS)

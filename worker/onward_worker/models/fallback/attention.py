@@ -13,6 +13,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from onward_protocol.errors import OnwardError
 from onward_worker.kernels import ops
 from onward_worker.layers.context import Context
+from onward_worker.layers.head_balance import HeadFactors
 from onward_worker.models.fallback.replays import Replayer
 from onward_worker.models.fallback.rounding import EvenRounding
 
@@ -55,15 +56,17 @@ def run(module: Any, positions: Tensor | None, attend: Attend, **inputs: Tensor)
     return rows.contiguous()
 
 
-def on_pages(context: Context, layers: dict[object, Replayer]) -> Attend:
+def on_pages(
+    context: Context, factors: list[HeadFactors], layers: dict[object, Replayer]
+) -> Attend:
     """Each call takes the next layer of the cache. `layers` lasts from step to step."""
-    caches, metadata = iter(context.caches), context.attention
+    caches, metadata = zip(context.caches, factors, strict=True), context.attention
     buffer = metadata.positions.data_ptr()  # A recording reads its metadata from there again.
 
     def attend(
         query: Tensor, key: Tensor, value: Tensor, mask: Mask, scale: float | None
     ) -> Tensor:
-        cache = next(caches)
+        cache, balance = next(caches)
 
         def mix(rows: Tensor) -> Tensor:
             own = ops.rotate_and_cache(rows, None, cache, metadata, query.shape[2])
@@ -72,8 +75,8 @@ def on_pages(context: Context, layers: dict[object, Replayer]) -> Attend:
         with torch._C.DisableTorchFunction():  # `EvenRounding` would look at every call.
             if (layer := (cache.data_ptr(), buffer, mask.window, scale)) not in layers:
                 layers[layer] = Replayer(cache)
-            qkv = torch.cat([query, key, value], dim=1).flatten(1)
-            return layers[layer].run(mix, qkv).view(query.shape)
+            qkv = torch.cat([query, key, value], dim=1).flatten(1).mul_(balance.qkv)
+            return (layers[layer].run(mix, qkv) * balance.output).view(query.shape)
 
     return attend
 

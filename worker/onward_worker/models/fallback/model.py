@@ -27,7 +27,7 @@ class Fallback(Model):
             self._native = weights.build_empty(config)
             weights.fill(self._native, checkpoint)
             sizes = (config.vocab_size, max_model_len, checkpoint.device)
-            heads = probe(self._native, self.embed, *sizes)
+            heads, self._factors = probe(self._native, self.embed, *sizes)
         except Exception as error:  # Code that we have never seen may fail in any way.
             reason = error if isinstance(error, OnwardError) else f"its code raised {error!r}"
             raise OnwardError(f"cannot run {config.architecture}: {reason}") from error
@@ -51,7 +51,8 @@ class Fallback(Model):
         if len(residual) == 0:
             width = self.config.vocab_size if self._gives_logits else self.config.hidden_size
             return select(residual.new_empty(0, width))
-        step = (context.attention.positions.long(), on_pages(context, self._attention_layers))
+        attend = on_pages(context, self._factors, self._attention_layers)
+        step = (context.attention.positions.long(), attend)
         if not self._gives_logits:
             return select(run(self._native.base_model, *step, inputs_embeds=residual[None]))
         head = self._native.get_output_embeddings()

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from onward_protocol.errors import OnwardError
+from onward_worker.layers.head_balance import HeadFactors, head_factors
 from onward_worker.models.fallback.attention import Mask, run
 
 _TOKENS = 8
@@ -45,8 +46,11 @@ def probe(
     vocab_size: int,
     context: int,
     device: torch.device,
-) -> Heads:
-    """Outside attention, a token's rows must follow from its embedding and its position alone."""
+) -> tuple[Heads, list[HeadFactors]]:
+    """Outside attention, a token's rows must follow from its embedding and its position alone.
+
+    Also measures the channels of each call's heads, since we do not know which weights make them.
+    """
     ids = torch.arange(1, _TOKENS + 1, device=device) * vocab_size // (_TOKENS + 1)
     positions = torch.arange(_TOKENS, device=device) * context // _TOKENS
     order = torch.tensor([5, 2, 7, 0, 3, 6, 1, 4], device=device)
@@ -70,7 +74,9 @@ def probe(
     shuffled = record(positions[order], inputs_embeds=embed(ids[order])[None])
     if not _same(shuffled.rows, [rows[order] for rows in plain.rows]):
         raise OnwardError("it mixes tokens outside attention, or ignores position_ids")
-    return Heads(len(plain.shapes) // 2, *shapes.pop())
+    sizes = [rows.float().norm(dim=0) for rows in plain.rows[:-1]]
+    factors = [head_factors(*sizes[first : first + 3]) for first in range(0, len(sizes), 3)]
+    return Heads(len(factors), *shapes.pop()), factors
 
 
 def _check_mask(mask: Mask, context: int, device: torch.device) -> None:

@@ -44,7 +44,8 @@ def fill(model: Any, checkpoint: Checkpoint) -> None:
     wanted = model.state_dict(keep_vars=True)
     jobs = _conversions(model, checkpoint, wanted)
     missing = {name: empty for name, empty in wanted.items() if name not in jobs}
-    for first, job in jobs.items():
+    # A head is packed by the gains of the last norm, so vectors come first.
+    for first, job in sorted(jobs.items(), key=lambda entry: wanted[entry[0]].ndim > 1):
         for name, found in job.convert(first, model=model, config=model.config).items():
             tensor = found[0] if isinstance(found, list) else found
             check_shape(name, tensor.shape, wanted[name].shape)
@@ -86,7 +87,9 @@ def _place(model: Any, name: str, tensor: Tensor, checkpoint: Checkpoint, stored
             value = Matrix.of(weight, tensor, name)
         elif isinstance(module, nn.Linear | Conv1D) or module is model.get_input_embeddings():
             matrix = tensor.T if isinstance(module, Conv1D) else tensor
-            value = _pack(matrix, checkpoint, _kind(model, module, name), stored)
+            kind = _kind(model, module, name)
+            sizes = _input_sizes(model, kind, matrix.shape[1])
+            value = _pack(matrix, checkpoint, kind, stored, sizes)
     elif tensor.ndim == 3 and "Experts" in type(module).__name__:
         kind = _kind(model, module, name)
         experts = [_pack(one, checkpoint, kind, f"{stored}.{i}") for i, one in enumerate(tensor)]
@@ -96,12 +99,33 @@ def _place(model: Any, name: str, tensor: Tensor, checkpoint: Checkpoint, stored
     setattr(module, attribute, value)
 
 
-def _pack(matrix: Tensor, checkpoint: Checkpoint, kind: Kind, stored: str) -> Matrix:
+def _pack(
+    matrix: Tensor,
+    checkpoint: Checkpoint,
+    kind: Kind,
+    stored: str,
+    input_sizes: Tensor | None = None,
+) -> Matrix:
     bits = getattr(checkpoint.bits, kind)
     if (key := (stored, bits)) not in checkpoint.packed:
         own = matrix if bits else matrix.clone(memory_format=torch.contiguous_format)
-        checkpoint.packed[key] = ops.pack_weight(own, None, False, checkpoint.dtype, bits)
+        checkpoint.packed[key] = ops.pack_weight(
+            own, None, False, checkpoint.dtype, bits, input_sizes=input_sizes if bits else None
+        )
     return Matrix.of(checkpoint.packed[key], matrix, stored)
+
+
+def _input_sizes(model: Any, kind: Kind, width: int) -> Tensor | None:
+    """As the families give them: even for an embedding, and the last norm's for a head."""
+    if kind not in ("embedding", "vocabulary"):
+        return None
+    signs = torch.tensor([[1.0, -1.0], [-1.0, 1.0]]).repeat(1, width)[:, :width]
+    norms = [module for module in model.modules() if "Norm" in type(module).__name__]
+    gains = getattr(norms[-1], "weight", None) if norms and kind == "vocabulary" else None
+    if gains is not None and gains.is_cpu and gains.shape == (width,):
+        signs = norms[-1](signs)  # Some add 1 to their gains.
+    sizes: Tensor = signs.norm(dim=0)
+    return sizes
 
 
 def _kind(model: Any, module: nn.Module, name: str) -> Kind:

@@ -113,7 +113,7 @@ def _block(checkpoint: Checkpoint, tower: TowerConfig, name: str) -> Block:
     projections = ([f"{attention}.qkv"], f"{attention}.proj")
     return Block(
         RMSNorm(checkpoint, f"{name}.norm1", width, _EPS),
-        EncoderAttention(checkpoint, *projections, width, tower.num_heads),
+        EncoderAttention(checkpoint, *projections, width, tower.num_heads, rotates=True),
         RMSNorm(checkpoint, f"{name}.norm2", width, _EPS),
         GatedMLP(checkpoint, f"{name}.mlp", width, inner, tower.hidden_act, bias=True),
     )

@@ -15,6 +15,7 @@ from onward_worker.kernels import beam_ops, ops
 from onward_worker.layers.checkpoint import Checkpoint
 from onward_worker.layers.context import Context
 from onward_worker.layers.dense import ActivationName, Embedding, Head, Linear, RMSNorm
+from onward_worker.layers.head_balance import balance_heads
 from onward_worker.models.base import Model
 from onward_worker.models.config import ModelConfig
 
@@ -97,6 +98,8 @@ class T5(Model):
         crossing = [f"{name}.1.EncDecAttention" for name in decoder]
         self._cross = [self._load_attention(checkpoint, name, "q") for name in crossing]
         self._cross_kv = [self._load_inputs(checkpoint, name, "kv") for name in crossing]
+        for cross, kv in zip(self._cross, self._cross_kv, strict=True):
+            balance_heads(checkpoint, cross.inputs, kv, cross.out, config.head_dim, 0)
         self._encoder_norm = self._load_norm(checkpoint, "encoder.final_layer_norm")
         self._decoder_norm = self._load_norm(checkpoint, "decoder.final_layer_norm")
         self._encoder_bias = self._load_bias(checkpoint, encoder[0], max_model_len, True)
@@ -104,7 +107,7 @@ class T5(Model):
 
     def load_head(self, checkpoint: Checkpoint) -> None:
         config, name = self.config, "lm_head" if "lm_head.weight" in checkpoint else "shared"
-        self.head = Head(checkpoint, name, config.vocab_size, config.hidden_size)
+        self.head = Head(checkpoint, name, config.vocab_size, self._decoder_norm)
         if config.scale_decoder_outputs:
             self._decoder_norm.weight *= config.hidden_size**-0.5
 
@@ -146,6 +149,7 @@ class T5(Model):
             Linear(checkpoint, inner, {f"{dense}.wo": width}, "down"),
         )
         own = self._load_attention(checkpoint, f"{name}.0.SelfAttention", "qkv")
+        balance_heads(checkpoint, own.inputs, own.inputs, own.out, config.head_dim, 0)
         return _Layer(own, self._load_norm(checkpoint, f"{last}.layer_norm"), mlp)
 
     def _load_attention(self, checkpoint: Checkpoint, name: str, inputs: str) -> _Attention:
