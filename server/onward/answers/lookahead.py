@@ -93,14 +93,12 @@ class LookingChoice(Choice):
             super().add(token, score)
             return
         self._held.append((token, score))
-        self._parser.add(self._tokenizer.token_bytes(token).decode(errors="replace"))
+        is_stop = token in self.generation.sampling.stop_token_ids
+        if not is_stop:
+            self._parser.add(self._tokenizer.token_bytes(token).decode(errors="replace"))
         if self._parser.is_thinking:
             self._keep_held()
-        elif (
-            self._parser.called
-            or token in self.generation.sampling.stop_token_ids
-            or len(self._held) == MOST_LOOKAHEAD_TOKENS
-        ):
+        elif is_stop or self._parser.called or len(self._held) == MOST_LOOKAHEAD_TOKENS:
             self._decide()
 
     def finish(self, reason: str) -> None:

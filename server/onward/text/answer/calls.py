@@ -6,6 +6,11 @@ from onward.text.answer.parts import Calls
 from onward.text.answer.scanner import SPACES, Scanner, Sink, Waits, discard
 
 
+def checks_early_calls(form: AnswerForm) -> bool:
+    """Whether a grammar lets calls end the reasoning. If not, the model must close it first."""
+    return bool(TOOL_FORMATS[form.tool_format].body_opener) and not form.must_call
+
+
 class CallReader:
     def __init__(self, form: AnswerForm, scanner: Scanner, calls: Calls) -> None:
         self.in_call = False

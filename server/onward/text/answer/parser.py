@@ -1,6 +1,6 @@
 """Sorts generated text into reasoning, content and calls, as it arrives."""
 
-from onward.text.answer.calls import CallReader, Thoughts
+from onward.text.answer.calls import CallReader, Thoughts, checks_early_calls
 from onward.text.answer.form import AFTER_THINKING, END_THINK, THINK, AnswerForm
 from onward.text.answer.formats import TOOL_FORMATS
 from onward.text.answer.parts import Calls, Parts, Prose
@@ -17,9 +17,7 @@ class AnswerParser:
         self._reasoning, self._content, self._calls = Prose(), Prose(), Calls()
         self._call_reader = CallReader(form, self._scanner, self._calls)
         self._thoughts = None
-        # In reasoning, a grammar checks only the calls of a format that has a body_opener.
-        is_checked = TOOL_FORMATS[form.tool_format].body_opener or not form.needs_grammar
-        if form.tool_use and is_checked:
+        if form.tool_use and (checks_early_calls(form) or not form.needs_grammar):
             self._thoughts = Thoughts(form, self._reasoning.write)
         self._reader = self._read()
 

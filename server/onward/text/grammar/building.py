@@ -4,6 +4,7 @@ from llguidance import regex_to_lark
 from llguidance.gbnf_to_lark import any_to_lark
 
 from onward.errors import RequestError
+from onward.text.answer.calls import checks_early_calls
 from onward.text.answer.form import (
     AFTER_THINKING,
     END_THINK,
@@ -22,20 +23,16 @@ _TEXT_BUT_NO_OBJECT = r"/[ \t\r\n]*([^ \t\r\n{](?s:.*))?/"
 
 def answer_rule(lark: Lark, form: AnswerForm) -> str:
     """With a constraint, the answer is content unless it must call. See answers/lookahead.py."""
-    use, tool_format = form.tool_use, TOOL_FORMATS[form.tool_format]
     answer = _content(lark, form.constraint) if form.constraint and not form.must_call else ""
-    unopened = ""
-    if use:
-        calls, unopened = _calls(lark, use, tool_format)
-        answer = answer or calls
+    calls = _Calls(lark, form.tool_use, TOOL_FORMATS[form.tool_format]) if form.tool_use else None
+    if calls and not answer:
+        answer = calls.alone() if form.must_call else calls.after_text()
     if form.thinking == "never":
         return answer
     thought = f"{lark.through(END_THINK)} {literal(AFTER_THINKING)} ({answer})"
-    if unopened:  # Calls may end the reasoning too. Before them, an opener is only text.
+    if calls and checks_early_calls(form):
         closing = f'("\\n"? {lark.marker(END_THINK)} {literal(AFTER_THINKING)}?)?'
-        thought = f"{thought} | {unopened} {closing}"
-        if (opener := form.marker_ids.get(tool_format.opener)) is not None:
-            thought = f"({ANY_TEXT} <[{opener}]>)* ({thought})"
+        thought += f" | ({calls.after_reasoning(form.marker_ids)}) {closing}"
     return thought if form.thinking == "begun" else f"{lark.marker(THINK)} ({thought}) | {answer}"
 
 
@@ -57,20 +54,33 @@ def _content(lark: Lark, constraint: Constraint) -> str:
     return lark.grammar(source, param)
 
 
-def _calls(lark: Lark, use: ToolUse, form: ToolFormat) -> tuple[str, str]:
-    """The answer, and text and then calls that begin with no opener, if the format has those."""
-    bodies = [form.body_rule(lark, enforced_function(f, use.required)) for f in use.functions]
-    body, padding = lark.rule(" | ".join(bodies)), literal(form.padding)
-    opener, closer = lark.marker(form.opener) + "?" * form.bare, lark.marker(form.closer)
-    call = lark.rule(f"{padding} {literal(form.body_opener)} {body} {padding} {closer}")
-    more = f"({literal(form.separator)} {opener} {call})*" if use.parallel else ""
-    unopened = ""
-    if form.body_opener:
-        unopened = lark.rule(
-            f"{lark.through(form.body_opener)} {body} ({padding} {closer})? {more}"
-        )
-    if use.required:
-        return f"{opener} {call} {more}", unopened
-    text = _TEXT_BUT_NO_OBJECT if form.bare else ANY_TEXT
-    opened = f"{lark.through(form.opener, text)}{'?' * form.bare} {call} {more}"
-    return " | ".join(filter(None, [text, opened, unopened])), unopened
+class _Calls:
+    """The rules for calls, by what comes before them."""
+
+    def __init__(self, lark: Lark, use: ToolUse, form: ToolFormat) -> None:
+        self._lark, self._form = lark, form
+        bodies = [form.body_rule(lark, enforced_function(f, use.required)) for f in use.functions]
+        body, padding = lark.rule(" | ".join(bodies)), literal(form.padding)
+        closer, self._opener = lark.marker(form.closer), lark.marker(form.opener) + "?" * form.bare
+        call = lark.rule(f"{padding} {literal(form.body_opener)} {body} {padding} {closer}")
+        more = f"({literal(form.separator)} {self._opener} {call})*" if use.parallel else ""
+        self._opened = f"{call} {more}"
+        self._unopened = f"{body} ({padding} {closer})? {more}"
+
+    def alone(self) -> str:
+        return f"{self._opener} {self._opened}"
+
+    def after_text(self) -> str:
+        """Or the text alone."""
+        form, through = self._form, self._lark.through
+        text = _TEXT_BUT_NO_OBJECT if form.bare else ANY_TEXT
+        rule = f"{text} | {through(form.opener, text)}{'?' * form.bare} {self._opened}"
+        return f"{rule} | {self._with_no_opener()}" if form.body_opener else rule
+
+    def after_reasoning(self, marker_ids: dict[str, int]) -> str:
+        """Reasoning may spell out the opener, and go on."""
+        rule, opener = self._with_no_opener(), marker_ids.get(self._form.opener)
+        return rule if opener is None else f"{rule} | {ANY_TEXT} <[{opener}]> {self._opened}"
+
+    def _with_no_opener(self) -> str:
+        return f"{self._lark.through(self._form.body_opener)} {self._unopened}"
