@@ -32,6 +32,9 @@ SMALL = picture(24, 16)
 PNG = file_of(SMALL)
 JPEG = file_of(SMALL, "JPEG", progressive=True, restart_marker_blocks=1)
 WEBP = file_of(SMALL, "WEBP")
+GIF = file_of(SMALL, "GIF")
+FRAME = 13 + 3 * 256
+"""Where the GIF's palette ends."""
 RAW = {"do_rescale": False, "do_normalize": False}
 sizes = st.tuples(st.integers(1, 200), st.integers(1, 200))
 
@@ -91,6 +94,9 @@ def test_exif_rotation(kind, orientation):
         ("RGB", (1, 2, 3), "PNG", {"transparency": (1, 2, 3)}, (255, 255, 255)),
         ("P", (10, 20, 30), "PNG", {}, (10, 20, 30)),
         ("P", (10, 20, 30), "PNG", {"transparency": 0}, (255, 255, 255)),
+        ("P", (10, 20, 30), "GIF", {}, (10, 20, 30)),
+        ("P", (10, 20, 30), "GIF", {"transparency": 0, "disposal": 2}, (255, 255, 255)),
+        ("L", 70, "GIF", {"comment": "a" * 999, "loop": 0}, (70, 70, 70)),
         ("1", 1, "PNG", {}, (255, 255, 255)),
         ("L", 70, "JPEG", {}, (70, 70, 70)),
         ("LA", (0, 51), "PNG", {}, (204, 204, 204)),
@@ -103,6 +109,27 @@ def test_exif_rotation(kind, orientation):
 def test_colours(mode, colour, kind, options, expected):
     content = file_of(Image.new(mode, (8, 8), colour), kind, **options)
     np.testing.assert_array_equal(decoded(content), np.full((8, 8, 3), expected))
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [("GIF", {"interlace": True}), ("PNG", {}), ("WEBP", {"lossless": True}), ("MPO", {})],
+)
+def test_of_several_frames_the_first_is_seen(kind, options):
+    content = file_of(SMALL, kind, save_all=True, append_images=[picture(24, 16, 1)], **options)
+    reference = Image.open(BytesIO(content))
+    assert reference.n_frames == 2
+    np.testing.assert_array_equal(decoded(content), reference.convert("RGB"))
+
+
+def test_what_a_gifs_frame_leaves_uncovered_is_transparent():
+    """As ImageMagick writes a cropped image."""
+    size, place = struct.pack("<HH", 30, 20), struct.pack("<HH", 6, 4)
+    content = GIF[:6] + size + GIF[10 : FRAME + 1] + place + GIF[FRAME + 5 :]
+    expected = Image.new("RGB", (30, 20), "white")
+    expected.paste(Image.open(BytesIO(GIF)), (6, 4))
+    np.testing.assert_array_equal(decoded(content), expected)
+    assert np.count_nonzero(Picture(0, content).holes()) == 30 * 20 - 24 * 16
 
 
 def chunk(kind, content=b""):
@@ -132,8 +159,10 @@ def test_metadata_and_junk_never_reach_the_decoder():
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        (b"", "not a PNG, JPEG or WebP"),
-        (file_of(SMALL, "GIF"), "not a PNG, JPEG or WebP"),
+        (b"", "not a PNG, JPEG, WebP or GIF"),
+        (file_of(SMALL, "BMP"), "not a PNG, JPEG, WebP or GIF"),
+        (GIF[:6] + b"\xff" * 4 + GIF[10:], "65535 by 65535 pixels; the limit"),
+        (GIF[:FRAME] + b"!\xfe" + b"\1a" * MAX_PARTS + b"\0" + GIF[FRAME:], "chunks or segments"),
         (claiming(100_000, 100_000), "100000 by 100000 pixels; the limit"),
         (claiming(2010, 10), "aspect ratio"),
         (claiming(0, 0), "corrupt PNG"),
@@ -144,14 +173,14 @@ def test_metadata_and_junk_never_reach_the_decoder():
         (PNG[:33] + chunk(b"IDAT") * MAX_PARTS + PNG[33:], "chunks or segments"),
         (b"RIFF\0\0\0\1" + WEBP[8:] + b"JUNK\0\0\0\0" * MAX_PARTS, "chunks or segments"),
     ],
-    ids=range(11),
+    ids=range(13),
 )
 def test_a_header_is_enough_to_refuse(content, cause):
     with pytest.raises(RequestError, match=f"image 3 .*{cause}"):
         Picture(2, content)
 
 
-@given(st.sampled_from(["PNG", "JPEG", "WEBP"]), st.floats(0, 0.9), st.integers(0, 255))
+@given(st.sampled_from(["PNG", "JPEG", "WEBP", "GIF"]), st.floats(0, 0.9), st.integers(0, 255))
 def test_damage_is_refused_or_leaves_the_promised_size(kind, share, byte):
     content = file_of(SMALL, kind)
     at = int(share * len(content))
@@ -169,7 +198,8 @@ def read(url, *domains):
 def test_data_urls():
     text = base64.b64encode(content := b"\xfb\xff\xfe" * 40 + b"a").decode()
     wrapped, escaped = base64.encodebytes(content).decode(), text.replace("+", "%2B")
-    for payload in (text, text.rstrip("="), wrapped, escaped):
+    url_safe = base64.urlsafe_b64encode(content).decode()
+    for payload in (text, text.rstrip("="), wrapped, escaped, text.replace("/", "%2f"), url_safe):
         assert read(f"data:image/jpeg;base64,{payload}") == [content]
     for url in ("data:image/png,abc", "data:;base64,a*b=", "data:;base64,é", "data:"):
         with pytest.raises(RequestError, match="base64"):

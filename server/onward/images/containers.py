@@ -21,6 +21,7 @@ _JPEG_SCAN, _JPEG_END, _JPEG_EXIF = b"\xff\xda", b"\xff\xd9", b"\xff\xe1"
 _JPEG_KEPT = re.compile(rb"\xff[\xc0-\xc2\xc4\xd9-\xdd\xe0\xee]")
 """Frames, tables, scans, and the two markers that name the colour space."""
 _JPEG_RARE_FRAME = re.compile(rb"\xff[\xc3\xc5-\xcf]")
+_GIF_CONTROL = b"!\xf9\x04"
 _EXIF_START = b"Exif\0\0"
 _ORIENTATION_TAG = 0x0112
 _MOST_EXIF_TAGS = 256
@@ -99,6 +100,28 @@ def bare_webp(content: bytes) -> Bare:
             at += size + size % 2
 
     return Bare(content, next((p[8:] for p in _limited(chunks()) if p[:4] == b"EXIF"), b""))
+
+
+def bare_gif(content: bytes) -> Bare:
+    """From the first frame on it stays whole: Pillow reads no further than that frame."""
+    flags = int.from_bytes(content[10:11])
+    at = start = 13 + (6 << (flags & 7) if flags & 0x80 else 0)
+
+    def blocks() -> Iterator[bytes]:
+        nonlocal at
+        while (kind := content[at : at + 1]) not in (b",", b";", b""):
+            yield content[at : at + 7]
+            if kind == b"!":  # An extension: a label, and pieces up to an empty one.
+                at += 2
+                while size := int.from_bytes(content[at : at + 1]):
+                    yield b""
+                    at += 1 + size
+            at += 1
+
+    controls = [b for b in _limited(blocks()) if b.startswith(_GIF_CONTROL) and len(b) == 7]
+    # Only the transparent colour is kept. For a way of disposal, Pillow would fill a frame at once.
+    control = b"".join(_GIF_CONTROL + bytes([b[3] & 1, 0, 0, b[6], 0]) for b in controls[-1:])
+    return Bare(content[:start] + control + content[at:], b"")
 
 
 def _limited(parts: Iterator[bytes]) -> list[bytes]:

@@ -6,21 +6,23 @@ from io import BytesIO
 
 import numpy as np
 from PIL import Image, ImageFile
+from PIL.GifImagePlugin import GifImageFile
 from PIL.JpegImagePlugin import JpegImageFile
 from PIL.PngImagePlugin import PngImageFile
 from PIL.WebPImagePlugin import WebPImageFile
 
-from onward.images.containers import Bare, UnreadableError, bare_jpeg, bare_png, bare_webp
+from onward.images.containers import Bare, UnreadableError, bare_gif, bare_jpeg, bare_png, bare_webp
 from onward.images.sources import refusal
 
 MAX_PIXELS = 64 << 20
 MAX_ASPECT_RATIO = 200
 
-_Format = type[PngImageFile | JpegImageFile | WebPImageFile]
+_Format = type[PngImageFile | JpegImageFile | WebPImageFile | GifImageFile]
 _FORMATS: dict[bytes, tuple[_Format, Callable[[bytes], Bare]]] = {
     b"\x89PNG": (PngImageFile, bare_png),
     b"\xff\xd8\xff": (JpegImageFile, bare_jpeg),
     b"RIFF": (WebPImageFile, bare_webp),
+    b"GIF8": (GifImageFile, bare_gif),
 }
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -39,7 +41,7 @@ class Picture:
         """`place` is where the request has it, for errors."""
         magic = next(filter(content.startswith, _FORMATS), None)
         if magic is None:
-            raise refusal(place, "is not a PNG, JPEG or WebP file")
+            raise refusal(place, "is not a PNG, JPEG, WebP or GIF file")
         self._place, (self._kind, strip) = place, _FORMATS[magic]
         try:
             bare = strip(content)
@@ -71,7 +73,7 @@ class Picture:
             # In pieces, libjpeg would read a run of padding again for each piece.
             image.decodermaxblock = len(self._content)
             image.load()
-            flat = flatten(image)
+            flat = flatten(_on_clear_canvas(image) if isinstance(image, GifImageFile) else image)
         return flat.transpose(_TURNS[self._orientation]) if self._orientation in _TURNS else flat
 
     @contextmanager
@@ -81,6 +83,13 @@ class Picture:
         except Exception as error:  # Pillow's parsers fail in many ways.
             cause = f"is a corrupt {self._kind.format} file: {error!s:.100}"
             raise refusal(self._place, cause) from error
+
+
+def _on_clear_canvas(gif: GifImageFile) -> Image.Image:
+    """A frame may be smaller than its file. Pillow would fill the rest with some colour."""
+    canvas, box = Image.new("RGBA", gif.size), gif.dispose_extent
+    canvas.paste(gif.crop(box).convert("RGBA"), box)
+    return canvas
 
 
 def _to_rgb(image: Image.Image) -> Image.Image:

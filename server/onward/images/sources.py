@@ -19,7 +19,9 @@ MAX_REDIRECTS = 5
 MAX_URL_CHARACTERS = 8192
 _REDIRECTS = (301, 302, 303, 307, 308)
 _FETCHING_REQUESTS = 16
-_HEADERS = {"accept": "image/png, image/jpeg, image/webp", "accept-encoding": "identity"}
+_FROM_URL_SAFE = bytes.maketrans(b"-_", b"+/")
+_ESCAPES = (b"%2B", b"%2F", b"%3D", b"%2b", b"%2f", b"%3d")
+_HEADERS = {"accept": "image/png, image/jpeg, image/webp, image/gif", "accept-encoding": "identity"}
 
 
 def refusal(place: int | str, cause: str) -> RequestError:
@@ -109,9 +111,9 @@ def _decode(index: int, url: str) -> bytes:
     if not kind.lower().endswith(";base64"):
         raise refusal(index, "needs a data URL that begins like data:image/png;base64,")
     try:
-        # Tools wrap lines, escape the three signs, or leave out the padding.
-        text = payload.encode("ascii").translate(None, b" \t\r\n")
-        for escape in (b"%2B", b"%2F", b"%3D") if b"%" in text else ():
+        # Tools wrap lines, escape or replace the signs, or leave out the padding.
+        text = payload.encode("ascii").translate(_FROM_URL_SAFE, b" \t\r\n")
+        for escape in _ESCAPES if b"%" in text else ():
             text = text.replace(escape, unquote(escape).encode())
         return binascii.a2b_base64(text + b"=" * (-len(text) % 4), strict_mode=True)
     except ValueError as error:

@@ -34,6 +34,7 @@ async def whole_images(painting: Painting) -> list[Image.Image]:
 def _content(name: str, file: ImageFile) -> bytes:
     try:
         if isinstance(file, Image.Image):
+            file = file.convert("RGB") if file.mode in ("CMYK", "YCbCr") else file  # Not in PNG.
             file.save(content := BytesIO(), "png", compress_level=0)
             return content.getvalue()
         return file if isinstance(file, bytes) else Path(file).read_bytes()
