@@ -22,6 +22,7 @@ from onward_protocol.control import (
 )
 from onward_protocol.errors import OnwardError, ProtocolError, WorkerError
 from onward_protocol.forward import ForwardInput, ForwardOutput
+from onward_protocol.socket_paths import short_address, short_path
 
 Reply = WorkerInfo | ForwardOutput | BatchFailure
 Answer = TypeVar("Answer", WorkerInfo, ForwardOutput)
@@ -57,6 +58,7 @@ class WorkerClient:
         self._sent = self._answered = self._last_relayed = 0
         self._early: deque[Reply] = deque()
         self._ring: ring.Ring | None = None
+        self._held = ExitStack()
         self._handover = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         identity = uuid.uuid4().hex.encode()
         self.socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
@@ -114,6 +116,7 @@ class WorkerClient:
     def close(self) -> None:
         self.socket.close()
         self._handover.close()
+        self._held.close()
         self._ring = None
 
     def __enter__(self) -> Self:
@@ -165,11 +168,11 @@ class WorkerClient:
         with self.socket.get_monitor_socket(_HANDSHAKES, events) as handshakes:
             handshakes.setsockopt(zmq.RCVTIMEO, self.socket.getsockopt(zmq.RCVTIMEO))
             try:
-                self.socket.connect(self._address)
+                self.socket.connect(short_address(self._address, self._held))
                 outcome = recv_monitor_message(handshakes)["event"]
             except zmq.Again:
                 raise self._silence() from None
-            except zmq.ZMQError as error:
+            except (OSError, zmq.ZMQError) as error:
                 raise OnwardError(f"cannot connect to {self._address}: {error}") from error
             finally:
                 self.socket.disable_monitor()
@@ -182,7 +185,7 @@ class WorkerClient:
     def _share_ring(self, identity: bytes, slots: ring.Ring) -> None:
         """The worker keeps the ring mapped for as long as the handover socket stays open."""
         self._handover.settimeout(self._timeout)
-        self._handover.connect(ring.handover_path(self._address))
+        self._handover.connect(short_path(ring.handover_path(self._address), self._held))
         socket.send_fds(self._handover, [identity], [slots.descriptor()])
         self._ring = slots
         if not self._handover.recv(1):

@@ -3,7 +3,7 @@
 import os
 import socket
 from collections import OrderedDict
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,6 +14,7 @@ from onward_protocol.codec import MAX_FRAME_BYTES, Buffer
 from onward_protocol.control import FROM_WORKER, TO_WORKER, BatchFailure, Hello, WorkerInfo
 from onward_protocol.errors import OnwardError, ProtocolError
 from onward_protocol.forward import ForwardInput, ForwardOutput
+from onward_protocol.socket_paths import short_address, short_path
 from onward_protocol.validation import validate
 
 MAX_HEADER_BYTES = 64 << 10
@@ -51,11 +52,12 @@ class WorkerEndpoint:
         self._greeted = OrderedDict[bytes, None]()
         """The clients that have said hello to this process, least recently heard first."""
         self._files: list[Path] = []
+        self._held = ExitStack()
         previous_mask = os.umask(0o177)  # Socket files are for their owner alone.
         try:
             if address.startswith("ipc://"):
                 self._listen_for_rings(address)
-            self._socket.bind(address)
+            self._socket.bind(short_address(address, self._held))
         except (OSError, zmq.ZMQError) as error:
             self.close()
             raise OnwardError(f"cannot bind {address}: {error}") from error
@@ -94,6 +96,7 @@ class WorkerEndpoint:
             connection.close()
         for file in self._files:
             file.unlink(missing_ok=True)
+        self._held.close()
 
     def _open(
         self, client: bytes, frames: list[bytes], limits: WorkerInfo
@@ -133,12 +136,13 @@ class WorkerEndpoint:
         files = [Path(address.removeprefix("ipc://")), Path(ring.handover_path(address))]
         # ZeroMQ would silently replace whatever is at the path.
         for file, kind in zip(files, (socket.SOCK_STREAM, socket.SOCK_SEQPACKET), strict=True):
-            with socket.socket(socket.AF_UNIX, kind) as probe:
-                if file.exists() and (not file.is_socket() or probe.connect_ex(str(file)) == 0):
+            with socket.socket(socket.AF_UNIX, kind) as probe, ExitStack() as held:
+                path = short_path(str(file), held)
+                if file.exists() and (not file.is_socket() or probe.connect_ex(path) == 0):
                     raise OSError(f"{file} is in use")
         self._files = files
         files[1].unlink(missing_ok=True)
-        self._listener.bind(str(files[1]))
+        self._listener.bind(short_path(str(files[1]), self._held))
         self._listener.listen()
         self._poller.register(self._listener.fileno(), zmq.POLLIN)
 

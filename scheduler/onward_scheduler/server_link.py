@@ -1,6 +1,7 @@
 """The scheduler's end of its channel to the server."""
 
 import time
+from contextlib import ExitStack
 
 import numpy as np
 import zmq
@@ -8,6 +9,7 @@ import zmq
 from onward_protocol import curve
 from onward_protocol.codec import Buffer
 from onward_protocol.requests import FROM_SCHEDULER, FromScheduler, SchedulerStats, StageTimes
+from onward_protocol.socket_paths import short_address
 
 STATS_INTERVAL = 0.2
 
@@ -20,7 +22,8 @@ class ServerLink:
         # A new connection would hide the loss of the tokens that were on their way.
         self.socket.setsockopt(zmq.RECONNECT_IVL, -1)
         curve.secure(self.socket, curve.find_keys(address, listens=False), listens=False)
-        self.socket.connect(address)
+        self._held = ExitStack()
+        self.socket.connect(short_address(address, self._held))
         self.stage_times: list[tuple[float, ...]] = []
         self._outbox: list[Buffer] = []
         self._load = (0, 0, False)

@@ -14,6 +14,7 @@ from onward_protocol import curve
 from onward_protocol.control import Transport, WorkerConfig
 from onward_protocol.errors import OnwardError
 from onward_protocol.requests import SchedulerConfig
+from onward_protocol.socket_paths import short_address
 
 _EXIT_POLL_SECONDS = 0.01
 
@@ -42,7 +43,7 @@ class LocalCrew:
             self._folder = tempfile.mkdtemp(prefix="onward-")
             self._cleanup.callback(shutil.rmtree, self._folder, ignore_errors=True)
             server, size = f"ipc://{self._folder}/server", worker.rank.size
-            self.socket = self._cleanup.enter_context(bind(server))
+            self.socket = self._cleanup.enter_context(bind(short_address(server, self._cleanup)))
             rank = replace(
                 worker.rank, rendezvous=f"{self._folder}/ranks", local_count=count * size
             )
