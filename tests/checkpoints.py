@@ -1,6 +1,7 @@
 """Models for tests: real ones by name, and tiny random ones in the real file format."""
 
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -52,3 +53,14 @@ def rewrite_config(folder, without=(), **changes):
     path = Path(folder, "config.json")
     fields = json.loads(path.read_text()) | changes
     path.write_text(json.dumps({key: fields[key] for key in fields if key not in without}))
+
+
+def flip_one_bit(path):
+    """In place, in the last number, and with the modification time put back."""
+    before = Path(path).stat()
+    with Path(path).open("r+b") as file:
+        file.seek(-2, os.SEEK_END)
+        [byte] = file.read(1)
+        file.seek(-2, os.SEEK_END)
+        file.write(bytes([byte ^ 1]))
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))

@@ -5,6 +5,7 @@ from enum import StrEnum
 
 from onward_protocol.codec import Codec
 from onward_protocol.diffusion import Painter
+from onward_protocol.file_watch import FileDigest
 from onward_protocol.forward import ForwardInput, ForwardOutput
 from onward_protocol.parallel import Rank
 from onward_protocol.pooling import Pooling
@@ -44,12 +45,23 @@ class Task(StrEnum):
 
 
 @dataclass(frozen=True, slots=True)
+class Pins:
+    """Where a worker found its models, as `ModelFiles.pin`, so that others can look there too."""
+
+    model: str | None = None
+    draft_model: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
 class WorkerConfig:
     """None leaves the choice to the worker, which knows the model and the device."""
 
     model: str
     address: str
     revision: str | None = None
+    pins: Pins = Pins()
+    checks_tokenizer: bool = False
+    """The server will need it, so a fault there should be found before the weights are fetched."""
     runner: RunnerKind = RunnerKind.AUTO
     catalogue: str | None = None
     """The file of the items to recommend."""
@@ -129,6 +141,9 @@ class WorkerInfo:
     pooling: Pooling | None = None
     recommender: Recommender | None = None
     painter: Painter | None = None
+    pins: Pins = Pins()
+    files: tuple[FileDigest, ...] = ()
+    """Of all that the worker has read. Workers that serve together must agree in them."""
 
     @property
     def context(self) -> int:

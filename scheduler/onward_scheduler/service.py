@@ -5,7 +5,9 @@ from collections import deque
 
 import zmq
 
+from onward_protocol.errors import OnwardError
 from onward_protocol.experts import ExpertLoad
+from onward_protocol.file_watch import first_difference
 from onward_protocol.ranks_client import RanksClient, receive_all
 from onward_protocol.requests import TO_SCHEDULER, SchedulerConfig, Submit
 from onward_scheduler.lockstep import Lockstep
@@ -20,6 +22,9 @@ def serve(config: SchedulerConfig) -> None:
         RanksClient(addresses[first : first + width], config.transport)
         for first in range(0, len(addresses), width)
     ]
+    for index, rank in enumerate(rank for worker in workers for rank in worker.ranks):
+        if name := first_difference(workers[0].info.files, rank.info.files):
+            raise OnwardError(f"ranks 0 and {index} differ in {name}")
     scheduler = Lockstep(workers[0].info, config.layout)
     steps = Steps(scheduler, workers, server)
     server.post(workers[0].info)

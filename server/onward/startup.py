@@ -14,7 +14,6 @@ from onward.images.sources import Sources
 from onward.options import ModelOptions
 from onward.replicas.supervisor import Supervisor
 from onward.served_model import ServedModel
-from onward.text.chat_template import ChatTemplateError
 from onward.text.tokenizer import Tokenizer
 from onward_protocol.errors import OnwardError
 from onward_protocol.model_files import ModelFiles, read_json
@@ -45,18 +44,19 @@ async def start_model(
     try:
         worker = supervisor.config.worker
         try:
-            files = ModelFiles(worker.model, worker.revision)
-            tokenizer = cutter = None
-            if _reads_text(files, options):
-                cutter = find_cutter(files)
-                template = options.chat_template or (processor_template(files) if cutter else None)
-                tokenizer = Tokenizer(files, template)
-        except ChatTemplateError:
-            raise
+            files = ModelFiles(worker.model, worker.revision, watch=supervisor.watch)
+            if reads_text := _reads_text(files, options):
+                files.require("config.json")
+                files.require("tokenizer.json")
         except OnwardError:
-            # The worker's account of the same fault says more, such as that the model is unknown.
+            # The worker looks for them too, and may know the cause: an adapter or an unknown model.
             await _loaded(engine, task, VERDICT_SECONDS)
             raise
+        tokenizer = cutter = None
+        if reads_text:
+            cutter = find_cutter(files)
+            template = options.chat_template or (processor_template(files) if cutter else None)
+            tokenizer = Tokenizer(files, template)
         for name in () if tokenizer else _FOR_CHATS:
             if getattr(options, name):
                 raise OnwardError(f"--{name.replace('_', '-')} has no use: this model has no chats")

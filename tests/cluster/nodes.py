@@ -39,6 +39,8 @@ class Node:
     def __init__(self, number, folder):
         self.host, self.folder = f"10.0.0.{number}", Path(folder, str(number))
         self.folder.mkdir()
+        self.temporary = self.folder / ("long" * 30)  # No socket's address could hold it.
+        self.temporary.mkdir()
         first = [*_OWN_SPACES, "sh", "-c", "echo; read _"]  # A shell reaps orphans, as init must.
         self._holder = subprocess.Popen(
             ["unshare", *first], stdin=subprocess.PIPE, stdout=subprocess.PIPE
@@ -51,7 +53,8 @@ class Node:
         self.environment = {k: v for k, v in os.environ.items() if not k.lower().endswith("proxy")}
         self.environment |= {
             "HOME": str(self.folder),
-            "TMPDIR": str(self.folder),
+            "TMPDIR": str(self.temporary),
+            "RAY_TMPDIR": str(self.folder),
             "XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME", str(Path.home() / ".cache")),
             "HF_HUB_OFFLINE": "1",
             "RAY_AUTH_MODE": "token",

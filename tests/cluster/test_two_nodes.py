@@ -1,13 +1,14 @@
 """A real Ray cluster of two nodes, in namespaces. The tests follow one server, in order."""
 
 import json
+import shutil
 import sys
 
 import pytest
 
-from tests.checkpoints import save_tiny_llama
+from tests.checkpoints import flip_one_bit, save_tiny_llama
 from tests.cluster.nodes import HEAD, Cluster, namespaces_allowed
-from tests.launch import wait_for
+from tests.launch import Command, wait_for
 
 RESTARTS = "onward:replica_restarts_total"
 LONG = {"max_tokens": 250, "temperature": 0.9, "extra": {"ignore_eos": True}}
@@ -76,6 +77,22 @@ def test_a_cluster_that_cannot_serve_is_explained(cluster, model, setup, size, c
     assert cause in output
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("flag", ["--tensor-parallel-size", "--data-parallel-size"])
+def test_a_node_whose_copy_differs_in_one_bit_is_refused(cluster, model, tmp_path, flag):
+    head, other = cluster.nodes
+    shared, own = (shutil.copytree(model, tmp_path / name) for name in ("shared", "own"))
+    flip_one_bit(own / "model.safetensors")
+    other.run("mount", "--bind", own, shared)
+    flags = ["--port", 0, "--ray-address", HEAD, flag, 2, "--speculate", "off"]
+    try:
+        with Command("serve", shared, *flags, prefix=head.prefix, env=head.environment) as command:
+            command.wait_for_output("error: .*model.safetensors of the model")
+            assert command.process.wait(60) == 1
+    finally:
+        other.run("umount", shared)
+
+
 def test_each_node_has_a_rank_and_no_secret_is_on_show(cluster, server):
     assert [len(node.processes("onward-worker")) for node in cluster.nodes] == [1, 1]
     assert sum(len(node.processes("onward-scheduler")) for node in cluster.nodes) == 1
@@ -109,7 +126,7 @@ def test_streams_outlive_a_partition(cluster, server):
     if len(head.init.cpu_affinity()) >= 4:  # Or it may have one core, with two threads.
         assert set(first.cpu_affinity()).isdisjoint(second.cpu_affinity())
     assert {first.cmdline()[0], second.cmdline()[0]} == {"onward-worker-0", "onward-worker-1"}
-    wait_for(lambda: not other.processes("onward-") and not list(other.folder.glob("onward-*")))
+    wait_for(lambda: not other.processes("onward-") and not list(other.temporary.glob("onward-*")))
 
 
 @pytest.mark.slow
@@ -125,4 +142,4 @@ def test_nothing_outlives_a_killed_server(cluster, server):
     head.processes("onward-worker")[0].suspend()
     server.own.kill()
     wait_for(lambda: not head.processes("onward-") and not head.processes("ray::Keeper"))
-    wait_for(lambda: not list(head.folder.glob("onward-*")))
+    wait_for(lambda: not list(head.temporary.glob("onward-*")))

@@ -10,6 +10,7 @@ from torch.distributed import FileStore
 
 from onward_protocol.control import WorkerConfig
 from onward_protocol.errors import OnwardError
+from onward_protocol.model_files import ModelFiles
 from onward_protocol.parallel import Rank
 from onward_worker import rendezvous
 from onward_worker.kernels import platforms
@@ -17,10 +18,10 @@ from onward_worker.source import Source
 from tests.checkpoints import rewrite_config, save_tiny_llama
 
 
-def join(folder, index, **options):
+def join(folder, index, draft=None):
     rank = Rank(index, tensor_size=2, rendezvous=str(folder / "ranks"))
-    config = WorkerConfig(str(folder / str(index)), "", rank=rank, **options)
-    return rendezvous.join(Source(config, platforms.detect("cpu")))
+    config = WorkerConfig(str(folder / str(index)), "", rank=rank)
+    return rendezvous.join(Source(config, platforms.detect("cpu")), draft)
 
 
 def retrain(model):
@@ -62,4 +63,4 @@ def test_a_draft_model_is_fetched_before_the_ranks_meet(tmp_path, monkeypatch):
     save_tiny_llama(tmp_path / "0", vocab_size=300)
     monkeypatch.setattr(rendezvous, "_open_store", lambda *_: pytest.fail("met first"))
     with pytest.raises(OnwardError, match=r"cannot find model\.safetensors"):
-        join(tmp_path, 0, draft_model=str(tmp_path))
+        join(tmp_path, 0, ModelFiles(str(tmp_path)))

@@ -28,14 +28,15 @@ _PATIENCE = timedelta(minutes=30)
 """Once all have arrived. One may still be that much slower to read its weights and to compile."""
 
 
-def join(source: Source) -> Ranks:
+def join(source: Source, draft: ModelFiles | None = None) -> Ranks:
     config, platform, rank = source.worker, source.platform, source.worker.rank
     _check_experts(config, source.config)
     if rank.size == 1:
         return Ranks(layout=rank)
     # Once they have met, ranks no longer wait as long as a download may take.
-    if config.draft_model and config.load_format != LoadFormat.DUMMY:
-        ModelFiles(config.draft_model).shards()
+    if draft and config.load_format != LoadFormat.DUMMY:
+        draft.shards()
+    # Samples catch most mistakes before the load. After it, the scheduler compares every byte.
     weights, store = source.checkpoint.fingerprint(), _open_store(rank)
     settings = source.files.require("config.json").read_bytes()
     own = {

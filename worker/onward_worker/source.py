@@ -35,11 +35,13 @@ _DTYPES |= {"float": torch.float32, "half": torch.float16}
 
 
 class Source:
-    def __init__(self, config: WorkerConfig, platform: platforms.Platform) -> None:
+    def __init__(
+        self, config: WorkerConfig, platform: platforms.Platform, files: ModelFiles | None = None
+    ) -> None:
         self.worker, self.platform = config, platform
         self.bits, self.ranks = choose_bits(config, platform), Ranks(layout=config.rank)
         self._device = torch.device(platform.device_type)
-        self.files = ModelFiles(config.model, config.revision)
+        self.files = files or ModelFiles(config.model, config.revision)
         self._family, self.config = identify(self.files)
         if not self._family.replayable:
             fact = f"{self.config.architecture} runs through transformers' code"

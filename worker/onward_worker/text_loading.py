@@ -4,6 +4,7 @@ import math
 from dataclasses import replace
 
 from onward_protocol.control import WorkerInfo
+from onward_protocol.model_files import ModelFiles
 from onward_worker.guidance.grammar import Vocabulary
 from onward_worker.guidance.runner import GuidedRunner
 from onward_worker.runner.base import Runner
@@ -12,11 +13,12 @@ from onward_worker.source import Source
 from onward_worker.speculation.loading import Drafting
 
 
-def load_text(source: Source) -> Runner:
+def load_text(source: Source, draft: ModelFiles | None) -> Runner:
     config, platform, shape = source.worker, source.platform, source.config
-    drafting = Drafting(source)
+    drafting = Drafting(source, draft)
     sizing = Sizing(config, shape, platform, source.ranks.world)
     vocabulary = Vocabulary(source.files, shape.vocab_size, shape.end_tokens)
+    drafting.fetch()
     model = source.build(sizing, source.bits)
     drafting.load(sizing, model)
 

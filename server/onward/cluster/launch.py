@@ -15,7 +15,9 @@ from onward.cluster.placement import Cluster, Placement
 from onward.replicas.crew import bind
 from onward.replicas.replica import ReplicaConfig, ReplicaLost
 from onward_protocol import curve
+from onward_protocol.control import Pins, WorkerConfig
 from onward_protocol.errors import OnwardError
+from onward_protocol.model_files import ModelFiles
 from onward_protocol.requests import SchedulerConfig
 
 Gather = Callable[[list[Any]], list[Any]]
@@ -70,6 +72,8 @@ class Launch:
             config.worker,
             model=_anchored(config.worker.model),
             draft_model=config.worker.draft_model and _anchored(config.worker.draft_model),
+            catalogue=config.worker.catalogue and _anchored(config.worker.catalogue),
+            pins=_pins(config.worker),
             device="cpu" if self._share.resource == "CPU" else config.worker.device,
         )
         rank, calls, peers = replace(worker.rank, rendezvous=rendezvous), [], {}
@@ -93,6 +97,13 @@ class Launch:
         return socket
 
 
-def _anchored(model: str) -> str:
-    """A folder must be at the same path on every node, whatever their working directories."""
-    return str(Path(model).absolute()) if Path(model).is_dir() else model
+def _anchored(name: str) -> str:
+    """A path must be the same on every node, whatever their working directories."""
+    return str(Path(name).absolute()) if Path(name).exists() else name
+
+
+def _pins(worker: WorkerConfig) -> Pins:
+    """Each node's cache may have another commit for a branch, so all take the server's."""
+    if worker.pins.model or Path(worker.model).is_dir():
+        return worker.pins
+    return Pins(ModelFiles(worker.model, worker.revision).pin)

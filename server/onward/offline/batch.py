@@ -1,6 +1,7 @@
 """Answers a file of requests."""
 
 import asyncio
+import hashlib
 import os
 import sqlite3
 import sys
@@ -20,11 +21,13 @@ from onward.options import ModelOptions
 from onward.replicas.catalogue import catalogue_version
 from onward.served_model import ServedModel
 from onward_protocol.errors import OnwardError
+from onward_protocol.file_watch import FileWatch
 from onward_protocol.fingerprint import fingerprint
 from onward_protocol.model_files import ModelFiles
 
 _FAILURES_SHOWN = 20
 _MODEL_FILES = ("*.safetensors", "*config.json", "tokenizer.json", "chat_template.*")
+_FURTHER_FILES = ("*tokens*.json", "modules.json", "[0-9]_*/*.json", "[0-9]_*/*.safetensors")
 
 
 def run_batch(options: ModelOptions, source: Path, target: Path) -> None:
@@ -34,8 +37,9 @@ def run_batch(options: ModelOptions, source: Path, target: Path) -> None:
             raise OnwardError(f"the output, {target}, is the input file")
         with closing(BatchQueue()) as queue:
             _fill(queue, source, options)
-            with open_results(target, queue.claim, _model_version(options)) as results:
-                failed = _Run(queue, results).finish(options)
+            watch = FileWatch()
+            with open_results(target, queue.claim, _model_version(options, watch)) as results:
+                failed = _Run(queue, results, watch).finish(options)
     except OSError as error:
         raise OnwardError(f"cannot use {error.filename or target}: {error.strerror}") from None
     except sqlite3.OperationalError as error:
@@ -54,23 +58,30 @@ def _fill(queue: BatchQueue, source: Path, options: ModelOptions) -> None:
         raise OnwardError(f"{source} holds no valid request{cause}")
 
 
-def _model_version(options: ModelOptions) -> str:
-    """Behind the same names, a model may have been trained again, or a file edited."""
-    paths, commit = [], ""
+def _model_version(options: ModelOptions, watch: FileWatch | None = None) -> str:
+    """Behind the same names, a model may have been trained again, or a file edited.
+
+    The part before the dash, from samples of the files, is all that older outputs have.
+    """
+    paths, commit, watch = [], "", watch or FileWatch()
     if (folder := Path(options.model)).is_dir():
         paths = [path for pattern in _MODEL_FILES for path in folder.resolve().glob(pattern)]
+        for pattern in (*_MODEL_FILES, *_FURTHER_FILES):
+            for path in folder.glob(pattern):
+                watch.add(f"{path.relative_to(folder)} of the model", path)
     else:
         with suppress(OnwardError):  # Loading the model will say why.
             commit = ModelFiles(options.model, options.revision).folder.name
     if options.chat_template and os.path.isfile(options.chat_template):  # noqa: PTH113
         paths.append(Path(options.chat_template).resolve())
     items = catalogue_version(options.catalogue) if options.catalogue else ""
-    return commit[:16] + fingerprint(paths)[:16] + items[:16]
+    whole = hashlib.sha256("".join(file.digest for file in watch.digests()).encode()).hexdigest()
+    return f"{commit[:16]}{fingerprint(paths)[:16]}{items[:16]}-{whole[:16]}"
 
 
 class _Run:
-    def __init__(self, queue: BatchQueue, results: Results) -> None:
-        self._queue, self._results, self._failed = queue, results, 0
+    def __init__(self, queue: BatchQueue, results: Results, watch: FileWatch) -> None:
+        self._queue, self._results, self._watch, self._failed = queue, results, watch, 0
 
     def finish(self, options: ModelOptions) -> int:
         """Returns how many lines failed."""
@@ -95,6 +106,7 @@ class _Run:
         total, interval = self._queue.total, 0.2 if sys.stderr.isatty() else 10
         done = total - self._queue.waiting
         async with loaded_model(options) as model:
+            self._watch.digests()  # Raises unless what has loaded is what the version names.
             with tqdm(total=total, initial=done, unit="request", mininterval=interval) as bar:
                 await for_each(model, self._queue.requests(), answer)
 
@@ -109,9 +121,7 @@ class _Run:
 
 async def _answer(model: ServedModel, line: Line) -> bytes:
     endpoint, body = line.request()
-    reply = await endpoint.write(await endpoint.prepare(model, body, ""))
-    assert isinstance(reply, bytes)
-    return reply
+    return await endpoint.write(await endpoint.prepare(model, body, ""))
 
 
 def _describe(line: Line, failure: Failure) -> str:

@@ -47,17 +47,18 @@ def open_results(path: Path, claim: Callable[[str], bool], version: str) -> Iter
     """Keeps the answers that the file holds, and drops failures and a half-written last line.
 
     `claim` is given each answer's id. Unless it accepts them all, and none is from another
-    `version` of the model, the file is left as it was.
+    `version` of the model, the file is left as it was. Older answers have only the part of
+    the version before its dash.
     """
     if path.exists() and not path.is_file():
         raise OnwardError(f"cannot write {path}: it is not a regular file")
     with ExitStack() as files:
         file: IO[bytes] = _locked(files.enter_context(path.open("a+b")), path)
-        is_whole = True
+        is_whole, versions = True, (version, version.partition("-")[0])
         for number, record in _records(file, path):
             if (answer := _answer(record)) and not claim(str(answer.get("id"))):
                 raise _unrelated(path, number, "answers another request, or used another model")
-            if answer and answer.get("model_version", version) != version:
+            if answer and answer.get("model_version", version) not in versions:
                 raise _unrelated(path, number, "was answered before the model's files changed")
             is_whole &= bool(answer) and record.endswith(b"\n")
         if not is_whole:

@@ -23,9 +23,11 @@ def keep_catalogue(config: ReplicaConfig) -> Iterator[ReplicaConfig]:
         return
     with ExitStack() as files:
         with _open(path) as original:
-            copy = files.enter_context(TemporaryFile())
+            copy, before = files.enter_context(TemporaryFile()), os.fstat(original.fileno())
             shutil.copyfileobj(original, copy)
             copy.flush()
+            if os.fstat(original.fileno()).st_mtime_ns != before.st_mtime_ns:
+                raise OnwardError(f"the catalogue {path} changed while it was loading: start again")
         worker = replace(config.worker, catalogue_copy=f"/proc/{os.getpid()}/fd/{copy.fileno()}")
         yield replace(config, worker=worker)
 

@@ -13,6 +13,7 @@ from onward.replicas.replica import CHECK_SECONDS, Replica, ReplicaConfig, Repli
 from onward.replicas.watchdog import Watchdog
 from onward_protocol.control import WorkerInfo
 from onward_protocol.errors import OnwardError
+from onward_protocol.file_watch import FileWatch, first_difference
 from onward_protocol.requests import FromScheduler
 
 _BACKOFF_SECONDS = (0, 0.5, 1, 2, 4, 30)
@@ -22,6 +23,10 @@ _VACANT_SECONDS = 10
 """Enough for a round of placement on a cluster, and for starting the processes there."""
 
 _log = logging.getLogger("onward")
+
+
+class _OtherFiles(ReplicaLost):
+    """A replica has loaded files that are not those being served. Another would do the same."""
 
 
 class Listener(Protocol):
@@ -50,6 +55,10 @@ class Supervisor:
         """In a row. A start counts as failed until it has succeeded."""
         self._hopeless: set[int] = set()
         self._context: int | None = None
+        self._first: WorkerInfo | None = None
+        """Of the first replica that loaded. All others must have read the same files."""
+        self.watch = FileWatch()
+        """For the model's files that this process reads, before `run`."""
         with ExitStack() as undo:
             undo.enter_context(self)
             for index in range(config.count):
@@ -84,9 +93,13 @@ class Supervisor:
             if cause.explained and failures and (is_first or self._context is None):
                 raise cause  # A wrong model or flag does not mend itself.
             listener.on_loss(index, cause)
+            if isinstance(cause, _OtherFiles):
+                failures = _HOPELESS
             if failures >= _HOPELESS:
                 self._hopeless.add(index)
             if len(self._hopeless) == self.config.count:
+                if isinstance(cause, _OtherFiles):
+                    raise cause
                 raise OnwardError(f"the model failed to start {failures} times: {cause}")
             _log.warning("%s%s; starting another", name, cause)
             if index in self._replicas:
@@ -107,7 +120,9 @@ class Supervisor:
     def _start(self, index: int) -> Replica:
         # Open requests were checked against the shortest context, so a successor must have it.
         context = self._context or self.config.worker.max_model_len
-        worker = replace(self.config.worker, max_model_len=context)
+        worker = replace(self.config.worker, max_model_len=context, checks_tokenizer=True)
+        if self._first:
+            worker = replace(worker, pins=self._first.pins, checks_tokenizer=False)
         self._replicas[index] = Replica(replace(self.config, worker=worker, index=index))
         return self._replicas[index]
 
@@ -118,10 +133,20 @@ class Supervisor:
         except (OSError, OnwardError) as error:
             return ReplicaLost(f"cannot start a process: {error}")
         watchdog = Watchdog(replica.processes, functools.partial(listener.is_busy, index))
+        refusal: ReplicaLost | None = None
+
+        def check() -> None:
+            if refusal:
+                raise refusal
+            watchdog.check()
 
         def on_message(message: FromScheduler) -> None:
+            nonlocal refusal
             watchdog.observe(message)
+            if refusal or (isinstance(message, WorkerInfo) and (refusal := self._vet(message))):
+                return
             if isinstance(message, WorkerInfo):
+                self._first = self._first or message
                 self._failed_starts[index] = 0
                 self._hopeless.discard(index)
                 self._context = min(self._context or message.context, message.context)
@@ -129,4 +154,22 @@ class Supervisor:
             else:
                 listener.on_message(index, message)
 
-        return await replica.follow(on_message, watchdog.check)
+        return await replica.follow(on_message, check)
+
+    def _vet(self, loaded: WorkerInfo) -> ReplicaLost | None:
+        """Why this replica must not serve, if it would answer as another model."""
+        try:
+            if self._first:
+                name = first_difference(self._first.files, loaded.files)
+            else:
+                own = {file.name: file for file in self.watch.digests()}
+                name = next((f.name for f in loaded.files if own.get(f.name, f) != f), None)
+        except OnwardError as error:
+            return _OtherFiles(str(error), explained=True)
+        if name is None:
+            return None
+        return _OtherFiles(
+            f"{name} is not the same as when the server started, or differs between nodes: "
+            "put the same files everywhere, and restart the server",
+            explained=True,
+        )

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import diffusers
@@ -74,6 +75,9 @@ class Components:
         self.elements = sum(outline.num_parameters() for outline in outlines.values())
         size = self.elements * (self._bits / 8 if self._bits else self.dtype.itemsize)
         check_memory(f"loading {self._files.name}", size, self.free_bytes())
+        if self._config.load_format != LoadFormat.DUMMY:
+            for part in names:  # A fault in the last one's files need not wait for the others.
+                self._shards(part)
         return [self._load(part, type(outlines[part]), builders[part]) for part in names]
 
     def free_bytes(self) -> int:
@@ -85,6 +89,7 @@ class Components:
     def _builder(self, part: str, name: str) -> Callable[[], Any]:
         """Of the network, with random weights."""
         self._class_name(part, name, *_OLDER_NAMES.get(name, ()))
+        self._files.refuse_adapter(part)
         settings = read_json(self._files.require(f"{part}/config.json"))
         for setting in sorted(settings.keys() & _REFUSED_SETTINGS):
             raise OnwardError(f"{setting} in {part}/config.json is not supported")
@@ -101,11 +106,18 @@ class Components:
             pack_linears(network, self._bits)
         if self._platform.recorded or is_dummy:
             torch.nn.Module.to(network, self.dtype)
+        if not self._platform.is_accelerator:
+            # The libraries leave tensors mapped, where they would change with their file.
+            for tensor in (*network.parameters(), *network.buffers()):
+                tensor.data = tensor.data.clone()
         return network.to(self.device).eval()
 
-    def _read(self, part: str, kind: Any) -> Any:
+    def _shards(self, part: str) -> list[Path]:
         stem = "model" if part.startswith("text_encoder") else "diffusion_pytorch_model"
-        first, *_ = self._files.shards(f"{part}/{stem}")
+        return self._files.shards(f"{part}/{stem}")
+
+    def _read(self, part: str, kind: Any) -> Any:
+        first, *_ = self._shards(part)
         with self._blaming(part):
             dtype = self.dtype
             if self._platform.recorded:  # Until they are packed, they stay as narrow as stored.

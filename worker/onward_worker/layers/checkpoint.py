@@ -5,6 +5,7 @@ import math
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -64,6 +65,10 @@ class Checkpoint(ABC):
         """Tells checkpoints of one shape apart, without reading them."""
         return ""
 
+    def unchanged(self) -> AbstractContextManager[None]:
+        """For reading again while serving. Raises if the files are not those that were loaded."""
+        return nullcontext()
+
     @abstractmethod
     def _read_whole(self, name: str, shape: tuple[int, ...]) -> Tensor:
         """Where it can, it leaves the bytes in their file until they are used."""
@@ -88,7 +93,7 @@ class StoredCheckpoint(Checkpoint):
         quantization: fp8.Fp8Config | None = None,
     ) -> None:
         super().__init__(device, dtype)
-        self._quantization = quantization
+        self._files, self._quantization = files, quantization
         self._shards: dict[str, Path] = {}
         self._open = functools.lru_cache(1)(_open)
         self._mapped_bytes = 0
@@ -103,6 +108,9 @@ class StoredCheckpoint(Checkpoint):
 
     def fingerprint(self) -> str:
         return fingerprint(set(self._shards.values()))
+
+    def unchanged(self) -> AbstractContextManager[None]:
+        return self._files.unchanged()
 
     def _read_whole(self, name: str, shape: tuple[int, ...]) -> Tensor:
         if name not in self:

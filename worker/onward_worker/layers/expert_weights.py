@@ -51,6 +51,11 @@ class ExpertReader:
             ops.pack_weight(self._down(experts), None, False, dtype, self._bits.down),
         )
 
+    def pack_again(self, expert: int) -> Stacks:
+        """While serving, when the files may have been overwritten."""
+        with self._checkpoint.unchanged():
+            return self.pack([expert])
+
     def _gate_up(self, experts: Sequence[int]) -> Tensor:
         read, inner, width = self._checkpoint.read, self._inner, self._style.width
         if self._stacks[0] not in self._checkpoint:

@@ -96,7 +96,7 @@ class Experts(nn.Module):
         assert self._reader is not None
         changes = enumerate(zip(self._own(self._placement), self._own(placement), strict=True))
         # One at a time, because on a CPU a step waits for the threads that pack.
-        return {index: self._reader.pack([new]) for index, (old, new) in changes if new != old}
+        return {index: self._reader.pack_again(new) for index, (old, new) in changes if new != old}
 
     def activate(self, placement: I32, preloaded: dict[int, Stacks]) -> None:
         """In place, so that recordings and graphs follow."""

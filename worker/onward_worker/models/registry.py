@@ -29,7 +29,14 @@ def known_families() -> dict[str, type[Model]]:
 
 def identify(files: ModelFiles) -> tuple[type[Model], ModelConfig]:
     fields = read_json(files.require("config.json"))
-    architecture = str(next(iter(fields.get("architectures") or ()), "unnamed"))
+    match fields.get("architectures"):
+        case [str(architecture), *_]:
+            pass
+        case _:
+            raise OnwardError(
+                f"the config.json of {files.name} must name the model's class in a list, "
+                'such as "architectures": ["LlamaForCausalLM"]'
+            )
     family = known_families().get(_TASK.sub("", architecture))
     if family is None or family.leaves_to_transformers(fields):
         family = _fallback(architecture)

@@ -22,7 +22,7 @@ from onward_worker.pooling.settings import ActivationName
 
 class Head:
     def __init__(
-        self, recipe: Recipe, model: Model, checkpoint: Checkpoint, files: ModelFiles
+        self, recipe: Recipe, model: Model, checkpoint: Checkpoint, modules: dict[str, Checkpoint]
     ) -> None:
         self.size = model.config.hidden_size * len(recipe.modes)
         self._stages: list[Callable[[Tensor], Tensor]] = []
@@ -34,7 +34,7 @@ class Head:
             self._add_dense(checkpoint, "score", 1, activation, bias=False)
         for stage in recipe.stages:
             if isinstance(stage, Dense):
-                own, dense = _module_checkpoint(files, stage.folder, checkpoint), stage.settings
+                own, dense = modules[stage.folder], stage.settings
                 shape = (dense.out_features, dense.activation_function)
                 self._add_dense(own, "linear", *shape, bias=dense.bias)
             else:
@@ -55,6 +55,12 @@ class Head:
         activate = getattr(nn, activation)()
         self._stages.append(lambda x: activate(ops.linear(x, weight).double()))
         self.size = outputs
+
+
+def open_modules(recipe: Recipe, main: Checkpoint, files: ModelFiles) -> dict[str, Checkpoint]:
+    """The weights of the dense stages, by folder."""
+    folders = [stage.folder for stage in recipe.stages if isinstance(stage, Dense)]
+    return {folder: _module_checkpoint(files, folder, main) for folder in folders}
 
 
 def _module_checkpoint(files: ModelFiles, folder: str, main: Checkpoint) -> Checkpoint:

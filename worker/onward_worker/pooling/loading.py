@@ -12,7 +12,7 @@ from onward_protocol.pooling import Pooling
 from onward_worker.kernels import ops
 from onward_worker.kernels.operands import CacheShape
 from onward_worker.models.config import ModelConfig
-from onward_worker.pooling.head import Head
+from onward_worker.pooling.head import Head, open_modules
 from onward_worker.pooling.recipe import read_recipe
 from onward_worker.pooling.runner import PoolingRunner
 from onward_worker.runner.states import StateTable
@@ -33,8 +33,9 @@ def load_pooling(source: Source) -> PoolingRunner:
     sizing = Sizing(config, source.config, platform)
     if not config.quantization:  # Arithmetic bounds a step, so the widest format costs no time.
         bits = bits._replace(attention=bits.down, gated=bits.down)
+    modules = open_modules(recipe, source.checkpoint, source.files)
     model = source.build(sizing, bits, with_head=False)
-    head = Head(recipe, model, source.checkpoint, source.files)
+    head = Head(recipe, model, source.checkpoint, modules)
 
     # A text is whole in its step, so one layer's pages serve every layer in turn.
     shape = model.config

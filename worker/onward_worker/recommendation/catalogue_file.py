@@ -12,6 +12,7 @@ from typing import Any, TextIO
 from pydantic_core import from_json
 
 from onward_protocol.errors import OnwardError
+from onward_protocol.model_files import POINTER_FAULT, POINTER_START
 
 MAX_ITEM_TOKENS = 64
 MAX_ID_CHARACTERS = 1024
@@ -77,6 +78,8 @@ def _parse(lines: Iterator[str]) -> Iterator[_Unchecked]:
         names = [name.strip().lower() for name in next(csv.reader([text], **_dialect(delimiter)))]
         if set(_NAMES) <= set(names):
             return _csv_rows(lines, delimiter, line, names)
+    if start.startswith(POINTER_START):
+        raise OnwardError(f"it {POINTER_FAULT}")
     if start.startswith("["):
         raise OnwardError("it is a JSON array; JSON Lines has one object on each line")
     raise OnwardError("it begins with neither a JSON object nor a CSV header with id and tokens")

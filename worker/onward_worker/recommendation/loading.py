@@ -3,9 +3,11 @@
 import sys
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 from onward_protocol.control import WorkerInfo
 from onward_protocol.errors import OnwardError
+from onward_protocol.file_watch import FileWatch
 from onward_protocol.recommendation import MAX_BEAMS, Recommender
 from onward_worker.models.config import DecoderConfig, ModelConfig
 from onward_worker.recommendation.catalogue import load_catalogue
@@ -19,10 +21,12 @@ _ACCELERATOR_BEAM_TOKENS = 8192
 _ACCELERATOR_BEAMS = 2048
 
 
-def load_recommender(source: Source) -> Runner:
+def load_recommender(source: Source, watch: FileWatch) -> Runner:
     config, platform = source.worker, source.platform
     assert config.catalogue is not None
     whole = _context(source.config)
+    if (path := Path(config.catalogue_copy or config.catalogue)).is_file():
+        watch.add("the catalogue", path)
     catalogue = load_catalogue(config.catalogue, source.config.vocab_size, config.catalogue_copy)
     # Here --max-model-len, like the limit that is reported, counts the prompt alone.
     if (asked := config.max_model_len) and asked > whole:

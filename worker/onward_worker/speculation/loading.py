@@ -6,6 +6,7 @@ from dataclasses import replace
 from onward_protocol.control import Quantization, WorkerConfig
 from onward_protocol.discovery import classes_in
 from onward_protocol.errors import OnwardError
+from onward_protocol.model_files import ModelFiles
 from onward_worker.layers import formats
 from onward_worker.models.base import Model
 from onward_worker.runner.base import Runner
@@ -24,11 +25,16 @@ _COPY_ROWS = 16
 class Drafting:
     """Made before any weights are loaded, so that a wrong flag is refused at once."""
 
-    def __init__(self, target: Source) -> None:
+    def __init__(self, target: Source, files: ModelFiles | None) -> None:
         self._target, self._is_wanted = target, _speculates(target.worker)
         self._model: Model | None = None
-        self._source = _named_source(target) if self._is_wanted else None
+        self._source = _named_source(target, files) if files and self._is_wanted else None
         """Of that model's own cache. A coarse copy has none: it shares the target's."""
+
+    def fetch(self) -> None:
+        """So that a fault in the named model's weights is found before the target's have loaded."""
+        if self._source:
+            _ = self._source.checkpoint
 
     def load(self, sizing: Sizing, model: Model) -> None:
         """The named model, or else the checkpoint's prediction layer, or else a coarse copy."""
@@ -80,11 +86,9 @@ def _speculates(config: WorkerConfig) -> bool:
     return config.draft_length != 0 and not config.standalone and config.rank.data_size == 1
 
 
-def _named_source(target: Source) -> Source | None:
+def _named_source(target: Source, files: ModelFiles) -> Source:
     config = target.worker
-    if not config.draft_model:
-        return None
-    source = Source(replace(config, model=config.draft_model, revision=None), target.platform)
+    source = Source(config, target.platform, files)
     source.ranks = target.ranks
     if source.config.vocab_size != target.config.vocab_size:
         raise OnwardError(f"{config.draft_model} and {config.model} differ in vocabulary size")
