@@ -16,7 +16,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from typer.testing import CliRunner
 
-from onward.bench import client, prompts
+from onward.bench import client
 from onward.bench.client import Run, arrival_times
 from onward.bench.command import bench
 from onward.bench.report import summarize
@@ -295,39 +295,6 @@ JSON = st.recursive(
 @given(JSON)
 def test_any_stray_event_is_a_failure_not_a_crash(value):
     assert isinstance(parse_stream([(0, f"data: {json.dumps(value)}\n".encode())]), Failure)
-
-
-@pytest.mark.parametrize(
-    ("name", "content"),
-    [
-        ("p.txt", "one é\ntwo\u2028lines\nunread"),
-        ("p.txt", "\ufeffone é\r\n\r\n \t\r\ntwo\u2028lines \r\n"),
-        ("p.txt", "one é\rtwo\u2028lines"),
-        ("p.JSONL", '\ufeff{"prompt": "one é", "id": 1}\r\n\r\n{"prompt": "two\u2028lines"}'),
-    ],
-)
-def test_prompt_files_as_people_save_them(tmp_path, name, content):
-    (tmp_path / name).write_bytes(content.encode())
-    assert prompts.read_prompts(tmp_path / name, 2) == ["one é", "two\u2028lines"]
-
-
-@pytest.mark.parametrize(
-    ("name", "content", "message"),
-    [
-        ("p.txt", b"\n \n", "no prompts"),
-        ("p.txt", "é".encode("latin-1"), "UTF-8"),
-        ("p.txt", "a".encode("utf-16-le"), "UTF-8"),
-        ("p.txt", b"a" * 51, "line 1 is longer"),
-        ("p.txt", b" " * 51 + b"a", "line 1 is longer"),
-        ("p.jsonl", b'{"prompt": "a"}\n\n{"text": "b"}', "line 3"),
-        ("p.json", b'[{"prompt": "a"}]', "line 1"),
-    ],
-)
-def test_bad_prompt_files_name_the_cause(tmp_path, monkeypatch, name, content, message):
-    monkeypatch.setattr(prompts, "MAX_LINE_LENGTH", 50)
-    (tmp_path / name).write_bytes(content)
-    with pytest.raises(OnwardError, match=message):
-        prompts.read_prompts(tmp_path / name, 9)
 
 
 def test_the_command_imports_no_heavy_library():

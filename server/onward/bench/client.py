@@ -12,6 +12,7 @@ from typing import Any
 import aiohttp
 from yarl import URL
 
+from onward.bench.prompts import Prompt
 from onward.bench.stream import Failure, Piece, Reply, error_message, parse_stream, printable
 from onward_protocol.errors import OnwardError
 
@@ -65,7 +66,7 @@ async def first_model(server: Server) -> str:
 
 async def run_load(
     server: Server,
-    prompts: Sequence[str],
+    prompts: Sequence[Prompt],
     fields: Mapping[str, Any],
     *,
     chat: bool = True,
@@ -81,8 +82,10 @@ async def run_load(
     url = server.url("chat/completions" if chat else "completions")
     places = asyncio.Semaphore(concurrency or len(prompts))
 
-    async def send(prompt: str) -> list[Piece] | Failure:
-        text = {"messages": [{"role": "user", "content": prompt}]} if chat else {"prompt": prompt}
+    async def send(prompt: Prompt) -> list[Piece] | Failure:
+        if chat and isinstance(prompt, str):
+            prompt = [{"role": "user", "content": prompt}]
+        text = {"messages" if chat else "prompt": prompt}
         response = await exchange(session, url, {**fields, **STREAMED, **text})
         places.release()
         on_done()

@@ -3,6 +3,7 @@
 import json
 import math
 import random
+from collections.abc import Sequence
 from dataclasses import asdict
 from enum import StrEnum
 from pathlib import Path
@@ -60,7 +61,7 @@ def bench(
         float, Option(callback=_positive, help="Poisson arrivals a second; inf sends at once.")
     ] = math.inf,
     dataset_path: Annotated[
-        Path | None, Option(help='Prompts, one a line: text, or .jsonl with a "prompt" field.')
+        Path | None, Option(help="Prompts: lines of text, CSV, or JSON such as ShareGPT.")
     ] = None,
     input_len: Annotated[
         int, Option("--input-len", "--random-input-len", min=1, help="Words a generated prompt.")
@@ -88,7 +89,8 @@ def bench(
     from rich.progress import Progress
 
     from onward.bench.client import Server, first_model, run_load
-    from onward.bench.prompts import generate_prompts, read_prompts
+    from onward.bench.dataset import read_prompts
+    from onward.bench.prompts import Prompt, as_text, generate_prompts
     from onward.bench.report import print_summary, summarize
     from onward.bench.stream import printable
 
@@ -98,8 +100,12 @@ def bench(
     if seed is None:  # A fixed default would let a second run read the server's prefix cache.
         seed = random.randrange(1 << 31)
     warmups = generate_prompts(num_warmups, input_len, seed + (1 << 31))
+    chat = backend is Backend.CHAT
+    prompts: Sequence[Prompt]
     if dataset_path:
-        prompts = read_prompts(dataset_path, num_prompts)
+        prompts = [
+            each if chat else as_text(each) for each in read_prompts(dataset_path, num_prompts)
+        ]
     else:
         prompts = generate_prompts(num_prompts, input_len, seed)
     server = Server(base_url, api_key, timeout)
@@ -110,7 +116,6 @@ def bench(
         "top_p": top_p,
         **({"ignore_eos": True} if ignore_eos else {}),
     }
-    chat = backend is Backend.CHAT
 
     console = Console(markup=False, highlight=False, emoji=False)
     console.print(f"{len(prompts)} requests to {printable(fields['model'])}, seed {seed}")

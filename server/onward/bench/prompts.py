@@ -1,16 +1,14 @@
-"""Prompts for a load test: generated from a seed, or read from a file."""
+"""Prompts for a load test, and random ones from a seed."""
 
-import json
 import random
-from collections.abc import Iterator
-from itertools import islice
-from pathlib import Path
-from typing import TextIO
+from typing import Any
 
 from onward_protocol.errors import OnwardError
 
 MAX_GENERATED_WORDS = 100_000_000
-MAX_LINE_LENGTH = 16_000_000
+
+Messages = list[dict[str, Any]]
+Prompt = str | Messages
 
 # Common enough to be one token each in the usual vocabularies.
 _WORDS = """
@@ -36,38 +34,11 @@ def generate_prompts(count: int, length: int, seed: int) -> list[str]:
     return [" ".join(generator.choices(_WORDS, k=length)) for _ in range(count)]
 
 
-def read_prompts(path: Path, count: int) -> list[str]:
-    """Up to `count` prompts, one a line: plain text, or JSON objects with a `prompt` field."""
-    is_json = path.suffix.lower() in (".jsonl", ".ndjson", ".json")
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            lines = islice(_filled_lines(file, path), count)
-            prompts = [_from_json(line, place) if is_json else line for place, line in lines]
-    except UnicodeDecodeError:
-        raise OnwardError(f"{path} is not UTF-8 text; save it as UTF-8") from None
-    except OSError as error:
-        raise OnwardError(f"cannot read {path}: {error.strerror}") from None
-    if not prompts:
-        raise OnwardError(f"{path} holds no prompts")
-    return prompts
-
-
-def _filled_lines(file: TextIO, path: Path) -> Iterator[tuple[str, str]]:
-    for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_LENGTH + 1), ""), start=1):
-        place = f"{path}, line {number}"
-        if len(line) > MAX_LINE_LENGTH:
-            raise OnwardError(f"{place} is longer than {MAX_LINE_LENGTH:,} characters")
-        if "\0" in line:
-            raise OnwardError(f"{place} holds a NUL character; save the file as UTF-8 text")
-        if text := line.strip():
-            yield place, text
-
-
-def _from_json(line: str, place: str) -> str:
-    try:
-        prompt = json.loads(line)["prompt"]
-    except (ValueError, KeyError, TypeError, RecursionError):
-        prompt = None
-    if not isinstance(prompt, str) or not prompt:
-        raise OnwardError(f'{place} is not a JSON object like {{"prompt": "some text"}}')
-    return prompt
+def as_text(prompt: Prompt) -> str:
+    """For plain completions, which have no roles."""
+    if isinstance(prompt, str):
+        return prompt
+    texts = [message.get("content", "") for message in prompt]
+    if not all(isinstance(text, str) for text in texts):
+        raise OnwardError("a message's content is not plain text: use --backend openai-chat")
+    return "\n\n".join(texts)
