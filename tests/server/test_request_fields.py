@@ -11,7 +11,7 @@ from openai import types
 from openai.types import chat, image_edit_params, image_generate_params
 
 from onward import RequestError
-from onward.bodies import unknown_fields
+from onward.bodies import screening
 from onward.bodies.embeddings import EmbeddingRequest
 from onward.bodies.logits import LogitsRequest
 from onward.bodies.recommendations import RecommendationRequest
@@ -23,7 +23,8 @@ from onward.bodies.requests import (
     TokenizeTextRequest,
 )
 from onward.bodies.rerank import RerankRequest
-from onward.bodies.schema import MAX_UNKNOWN, validate
+from onward.bodies.schema import validate
+from onward.bodies.screening import MAX_UNKNOWN
 from onward.drawing.requests import EditRequest, ImageRequest
 
 USER = {"role": "user", "content": "Hi"}
@@ -76,8 +77,8 @@ def log(monkeypatch):
     lines, logger = [], logging.Logger("test")
     logger.addHandler(handler := logging.Handler())
     handler.emit = lambda record: lines.append(record.getMessage())
-    monkeypatch.setattr(unknown_fields, "_logged", set())
-    monkeypatch.setattr(unknown_fields, "_log", logger)
+    monkeypatch.setattr(screening, "_logged", set())
+    monkeypatch.setattr(screening, "_log", logger)
     return lines
 
 
@@ -159,6 +160,7 @@ def test_any_one_typing_error_is_refused(kind, data):
         ({"options": {"temperature": 0}}, "options"),
         ({"extra_body": {"num_predict": 1}}, "extra_body"),
         ({"reasoning": {"max_tokens": 9}}, "max_tokens"),
+        ({"messages": [USER | {"Images": []}, USER | {"Images": ["a"]}]}, "Images"),
         ({"badWords": ["a"]}, "badWords"),
         *[({name: 3}, name) for name in ("top_a", "lora_path", "format", "regex", "documents")],
     ],
@@ -193,7 +195,7 @@ def test_the_log_is_bounded_and_holds_names_as_text(log):
     assert [line.split()[-1] for line in log] == [r'"a\n\u001b\u202e%s"', f'"{"b" * 100}"']
     for prefix in "xy":
         read(ChatRequest, **{f"{prefix}{index}": 1 for index in range(MAX_UNKNOWN)})
-    assert len(log) == unknown_fields.MAX_LOGGED
+    assert len(log) == screening.MAX_LOGGED
     assert "no more" in log[-1]
     too_many = {f"x{index}": 1 for index in range(MAX_UNKNOWN + 1)}
     assert "unknown fields" in str(refusal(ChatRequest, too_many))

@@ -116,7 +116,8 @@ async def _grammar(
     for name in ("use_beam_search", "ignore_eos", "min_tokens"):
         if getattr(body, name):
             raise RequestError(f"{name} is not supported when a grammar binds the answer", name)
-    return await model.grammars.compile(form, tenant)
+    async with body.caller(tenant).in_time():
+        return await model.grammars.compile(form, tenant)
 
 
 def _stop_tokens(model: ServedModel, body: GenerationRequest) -> tuple[int, ...]:
