@@ -20,6 +20,7 @@ from onward.text.answer.form import AnswerForm, Constraint, ToolUse
 from onward.text.answer.tool_format import Function
 from onward.text.grammar.building import answer_rule
 from onward.text.grammar.compiler import MAX_MEMORY, MAX_SECONDS
+from onward.text.grammar.enforcing import sets_in
 from onward.text.grammar.lark import Lark, Part
 from onward_protocol.guidance import MAX_GRAMMAR_BYTES
 
@@ -85,7 +86,10 @@ def _read_form(fields: dict[str, Any]) -> AnswerForm:
 
 def verdict(line: str) -> dict[str, str | None]:
     try:
-        return {"grammar": checked_grammar(_read_form(json.loads(line)))}
+        fields = json.loads(line)
+        if "sets_in" in fields:
+            return {"sets": json.dumps(sets_in(_read_form(fields["sets_in"])))}
+        return {"grammar": checked_grammar(_read_form(fields))}
     except RequestError as error:
         return {"message": str(error), "param": error.param}
     except (RecursionError, MemoryError):

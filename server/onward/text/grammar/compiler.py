@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import json
+import re
 import selectors
 import signal
 import subprocess
@@ -18,6 +19,7 @@ import psutil
 
 from onward.errors import RequestError
 from onward.text.answer.form import AnswerForm
+from onward.text.answer.repeats import Sets
 from onward_protocol.errors import OnwardError
 
 MAX_SECONDS = 2
@@ -31,6 +33,7 @@ _MOST_IDLE_BYTES = 128 << 20
 """A checker that a grammar has left larger than this is ended."""
 _REMEMBERED_BYTES = 16 << 20
 _ENTRY_BYTES = 256
+_COUNTS_DISTINCT = re.compile('"(?:uniqueItems|minProperties|maxProperties)"')
 _COMMAND = [sys.executable, "-P", "-m", "onward.text.grammar.checker"]
 
 
@@ -53,7 +56,18 @@ class GrammarCompiler:
 
         If it is cancelled, the checking stops.
         """
-        line = json.dumps(form, default=vars).encode() + b"\n"
+        return await self._verdict(json.dumps(form, default=vars), form, tenant)
+
+    async def sets(self, form: AnswerForm, tenant: str = "") -> Sets:
+        """What the form's grammar cannot enforce, for a RepeatFilter."""
+        question = json.dumps({"sets_in": form}, default=vars)
+        if not _COUNTS_DISTINCT.search(question):
+            return {}
+        sets: Sets = json.loads(await self._verdict(question, form, tenant))
+        return sets
+
+    async def _verdict(self, question: str, form: AnswerForm, tenant: str) -> bytes:
+        line = question.encode() + b"\n"
         key = tenant, hashlib.sha256(line).digest()
         if key not in self._recent:
             async with self._shares.setdefault(tenant, asyncio.Semaphore(_CHECKERS_PER_TENANT)):
@@ -102,9 +116,9 @@ class GrammarCompiler:
         else:
             self._idle.put(checker)
         verdict = json.loads(reply)
-        if "grammar" not in verdict:
+        if "message" in verdict:
             raise RequestError(verdict["message"], verdict["param"] or param)
-        return str(verdict["grammar"]).encode()
+        return str(verdict.get("grammar") or verdict["sets"]).encode()
 
     def _checker(self) -> Checker:
         with suppress(Empty):
