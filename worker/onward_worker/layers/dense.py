@@ -121,11 +121,12 @@ class GatedMLP(nn.Sequential):
         inner: int,
         activation: ActivationName,
         bias: bool = False,
+        input_sizes: Tensor | None = None,
     ) -> None:
         part = checkpoint.ranks.tensor.part(inner)
         gate_up = {f"{name}.gate_proj": part, f"{name}.up_proj": part}
         super().__init__(
-            Linear(checkpoint, width, gate_up, "gated", bias, activation),
+            Linear(checkpoint, width, gate_up, "gated", bias, activation, input_sizes),
             Linear(checkpoint, part, {f"{name}.down_proj": width}, "down", bias),
         )
 

@@ -33,6 +33,7 @@ class Decoder(Model):
     config: DecoderConfig
     norm_offset: ClassVar[float] = 0.0
     """Added to every norm's stored weights."""
+    mlp_norm_name: ClassVar[str] = "post_attention_layernorm"
 
     def __init__(self, config: DecoderConfig, checkpoint: Checkpoint, max_model_len: int) -> None:
         super().__init__(config, checkpoint, max_model_len)
@@ -55,7 +56,7 @@ class Decoder(Model):
         layer = Layer(
             self.load_norm(checkpoint, f"{name}.input_layernorm"),
             self.load_mixer(checkpoint, name, index),
-            self.load_norm(checkpoint, f"{name}.post_attention_layernorm"),
+            self.load_norm(checkpoint, f"{name}.{self.mlp_norm_name}"),
             self.load_mlp(checkpoint, name, index),
         )
         if isinstance(layer.mlp, Experts):
@@ -75,8 +76,9 @@ class Decoder(Model):
         self, checkpoint: Checkpoint, layer: str, index: int
     ) -> Callable[[Tensor], Tensor]:
         config = self.config
-        sizes = (config.hidden_size, config.intermediate_size)
-        return GatedMLP(checkpoint, f"{layer}.mlp", *sizes, config.hidden_act, config.mlp_bias)
+        style = (config.hidden_size, config.intermediate_size, config.hidden_act, config.mlp_bias)
+        sizes = self.load_norm(checkpoint, f"{layer}.{self.mlp_norm_name}").output_sizes()
+        return GatedMLP(checkpoint, f"{layer}.mlp", *style, sizes)
 
     def load_head(self, checkpoint: Checkpoint) -> None:
         config = self.config

@@ -71,13 +71,14 @@ class Gemma3(Decoder):
     architectures = ("Gemma3", "Gemma3Text")
     config_class = Gemma3Config
     norm_offset = 1.0
+    mlp_norm_name = "pre_feedforward_layernorm"
 
     def load_layer(self, checkpoint: Checkpoint, index: int) -> Layer:
         layer, name = super().load_layer(checkpoint, index), f"{self.root}layers.{index}"
         # What Llama calls post_attention_layernorm, and puts before its MLP, ends attention here.
-        layer.mixer.out = _Normed(layer.mixer.out, layer.mlp_norm)
-        before, after = (
-            self.load_norm(checkpoint, f"{name}.{side}_feedforward_layernorm")
-            for side in ("pre", "post")
+        after_mixer, after_mlp = (
+            self.load_norm(checkpoint, f"{name}.post_{block}_layernorm")
+            for block in ("attention", "feedforward")
         )
-        return layer._replace(mlp_norm=before, mlp=_Normed(layer.mlp, after))
+        layer.mixer.out = _Normed(layer.mixer.out, after_mixer)
+        return layer._replace(mlp=_Normed(layer.mlp, after_mlp))
