@@ -24,7 +24,9 @@ class Members:
         self.required = dict.fromkeys(name for part in parts for name in _required(document, part))
         listed = dict.fromkeys(name for named, _, _ in self._parts for name in named)
         self.names = listed | self.required
-        self.patterns = {p.source: p for _, patterns, _ in self._parts for p in patterns}
+        self.patterns: dict[str, Pattern] = {}
+        for pattern in (pattern for _, patterns, _ in self._parts for pattern in patterns):
+            self.patterns.setdefault(pattern.source, pattern)
         self.name_schemas = [
             document.schema(part, "propertyNames") for part in parts if "propertyNames" in part
         ]

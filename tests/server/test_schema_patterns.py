@@ -1,0 +1,70 @@
+"""A schema's patterns mean what they do to Python's and JavaScript's engines."""
+
+import itertools
+import json
+import random
+import re
+
+import pytest
+
+from onward.errors import RequestError
+from tests.server.walks import Answers
+
+EMAIL = (
+    r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]@([A-Za-z0-9][A-Za-z0-9\-]*\.)+[a-z]{2,}$"  # noqa: E501
+)
+CASES = [
+    (EMAIL, ["a.b@c.de"], [".a@c.de", "a..b@c.de", "a@c"]),
+    (r"^(?=.*[a-z])(?=.*[A-Z])(?=.*\d).{8,64}$", ["1abcdefG"], ["1abcdefg", "1aG"]),
+    (r"^(?=.{1,253}\.?$)[a-z]+(\.[a-z]+)*$", ["a.b"], ["a" * 254]),
+    (r"^P(?:\d+W|(?=\d|T\d)(\d+D)?(T(?=\d)(\d+H)?)?)$", ["P1W", "P1DT2H"], ["P", "P1DT"]),
+    (r"^((?!ab).)*$", ["", "ba"], ["cab"]),
+    (r"\bfoo\b", ["a foo."], ["afoo", "foo_"]),
+    (r"^[a-z-]+(?<!-)$", ["a-b"], ["a-"]),
+    (r"^$|^a$|b", ["", "a", "cbc"], ["ac"]),
+    (r"^[\w-.]+\/{x}[[&&]$", ["a-./{x}[", "a/{x}&"], ["é/{x}["]),
+    (r"^\p{L}[^]\u00e9\uD83D\uDE00$", ["ж\né😀"], ["1\né😀"]),
+    (r"(?i)\Aab\z", ["Ab"], ["Abc"]),
+]
+
+
+@pytest.mark.parametrize(("pattern", "good", "bad"), CASES)
+def test_patterns_that_llguidance_cannot_read(pattern, good, bad):
+    answers = Answers({"type": "string", "pattern": pattern})
+    assert [text for text in good + bad if text in answers] == good
+
+
+def random_pattern(rng, depth):
+    def piece():
+        if not depth or rng.random() < 0.5:
+            anchor = rng.choice(["^", "$", r"\b", "(?<!a)", "(?<=[ab])"])
+            return (
+                anchor if rng.random() < 0.2 else rng.choice(["a", "b", "-", ".", "[^a]", r"\w+"])
+            )
+        inner = "|".join(random_pattern(rng, depth - 1) for _ in range(rng.randint(1, 2)))
+        group = rng.choice(["(%s)", "(%s)*", "(%s)+", "(%s)?", "(%s){2,3}", "(?=%s)", "(?!%s)"])
+        return group % inner
+
+    return "".join(piece() for _ in range(rng.randint(1, 3)))
+
+
+def test_random_patterns_match_what_python_matches():
+    texts = ["".join(each) for n in range(4) for each in itertools.product("ab-", repeat=n)]
+    refused = []
+    for seed in range(50):
+        pattern = random_pattern(random.Random(seed), 2)
+        expected = [text for text in texts if re.search(pattern, text)]
+        try:
+            answers = Answers({"type": "string", "pattern": pattern})
+        except RequestError:
+            refused += [pattern] * bool(expected)
+            continue
+        assert [text for text in texts if text in answers] == expected, pattern
+    assert len(refused) < 3, refused
+
+
+@pytest.mark.parametrize("pattern", [pattern for pattern, _, _ in CASES[:5]])
+def test_random_answers_match(pattern):
+    assert (texts := Answers({"type": "string", "pattern": pattern}).sample(15))
+    for text in texts:
+        assert re.search(pattern, json.loads(text), re.ASCII)
