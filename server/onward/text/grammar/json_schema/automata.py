@@ -63,6 +63,7 @@ class Automaton:
         self._behind = [node.chars for node in nodes(parsed) if isinstance(node, Behind)]
         self._start: tuple[_State, int] = (parsed, _EDGE)
         self._moves: dict[tuple[tuple[_State, int], int], tuple[_State, int]] = {}
+        self._steps: dict[tuple[_State, int, int], _State] = {}
         self._pasts: dict[tuple[bool, ...], int] = {}
 
     def accepts(self, text: str) -> bool:
@@ -70,7 +71,7 @@ class Automaton:
         for char in text:
             cut = self._cuts[bisect_right(self._cuts, ord(char)) - 1]
             at = self._move(at, self._class_at.get(cut, 0))
-        return _step(*at, _EDGE) is True
+        return self._after(*at, _EDGE) is True
 
     def plain(self) -> Regex:
         """An equal regex without look-around, found by eliminating one state after another."""
@@ -95,8 +96,21 @@ class Automaton:
     def _move(self, at: tuple[_State, int], code: int) -> tuple[_State, int]:
         if (moved := self._moves.get((at, code))) is None:
             past = self._pasts.setdefault(tuple(code in chars for chars in self._behind), code)
-            moved = self._moves[at, code] = (_step(*at, code), past)
+            moved = self._moves[at, code] = (self._after(*at, code), past)
         return moved
+
+    def _after(self, state: _State, past: int, code: int) -> _State:
+        if isinstance(state, bool):
+            return state
+        if (after := self._steps.get((state, past, code))) is None:
+            if isinstance(state, _Not):
+                after = _negated(self._after(state.term, past, code))
+            elif isinstance(state, _Logic):
+                after = _joined(state.every, (self._after(t, past, code) for t in state.terms))
+            else:
+                after = _step(state, past, code)
+            self._steps[state, past, code] = after
+        return after
 
     def _minimal(self) -> tuple[dict[int, list[int]], set[int]]:
         """Each state's target for each class, and the states that accept. It starts at 0."""
@@ -109,7 +123,7 @@ class Automaton:
             if len(states) > _MAX_STATES:
                 raise RegexError(_TOO_COMPLEX)
             moves.append([numbers[target] for target in targets])
-        accepts = [_step(*at, _EDGE) is True for at in states]
+        accepts = [self._after(*at, _EDGE) is True for at in states]
         groups = [0] * len(states)
         while True:
             marks: dict[tuple[int, ...], int] = {}
@@ -167,14 +181,8 @@ class _Paths:
                 self.add(source, target, before, loop, after)
 
 
-def _step(state: _State, past: int, code: int, seen: tuple[Regex, ...] = ()) -> _State:
+def _step(state: Regex, past: int, code: int, seen: tuple[Regex, ...] = ()) -> _State:
     """What must match after the character `code`. At the end of the text, that is a bool."""
-    if isinstance(state, bool):
-        return state
-    if isinstance(state, _Not):
-        return _negated(_step(state.term, past, code))
-    if isinstance(state, _Logic):
-        return _joined(state.every, (_step(term, past, code) for term in state.terms))
     if not state or state == (ANYTHING,):
         return bool(state) or code == _EDGE
     rest = state[1:]

@@ -169,7 +169,8 @@ class Branches:
 
     def _evaluated(self, branch: Branch, schema: Schema) -> Branch:
         """With `unevaluatedProperties` and `unevaluatedItems` said in plainer keywords."""
-        document, parts = self._document, branch.parts
+        document = self._document
+        parts = list(filter(document.is_original, branch.parts))
         rest: Schema = {}
         if "unevaluatedProperties" in schema and all(
             "additionalProperties" not in p for p in parts

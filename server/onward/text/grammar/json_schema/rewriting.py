@@ -88,8 +88,7 @@ class _Rewriter:
                 options += Interval(self._document, shape.parts).schemas(shape.types != NUMBERS)
             elif "string" in shape.types:
                 try:
-                    text = self._strings.text(shape.parts, formats=True)
-                    options += filter(None, [self._strings.schema(text)])
+                    options += filter(None, [self._strings.schema(shape.parts)])
                 except SchemaError as error:
                     if all(map(self._document.is_original, shape.parts)):
                         raise
@@ -123,30 +122,40 @@ class _Rewriter:
         return schema | limits
 
     def _by_pattern(self, members: Members, unnamed: list[Text], names: list[str]) -> Schema:
-        """llguidance wants patterns of which no name matches two, and no listed name one."""
+        """llguidance wants patterns of which no name matches two, and no listed name one.
+
+        Where patterns overlap, a kind of name that is too complex to tell apart is given up.
+        """
         strings, patterns, schemas = self._strings, list(members.patterns.values()), {}
         regions = [
             ((*matched, *(Pattern(without(p.source), p.place) for p in unmatched)), values)
             for matched, unmatched in self._regions(patterns)
             if self._shapes.of(values := members.unnamed([pattern.source for pattern in matched]))
         ]
+        errors = []
         for tests, values in regions:
-            schema, sources = self._schema(values), []
-            for text in (text._replace(patterns=text.patterns + tests) for text in unnamed):
-                if (
-                    schema
-                    and regions[1:]
-                    and (own := [n for n in names if strings.admits(text, n)])
-                ):
-                    unlisted = Pattern(without(one_of(own)), patterns[0].place)
-                    text = text._replace(patterns=(*text.patterns, unlisted))
-                if not strings.is_empty(text):
-                    sources.append(strings.one_pattern(text))
-            if sources:
-                schemas[f"^({'|'.join(source[1:-1] for source in sources)})$"] = schema
-        if len(schemas) > 1 and compile_fault({"patternProperties": dict.fromkeys(schemas, True)}):
-            raise SchemaError(f"{patterns[0].place} is too complex to enforce")
+            schema = self._schema(values)
+            texts = [text._replace(patterns=text.patterns + tests) for text in unnamed]
+            if schema and regions[1:]:
+                texts = [self._unlisted(text, names) for text in texts]
+            try:
+                sources = [strings.one_pattern(t)[1:-1] for t in texts if not strings.is_empty(t)]
+            except SchemaError as error:
+                errors.append(error)
+                continue
+            source = f"^({'|'.join(sources)})$"
+            trial = {"patternProperties": dict.fromkeys([*schemas, source], True)}
+            if sources and not (schemas and compile_fault(trial)):
+                schemas[source] = schema
+        if errors and not schemas:
+            raise errors[0]
         return schemas
+
+    def _unlisted(self, text: Text, names: list[str]) -> Text:
+        if not (own := [name for name in names if self._strings.admits(text, name)]):
+            return text
+        unlisted = Pattern(without(one_of(own)), text.patterns[0].place)
+        return text._replace(patterns=(*text.patterns, unlisted))
 
     def _regions(self, patterns: list[Pattern]) -> list[tuple[list[Pattern], list[Pattern]]]:
         """Each way in which a name can match some of the patterns, and miss the others."""

@@ -27,6 +27,7 @@ class Shapes:
         self.branches = Branches(document)
         self._document, self._strings = document, strings
         self._known: dict[int, list[Branch] | None] = {}
+        self._members: dict[tuple[int, ...], Members] = {}
         self._empty: dict[int, bool] = {}
 
     def of(self, schemas: AllOf) -> list[Branch]:
@@ -40,11 +41,13 @@ class Shapes:
         return shapes
 
     def members(self, branch: Branch) -> Members:
-        return Members(self._document, self._strings, branch.parts)
+        if (key := tuple(map(id, branch.parts))) not in self._members:
+            self._members[key] = Members(self._document, self._strings, branch.parts)
+        return self._members[key]
 
     def member(self, members: Members, name: str) -> AllOf:
         """The schemas of a property, whose name must also be allowed."""
-        allowed = self._holds(members.name_schemas, ("string", name))
+        allowed = not members.name_schemas or self._holds(members.name_schemas, ("string", name))
         return members.named(name) if allowed else [False]
 
     def _split_all(self, branches: list[Branch], close: bool) -> list[Branch]:
@@ -93,7 +96,8 @@ class Shapes:
         name, content = value
         if not (listed or (name in branch.types and value in (branch.values or [value]))):
             return False
-        if name == "string" and not self._strings.admits(self._strings.text(branch.parts), content):
+        text = name == "string" and branch.parts and self._strings.text(branch.parts)
+        if text and not self._strings.admits(text, content):
             return False
         if name in NUMBERS and exact(content) not in Interval(self._document, branch.parts):
             return False
@@ -199,7 +203,7 @@ class Shapes:
                 yield {"items": negated(self._document.schema(part, "contains"))}
 
     def _other_objects(self, own: Members, parts: list[Schema]) -> Iterator[Schema]:
-        members, negated = Members(self._document, self._strings, parts), self.branches.negated
+        members, negated = self.members(Branch(parts=tuple(parts))), self.branches.negated
         yield from ({"properties": {name: False}} for name in members.required)
         for name in own.required | own.names | members.names:
             for schema in self.member(members, name):

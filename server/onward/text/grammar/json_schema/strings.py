@@ -130,15 +130,17 @@ class Strings:
             return False
         return str(fault).startswith("Unsatisfiable")
 
-    def schema(self, text: Text) -> Schema | None:
-        """None if no string fits."""
-        if self.is_empty(text):
+    def schema(self, parts: Sequence[Schema]) -> Schema | None:
+        """None if no string fits. A format gives way to the keywords that it cannot go with."""
+        bare = self.text(parts)
+        if self.is_empty(bare):
             return None
-        sources = self._sources(text)
-        for _, least, most in text.shortened():
-            if not sources or not self._fault(sources, least, most):
-                return _schema(sources, least, most)
-        raise SchemaError(f"{text.patterns[0].place} is too complex to enforce")
+        for text in (self.text(parts, formats=True), bare):
+            sources = self._sources(text)
+            for _, least, most in text.shortened():
+                if not sources or not self._fault(sources, least, most):
+                    return _schema(sources, least, most)
+        raise SchemaError(f"{bare.patterns[0].place} is too complex to enforce")
 
     def one_pattern(self, text: Text) -> str:
         """For the names of properties, which can have no other keyword."""
