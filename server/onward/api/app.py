@@ -20,7 +20,7 @@ def create_app(model: ServedModel) -> FastAPI:
     app = FastAPI(openapi_url=None, redirect_slashes=False)
     app.state.model, app.state.upload_bytes = model, Counter[str]()
     app.state.reply_budget = budget = ReplyBudget()
-    model.metrics.pending_replies.set_function(lambda: budget.held)
+    model.metrics.pending_replies.set_function(lambda: budget.held + budget.overdraft)
     # Plain routes: dependency injection would cost time on every request, and nothing uses it.
     for route in ROUTES:
         app.add_route(route.path, route.handler, [route.method])

@@ -13,20 +13,19 @@ from weakref import WeakValueDictionary
 
 from onward.errors import OverloadedError, RequestError
 
-MAX_PENDING_BYTES = 512 << 20
+MAX_PENDING_BYTES = 256 << 20
 _SMALL_BYTES = 2 << 20
-# How much of the room that other tenants leave a tenant may fill, by what it is for.
-_SPARE_SHARE = 1 / 8
-_LARGE_SHARE = 1 / 2
-_LEADER_SHARE = 3 / 4
-_SMALL_SHARE = 15 / 16
-_MOST_RESERVED_SHARE = 2 / 3
-"""A larger reply counts as this much, so that it does fit when few others are pending."""
+_SPARE_SHARE, _LARGE_SHARE, _SMALL_SHARE = 1 / 4, 1 / 2, 15 / 16
+"""Of the room that other tenants leave, how much a tenant may fill for each kind of need."""
+_MOST_RESERVED_SHARE = 1 / 5
+"""A larger reply, which its endpoint bounds, counts as this much, to fit beside a busy tenant."""
 _MOST_WAITING = 1024
 _STALLED_SECONDS = 2.0
 """Nobody waits for the room of a client that has read nothing for this long."""
 _EVICTION_SECONDS = 30.0
 """After this long, any reply may take that room."""
+_PATIENCE_SECONDS = 300.0
+"""For some large reply to end. A client may read just enough not to count as stalled."""
 _POLL_SECONDS = 0.25
 
 
@@ -36,8 +35,6 @@ class _Account:
     def __init__(self) -> None:
         self.held = self.waiting = 0
         self.turn = asyncio.Lock()
-        self.leader: Reservation | None = None
-        """It has more room than the others, or half-made replies would all wait for each other."""
 
 
 class _Stall(NamedTuple):
@@ -51,7 +48,10 @@ class ReplyBudget:
         self.accounts = WeakValueDictionary[str, _Account]()
         self.stalls: dict[Reservation, _Stall] = {}
         """Oldest first."""
-        self.freed = asyncio.Event()
+        self.overdrawer: Reservation | None = None
+        """It grows outside the budget, or half-made replies could all wait for each other."""
+        self.overdraft = 0
+        self.freed, self.last_freed = asyncio.Event(), 0.0
 
     def stalled_for(self, seconds: float) -> list["Reservation"]:
         now = time.monotonic()
@@ -62,58 +62,53 @@ class Reservation:
     """What one reply holds, until the block ends. With no budget it has no limit."""
 
     def __init__(self, budget: ReplyBudget | None = None, tenant: str = "") -> None:
-        self._budget = budget = budget or ReplyBudget(math.inf)
-        self._account = budget.accounts.get(tenant) or budget.accounts.setdefault(
-            tenant, _Account()
-        )
+        self._budget = budget or ReplyBudget(math.inf)
+        self._account = self._budget.accounts.setdefault(tenant, _Account())
         self._held, self._has_ended = 0, False
 
     async def reserve(self, size: int) -> None:
-        """Before the work, it waits its turn for a size that the endpoint's own limits bound.
-
-        Raises OverloadedError if the room is held by clients that do not read.
-        """
+        """Before the work. It waits its turn, or raises OverloadedError if that is of no use."""
         account, size = self._account, int(min(size, self._budget.limit * _MOST_RESERVED_SHARE))
-        is_small = size <= _SMALL_BYTES
-        if (is_small or not account.waiting) and self._try(size):
+        is_small, started = size <= _SMALL_BYTES, time.monotonic()
+        if (is_small or not account.waiting) and self._take(size):
             return
         if account.waiting >= _MOST_WAITING:
             raise self._refusal("too many requests are waiting for it")
         account.waiting += 1
         try:
             async with nullcontext() if is_small else account.turn:
-                while not self._try(size):
+                while not self._take(size):
                     if self._evict(_STALLED_SECONDS if is_small else _EVICTION_SECONDS):
                         continue
                     if self._is_barred_by_stalls(size):
                         raise self._refusal("clients have not read their replies")
-                    await self._await_change()
+                    await self._await_change(started)
         finally:
             account.waiting -= 1
 
     async def grow(self, size: int) -> None:
-        """During the work. It waits for other replies to end, or raises if none could."""
-        if self._held + size > (most := self._budget.limit * _LEADER_SHARE):
-            limit = f"{most / 2**20:.0f} MiB"
+        """During the work. It may wait for other replies to end."""
+        budget, started = self._budget, time.monotonic()
+        while budget.overdrawer is not self:
+            if self._take(size):
+                return
+            if budget.overdrawer is None:
+                budget.overdrawer = self
+            elif not self._evict(_EVICTION_SECONDS):
+                await self._await_change(started)
+        budget.overdraft += size
+        if self._held + budget.overdraft > budget.limit:
+            limit = f"{budget.limit / 2**20:.0f} MiB"
             raise RequestError(f"the reply outgrew {limit}: stream it, or ask for less", "stream")
-        while not self._try(size):
-            self._account.leader = self._account.leader or self
-            if self._account.leader is not self:
-                if not self._evict(_EVICTION_SECONDS):
-                    await self._await_change()
-            elif not self._evict(_STALLED_SECONDS):
-                raise self._refusal("other replies fill it")
 
     def take_spare(self, size: int) -> bool:
         """For what only gains speed. Returns whether there was plenty of room."""
-        if is_spare := self._fits(size, _SPARE_SHARE):
-            self._add(size)
-        return is_spare
+        return self._take(size, _SPARE_SHARE)
 
     def charge(self, size: int) -> bool:
         """For memory that is taken already. Returns whether the reply may take more."""
         self._add(size)
-        return self._fits(0, self._share(0))
+        return self._take(0)
 
     def release(self, size: int) -> None:
         self._add(-size)
@@ -133,41 +128,36 @@ class Reservation:
         return self
 
     def __exit__(self, *_: object) -> None:
+        budget = self._budget
+        if self._held > _SMALL_BYTES or budget.overdrawer is self:
+            budget.last_freed = time.monotonic()
+            budget.freed.set()
+        if budget.overdrawer is self:
+            budget.overdrawer, budget.overdraft = None, 0
         self._add(-self._held)
         self._has_ended = True
-        if self._account.leader is self:
-            self._account.leader = None
-        self._budget.freed.set()
 
     def _add(self, size: int) -> None:
-        if self._has_ended:
-            return  # It was evicted, and is still being wound up.
-        self._held += size
-        self._account.held += size
-        self._budget.held += size
+        if not self._has_ended:  # An evicted reply is wound up a moment later.
+            self._held += size
+            self._account.held += size
+            self._budget.held += size
 
-    def _share(self, size: int) -> float:
-        return _SMALL_SHARE if self._held + size <= _SMALL_BYTES else _LARGE_SHARE
-
-    def _fits(self, size: int, share: float) -> bool:
+    def _take(self, size: int, share: float | None = None) -> bool:
         own = self._account.held
-        return own + size <= share * (self._budget.limit - (self._budget.held - own))
+        if fits := self._fits(size, own, self._budget.held - own, share):
+            self._add(size)
+        return fits
 
-    def _try(self, size: int) -> bool:
-        if not self._fits(size, self._share(size)):
-            if self._account.leader not in (None, self) or not self._fits(size, _LEADER_SHARE):
-                return False
-            self._account.leader = self
-        self._add(size)
-        return True
+    def _fits(self, size: int, own: int, others: int, share: float | None = None) -> bool:
+        share = share or (_SMALL_SHARE if self._held + size <= _SMALL_BYTES else _LARGE_SHARE)
+        return own + size <= share * (self._budget.limit - others)
 
     def _is_barred_by_stalls(self, size: int) -> bool:
         """Whether it would not fit even once every reply that is being read has ended."""
-        stalled, account = self._budget.stalled_for(_STALLED_SECONDS), self._account
-        own = sum(reply._held for reply in stalled if reply._account is account)
-        others = sum(reply._held for reply in stalled) - own
-        share = max(self._share(size), 0 if account.leader in stalled else _LEADER_SHARE)
-        return own + size > share * (self._budget.limit - others)
+        stalled = self._budget.stalled_for(_STALLED_SECONDS)
+        own = sum(reply._held for reply in stalled if reply._account is self._account)
+        return not self._fits(size, own, sum(reply._held for reply in stalled) - own)
 
     def _evict(self, seconds: float) -> bool:
         """Disconnects the longest stalled client of the tenant that holds the most."""
@@ -178,7 +168,9 @@ class Reservation:
         victim.__exit__()  # At once, or its neighbours would be evicted for the same room.
         return True
 
-    async def _await_change(self) -> None:
+    async def _await_change(self, started: float) -> None:
+        if time.monotonic() - max(started, self._budget.last_freed) > _PATIENCE_SECONDS:
+            raise self._refusal("other replies have long held it")
         self._budget.freed.clear()
         with suppress(TimeoutError):
             async with asyncio.timeout(_POLL_SECONDS):  # Time alone makes a client stalled.
