@@ -18,7 +18,8 @@ from onward.text.tokenizer import Tokenizer
 from onward_protocol.errors import OnwardError
 from onward_protocol.model_files import ModelFiles, read_json
 
-VERDICT_SECONDS = 15
+VERDICT_SECONDS = 120
+"""The worker finds such faults before any weights, so this only bounds the wait for a cluster."""
 _FOR_CHATS = ("chat_template", "tool_call_parser", "allowed_media_domains")
 
 

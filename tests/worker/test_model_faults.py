@@ -129,6 +129,7 @@ def test_the_last_part_of_an_embedder_or_a_pipeline(model, tmp_path):
         ({"architectures": 5}, "must name the model's class"),
         ({"architectures": "LlamaForCausalLM"}, "must name the model's class"),
         ({"architectures": ["NewForCausalLM"]}, "NewForCausalLM, is not supported"),
+        ({"architectures": ["GPT2LMHeadModel"], "n_embd": None}, "in the config.json of"),
         ({"hidden_size": "large"}, "hidden_size = large"),
         ({"rope_scaling": {"rope_type": "dynamic"}}, "rope_type = dynamic"),
         ({"quantization_config": {"quant_method": "awq", "bits": 4}}, "awq"),
@@ -143,7 +144,7 @@ def test_a_config_is_refused_before_the_weights_are_looked_for(model, changes, c
 
 @pytest.mark.parametrize(
     ("content", "cause"),
-    [(None, "cannot find tokenizer.json"), ("{", "not valid JSON"), ("{}", "vocabulary")],
+    [(None, "cannot find tokenizer.json"), ("{", "Invalid JSON"), ("{}", "model: Field required")],
 )
 def test_a_tokenizer_is_refused_before_the_weights_are_looked_for(model, content, cause):
     for name in (INDEX, "tokenizer.json"):

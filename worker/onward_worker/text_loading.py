@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from onward_protocol.control import WorkerInfo
 from onward_protocol.model_files import ModelFiles
-from onward_worker.guidance.grammar import Vocabulary
 from onward_worker.guidance.runner import GuidedRunner
+from onward_worker.guidance.vocabulary import Vocabulary
 from onward_worker.runner.base import Runner
 from onward_worker.sizing import Sizing
 from onward_worker.source import Source

@@ -1,16 +1,44 @@
 """Finds the faults of a model's tokenizer files before any weights are fetched."""
 
+import codecs
 import json
 import re
-from typing import Any
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, Field, ValidationError
 
 from onward_protocol.errors import OnwardError
 from onward_protocol.model_files import ModelFiles, read_json
 
-_SETTINGS = ("tokenizer_config.json", "generation_config.json")
-_OTHER_SETTINGS = ("special_tokens_map.json", "added_tokens.json", "chat_template.json")
+_OTHER_SETTINGS = ("special_tokens_map.json", "added_tokens.json")
+_TEMPLATES = ("chat_template.jinja", "chat_template.json")
 _MOST_SPARE_TOKENS = 32
 _MARKER = re.compile(r"<.+>|\[.+\]")
+
+_Content = TypeVar("_Content", bound=BaseModel)
+
+
+class _AddedToken(BaseModel):
+    id: int = 0
+    content: str
+    special: bool = False
+
+
+class _Model(BaseModel):
+    vocab: dict[str, int] | list[tuple[str, float]] = Field(union_mode="left_to_right")
+
+
+class _Definition(BaseModel):
+    """Of tokenizer.json. Leaving out its merges saves most of the time."""
+
+    model: _Model
+    added_tokens: list[_AddedToken] = []
+    post_processor: Any = None
+
+
+class _Config(BaseModel, extra="allow"):
+    added_tokens_decoder: dict[int, _AddedToken] | None = None
 
 
 def check_tokenizer(files: ModelFiles, embeddings: int, *, needed: bool) -> None:
@@ -18,27 +46,31 @@ def check_tokenizer(files: ModelFiles, embeddings: int, *, needed: bool) -> None
     path = files.require("tokenizer.json") if needed else files.find("tokenizer.json")
     if path is None:
         return
-    definition = read_json(path)
-    found = [*map(files.find, _SETTINGS), *map(files.on_disk, _OTHER_SETTINGS)]
-    settings = {file.name: read_json(file) for file in found if file}
-    config = settings.get("tokenizer_config.json", {})
-    template = files.on_disk("chat_template.jinja")
-    try:
-        ordinary, added = _tokens(definition, config)
-    except (LookupError, TypeError, ValueError, AttributeError):
-        raise OnwardError(f"{path} does not hold a tokenizer's vocabulary") from None
+    definition, config = _read(_Definition, path), _Config()
+    if path := files.find("tokenizer_config.json"):
+        config = _read(_Config, path)
+    for path in filter(
+        None, (files.find("generation_config.json"), *map(files.on_disk, _OTHER_SETTINGS))
+    ):
+        read_json(path)
+    templates = [p.read_text("utf-8", "replace") for p in map(files.on_disk, _TEMPLATES) if p]
+
+    vocabulary = definition.model.vocab
+    ordinary = vocabulary.values() if isinstance(vocabulary, dict) else range(len(vocabulary))
+    added = (config.added_tokens_decoder or {}) | {t.id: t for t in definition.added_tokens}
+    excess = {token for token in (*ordinary, *added) if token >= embeddings}
 
     # Some have a few control tokens past the embeddings that nothing writes, as Gemma 3 has.
-    uses = [config.get(key) for key in ("chat_template", "bos_token", "eos_token", "unk_token")]
-    uses += [definition.get("post_processor"), settings.get("chat_template.json")]
-    written = json.dumps(uses, ensure_ascii=False)
-    written += template.read_text("utf-8", "replace") if template else ""
-    excess = {token for token in (*ordinary, *added) if token >= embeddings}
+    uses = [
+        getattr(config, n, None) for n in ("chat_template", "bos_token", "eos_token", "unk_token")
+    ]
+    written = json.dumps([uses, templates, definition.post_processor], ensure_ascii=False)
     spare = {
-        token
-        for token in excess & added.keys()
-        if (added[token].get("special") or _MARKER.fullmatch(added[token]["content"]))
-        and added[token]["content"] not in written
+        number
+        for number, token in added.items()
+        if number in excess
+        and (token.special or _MARKER.fullmatch(token.content))
+        and token.content not in written
     }
     if needed and (excess != spare or len(spare) > _MOST_SPARE_TOKENS):
         raise OnwardError(
@@ -48,12 +80,12 @@ def check_tokenizer(files: ModelFiles, embeddings: int, *, needed: bool) -> None
         )
 
 
-def _tokens(
-    definition: dict[str, Any], config: dict[str, Any]
-) -> tuple[list[int], dict[int, dict[str, Any]]]:
-    """The ids of the ordinary tokens, and the added ones by id."""
-    vocabulary = definition["model"]["vocab"]
-    ids = vocabulary.values() if isinstance(vocabulary, dict) else range(len(vocabulary))
-    added = [*(config.get("added_tokens_decoder") or {}).items()]
-    added += [(token["id"], token) for token in definition.get("added_tokens") or ()]
-    return list(map(int, ids)), {int(n): t | {"content": str(t["content"])} for n, t in added}
+def _read(kind: type[_Content], path: Path) -> _Content:
+    try:
+        return kind.model_validate_json(path.read_bytes().removeprefix(codecs.BOM_UTF8))
+    except ValidationError as error:
+        fault = error.errors()[0]
+        place = ".".join(map(str, fault["loc"])) or "the file"
+        raise OnwardError(
+            f"cannot read the tokenizer from {path}: {place}: {fault['msg']}"
+        ) from None

@@ -78,7 +78,7 @@ def _text(file: TextIO) -> Iterator[Prompt]:
 
 
 def _csv(file: TextIO) -> Iterator[Prompt]:
-    csv.field_size_limit(MAX_RECORD_LENGTH)
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_LENGTH))
     lines = _lines(file)
     opening = list(islice(lines, _HEADER_LINES))
     if not "".join(opening).strip():

@@ -61,6 +61,8 @@ def validate(
         if isinstance(fault["input"], str | float | int):
             field += f" = {fault['input']!s:.80}"
         raise unsupported(files, field, reason, name) from None
+    except (TypeError, AttributeError) as error:  # A family may use a value before it is checked.
+        raise unsupported(files, "the type of a value", str(error), name) from None
 
 
 def unsupported(files: ModelFiles, what: str, why: str, name: str = "config.json") -> OnwardError:
