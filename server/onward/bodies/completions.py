@@ -2,6 +2,7 @@
 
 from onward.answers.answer import Answer
 from onward.answers.generation import Prompt
+from onward.answers.lookahead import with_lookahead
 from onward.bodies.embeds import read_embeds
 from onward.bodies.formats import ChatFormat, TextFormat
 from onward.bodies.planning import make_plan
@@ -66,7 +67,7 @@ async def chat_reply(model: ServedModel, body: ChatRequest, tenant: str = "") ->
         form=form,
     )
     extras = {"prompt_token_ids": prompt.token_ids} if body.return_token_ids else {}
-    answer = Answer(model, plan)
+    answer = Answer(model, await with_lookahead(model, plan, form, tenant))
     return Reply(body, answer, lambda g: ChatFormat(g, body.return_token_ids, form), extras)
 
 
