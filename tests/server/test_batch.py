@@ -57,9 +57,7 @@ def test_interrupted_runs_lose_and_repeat_nothing(tiny_model, source, target):
     lines = [request(str(n), prompt=[n], max_tokens=50, ignore_eos=True) for n in range(60)]
     messages = [{"role": "user", "content": "Hi"}]
     chat = request("chat", "/v1/chat/completions", messages=messages, max_tokens=2)
-    source.write_text(
-        "\n".join([chat, "oops", request("long", prompt="a", max_tokens=9000), *lines])
-    )
+    source.write_text("\n".join([chat, "oops", request("long", prompt=[5] * 9000), *lines]))
     target.touch()
     answers = set()
 

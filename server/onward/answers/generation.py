@@ -13,6 +13,7 @@ from onward.engine.ticket import Caller
 from onward.images.cuts import Cut
 from onward.images.picture import Picture
 from onward.text.answer.form import AnswerForm
+from onward.text.answer.repeats import Sets
 from onward_protocol.arrays import I32Matrix
 from onward_protocol.guidance import Rules
 from onward_protocol.multimodal import Media
@@ -80,6 +81,7 @@ class TextOptions:
     """Alternatives to each token of the text."""
     num_prompt_logprobs: int = NO_LOGPROBS
     """Alternatives to each token in `Delta.prompt_logprobs`."""
+    sets: Sets | None = None
 
 
 @dataclass(frozen=True, slots=True)

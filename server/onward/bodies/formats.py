@@ -7,7 +7,8 @@ from onward.answers.generation import Delta, Generation, ScoredToken
 from onward.bodies.schema import Json
 from onward.text.answer.form import AnswerForm
 from onward.text.answer.parser import AnswerParser
-from onward.text.answer.parts import CallPiece
+from onward.text.answer.parts import CallPiece, Parts
+from onward.text.answer.repeats import RepeatFilter
 from onward_protocol.sampling import NO_LOGPROBS
 
 
@@ -22,6 +23,7 @@ class Format(ABC):
         self._prompt, self._with_token_ids = generation.prompt, with_token_ids
         self._with_logprobs = generation.text.num_logprobs != NO_LOGPROBS
         self._is_first = True
+        self._repeats = RepeatFilter(sets) if (sets := generation.text.sets) else None
 
     @abstractmethod
     def whole(self, delta: Delta) -> Json: ...
@@ -40,6 +42,13 @@ class Format(ABC):
 
     @abstractmethod
     def _logprobs(self, scores: Collection[ScoredToken]) -> Json: ...
+
+    def _without_repeats(self, delta: Delta, parts: Parts) -> tuple[Delta, Parts]:
+        if self._repeats:
+            parts = self._repeats.apply(parts, last=delta.finish_reason is not None)
+            if self._repeats.is_cut and delta.finish_reason:
+                delta = delta._replace(finish_reason="length")
+        return delta, parts
 
     def _has_news(self, delta: Delta) -> bool:
         """Besides text."""
@@ -63,7 +72,8 @@ class TextFormat(Format):
     whole_object = chunk_object = "text_completion"
 
     def whole(self, delta: Delta) -> Json:
-        content: Json = {"text": delta.text}
+        delta, parts = self._without_repeats(delta, Parts(content=delta.text))
+        content: Json = {"text": parts.content}
         if self._with_token_ids and self._is_first:
             content["prompt_token_ids"] = self._prompt.token_ids
         return self._describe(delta, content | _prompt_logprobs(delta))
@@ -115,8 +125,10 @@ class ChatFormat(Format):
     def _read(self, delta: Delta) -> tuple[Delta, Json]:
         """The delta, with a chat's finish reason, and the fields that it adds to the message."""
         if not (parser := self._parser):
-            return delta, {"content": delta.text}
+            delta, parts = self._without_repeats(delta, Parts(content=delta.text))
+            return delta, {"content": parts.content}
         parts = parser.add(delta.text, last=delta.finish_reason is not None)
+        delta, parts = self._without_repeats(delta, parts)
         fields: Json = {"content": parts.content} if parts.content or not parser.called else {}
         if parts.reasoning:
             fields["reasoning"] = parts.reasoning

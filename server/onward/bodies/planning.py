@@ -60,6 +60,9 @@ async def make_plan(
     repetition = _first(body.repetition_penalty, body.repeat_penalty, defaults.repetition_penalty)
     is_penalized = body.presence_penalty or body.frequency_penalty or repetition != 1
     grammar = await _grammar(model, body, form, tenant) if form.needs_grammar else None
+    sets = await model.grammars.sets(form, tenant) if grammar else None
+    if sets and echo:
+        raise RequestError("echo is not supported with uniqueItems or minProperties", "echo")
     rules = None
     if is_penalized or biased or allowed or grammar or (body.min_tokens and stop_tokens):
         rules = Rules(
@@ -84,6 +87,7 @@ async def make_plan(
         form if form.tool_use else None,
         num_logprobs,
         _first(body.prompt_logprobs, NO_LOGPROBS),
+        sets,
     )
 
     def generation(prompt: Prompt) -> Generation:
