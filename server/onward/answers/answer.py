@@ -10,6 +10,7 @@ from dataclasses import replace
 from onward.answers.beams import Search
 from onward.answers.choice import Choice
 from onward.answers.generation import MOST_OPEN_BYTES_WITH_MEDIA, BeamSearch, Delta, Plan, Usage
+from onward.answers.lookahead import LookingChoice, create_choice
 from onward.answers.packing import PackedChoice
 from onward.engine.budget import Reservation
 from onward.engine.session import Session
@@ -86,7 +87,7 @@ class Answer:
 
     def _create_choices(self, plan: Plan) -> list[Choice]:
         generations = [g for g in plan.generations for _ in range(plan.n)]
-        return [Choice(index, g, self.model.tokenizer) for index, g in enumerate(generations)]
+        return [create_choice(i, g, self.model.tokenizer) for i, g in enumerate(generations)]
 
     async def _sample(
         self, session: Session, choices: list[Choice]
@@ -95,6 +96,7 @@ class Answer:
         room = MOST_OPEN_BYTES_WITH_MEDIA if has_media else _MOST_OPEN_BYTES
         running: dict[Ticket, Choice] = {}
         changed: dict[Choice, None] = {}
+        restarted: set[Choice] = set()
         while True:
             while waiting and room > 0:
                 choice = waiting.popleft()
@@ -119,12 +121,16 @@ class Answer:
                 choice.advance(rows)
                 self._count(choice, choice.generated - before)
                 changed[choice] = None
-                if choice.finish_reason:
+                starts_again = isinstance(choice, LookingChoice) and choice.starts_again
+                if choice.finish_reason or starts_again:
                     del running[ticket]
                     session.cancel(ticket)
                     room += ticket.job.nbytes
-                    if choice.index % self.plan.n == 0:
+                    if choice.index % self.plan.n == 0 and choice not in restarted:
                         self.usage.cached_tokens += ticket.cached_tokens or 0
+                if starts_again:
+                    waiting.appendleft(choice)
+                    restarted.add(choice)
 
     async def _search(
         self, session: Session, choices: list[Choice], options: BeamSearch
