@@ -34,7 +34,8 @@ def identify(files: ModelFiles) -> tuple[type[Model], ModelConfig]:
             pass
         case _:
             raise OnwardError(
-                f"the config.json of {files.name} must name the model's class in a list, "
+                f"the architecture of {files.name} is not supported, or not given: its config.json "
+                "must name the model's class in a list, "
                 'such as "architectures": ["LlamaForCausalLM"]'
             )
     family = known_families().get(_TASK.sub("", architecture))
