@@ -141,14 +141,18 @@ def test_content_follows_its_constraint_after_any_thinking(vocabulary, kind, val
         assert parse(form, start + good)[1] == good
 
 
-@pytest.mark.parametrize("strict", [False, True])
-def test_a_function_whose_schema_binds_must_be_enforceable(strict):
-    twice = Function("say", {"properties": {"word": {"pattern": r"(.)\1"}}}, strict)
-    with pytest.raises(RequestError, match="function say: pattern at #/properties/word "):
-        checked_grammar(calling("hermes", [WEATHER, twice]))
-    assert checked_grammar(
-        calling("hermes", [WEATHER, replace(twice, strict=False)], required=False)
-    )
+def test_an_argument_that_cannot_be_enforced_is_left_out_or_refused(vocabulary):
+    schema = {
+        "properties": {"word": {"type": "string", "pattern": r"(.)\1"}} | LISTS_A["properties"]
+    }
+    optional, needed = Function("say", schema, False), schema | {"required": ["word"]}
+    for arguments in ({"a": 1}, {"word": "ab"}):
+        call = TOOL_FORMATS["hermes"].write("say", arguments)
+        assert vocabulary.accepts(calling("hermes", [optional]), call) == ("a" in arguments)
+    for function in (replace(optional, strict=True), replace(optional, parameters=needed)):
+        with pytest.raises(RequestError, match="function say: pattern at #/properties/word "):
+            checked_grammar(calling("hermes", [WEATHER, function]))
+    assert checked_grammar(calling("hermes", [WEATHER, function], required=False))
 
 
 ENDLESS = {"type": "object", "properties": {"a": {"$ref": "#"}}, "required": ["a"]}

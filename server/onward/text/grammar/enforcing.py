@@ -19,7 +19,9 @@ def enforced_function(function: Function, required: bool) -> Function:
     schema, arguments = function.parameters, {"type": "object"}
     if "additionalProperties" not in schema and not any(map(schema.get, KEYWORDS - {"type"})):
         arguments = {"type": "object", "additionalProperties": False}  # It takes none.
-    parameters = _rewritten(f"function {function.name}", "tools", schema, arguments)
+    parameters = _rewritten(
+        f"function {function.name}", "tools", schema, arguments, strict=function.strict
+    )
     return replace(function, parameters=parameters)
 
 
@@ -45,8 +47,8 @@ def _counts(schema: Schema) -> bool:
     return "uniqueItems" in schema or schema.get("minProperties", 0) > 1
 
 
-def _rewritten(title: str, param: str, *schemas: Schema) -> Schema:
+def _rewritten(title: str, param: str, *schemas: Schema, strict: bool = True) -> Schema:
     try:
-        return rewritten(*schemas)
+        return rewritten(*schemas, strict=strict)
     except SchemaError as error:
         raise RequestError(f"{title}: {error}", param) from error

@@ -4,7 +4,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from onward.text.grammar.json_schema.document import Document, Schema, SchemaError
+from onward.text.grammar.json_schema.document import (
+    Document,
+    Schema,
+    SchemaError,
+    UnenforceableError,
+)
 
 AllOf = Sequence[Schema | bool]
 Scalar = tuple[str, Any]
@@ -194,8 +199,8 @@ class Branches:
             both = (branch & other for other in others)
             product += [b for b in both if b.types and not (others[1:] and _clashes(b))]
             if len(product) > max(_MAX_COMBINATIONS, len(branches), len(others)):
-                fault = f"makes more than {_MAX_COMBINATIONS} combinations"
-                raise self._document.error(schema, keyword, fault)
+                place = self._document.place(schema, keyword)
+                raise UnenforceableError(f"{place} makes over {_MAX_COMBINATIONS} combinations")
         return product
 
 

@@ -17,6 +17,10 @@ class SchemaError(Exception):
     """Its message names a keyword and its place."""
 
 
+class UnenforceableError(SchemaError):
+    """The keyword may be well formed, but no grammar can be made of it."""
+
+
 def compile_fault(schema: Schema) -> str:
     """Why llguidance refuses a schema, if it does."""
     return LLMatcher.validate_grammar(LLMatcher.grammar_from_json_schema(schema))

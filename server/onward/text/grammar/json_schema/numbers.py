@@ -4,7 +4,12 @@ import math
 from collections.abc import Sequence
 from fractions import Fraction
 
-from onward.text.grammar.json_schema.document import Document, Schema, compile_fault
+from onward.text.grammar.json_schema.document import (
+    Document,
+    Schema,
+    UnenforceableError,
+    compile_fault,
+)
 
 _LARGEST = 9 * 10**18
 """llguidance keeps a bound as a float, and its whole part in 64 bits."""
@@ -71,7 +76,8 @@ class Interval:
         for factor in (1, 2, 5, 10, 100, 1000, step.denominator):
             if not compile_fault({"type": "number", "multipleOf": plain_number(step * factor)}):
                 return plain_number(step * factor)
-        raise self._document.error(self._stepped, "multipleOf", "has too many digits to enforce")
+        place = self._document.place(self._stepped, "multipleOf")
+        raise UnenforceableError(f"{place} has too many digits to enforce")
 
 
 def _bounds(

@@ -1,13 +1,18 @@
 """Writes shapes as a schema in the few keywords that llguidance enforces exactly."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import islice, permutations
 from typing import Any
 
 from onward.text.grammar.json_schema.branches import EVERYTHING, KEYWORDS, NUMBERS, AllOf, Branch
 from onward.text.grammar.json_schema.containers import Items, Members
-from onward.text.grammar.json_schema.document import Document, Schema, SchemaError, compile_fault
+from onward.text.grammar.json_schema.document import (
+    Document,
+    Schema,
+    UnenforceableError,
+    compile_fault,
+)
 from onward.text.grammar.json_schema.numbers import Interval
 from onward.text.grammar.json_schema.pruning import DEFINITIONS, any_of, nothing, pruned, subschemas
 from onward.text.grammar.json_schema.shapes import Shapes
@@ -19,12 +24,13 @@ _MAX_ORDERS = 360
 _MAX_INLINE_CHARACTERS = 1000
 
 
-def rewritten(schema: Schema, *others: Schema) -> Schema:
+def rewritten(schema: Schema, *others: Schema, strict: bool = True) -> Schema:
     """Every value of the result is one of `schema`, and of `others`. Raises SchemaError.
 
+    Unless `strict`, a part that cannot be enforced has no value, so it is left out if it may be.
     In the result, a listed property follows its own schema, whatever patterns its name matches.
     """
-    return _Rewriter(schema).rewrite([schema, *others])
+    return _Rewriter(schema, strict).rewrite([schema, *others])
 
 
 def for_llguidance(rewritten: Schema) -> Schema:
@@ -44,8 +50,8 @@ def for_llguidance(rewritten: Schema) -> Schema:
 
 
 class _Rewriter:
-    def __init__(self, root: Schema) -> None:
-        self._document = Document(root)
+    def __init__(self, root: Schema, strict: bool) -> None:
+        self._document, self._strict = Document(root), strict
         self._strings = Strings(self._document)
         self._shapes = Shapes(self._document, self._strings)
         self._written: dict[int, Schema] = {id(EVERYTHING): {}}
@@ -55,12 +61,24 @@ class _Rewriter:
         """Works through a queue, since a chain of references can be long."""
         root = self._schema(schemas)
         definitions = {
-            f"{DEFINITIONS}{n}": self._body(each) for n, each in enumerate(self._waiting)
+            f"{DEFINITIONS}{n}": self._attempt(self._body, each)
+            for n, each in enumerate(self._waiting)
         }
         places = [self._place(each) for each in self._waiting]
         return pruned(root, definitions, dict(zip(definitions, places, strict=True)))
 
+    def _attempt(self, write: Callable[[AllOf], Schema], schemas: AllOf) -> Schema:
+        try:
+            return write(schemas)
+        except UnenforceableError as error:
+            if self._strict:
+                raise
+            return nothing(str(error))
+
     def _schema(self, schemas: AllOf) -> Schema:
+        return self._attempt(self._inline_or_reference, schemas)
+
+    def _inline_or_reference(self, schemas: AllOf) -> Schema:
         branches = self._shapes.branches.of(schemas)
         if not branches:
             return self._body(schemas)
@@ -89,7 +107,7 @@ class _Rewriter:
             elif "string" in shape.types:
                 try:
                     options += filter(None, [self._strings.schema(shape.parts)])
-                except SchemaError as error:
+                except UnenforceableError as error:
                     if all(map(self._document.is_original, shape.parts)):
                         raise
                     errors.append(error)  # It is only one way of avoiding another schema.
@@ -100,7 +118,9 @@ class _Rewriter:
 
     def _exact(self, value: Any, schemas: AllOf) -> Any:
         if type(value) is int and not (abs(value) < 2**63 and float(value) == value):
-            raise SchemaError(f"{self._place(schemas)} lists {value}, which has too many digits")
+            raise UnenforceableError(
+                f"{self._place(schemas)} lists {value}, which has too many digits"
+            )
         return value
 
     def _object(self, members: Members) -> Schema:
@@ -140,7 +160,7 @@ class _Rewriter:
                 texts = [self._unlisted(text, names) for text in texts]
             try:
                 sources = [strings.one_pattern(t)[1:-1] for t in texts if not strings.is_empty(t)]
-            except SchemaError as error:
+            except UnenforceableError as error:
                 errors.append(error)
                 continue
             source = f"^({'|'.join(sources)})$"
@@ -181,7 +201,7 @@ class _Rewriter:
         if values is not None:
             most = len(values) if most is None else min(most, len(values))
         if least > _MAX_ITEMS * 5:
-            raise SchemaError(f"{self._place(shape.parts)} asks for too many items")
+            raise UnenforceableError(f"{self._place(shape.parts)} asks for too many items")
         if most is not None:
             schema["maxItems"] = min(most, max(least, _MAX_ITEMS))
         if items.unique and most not in (0, 1):

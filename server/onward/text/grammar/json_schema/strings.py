@@ -7,7 +7,12 @@ from functools import cache
 from typing import NamedTuple
 
 from onward.text.grammar.json_schema.automata import Automaton
-from onward.text.grammar.json_schema.document import Document, Schema, SchemaError, compile_fault
+from onward.text.grammar.json_schema.document import (
+    Document,
+    Schema,
+    UnenforceableError,
+    compile_fault,
+)
 from onward.text.grammar.json_schema.regexes import (
     ANY_CHAR,
     ANYTHING,
@@ -126,7 +131,7 @@ class Strings:
             return True
         try:
             fault = text.patterns and self._fault(self._sources(text), text.least, text.most)
-        except SchemaError:
+        except UnenforceableError:
             return False
         return str(fault).startswith("Unsatisfiable")
 
@@ -140,7 +145,7 @@ class Strings:
             for _, least, most in text.shortened():
                 if not sources or not self._fault(sources, least, most):
                     return _schema(sources, least, most)
-        raise SchemaError(f"{bare.patterns[0].place} is too complex to enforce")
+        raise UnenforceableError(f"{bare.patterns[0].place} is too complex to enforce")
 
     def one_pattern(self, text: Text) -> str:
         """For the names of properties, which can have no other keyword."""
@@ -167,7 +172,7 @@ class Strings:
                 except RegexError as error:
                     self._plain[pattern.source] = error
             if isinstance(plain := self._plain[pattern.source], RegexError):
-                raise SchemaError(f"{pattern.place} {plain}")
+                raise UnenforceableError(f"{pattern.place} {plain}")
             sources += plain
         return tuple(sources)
 
@@ -177,7 +182,7 @@ def _blamed(pattern: Pattern) -> Iterator[None]:
     try:
         yield
     except RegexError as error:
-        raise SchemaError(f"{pattern.place} {error}") from error
+        raise UnenforceableError(f"{pattern.place} {error}") from error
 
 
 def _plain(source: str) -> list[str]:
