@@ -140,6 +140,15 @@ def test_reasoning_effort_changes_nothing_for_a_model_that_cannot_think(short):
         assert short.chat("Hi", max_tokens=4, reasoning_effort=effort).choices == expected
 
 
+def test_reasoning_effort_sets_the_template_s_switch(folder, reference_tokenizer):
+    template = "{{ messages[0].content }}<think>{{ '</think>' if enable_thinking is false }}"
+    with LLM(folder, chat_template=template) as llm:
+        for effort, ending in [(None, "<think>"), ("low", "<think>"), ("none", "<think></think>")]:
+            [result] = llm.chat("Hi", max_tokens=2, reasoning_effort=effort, seed=1)
+            assert reference_tokenizer.decode(result.prompt_token_ids) == f"Hi{ending}"
+            assert bool(result.text) == (effort == "none")
+
+
 def test_a_template_that_always_thinks_cannot_be_told_not_to(folder):
     template = "{{ messages[0].content }}<think>"
     with LLM(folder, chat_template=template) as llm:
