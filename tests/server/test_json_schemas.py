@@ -109,7 +109,8 @@ def test_schemas_that_pydantic_writes(annotation, value):
     schema = model.model_json_schema()
     answers = Answers(schema)
     assert {"v": value} in answers
-    assert (texts := answers.sample(12))
+    texts = answers.sample(12)
+    assert texts
     for text in texts:
         Draft202012Validator(schema).validate(json.loads(text))
         if (annotation, value) in PYDANTIC and annotation is not Decimal:
@@ -313,6 +314,7 @@ def test_older_tuples_and_dependencies_hold_in_random_answers():
     pair = {"type": "array", "items": [STRING, INTEGER], "additionalItems": False}
     schema = record([], a=pair, b=INTEGER, c=STRING)
     schema["dependencies"] = {"a": ["b"], "b": {"properties": {"c": {"maxLength": 1}}}}
-    assert (texts := Answers(schema).sample(40))
+    texts = Answers(schema).sample(40)
+    assert texts
     for text in texts:
         Draft7Validator(schema).validate(json.loads(text))

@@ -11,7 +11,7 @@ from onward.errors import RequestError
 from tests.server.walks import Answers
 
 EMAIL = (
-    r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]@([A-Za-z0-9][A-Za-z0-9\-]*\.)+[a-z]{2,}$"  # noqa: E501
+    r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]@([A-Za-z0-9][A-Za-z0-9\-]*\.)+[a-z]{2,}$"
 )
 CASES = [
     (EMAIL, ["a.b@c.de"], [".a@c.de", "a..b@c.de", "a@c"]),
@@ -65,6 +65,7 @@ def test_random_patterns_match_what_python_matches():
 
 @pytest.mark.parametrize("pattern", [pattern for pattern, _, _ in CASES[:5]])
 def test_random_answers_match(pattern):
-    assert (texts := Answers({"type": "string", "pattern": pattern}).sample(15))
+    texts = Answers({"type": "string", "pattern": pattern}).sample(15)
+    assert texts
     for text in texts:
         assert re.search(pattern, json.loads(text), re.ASCII)

@@ -16,12 +16,12 @@ def enforced_function(function: Function, required: bool) -> Function:
     """A schema that is not strict is enforced only where the model is made to call."""
     if not (function.strict or required):
         return replace(function, parameters={"type": "object", "additionalProperties": True})
-    schema, arguments = function.parameters, {"type": "object"}
+    schema = function.parameters
+    arguments: Schema = {"type": "object"}
     if "additionalProperties" not in schema and not any(map(schema.get, KEYWORDS - {"type"})):
-        arguments = {"type": "object", "additionalProperties": False}  # It takes none.
-    parameters = _rewritten(
-        f"function {function.name}", "tools", schema, arguments, strict=function.strict
-    )
+        arguments["additionalProperties"] = False  # It takes none.
+    title = f"function {function.name}"
+    parameters = _rewritten(title, "tools", schema, arguments, strict=function.strict)
     return replace(function, parameters=parameters)
 
 

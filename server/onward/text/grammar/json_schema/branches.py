@@ -206,7 +206,8 @@ class Branches:
 
 def _clashes(branch: Branch) -> bool:
     """A quick test, by constants, that keeps a long list of `if`s from multiplying."""
-    required, allowed = set(), {}
+    required: set[str] = set()
+    allowed: dict[str, str] = {}
     for part in branch.parts if branch.types == {"object"} else ():
         if isinstance(names := part.get("required"), list):
             required |= set(map(str, names))

@@ -31,7 +31,7 @@ def pruned(root: Schema, definitions: dict[str, Schema], places: dict[str, str])
     pruner = _Pruner(definitions, places)
     if pruner.fault(root) is not None:
         raise SchemaError(pruner.cause(root))
-    schema = pruner.tidy(definitions[root["$ref"]] if "$ref" in root else root, 0)
+    schema: Schema = pruner.tidy(definitions[root["$ref"]] if "$ref" in root else root, 0)
     kept = {name.removeprefix(DEFINITIONS): pruner.tidy(definitions[name], 0) for name in pruner}
     return schema | ({"$defs": kept} if kept else {})
 

@@ -60,12 +60,11 @@ class _Rewriter:
     def rewrite(self, schemas: AllOf) -> Schema:
         """Works through a queue, since a chain of references can be long."""
         root = self._schema(schemas)
-        definitions = {
-            f"{DEFINITIONS}{n}": self._attempt(self._body, each)
-            for n, each in enumerate(self._waiting)
-        }
-        places = [self._place(each) for each in self._waiting]
-        return pruned(root, definitions, dict(zip(definitions, places, strict=True)))
+        definitions, places = {}, {}
+        for number, each in enumerate(self._waiting):
+            name = f"{DEFINITIONS}{number}"
+            definitions[name], places[name] = self._attempt(self._body, each), self._place(each)
+        return pruned(root, definitions, places)
 
     def _attempt(self, write: Callable[[AllOf], Schema], schemas: AllOf) -> Schema:
         try:
@@ -118,9 +117,7 @@ class _Rewriter:
 
     def _exact(self, value: Any, schemas: AllOf) -> Any:
         if type(value) is int and not (abs(value) < 2**63 and float(value) == value):
-            raise UnenforceableError(
-                f"{self._place(schemas)} lists {value}, which has too many digits"
-            )
+            raise UnenforceableError(f"{self._place(schemas)} lists {value}, which is too long")
         return value
 
     def _object(self, members: Members) -> Schema:
@@ -146,7 +143,8 @@ class _Rewriter:
 
         Where patterns overlap, a kind of name that is too complex to tell apart is given up.
         """
-        strings, patterns, schemas = self._strings, list(members.patterns.values()), {}
+        strings, patterns = self._strings, list(members.patterns.values())
+        schemas: Schema = {}
         regions = [
             ((*matched, *(Pattern(without(p.source), p.place) for p in unmatched)), values)
             for matched, unmatched in self._regions(patterns)
