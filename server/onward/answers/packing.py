@@ -22,7 +22,7 @@ class _PackedScores:
             yield ScoredToken(token, offset, logprob, list(top))
 
     def __contains__(self, score: object) -> bool:
-        return score in iter(self)
+        return any(score == own for own in self)
 
 
 class PackedChoice:

@@ -65,6 +65,7 @@ async def read_body(request: Request, convert: Callable[[Json], Body], media_typ
         content = await gather(request.stream(), "the body")
         for coding in reversed(codings):
             content = await gather(decompress(bytes(content), coding), "the decompressed body")
+        request.state.record.body_bytes = len(content)
         return await offload(len(content), lambda: convert(parse()))
     finally:
         uploads[tenant] -= counted

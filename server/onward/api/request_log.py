@@ -4,12 +4,11 @@ import logging
 import re
 import time
 import uuid
-from dataclasses import dataclass, field
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from onward.answers.generation import Usage
+from onward.api.record import Record
 from onward.api.routes import PUBLIC_PATHS
 from onward.metrics import Metrics
 
@@ -20,17 +19,6 @@ _LINE = (
 )
 
 _log = logging.getLogger("onward")
-
-
-@dataclass
-class Record:
-    """Handlers find it as `request.state.record`."""
-
-    send_body: Send
-    """The HTTP server's own. A stream uses it to skip five layers that only look at headers."""
-    status: int = 500
-    """That of the response, or of a failure after the response began."""
-    usage: Usage = field(default_factory=Usage)
 
 
 class RequestLog:

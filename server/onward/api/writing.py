@@ -11,6 +11,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from onward.api.connection import Connection
+from onward.api.record import Record
 from onward.api.responses import failure_of, while_connected
 from onward.bodies.pieces import DONE, EVENTS, Stream
 from onward.engine.budget import Reservation
@@ -24,6 +25,7 @@ _SHORT_TIMEOUT_SECONDS = 10
 """With such a timeout, a stream's status waits for its first event, so that it can be a 408."""
 _SIZED_BYTES = 1 << 20
 """A reply that ends within this many is sent whole, with a Content-Length."""
+_PROMPT_TOKEN_BYTES = 40
 
 
 class ReplyResponse(Response):
@@ -59,7 +61,7 @@ class _Writer:
         self.has_started = False
         self._chunks, self._media_type = stream
         self._reservation, self._send = reservation, send
-        self._send_body: Send = scope["state"]["record"].send_body
+        self._record: Record = scope["state"]["record"]
         self._connection: Connection = scope["state"]["connection"]
         self._last_sent = time.monotonic()
 
@@ -127,10 +129,13 @@ class _Writer:
         """The next chunk is not made until the socket has taken this one."""
         await self._send_more(chunk)
         if (flow := self._connection.flow).write_paused:
-            # The transport holds a copy.
-            with self._reservation.stalled(2 * len(chunk), self._connection.cut):
+            # The transport holds a copy, and the request is kept for as long as its reply.
+            size = 2 * len(chunk) + self._record.body_bytes
+            size += _PROMPT_TOKEN_BYTES * self._record.usage.prompt_tokens
+            with self._reservation.stalled(size, self._connection.cut):
                 await flow.drain()
         self._last_sent = time.monotonic()
 
     async def _send_more(self, chunk: bytes) -> None:
-        await self._send_body({"type": "http.response.body", "body": chunk, "more_body": True})
+        message = {"type": "http.response.body", "body": chunk, "more_body": True}
+        await self._record.send_body(message)

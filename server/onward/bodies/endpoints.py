@@ -1,6 +1,6 @@
 """Every request that the model answers, once. HTTP, batch files and `LLM` all go by these."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -40,7 +40,7 @@ Work = TypeVar("Work", bound=Counted)
 class Endpoint(Generic[Body, Work]):
     path: str
     body: type[Body]
-    prepare: Callable[[ServedModel, Body, str], Awaitable[Work]]
+    prepare: Callable[[ServedModel, Body, str], Coroutine[Any, Any, Work]]
     """For a tenant. It makes every check that needs the model, but does not run it."""
     stream: Callable[[Work, Reservation], Stream]
     """Reading the stream runs it."""

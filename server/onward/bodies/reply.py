@@ -95,7 +95,7 @@ class Reply:
 
     def _head(self, extras: Json) -> bytes:
         """An event up to its choice, written once however many follow."""
-        fields = self._opening(self.formats[0].chunk_object, extras) | {"choices": []}
+        fields: Json = self._opening(self.formats[0].chunk_object, extras) | {"choices": []}
         return b"data: " + to_json(fields).removesuffix(b"]}")
 
     def _usage_of_choice(self, choice: int, generated: int) -> Json:

@@ -128,6 +128,7 @@ class Session:
 def _step_bytes(output: ForwardOutput) -> int:
     """Rows keep their whole step's output alive, other requests' rows included."""
     arrays = [output.tokens, output.logits]
-    for group in filter(None, (output.logprobs, output.selected)):
-        arrays += [getattr(group, field.name) for field in fields(group)]
+    for group in (output.logprobs, output.selected):
+        if group:
+            arrays += [getattr(group, field.name) for field in fields(group)]
     return _OUTPUT_BYTES + sum(array.nbytes for array in arrays if array is not None)
