@@ -51,4 +51,5 @@ class ToolFormat(ABC):
         """Whether the text is a call."""
 
     @abstractmethod
-    def body_rule(self, lark: Lark, function: Function) -> str: ...
+    def body_rule(self, lark: Lark, function: Function, schema: dict[str, Any]) -> str:
+        """`schema` is the one to enforce, in place of the function's own."""

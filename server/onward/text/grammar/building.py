@@ -59,7 +59,10 @@ class _Calls:
 
     def __init__(self, lark: Lark, use: ToolUse, form: ToolFormat) -> None:
         self._lark, self._form = lark, form
-        bodies = [form.body_rule(lark, enforced_function(f, use.required)) for f in use.functions]
+        bodies = [
+            form.body_rule(lark, function, enforced_function(function, use.required).parameters)
+            for function in use.functions
+        ]
         body, padding = lark.rule(" | ".join(bodies)), literal(form.padding)
         closer, self._opener = lark.marker(form.closer), lark.marker(form.opener) + "?" * form.bare
         call = lark.rule(f"{padding} {literal(form.body_opener)} {body} {padding} {closer}")

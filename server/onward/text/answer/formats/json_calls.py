@@ -42,8 +42,8 @@ class Hermes(ToolFormat):
             yield from scanner.close_braces(2, body.append)
         return _read_whole("".join(body), functions, calls)
 
-    def body_rule(self, lark: Lark, function: Function) -> str:
-        arguments = moved(function.parameters, f"/properties/{self.arguments_key}")
+    def body_rule(self, lark: Lark, function: Function, schema: dict[str, Any]) -> str:
+        arguments = moved(schema, f"/properties/{self.arguments_key}")
         properties = {"name": {"const": function.name}, self.arguments_key: arguments}
         call = {"type": "object", "properties": properties, "required": list(properties)}
         return lark.arguments(
