@@ -39,7 +39,8 @@ def shut_out_torch() -> None:
 def load_pretrained(files: ModelFiles) -> "PreTrainedTokenizerFast":
     _fetch(files)
     with TemporaryDirectory() as folder:
-        paths = [path for name in _FILES for path in files.folder.glob(name) if path.is_file()]
+        names = [p.relative_to(files.folder) for name in _FILES for p in files.folder.glob(name)]
+        paths = [path for name in names if (path := files.on_disk(str(name)))]
         for path in paths:  # transformers cannot read past a BOM.
             copy = folder / path.relative_to(files.folder)
             copy.parent.mkdir(exist_ok=True)

@@ -2,12 +2,14 @@
 
 Wherever a message spells out a control token, a secret mark is put inside the spelling. The
 tokenizer then finds no control token there, drops the mark, and encodes ordinary characters.
+The tags of reasoning in an assistant's turn get no mark, since the template must find them.
 """
 
 import inspect
 import re
 import secrets
 from collections.abc import Iterable, Iterator
+from functools import reduce
 from itertools import groupby, pairwise
 from os.path import commonprefix
 from pathlib import Path
@@ -18,6 +20,7 @@ from tokenizers import AddedToken, Tokenizer, normalizers, pre_tokenizers
 
 from onward.errors import RequestError
 from onward_protocol.errors import OnwardError
+from onward_protocol.model_files import refuse_pointer
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
@@ -27,6 +30,9 @@ _IMAGE = f"{secrets.randbits(128):039d}"
 _IMAGE_MARK = re.compile(f"\0{_IMAGE}([0-9]+)\0")
 _SEARCH_CHARACTERS = 1 << 15
 """At a time, since a search holds the GIL."""
+_REASONING_TAG = re.compile(r"[<\[]/?(\w+:)?(think|thought)[>\]]", re.IGNORECASE)
+_SPLIT_AT = re.compile(r"""\.split\(['"](.+?)['"]""")
+_REMOVED = re.compile(r"""\.replace\(['"]([^'"]+)['"], *(?:''|"")\)""")
 _PROBE = "Compile now, not during a request."
 
 
@@ -60,6 +66,12 @@ class ChatTemplate:
         starts = [f"{first}(?={rest})" for first, rest in branches]
         self._spelling_start = re.compile("|".join(starts) or "(?!)")
         self._longest = max((len(token.content) for token in controls), default=0)
+        self._beginnings = {t.content[:n] for t in controls for n in range(1, len(t.content))}
+        self._first_character = re.compile("|".join(first for first, _ in branches) or "(?!)")
+        self._removed = _REMOVED.findall(self.source)
+        cuts = _SPLIT_AT.findall(self.source)
+        tags = [s for t in controls if (s := t.content) in cuts or _REASONING_TAG.fullmatch(s)]
+        self._reasoning_tag = re.compile(f"({'|'.join(map(re.escape, tags)) or '(?!)'})")
         self._tag_names = {token.content[1:-1] for token in controls} - {""}
         self._separates = _separates_text(controls, pretrained.backend_tokenizer)
         arguments = inspect.signature(type(pretrained).apply_chat_template).parameters
@@ -93,7 +105,7 @@ class ChatTemplate:
             )
         try:
             prompt = self._pretrained.apply_chat_template(
-                [self._with_parts(message) for message in self._mark(messages)],
+                [self._with_parts(self._mark_message(message)) for message in messages],
                 tools=self._mark(tools or None),
                 add_generation_prompt=new_turn,
                 continue_final_message=continue_turn,
@@ -123,6 +135,20 @@ class ChatTemplate:
             parts += [{"type": "image"}, _text_part(text)] if text else [{"type": "image"}]
         return message | {"content": parts[1:] or [_text_part("")]}
 
+    def _mark_message(self, message: dict[str, Any]) -> dict[str, Any]:
+        content = message.get("content")
+        if message.get("role") != "assistant" or not isinstance(content, str):
+            return dict(self._mark(message))
+        pieces = self._reasoning_tag.split(content)
+        pieces[:-1:2] = [self._mark_ending(self.mark_text(piece)) for piece in pieces[:-1:2]]
+        pieces[-1] = self.mark_text(pieces[-1])
+        return dict(self._mark(message | {"content": ""}), content="".join(pieces))
+
+    def _mark_ending(self, text: str) -> str:
+        """A template may cut out what follows this text, and so let a later piece complete it."""
+        starts = range(max(len(text) - self._longest, 0), len(text))
+        return _MARK.join(_cut(text, (at + 1 for at in starts if text[at:] in self._beginnings)))
+
     def _mark(self, value: Any) -> Any:
         if isinstance(value, str):
             return self.mark_text(value)
@@ -133,6 +159,9 @@ class ChatTemplate:
         return value
 
     def mark_text(self, text: str) -> str:
+        shortened = reduce(lambda text, word: text.replace(word, ""), self._removed, text)
+        if shortened != text and any(self._spellings(shortened)):  # The template may complete one.
+            return self._first_character.sub(rf"\g<0>{_MARK}", text)
         if len(text) <= _SEARCH_CHARACTERS and not self._spelling_start.search(text):
             return text
         return _MARK.join(_cut(text, (match.end() for match in self._spellings(text))))
@@ -204,6 +233,7 @@ def _read_template(template_or_path: str) -> str:
     if "{{" in template_or_path or "{%" in template_or_path:
         return template_or_path
     try:
+        refuse_pointer(Path(template_or_path))
         return Path(template_or_path).read_text("utf-8-sig")
     except (OSError, UnicodeError) as error:
         raise ChatTemplateError(f"cannot read the chat template: {error}") from error

@@ -4,6 +4,7 @@ What the template cannot render is written into the messages as plain text.
 """
 
 import json
+import re
 from itertools import groupby
 from typing import Any
 
@@ -11,8 +12,7 @@ from onward.errors import RequestError
 from onward.text.answer.form import END_THINK, THINK, AnswerForm, Constraint, Thinking, ToolUse
 from onward.text.answer.formats import TOOL_FORMATS
 from onward.text.chat_template import ChatTemplate
-
-Message = dict[str, Any]
+from onward.text.turns import Message, rearrangements
 
 _INSTRUCTIONS = """You can call these functions:
 
@@ -59,8 +59,8 @@ class Dialect:
         elif self._format.one_call_per_message:
             messages = [part for message in messages for part in _split_calls(message)]
         if tools and not self._renders_tools:
-            return self._spell_out_tools(messages, tools), None
-        return messages, tools
+            messages, tools = self._spell_out_tools(messages, tools), None
+        return self._arrange(messages, bool(tools)), tools
 
     def answer_form(
         self, prompt: str, constraint: Constraint | None, tool_use: ToolUse | None
@@ -76,8 +76,21 @@ class Dialect:
         marker_ids = {marker: added[marker] for marker in markers if marker in added}
         return AnswerForm(constraint, tool_use, self.tool_format, thinking, marker_ids)
 
-    def _probe(self, *messages: Message) -> str:
-        tools = [{"type": "function", "function": _TOOL}]
+    def _arrange(self, messages: list[Message], has_tools: bool) -> list[Message]:
+        """Changed as little as the template needs, if any change helps."""
+        options = [messages, *rearrangements(messages, self._renders_system)]
+        if len(options) == 1:
+            return messages
+        return next((option for option in options if self._shows(option, has_tools)), messages)
+
+    def _shows(self, messages: list[Message], has_tools: bool) -> bool:
+        """Whether the template takes roles in this order. Some pass over a message in silence."""
+        outline = [message | {"content": f"probe_{n}_"} for n, message in enumerate(messages)]
+        shown = set(re.findall("probe_[0-9]+_", self._probe(*outline, has_tools=has_tools)))
+        return all(m["content"] in shown for m in outline if m["role"] in ("system", "user"))
+
+    def _probe(self, *messages: Message, has_tools: bool = True) -> str:
+        tools = [{"type": "function", "function": _TOOL}] if has_tools else None
         try:
             return _squeeze(self._template.render(list(messages), tools))
         except RequestError:
