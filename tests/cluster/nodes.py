@@ -54,7 +54,6 @@ class Node:
         self.environment |= {
             "HOME": str(self.folder),
             "TMPDIR": str(self.temporary),
-            "RAY_TMPDIR": str(self.folder),
             "XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME", str(Path.home() / ".cache")),
             "HF_HUB_OFFLINE": "1",
             "RAY_AUTH_MODE": "token",
@@ -88,7 +87,7 @@ class Node:
             " --disable-usage-stats --object-store-memory=80000000 --include-log-monitor=false"
         )
         program = [sys.executable, "-c", _RAY_COMMAND.format(host=self.host)]
-        self.run(*program, "start", *common.split(), *flags)
+        self.run("env", f"RAY_TMPDIR={self.folder}", *program, "start", *common.split(), *flags)
 
     def processes(self, title):
         """Those of this node whose command line starts so."""

@@ -91,6 +91,8 @@ def test_a_node_whose_copy_differs_in_one_bit_is_refused(cluster, model, tmp_pat
             assert command.process.wait(60) == 1
     finally:
         other.run("umount", shared)
+        for keys in [file for node in cluster.nodes for file in node.folder.glob("keys-*")]:
+            keys.unlink()
 
 
 def test_each_node_has_a_rank_and_no_secret_is_on_show(cluster, server):
