@@ -135,7 +135,7 @@ class ScaledWeight(Weight):
     def output_sizes(self) -> Tensor:
         """About what inputs of 1 or -1 would give. Only for one matrix, with no gate."""
         assert self.bias is not None
-        lengths = self.row_sizes[0] * self.input_scales.median() * self.inputs**0.5
+        lengths: Tensor = self.row_sizes[0] * self.input_scales.median() * self.inputs**0.5
         return lengths.hypot(self.bias.flatten()[: self.outputs])
 
     def scale_outputs(self, factors: Tensor) -> Self:

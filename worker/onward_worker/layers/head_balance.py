@@ -55,7 +55,7 @@ def balance_heads(
     if rotated is None:
         query, key = torch.ones_like(query), torch.ones_like(key)
     factors = head_factors(query, key, value, rotated or 0)
-    parts = factors.qkv.split([weight.outputs for weight in weights])
+    parts = factors.qkv.split_with_sizes([weight.outputs for weight in weights])
     for layer, weight, part in zip(layers, weights, parts, strict=True):
         layer.weight = weight.scale_outputs(part)
     out.weight = replace(last, input_scales=last.input_scales * factors.output)
