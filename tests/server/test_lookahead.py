@@ -41,6 +41,7 @@ def calls_of(choice):
     return [(call.function.name, json.loads(call.function.arguments)) for call in calls]
 
 
+@pytest.mark.slow
 def test_a_real_model_calls_and_then_answers_in_the_format():
     request = {"tools": TOOLS, "n": 4, "temperature": 0.7, "seed": 1, "max_tokens": 40}
     with Server("ibm-granite/granite-4.0-350m", "--max-model-len", 512) as server:

@@ -207,6 +207,9 @@ def test_template_files_and_their_faults(folder):
     assert Tokenizer(files, str(path)).chat_template.render(chat) == "Q:\nx"
     with pytest.raises(OnwardError, match="cannot read the chat template"):
         Tokenizer(files, "missing.jinja")
+    path.write_text("version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n")
+    with pytest.raises(OnwardError, match="Git LFS"):
+        Tokenizer(files, str(path))
     with pytest.raises(OnwardError, match="the chat template is invalid"):
         Tokenizer(files, "{% for %}")
     with pytest.raises(RequestError, match="must alternate"):

@@ -233,7 +233,8 @@ def _read_template(template_or_path: str) -> str:
     if "{{" in template_or_path or "{%" in template_or_path:
         return template_or_path
     try:
-        refuse_pointer(Path(template_or_path))
-        return Path(template_or_path).read_text("utf-8-sig")
+        source = Path(template_or_path).read_text("utf-8-sig")
     except (OSError, UnicodeError) as error:
         raise ChatTemplateError(f"cannot read the chat template: {error}") from error
+    refuse_pointer(Path(template_or_path))
+    return source
