@@ -246,6 +246,7 @@ def test_an_optional_part_that_could_never_end_cannot_begin():
         ({"anyOf": [{"type": "text"}]}, "type at #/properties/a~1b/anyOf/0 is invalid: text"),
         ({"minItems": -1}, "minItems at #/properties/a~1b is not a count"),
         ({"oneOf": [STRING, STRING]}, "no value can satisfy oneOf at #/properties/a~1b"),
+        ({"multipleOf": 0.123456789}, "multipleOf at #/properties/a~1b has too many digits"),
         ({"const": 2**64 + 1}, "const at #/properties/a~1b lists"),
         ({"dependentRequired": {str(n): ["a"] for n in range(30)}}, "dependentRequired at #/"),
     ],

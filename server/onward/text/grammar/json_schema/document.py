@@ -39,7 +39,8 @@ class Document:
         waiting: list[tuple[Any, Any, str | int, str]] = [(root, None, "", _BASE)]
         for node, parent, key, base in waiting:
             if isinstance(node, dict):
-                if isinstance(name := node.get(id_keyword), str):
+                is_ignored = draft and "$ref" in node and node is not root
+                if isinstance(name := node.get(id_keyword), str) and not is_ignored:
                     self._named.setdefault(uri := urljoin(base, name).removesuffix("#"), node)
                     base = urldefrag(uri).url
                 if isinstance(name := node.get("$anchor", node.get("$dynamicAnchor")), str):

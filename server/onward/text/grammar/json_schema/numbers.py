@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from decimal import Decimal
 from fractions import Fraction
 
 from onward.text.grammar.json_schema.document import (
@@ -13,6 +14,8 @@ from onward.text.grammar.json_schema.document import (
 
 _LARGEST = 9 * 10**18
 """llguidance keeps a bound as a float, and its whole part in 64 bits."""
+_MAX_STEP = 1 << 20
+"""For its digits. llguidance takes memory for each remainder, when it makes the first mask."""
 _DIGITS = 15
 """As many as a float always keeps."""
 
@@ -74,8 +77,11 @@ class Interval:
         """llguidance misreads some steps, such as 0.07, but can take a multiple of them."""
         step = _common_multiple(step, Fraction(1)) if integer else step
         for factor in (1, 2, 5, 10, 100, 1000, step.denominator):
-            if not compile_fault({"type": "number", "multipleOf": plain_number(step * factor)}):
-                return plain_number(step * factor)
+            multiple = plain_number(step * factor)
+            digits = Decimal(str(multiple)).as_tuple().digits
+            is_cheap = int("".join(map(str, digits))) <= _MAX_STEP or sum(digits) == 1
+            if is_cheap and not compile_fault({"type": "number", "multipleOf": multiple}):
+                return multiple
         place = self._document.place(self._stepped, "multipleOf")
         raise UnenforceableError(f"{place} has too many digits to enforce")
 

@@ -180,7 +180,9 @@ class Shapes:
         if "string" in shape.types:
             text = self._strings.text(parts)
             yield from _outside(text.least, text.most, "minLength", "maxLength")
-            yield from ({"pattern": without(pattern.source)} for pattern in text.patterns)
+            shared = {pattern.source for pattern in self._strings.text(shape.parts).patterns}
+            sources = (pattern.source for pattern in text.patterns if pattern.source not in shared)
+            yield from ({"pattern": without(source)} for source in sources)
         elif "array" in shape.types:
             yield from self._other_arrays(parts)
         elif "object" in shape.types:
