@@ -42,6 +42,7 @@ class ModelFiles:
         self.name = model
         self._revision, self._watch, self._role = pin or revision, watch, role
         self._last_failure = ""
+        self._downloads: dict[str, str] = {}
         was_folder = pin is not None and Path(pin).is_absolute()
         self.folder = Path(pin if pin and was_folder and Path(pin).is_dir() else model)
         self._on_hub = not (was_folder if pin else self.folder.is_dir())
@@ -65,7 +66,9 @@ class ModelFiles:
             return next(filter(None, map(self.on_disk, names)), None)
         try:
             cached = {
-                n: hub.try_to_load_from_cache(self.name, n, revision=self._revision) for n in names
+                n: self._downloads.get(n)
+                or hub.try_to_load_from_cache(self.name, n, revision=self._revision)
+                for n in names
             }
         except hub.errors.HFValidationError:
             raise OnwardError(f"model {self.name} is neither a folder nor a hub name") from None
@@ -78,6 +81,7 @@ class ModelFiles:
             except Exception as error:  # Mirrors report a missing file in many ways.
                 self._last_failure = f" ({_first_line(error)})"
             else:
+                self._downloads[name] = str(downloaded)
                 return self._take(name, downloaded)
         return None
 

@@ -65,6 +65,7 @@ def _load(
     if config.catalogue is not None:
         _refuse(config, "--catalogue", *_FOR_TEXT, "--runner")
     source = Source(config, platform, files)
+    rendezvous.check_experts(config, source.config)
     task = _choose_task(source)
     if config.checks_tokenizer:
         # Not watched: the server keeps what it has read, so a later edit need not stop a successor.

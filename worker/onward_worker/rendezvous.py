@@ -30,7 +30,6 @@ _PATIENCE = timedelta(minutes=30)
 
 def join(source: Source, draft: ModelFiles | None = None) -> Ranks:
     config, platform, rank = source.worker, source.platform, source.worker.rank
-    _check_experts(config, source.config)
     if rank.size == 1:
         return Ranks(layout=rank)
     # Once they have met, ranks no longer wait as long as a download may take.
@@ -70,7 +69,7 @@ def join(source: Source, draft: ModelFiles | None = None) -> Ranks:
     return Ranks(tensor, data, whole[0] if whole else divide([range(size)]), rank)
 
 
-def _check_experts(config: WorkerConfig, model: ModelConfig) -> None:
+def check_experts(config: WorkerConfig, model: ModelConfig) -> None:
     if (rank := config.rank).data_size > 1 and (config.draft_length or config.draft_model):
         raise OnwardError(
             f"{'--draft-model' if config.draft_model else '--speculate'} cannot be honoured with "
