@@ -57,7 +57,7 @@ class Lark:
     def json(self, schema: dict[str, Any], param: str) -> str:
         return self._part(_json_definition(schema), param, param)
 
-    def arguments(self, schema: dict[str, Any], name: str, strict: bool) -> str:
+    def arguments(self, schema: dict[str, Any], name: str) -> str:
         return self._part(_json_definition(schema), f"function {name}", "tools")
 
     def finish(self, start: str) -> str:

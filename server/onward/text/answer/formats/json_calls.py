@@ -7,8 +7,8 @@ from typing import Any
 from onward.text.answer.parts import Calls
 from onward.text.answer.scanner import Scanner, Waits, discard
 from onward.text.answer.tool_format import Function, ToolFormat
+from onward.text.grammar.json_schema.rewriting import moved
 from onward.text.grammar.lark import Lark
-from onward.text.grammar.schemas import moved
 
 _HEAD = re.compile(
     r'\{\s*(?:"type"\s*:\s*"function"\s*,\s*)?'
@@ -46,9 +46,7 @@ class Hermes(ToolFormat):
         arguments = moved(schema, f"/properties/{self.arguments_key}")
         properties = {"name": {"const": function.name}, self.arguments_key: arguments}
         call = {"type": "object", "properties": properties, "required": list(properties)}
-        return lark.arguments(
-            call | {"additionalProperties": False}, function.name, function.strict
-        )
+        return lark.arguments(call | {"additionalProperties": False}, function.name)
 
 
 class Llama3(Hermes):

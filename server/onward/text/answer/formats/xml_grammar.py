@@ -103,7 +103,7 @@ class ParameterRules:
                 options.append(self._lexeme(f"({_raw_text(branch, reader)}) {_END}"))
             else:
                 whole = branch | {"$defs": self._root["$defs"]} if "$defs" in self._root else branch
-                options.append(f"{self._lark.arguments(whole, self._name, True)} {_END}")
+                options.append(f"{self._lark.arguments(whole, self._name)} {_END}")
         if not options:
             message = f"this model cannot write a value that holds {END_PARAMETER}"
             raise RequestError(f"function {self._name}: {message}", "tools")

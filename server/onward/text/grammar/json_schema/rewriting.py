@@ -33,6 +33,15 @@ def rewritten(schema: Schema, *others: Schema, strict: bool = True) -> Schema:
     return _Rewriter(schema, strict).rewrite([schema, *others])
 
 
+def moved(rewritten: Schema, place: str) -> Schema:
+    """The schema as it must read at this place in another, for its references to hold."""
+    schema: Schema = json.loads(json.dumps(rewritten))
+    for part in subschemas(schema):
+        if "$ref" in part:
+            part["$ref"] = f"#{place}{part['$ref'][1:]}"
+    return schema
+
+
 def for_llguidance(rewritten: Schema) -> Schema:
     schema: Schema = json.loads(json.dumps(rewritten))
     for part in list(subschemas(schema)):
