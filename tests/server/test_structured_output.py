@@ -107,7 +107,7 @@ def test_answers_depend_on_neither_drafts_nor_load(server, tight_server):
         ("guided_regex", "longer than", {"guided_regex": "a" * (1 << 20)}),
         ("guided_choice", "at least 1", {"guided_choice": []}),
         ("guided_json", "EOF", {"guided_json": "{"}),
-        ("guided_json", "uniqueItems", {"guided_json": {"type": "array", "uniqueItems": True}}),
+        ("guided_json", "pattern at #", {"guided_json": {"type": "string", "pattern": r"(a)\1"}}),
         ("guided_json", "nested", {"guided_json": json.loads('{"items":' * 70 + "{}" + "}" * 70)}),
         ("response_format", "json_schema", {"response_format": {"type": "json_schema"}}),
         ("guided_regex", "one constraint", {"response_format": AS_CITY, "guided_regex": "a"}),
