@@ -1,5 +1,7 @@
 """From a completion or chat request to a reply that has yet to be generated."""
 
+from dataclasses import replace
+
 from onward.answers.answer import Answer
 from onward.answers.generation import Prompt
 from onward.answers.lookahead import with_lookahead
@@ -67,7 +69,10 @@ async def chat_reply(model: ServedModel, body: ChatRequest, tenant: str = "") ->
         form=form,
     )
     extras = {"prompt_token_ids": prompt.token_ids} if body.return_token_ids else {}
-    answer = Answer(model, await with_lookahead(model, plan, form, tenant))
+    if form.needs_grammar:
+        async with plan.caller.in_time():
+            plan = await with_lookahead(model, plan, form, tenant)
+    answer = Answer(model, replace(plan, caller=body.caller(tenant)))
     return Reply(body, answer, lambda g: ChatFormat(g, body.return_token_ids, form), extras)
 
 

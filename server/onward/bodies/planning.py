@@ -12,6 +12,7 @@ from onward.errors import ContextError, RequestError
 from onward.offload import offload
 from onward.served_model import ServedModel
 from onward.text.answer.form import AnswerForm
+from onward.text.answer.repeats import Sets
 from onward_protocol.arrays import I32
 from onward_protocol.guidance import Rules
 from onward_protocol.sampling import MAX_LOGPROBS, NO_LOGPROBS, SamplingParams
@@ -59,8 +60,7 @@ async def make_plan(
     allowed_tokens = await offload(len(allowed), lambda: _allowed_tokens(model, allowed))
     repetition = _first(body.repetition_penalty, body.repeat_penalty, defaults.repetition_penalty)
     is_penalized = body.presence_penalty or body.frequency_penalty or repetition != 1
-    grammar = await _grammar(model, body, form, tenant) if form.needs_grammar else None
-    sets = await model.grammars.sets(form, tenant) if grammar else None
+    grammar, sets = await _grammar(model, body, form, tenant) if form.needs_grammar else (b"", None)
     if sets and echo:
         raise RequestError("echo is not supported with uniqueItems or minProperties", "echo")
     rules = None
@@ -116,12 +116,12 @@ def _first(*values: Value | None) -> Value:
 
 async def _grammar(
     model: ServedModel, body: GenerationRequest, form: AnswerForm, tenant: str
-) -> bytes:
+) -> tuple[bytes, Sets]:
     for name in ("use_beam_search", "ignore_eos", "min_tokens"):
         if getattr(body, name):
             raise RequestError(f"{name} is not supported when a grammar binds the answer", name)
     async with body.caller(tenant).in_time():
-        return await model.grammars.compile(form, tenant)
+        return await model.grammars.compile(form, tenant), await model.grammars.sets(form, tenant)
 
 
 def _stop_tokens(model: ServedModel, body: GenerationRequest) -> tuple[int, ...]:
