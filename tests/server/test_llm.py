@@ -131,6 +131,8 @@ def test_a_dropped_stream_is_cancelled(llm):
         (["a", ""], ENDLESS, RequestError, "at index 1: the prompt is empty"),
         ("a", {"max_tokens": 10**6, "min_tokens": 10**6}, ContextError, "context length is 8192"),
         ("a", {"temprature": 0}, RequestError, "temprature is not supported"),
+        ("a", {"params": {"temperature": 0}}, RequestError, "params is not supported"),
+        ("a", {"sampling_params": {"greedy": True}}, RequestError, "greedy is not supported"),
         ("a", {"top_p": float("nan")}, RequestError, "top_p"),
         ("a", {"stream": True}, RequestError, "stream"),
         ("a", {"prompt_embeds": "b"}, RequestError, "prompt_embeds must be given"),

@@ -1,5 +1,7 @@
 """Fields that cut, score or bound a prompt and its answer, against transformers."""
 
+import asyncio
+import itertools
 import json
 
 import numpy as np
@@ -8,9 +10,10 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from onward import LLM, RequestError
+from onward import LLM, OnwardError, RequestError
 from onward.offline.batch import run_batch
 from onward.options import ModelOptions
+from onward.text.grammar.compiler import GrammarCompiler
 from tests.checkpoints import save_tiny_llama
 from tests.launch import Server
 
@@ -31,6 +34,12 @@ def short(folder):
     with Server(folder, "--dtype", "float32", "--max-num-batched-tokens", 8) as running:
         yield running
         assert "Traceback" not in running.output()
+
+
+@pytest.fixture(scope="module")
+def llm(folder):
+    with LLM(folder, **OPTIONS) as running:
+        yield running
 
 
 @pytest.fixture(scope="module")
@@ -175,22 +184,42 @@ def test_allowed_tools_bind_a_required_call(server):
         server.chat("Hi", **options | {"tools": tools[:1]})
 
 
-def test_the_python_api_and_batch_files_take_the_same_fields(short, folder, tmp_path):
+@pytest.mark.parametrize("quick_answers", range(3))
+def test_the_timeout_covers_every_wait_for_a_grammar(llm, monkeypatch, quick_answers):
+    """The waits are for the form's grammar, its sets, and the grammar for calls."""
+    asked = itertools.count()
+
+    async def check(*_):
+        if next(asked) == quick_answers:
+            await asyncio.sleep(30)
+            pytest.fail("the wait outlasted the timeout")
+        return b"{}"
+
+    monkeypatch.setattr(GrammarCompiler, "_check", check)
+    schema = {"type": "array", "items": {"type": "integer"}, "uniqueItems": True}
+    schema["maxItems"] = 5 + quick_answers  # So that no verdict is remembered.
+    tools = [{"type": "function", "function": {"name": "get_time"}}]
+    with pytest.raises(OnwardError, match="timeout"):
+        llm.chat("Hi", guided_json=schema, tools=tools, timeout=0.5, truncate_prompt_tokens=9)
+
+
+def test_the_python_api_and_batch_files_take_the_same_fields(short, llm, folder, tmp_path):
     fields = {"truncate_prompt_tokens": 60.0, "prompt_logprobs": 1, "allowed_token_ids": [7.0, 8]}
-    fields |= {"max_tokens": 32_000, "temperature": 0, "keep_alive": 1, "return_token_ids": True}
-    body = fields | {"prompt": LONG}
+    fields |= {"max_tokens": 32_000, "temperature": 0, "return_token_ids": True}
+    fields |= {"spaces_between_special_tokens": False}
+    body = fields | {"prompt": LONG, "keep_alive": 1}
     [expected] = short.http.post("/v1/completions", json=body).json()["choices"]
     line = {"custom_id": "a", "url": "/v1/completions", "body": body, "note": "b"}
     (tmp_path / "in").write_text(json.dumps(line))
     run_batch(ModelOptions(folder, **OPTIONS), tmp_path / "in", tmp_path / "out")
     assert json.loads((tmp_path / "out").read_text())["response"]["body"]["choices"] == [expected]
-    with LLM(folder, **OPTIONS) as llm:
-        [result] = llm.generate(np.array(expected["prompt_token_ids"], float), **fields)
-        rows = np.random.default_rng(0).normal(size=(CONTEXT + 1, 64))
-        cut = llm.generate({"prompt_embeds": rows}, truncate_prompt_tokens=9, seed=1)
-        assert cut[0].text == llm.generate({"prompt_embeds": rows[-9:]}, seed=1)[0].text
-        with pytest.raises(RequestError, match="in a stream"):
-            llm.stream("Hi", prompt_logprobs=1)
+    [result] = llm.generate(np.array(expected["prompt_token_ids"], float), **fields)
+    rows = np.random.default_rng(0).normal(size=(CONTEXT + 1, 64))
+    cut = llm.generate({"prompt_embeds": rows}, truncate_prompt_tokens=9, seed=1)
+    assert cut[0].text == llm.generate({"prompt_embeds": rows[-9:]}, seed=1)[0].text
+    assert llm.chat([{"role": "user", "content": "Hi", "id": "a"}], max_tokens=1)
+    with pytest.raises(RequestError, match="in a stream"):
+        llm.stream("Hi", prompt_logprobs=1)
     assert result.outputs[0].token_ids == expected["token_ids"]
     last = result.prompt_token_ids[-1]
     assert (

@@ -122,6 +122,7 @@ def test_fields_that_clients_send_are_not_taken_for_misspellings():
         (ChatRequest, "stpo", "stop"),
         (ChatRequest, "repitition_penality", "repetition_penalty"),
         (ChatRequest, "max_new_tokens", "max_tokens"),
+        (ChatRequest, "temp", "temperature"),
         (CompletionRequest, "stop_sequences", "stop"),
         (EmbeddingRequest, "dimension", "dimensions"),
         (RerankRequest, "top_k", "top_n"),
@@ -131,6 +132,17 @@ def test_fields_that_clients_send_are_not_taken_for_misspellings():
 def test_a_near_miss_is_refused_with_the_right_name(kind, name, meant):
     error = refusal(kind, {name: 1})
     assert (error.param, str(error).removesuffix("?").split()[-1]) == (name, meant)
+
+
+def test_a_value_may_be_repeated_under_other_names():
+    ours = {"max_tokens": 9, "stop": ["a"], "top_k": 3}
+    theirs = {"max_new_tokens": 9, "stopSequences": ["a"], "topK": 3, "options": {"top_k": 3}}
+    assert (
+        read(ChatRequest, **ours, **theirs).model_dump() == read(ChatRequest, **ours).model_dump()
+    )
+    others = {"max_tokens": 8, "stop": ["b"], "top_k": 2}
+    for name, value in theirs.items():
+        assert refusal(ChatRequest, others | {name: value}).param == name
 
 
 @settings(max_examples=300, derandomize=True, deadline=None)

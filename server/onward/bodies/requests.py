@@ -87,6 +87,7 @@ class GenerationRequest(TruncatingRequest, ConstrainedRequest):
     harmless: ClassVar = {
         *("prediction", "prompt_cache_options", "prompt_cache_retention", "service_tier"),
         *("cache_prompt", "id_slot", "store", "request_id", "speed"),
+        *("spaces_between_special_tokens", "timings_per_token", "parallel_tool_calls"),
     }
     unsupported = unsupported_fields.GENERATION
 

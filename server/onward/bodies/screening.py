@@ -49,19 +49,32 @@ class Screen:
                 continue
             if name in self._takes_integers:
                 given[name] = _with_integers(value) if self._takes_integers[name] else value
+            elif self._repeats(name, fields):
+                continue
             elif (neutral := self._unsupported_by_letters.get(_letters(name))) is not None:
                 _require_neutral(name, value, neutral)
             elif name not in self._harmless and (self, name) not in ignored:
                 if len(ignored) == MAX_UNKNOWN:
                     raise RequestError(f"the request has over {MAX_UNKNOWN} unknown fields")
-                self._check_unknown(name, value)
+                self._check_unknown(name, fields)
                 ignored[self, name] = None
         return given
 
-    def _check_unknown(self, name: str, value: Any) -> None:
-        if self._is_request and name in _WRAPPERS and isinstance(value, dict):
+    def refuse_unknown(self, fields: dict[str, Any]) -> None:
+        self.apply(fields, unknown := Ignored())
+        if name := next((name[:_MOST_NAME_CHARACTERS] for _, name in unknown), None):
+            raise RequestError(f"{name} is not supported", name)
+
+    def _repeats(self, name: str, fields: dict[str, Any]) -> bool:
+        """A client of several APIs may send one value under our name and under theirs."""
+        letters = _letters(name)
+        ours = self._by_letters.get(letters) or self._unsupported_by_letters.get(letters)
+        return isinstance(ours, str) and fields.get(ours) == fields[name]
+
+    def _check_unknown(self, name: str, fields: dict[str, Any]) -> None:
+        if self._is_request and name in _WRAPPERS and isinstance(inner := fields[name], dict):
             for field in (*self._takes_integers, *self.unsupported):
-                if value.get(field) is not None:
+                if inner.get(field) not in (None, fields.get(field)):
                     raise RequestError(f"{field} is not supported inside {name}", name)
         if name.startswith(("_", "$", "@")):  # Such as `_id` and `$type`, from serializers.
             return

@@ -1,6 +1,6 @@
 """Fields of other APIs that would change the answer, and so must not be ignored as unknown.
 
-They are those of OpenAI, vLLM, SGLang, llama.cpp, Ollama, TGI, OpenRouter, Cohere and Jina. Each
+Most are from OpenAI, vLLM, SGLang, llama.cpp, Ollama, TGI, OpenRouter, Cohere and Jina. Each
 has the values that ask for nothing, or else the name of our field for the same thing. A field that
 only tunes another one, such as `mirostat_tau`, needs no entry.
 """
@@ -51,15 +51,18 @@ _SAMPLERS: Unsupported = {
     **unless([], "bad_words", "bad_words_ids", "banned_strings", "logits_processors"),
     **unless({}, "vllm_xargs", "extra_args", "custom_params"),
     **never("samplers", "custom_logit_processor", "repetition_detection", "preset"),
-    **renamed("seed", "random_seed"),
-    **renamed("n", "n_cmpl", "num_return_sequences"),
+    **renamed("temperature", "temp"),
+    **renamed("repetition_penalty", "rep_pen", "rep_penalty"),
+    **renamed("seed", "random_seed", "sampling_seed", "sampler_seed"),
+    **renamed("n", "n_cmpl", "num_return_sequences", "num_generations", "candidate_count"),
     "top_n_sigma": [-1, 0],
     "min_keep": [0, 1],
 }
 _LENGTHS: Unsupported = {
     **renamed("max_tokens", "max_new_tokens", "max_output_tokens", "num_predict", "max_length"),
+    **renamed("max_tokens", "max_tokens_to_sample", "max_gen_len"),
     **renamed("min_tokens", "min_new_tokens"),
-    **renamed("stop", "stop_sequences", "stop_sequence", "stop_strings"),
+    **renamed("stop", "stop_sequences", "stop_sequence", "stop_strings", "stopping_strings"),
     **unless(-1, "thinking_token_budget", "thinking_budget"),
     **unless(-1, "thinking_budget_tokens", "reasoning_budget_tokens"),
     **unless([], "stop_regex"),

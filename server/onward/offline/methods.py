@@ -13,6 +13,7 @@ from onward.bodies import endpoints
 from onward.bodies.endpoints import Endpoint, Work
 from onward.bodies.requests import REST_OF_CONTEXT
 from onward.bodies.schema import Json
+from onward.bodies.screening import screen_of
 from onward.errors import RequestError
 from onward.offline.requests import as_json, whole_request
 from onward.served_model import ServedModel
@@ -46,6 +47,8 @@ class Method(Generic[Work]):
         # As in vLLM. In JSON, null means absent.
         if "max_tokens" in known and fields.get("max_tokens", 0) is None:
             fields = {"n_predict": REST_OF_CONTEXT} | fields
+        # Unlike a client's further fields, an unknown keyword is the caller's own mistake.
+        screen_of(self.endpoint.body).refuse_unknown(fields | own)
         body = whole_request(self.endpoint.body, fields | own)
         model.check_name(body.model)
         return await self.endpoint.prepare(model, body, "")
