@@ -88,6 +88,6 @@ class AnswerParser:
         form, tool_format = self._form, TOOL_FORMATS[self._form.tool_format]
         if not (form.tool_use and form.constraint) or tool_format.bare:
             return form.tool_use is not None
-        opener = yield from self._scanner.take(tool_format.opener)
+        opener = yield from self._scanner.take(tool_format.opener, tool_format.body_opener)
         self._scanner.unread(opener)
         return bool(opener)
