@@ -32,6 +32,9 @@ def read(folder, name, content, count=9):
         ("p.JSONL", '\ufeff{"prompt": "one é", "id": 1}\r\n\r\n{"prompt": "two\u2028lines"}'),
         ("p.json", '[\n "one é",\n {"Prompt": "two\u2028lines"}, unread'),
         ("p.jsonl", '{"body": {"prompt": "one é"}}\n{"body": {"prompt": "two\u2028lines"}}'),
+        ("p.json", '[{"role": "Chef", "prompt": "one é"}, {"prompt": "two\u2028lines"}]'),
+        ("p.jsonl", '{"prompt": "one é", "body": {}}\n{"prompt": "two\u2028lines"}'),
+        ("p.csv", "kind,text\nprompt,one é\nconversation,two\u2028lines"),
         ("p.jsonl", '{"question": "one é", "answer": 1}\n{"question": "two\u2028lines"}'),
     ],
 )
@@ -52,6 +55,10 @@ def test_prompt_files_as_people_save_them(tmp_path, name, content):
 )
 def test_tables(tmp_path, content):
     assert read(tmp_path, "p.csv", content) == ["one, é", "two\nlines"]
+
+
+def test_a_quoted_cell_keeps_its_indentation(tmp_path):
+    assert read(tmp_path, "p.csv", 'id,prompt\n1,"    def f():\n"\n') == ["    def f():\n"]
 
 
 texts = st.text(st.sampled_from('ab é,;|"\\[]{}\t\n'), min_size=1).filter(lambda t: t == t.strip())
@@ -84,8 +91,10 @@ def test_sharegpt_gives_each_first_question(tmp_path):
         record(),
         record(("gpt", "Cut off")),
         record(("system", "Be"), ("gpt", "Cut off"), ("Human", "Why?")),
+        record(("human", ""), ("gpt", "Hello")),
+        record(("human", "Hi"), ("gpt", None), ("Alice", "Unread")),
     ]
-    assert read(tmp_path, "p.json", json.dumps(records, indent=2)) == [[HI], [SYSTEM, WHY]]
+    assert read(tmp_path, "p.json", json.dumps(records, indent=2)) == [[HI], [SYSTEM, WHY], [HI]]
 
 
 def test_messages_are_sent_without_their_last_answer(tmp_path):

@@ -27,7 +27,8 @@ _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\0"
 _HEADER_LINES = 20
 _CHUNK = 1 << 16
-_OUTER_ARRAY = re.compile(r'\s*\[(?!\s*\{\s*"(?:role|content|from|value)")')
+_MESSAGE = rf'\{{\s*"(?:role"\s*:\s*"(?i:{"|".join(_ROLES)})|content|from|value)"'
+_OUTER_ARRAY = re.compile(rf"\s*\[(?!\s*{_MESSAGE})")
 """As opposed to the messages of one conversation."""
 _LOOKS_LIKE_JSON = re.compile(rf'\[\s*(?:$|\{{)|\{{(?:$|.*"(?:{"|".join(_FIELDS)})"\s*:)')
 
@@ -88,11 +89,8 @@ def _csv(file: TextIO) -> Iterator[Prompt]:
     if names.count(field) > 1:
         raise _LineError(above, f"has two columns named {field}")
     width = max(index for index, name in enumerate(names, start=1) if name)
-    rows = chain(opening[above:], lines)
-    reader, line = (
-        csv.reader(rows, delimiter=delimiter, skipinitialspace=True, strict=True),
-        above + 1,
-    )
+    rows, column, line = chain(opening[above:], lines), names.index(field), above + 1
+    reader = csv.reader(rows, delimiter=delimiter, skipinitialspace=True, strict=True)
     try:
         for row in reader:
             cells = [cell.strip() for cell in row]
@@ -102,7 +100,8 @@ def _csv(file: TextIO) -> Iterator[Prompt]:
                     raise _LineError(
                         line, f"has {len(cells)} cells, and the header {width}; {advice}"
                     )
-                yield from _from_cell(cells[names.index(field)], field, line)
+                # Within quotes, the spaces around a prompt are part of it.
+                yield from _from_cell(cells[column] and row[column], field, line)
             line = above + reader.line_num + 1
     except csv.Error as error:
         raise _LineError(line, f"is not valid CSV; check its quotes ({error})") from None
@@ -111,11 +110,11 @@ def _csv(file: TextIO) -> Iterator[Prompt]:
 def _find_header(opening: list[str]) -> tuple[int, str, list[str]]:
     """Its line, the delimiter and the columns' names. A title may stand above it."""
     filled = [(number, line) for number, line in enumerate(opening, start=1) if line.strip()]
-    for known, lines in ((_FIELDS, filled), (_OTHER_NAMES, filled[:1])):
-        # With one column, a comma in a row is part of its prompt.
-        for (number, line), delimiter in product(lines, _NO_DELIMITER + _DELIMITERS):
-            if set(names := _names(line, delimiter)) & set(known):
-                return number, delimiter, names
+    # With one column, a comma in a row is part of its prompt.
+    for (number, line), delimiter in product(filled, _NO_DELIMITER + _DELIMITERS):
+        known = _FIELDS + _OTHER_NAMES if number == filled[0][0] else _FIELDS
+        if set(names := _names(line, delimiter)) & set(known):
+            return number, delimiter, names
     number, line = filled[0]
     fault = f"is {line.strip()!r:.80}, not a header with a column named prompt"
     raise _LineError(number, f"{fault}; add one, or end the name of a plain list in .txt")
@@ -142,7 +141,7 @@ def _json(file: TextIO) -> Iterator[Prompt]:
             yield from _prompt(record, "prompt", line)
             continue
         if isinstance(body := record.get("body"), dict):  # A line of OpenAI's batch format.
-            record = body
+            record = body | record
         fields = {key.strip().lower(): value for key, value in record.items() if value is not None}
         if not field or fields.keys() & _FIELDS:
             field = _choose_field(fields, line)
@@ -190,24 +189,33 @@ def _choose_field(names: Collection[str], line: int) -> str:
 
 
 def _prompt(value: Any, field: str, line: int) -> Iterator[Prompt]:
-    """Nothing for a conversation in which no user speaks, of which ShareGPT has many."""
     if isinstance(value, str) and value and field not in _FIELDS[1:]:
         yield value
         return
     if not isinstance(value, list):
         kind = "a list of messages" if field in _FIELDS[1:] else "some text"
         raise _LineError(line, f"needs {kind} as its {field}, not {value!r:.40}")
-    messages: Messages = [_message(each, line) for each in value]
+    turns = (_message(each, line) for each in value)
+    yield from _first_question(turns) if field == _SHAREGPT else [_up_to_answer([*turns], line)]
+
+
+def _first_question(turns: Iterator[dict[str, Any]]) -> Iterator[Messages]:
+    """As in other benchmarks. ShareGPT has many conversations in which no user speaks."""
+    system = []
+    for turn in turns:
+        if turn["role"] == "system":
+            system.append(turn)
+        elif turn["role"] == "user" and turn.get("content"):
+            yield [*system, turn]
+            return
+
+
+def _up_to_answer(messages: Messages, line: int) -> Messages:
+    """The server is to write the last answer."""
     asking = [index for index, each in enumerate(messages) if each["role"] in ("user", "tool")]
-    if field == _SHAREGPT:  # As in other benchmarks, the first question is the request.
-        for first in asking[:1]:
-            yield [each for each in messages[:first] if each["role"] == "system"] + [
-                messages[first]
-            ]
-    elif asking:
-        yield messages[: asking[-1] + 1]  # The server is to write the last answer.
-    else:
+    if not asking:
         raise _LineError(line, "has no message from a user")
+    return messages[: asking[-1] + 1]
 
 
 def _message(given: Any, line: int) -> dict[str, Any]:
