@@ -4,6 +4,7 @@ import json
 import os
 import re
 import sys
+from collections.abc import Collection, Iterable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,9 @@ _ADAPTER_CONFIG = "adapter_config.json"
 _ADAPTER_FILES = (_ADAPTER_CONFIG, "pytorch_lora_weights.safetensors")
 """As peft and diffusers save one."""
 _SHARD_NUMBER = re.compile(r"-\d+(?=-of-\d+\.safetensors$)")
+_ALWAYS_READ = re.compile(r"model\.(?:embed_tokens|norm|layers\.(\d{1,9})\..+)\.weight")
 _ANNOUNCED_BYTES = 10_000_000
+_PROBE_SECONDS = 2
 
 
 class ModelFiles:
@@ -41,7 +44,7 @@ class ModelFiles:
             raise OnwardError(f"model {model} is a file: give its folder, {Path(model).parent}")
         self.name = model
         self._revision, self._watch, self._role = pin or revision, watch, role
-        self._last_failure = ""
+        self._last_failure, self._hub_is_down = "", False
         self._downloads: dict[str, str] = {}
         was_folder = pin is not None and Path(pin).is_absolute()
         self.folder = Path(pin if pin and was_folder and Path(pin).is_dir() else model)
@@ -100,7 +103,10 @@ class ModelFiles:
         """transformers would apply one that lies beside the weights, so it cannot be ignored."""
         if part == "." and not (self.is_pipeline or (self.folder / "config.json").is_file()):
             raise self._explain_missing_config()
-        if self.find(name := str(Path(part, _ADAPTER_CONFIG))):
+        name = str(Path(part, _ADAPTER_CONFIG))
+        # A model whose weights are cached must not wait for a hub that is down.
+        is_cached = self._on_hub and any((self.folder / part).glob("*.safetensors"))
+        if (not is_cached or self._answers_at_once(name)) and self.find(name):
             raise self._adapter(name)
 
     def unchanged(self) -> AbstractContextManager[None]:
@@ -136,6 +142,19 @@ class ModelFiles:
             "merge it into the base weights, and save them in a folder of their own"
         )
 
+    def _answers_at_once(self, name: str) -> bool:
+        """Whether the cache, or else the hub at the first try, says if the file exists."""
+        if hub.try_to_load_from_cache(self.name, name, revision=self._revision) is not None:
+            return True
+        if not self._hub_is_down:
+            url = hub.hf_hub_url(self.name, name, revision=self._revision)
+            try:
+                with suppress(hub.errors.RemoteEntryNotFoundError):
+                    hub.get_hf_file_metadata(url, timeout=_PROBE_SECONDS)
+            except Exception:  # No network, a timeout, a rate limit, an outage.
+                self._hub_is_down = True
+        return not self._hub_is_down
+
     def _download(self, name: str) -> Path:
         # Without a network this fails at once, where a download would keep retrying.
         with suppress(hub.errors.HfHubHTTPError):
@@ -168,12 +187,25 @@ def _shard_names(index: Path) -> list[str]:
                 f"it has {name!r:.80} for {tensor:.80}"
             )
     names = set(places.values())
-    # Their tensors would only be missed once the others had loaded.
+    # A tensor that is needed would only be missed once the others had loaded.
     series = {_SHARD_NUMBER.sub("", name) for name in names}
     for path in sorted(index.parent.glob("*-of-*.safetensors")):
-        if _SHARD_NUMBER.sub("", path.name) in series and path.name not in names:
+        is_left_out = _SHARD_NUMBER.sub("", path.name) in series and path.name not in names
+        if is_left_out and _fills_a_gap(path, places):
             raise OnwardError(f"the index {index} leaves out the shard {path.name}")
     return sorted(names)
+
+
+def _fills_a_gap(shard: Path, listed: Collection[str]) -> bool:
+    """An index may rightly drop others: a vision tower, a prediction layer, the last layers."""
+
+    def layers(names: Iterable[str]) -> list[int]:
+        return [int(match[1] or 0) for match in map(_ALWAYS_READ.fullmatch, names) if match]
+
+    with suppress(OSError, SafetensorError), safe_open(shard, "numpy") as file:
+        last = max(layers(listed), default=0)
+        return any(layer <= last for layer in layers(set(file.keys()).difference(listed)))
+    return False
 
 
 def _whole_shard(path: Path) -> Path:

@@ -91,6 +91,31 @@ def test_a_malformed_index(model, index, cause):
     assert cause in refusal(model)
 
 
+@pytest.mark.parametrize(
+    ("tensor", "is_needed"),
+    [
+        ("model.layers.1.mlp.up_proj.weight", True),
+        ("model.layers.2.eh_proj.weight", False),
+        ("mtp.layers.0.input_layernorm.weight", False),
+        ("model.visual.blocks.0.norm1.weight", False),
+        ("model.norm.weight", False),  # The index gives another file for it.
+        (None, False),
+    ],
+)
+def test_an_index_may_leave_out_a_shard_that_is_not_needed(model, tensor, is_needed):
+    index = json.loads((model / INDEX).read_text())
+    del index["weight_map"]["model.layers.1.mlp.up_proj.weight"]
+    (model / INDEX).write_text(json.dumps(index))
+    for name in ("consolidated", "model-00001-of-00002", spare := "model-00000-of-00003"):
+        (model / f"{name}.safetensors").write_text(POINTER)
+    if tensor:
+        save_file({tensor: zeros(1)}, model / f"{spare}.safetensors")
+    if is_needed:
+        assert f"leaves out the shard {spare}" in refusal(model)
+    else:
+        assert len(ModelFiles(str(model)).shards()) == 3
+
+
 @given(
     st.recursive(
         st.none() | st.integers() | st.text().map(lambda text: 99 * text + ".safetensors"),
@@ -163,7 +188,7 @@ def test_only_a_few_unused_control_tokens_may_lie_past_the_embeddings(original, 
         tokenizer.save_pretrained(model)
         check_tokenizer(ModelFiles(str(model)), SIZE, needed=True)
 
-    check("<image_soft_token>", "[PAD]", pad_token="[PAD]")
+    check("<image_soft_token>", "[PAD]", "<unk>", pad_token="[PAD]", unk_token="<unk>")
     for added, changes in [
         (["onwardly"], {}),
         ([f"<extra_{n}>" for n in range(100)], {}),

@@ -61,9 +61,7 @@ def check_tokenizer(files: ModelFiles, embeddings: int, *, needed: bool) -> None
     excess = {token for token in (*ordinary, *added) if token >= embeddings}
 
     # Some have a few control tokens past the embeddings that nothing writes, as Gemma 3 has.
-    uses = [
-        getattr(config, n, None) for n in ("chat_template", "bos_token", "eos_token", "unk_token")
-    ]
+    uses = [getattr(config, name, None) for name in ("chat_template", "bos_token", "eos_token")]
     written = json.dumps([uses, templates, definition.post_processor], ensure_ascii=False)
     spare = {
         number

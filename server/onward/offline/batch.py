@@ -27,7 +27,10 @@ from onward_protocol.model_files import ModelFiles
 
 _FAILURES_SHOWN = 20
 _MODEL_FILES = ("*.safetensors", "*config.json", "tokenizer.json", "chat_template.*")
-_FURTHER_FILES = ("*tokens*.json", "modules.json", "[0-9]_*/*.json", "[0-9]_*/*.safetensors")
+_FURTHER_FILES = (
+    *("added_tokens.json", "special_tokens_map.json", "modules.json"),
+    *("[0-9]_*/*.json", "[0-9]_*/*.safetensors"),
+)
 
 
 def run_batch(options: ModelOptions, source: Path, target: Path) -> None:
