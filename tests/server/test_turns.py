@@ -31,6 +31,7 @@ LIKE_MISTRAL = refusing(
 )
 LIKE_QWEN_3_5 = refusing("m.role == 'system' and not loop.first")
 SKIPS_LATE_SYSTEM = template("m.content if m.role != 'system' or loop.first else ''")
+SYSTEM_IN_USER = refusing("m.role == 'system' and (not loop.first or messages[-1].role != 'user')")
 RESULT = "<tool_response>\n2\n</tool_response>"
 CALL = '<tool_call>\n{"name": "f", "arguments": {}}\n</tool_call>'
 
@@ -53,6 +54,8 @@ def chat_of(roles):
         (LIKE_GEMMA_2, "sau", ["user:0", "assistant:1", "user:2"]),
         (LIKE_QWEN_3_5, "suusu", ["system:0\n\n3", "user:1", "user:2", "user:4"]),
         (SKIPS_LATE_SYSTEM, "ssu", ["system:0\n\n1", "user:2"]),
+        (SYSTEM_IN_USER, "uas", ["user:2\n\n0", "assistant:1"]),
+        (SYSTEM_IN_USER, "s", ["user:0"]),
         (template(), "ssuus", ["system:0", "system:1", "user:2", "user:3", "system:4"]),
     ],
 )
@@ -62,9 +65,23 @@ def test_turns_are_merged_only_as_far_as_the_template_needs(tiny_model, source, 
     assert prompt == "".join(f"<|im_start|>{turn}<|im_end|>" for turn in turns)
 
 
+def test_a_template_that_knows_results_may_still_refuse_a_user_after_one(tiny_model):
+    """As Mistral's do."""
+    source = refusing("m.role == 'user' and not loop.first and loop.previtem.role == 'tool'")
+    source = source.replace("m.content", "m.content ~ (m.tool_calls or '')")
+    chat_template = Tokenizer(ModelFiles(str(tiny_model)), source).chat_template
+    dialect = Dialect(chat_template, "hermes")
+    assert dialect.adapt(chat_of("uctau"), None)[0] == chat_of("uctau")
+    prompt = chat_template.render(*dialect.adapt(chat_of("uctu"), None))
+    assert all(text in prompt for text in (CALL, RESULT, "user:3"))
+
+
 DROPS_REASONING = template("m.content if loop.last else m.content.split('</think>')[-1].lstrip()")
 JOINS_PIECES = template("m.content.split('</think>') | join")
 REMOVES_SWITCH = template("m.content.replace('/no_think', '')")
+FILTERS_SWITCH = template("m.content | replace('/no_think', '')")
+LIKE_R1 = template("m.content.split('</think>')[-1]")
+LIKE_GLM = template("('<think></think>' if loop.last else '') ~ m.content.split('</think>')[-1]")
 
 
 @pytest.fixture(scope="module", params=[False, True], ids=["as is", "normalized"])
@@ -94,7 +111,17 @@ def test_reasoning_in_the_history_is_as_in_transformers(thinker, source):
     assert encode(Tokenizer(ours, source), *turns) == expected
 
 
-@pytest.mark.parametrize("source", [DROPS_REASONING, JOINS_PIECES, REMOVES_SWITCH])
+@pytest.mark.parametrize("source", [LIKE_R1, LIKE_GLM])
+def test_a_turn_that_is_continued_keeps_its_reasoning(thinker, source):
+    ours, plain = (Tokenizer(ModelFiles(str(thinker)), s) for s in (source, template()))
+    begun = {"role": "assistant", "content": "<think>\n\n</think>\n\nIt is <|im_end|> and"}
+    chat, options = [*chat_of("u"), begun], {"new_turn": False, "continue_turn": True}
+    tokens, expected = (t.encode(t.chat_template.render(chat, **options)) for t in (ours, plain))
+    assert tokens == expected
+    assert [token for token in tokens if token < 5] == [1, 2, 1, 3, 4]
+
+
+@pytest.mark.parametrize("source", [DROPS_REASONING, JOINS_PIECES, REMOVES_SWITCH, FILTERS_SWITCH])
 def test_what_a_template_cuts_out_cannot_complete_a_control_token(thinker, source):
     tokenizer = Tokenizer(ModelFiles(str(thinker)), source)
     fillers = st.sampled_from(["", "", "</think>", "<think>", "/no_think"])

@@ -25,19 +25,19 @@ from onward_protocol.model_files import refuse_pointer
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
 
-_MARK = f"{secrets.randbits(128):039d}"  # Digits survive a template's filters, such as `upper`.
-_IMAGE = f"{secrets.randbits(128):039d}"
+
+def _secret() -> str:
+    return f"{secrets.randbits(128):039d}"  # Digits survive a template's filters, such as `upper`.
+
+
+_MARK, _IMAGE = _secret(), _secret()
 _IMAGE_MARK = re.compile(f"\0{_IMAGE}([0-9]+)\0")
 _SEARCH_CHARACTERS = 1 << 15
 """At a time, since a search holds the GIL."""
 _REASONING_TAG = re.compile(r"[<\[]/?(\w+:)?(think|thought)[>\]]", re.IGNORECASE)
 _SPLIT_AT = re.compile(r"""\.split\(['"](.+?)['"]""")
-_REMOVED = re.compile(r"""\.replace\(['"]([^'"]+)['"], *(?:''|"")\)""")
+_REMOVED = re.compile(r"""[.|] *replace\(['"]([^'"]+)['"], *(?:''|"")\)""")
 _PROBE = "Compile now, not during a request."
-
-
-class ChatTemplateError(OnwardError):
-    """The template cannot be read or compiled."""
 
 
 def image_mark(index: int) -> str:
@@ -103,19 +103,33 @@ class ChatTemplate:
             raise RequestError(
                 "this model has no chat template: use /v1/completions, or pass --chat-template"
             )
+        variables["tools"] = self._mark(tools or None)
+        variables |= {"add_generation_prompt": new_turn, "continue_final_message": continue_turn}
+        marked = list(map(self._mark_message, messages))
         try:
-            prompt = self._pretrained.apply_chat_template(
-                [self._with_parts(self._mark_message(message)) for message in messages],
-                tools=self._mark(tools or None),
-                add_generation_prompt=new_turn,
-                continue_final_message=continue_turn,
-                tokenize=False,
-                **variables,
-            )
+            return self._apply(marked, variables)
+        except RequestError:
+            if not (continue_turn and marked[-1]["role"] == "assistant"):
+                raise
+        return self._continue_reasoning(marked, variables)
+
+    def _apply(self, messages: list[dict[str, Any]], variables: dict[str, Any]) -> str:
+        chat = list(map(self._with_parts, messages))
+        try:
+            return str(self._pretrained.apply_chat_template(chat, tokenize=False, **variables))
         except Exception as error:  # A template is a program, and can fail in any way.
             reason = str(error).replace(_MARK, "")
             raise RequestError(f"the chat template failed: {reason:.300}", "messages") from error
-        return str(prompt)
+
+    def _continue_reasoning(self, messages: list[dict[str, Any]], variables: dict[str, Any]) -> str:
+        """Hides the last turn's tags, since a turn that the template rewrites cannot be continued.
+
+        The template then takes it for a turn with no reasoning, and may open it with empty tags.
+        """
+        mark, last = _secret(), messages[-1]
+        content = self._reasoning_tag.sub(lambda t: t[0][0] + mark + t[0][1:], last["content"])
+        prompt = self._apply([*messages[:-1], last | {"content": content}], variables)
+        return re.sub(rf"(<think>\s*)?</think>\s*(?=<{mark})|{mark}", "", prompt)
 
     def _shows(self, content: object) -> bool:
         try:
@@ -123,7 +137,7 @@ class ChatTemplate:
         except RequestError as error:
             if isinstance(error.__cause__, jinja2.TemplateSyntaxError):
                 message = f"the chat template is invalid: {error.__cause__}"
-                raise ChatTemplateError(message) from error
+                raise OnwardError(message) from error
             return False
 
     def _with_parts(self, message: dict[str, Any]) -> dict[str, Any]:
@@ -235,6 +249,6 @@ def _read_template(template_or_path: str) -> str:
     try:
         source = Path(template_or_path).read_text("utf-8-sig")
     except (OSError, UnicodeError) as error:
-        raise ChatTemplateError(f"cannot read the chat template: {error}") from error
+        raise OnwardError(f"cannot read the chat template: {error}") from error
     refuse_pointer(Path(template_or_path))
     return source

@@ -5,7 +5,7 @@ What the template cannot render is written into the messages as plain text.
 
 import json
 import re
-from itertools import groupby
+from itertools import groupby, pairwise
 from typing import Any
 
 from onward.errors import RequestError
@@ -35,14 +35,17 @@ class Dialect:
     def __init__(self, template: ChatTemplate, tool_format: str | None) -> None:
         self._template = template
         call = {"id": "123456789", "type": "function", "function": _CALL}
-        called = self._probe(_QUESTION, {"role": "assistant", "content": "", "tool_calls": [call]})
+        calling: Message = {"role": "assistant", "content": "", "tool_calls": [call]}
+        called = self._probe(_QUESTION, calling)
         written = (n for n, f in TOOL_FORMATS.items() if _squeeze(f.write(**_CALL)) in called)
         known = tool_format or next(written, None)
         self.tool_format = known or "hermes"
         self._format = TOOL_FORMATS[self.tool_format]
         self._renders_tools = bool(known) and "probe_tool" in self._probe(_QUESTION)
         self._renders_calls = bool(known) and "probe_call" in called
-        self._tags_results = not self._renders_calls or _RESULT in template.source
+        self._tags_results = _RESULT in template.source
+        result = {"role": "tool", "content": "", "tool_call_id": call["id"]}
+        self._takes_user_after_result = self._shows([_QUESTION, calling, result, _QUESTION], True)
         system = {"role": "system", "content": "probe_system"}
         self._renders_system = "probe_system" in self._probe(system, _QUESTION)
         self._thinks = THINK in template.source or END_THINK in template.source
@@ -52,9 +55,13 @@ class Dialect:
     ) -> tuple[list[Message], list[Message] | None]:
         """The messages and tools to give the template, so that the model sees them all."""
         messages = _order_results(messages)
-        if self._tags_results:
+        as_text = not self._renders_calls or (
+            not self._takes_user_after_result
+            and ("tool", "user") in pairwise(m["role"] for m in messages if m["role"] != "system")
+        )
+        if as_text or self._tags_results:
             messages = [_escape_tags(m) if m["role"] == "tool" else m for m in messages]
-        if not self._renders_calls:
+        if as_text:
             messages = self._spell_out_calls(messages)
         elif self._format.one_call_per_message:
             messages = [part for message in messages for part in _split_calls(message)]

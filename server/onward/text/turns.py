@@ -9,10 +9,14 @@ Message = dict[str, Any]
 
 def rearrangements(messages: list[Message], has_system_role: bool) -> Iterator[list[Message]]:
     """Each goes further than the last. A chat that is in order has none."""
-    steps = [_one_system_message, _no_neighbours, _user_first]
-    for step in steps if has_system_role else [*steps, _no_system_message]:
+    is_in_order = has_system_role and messages[-1]["role"] != "system"
+    for step in (_one_system_message, _no_neighbours, _user_first):
         if (changed := step(messages)) != messages:
+            is_in_order = False
             yield (messages := changed)
+    # Some templates show the system message only as a part of a user's turn.
+    if not is_in_order and (changed := _no_system_message(messages)) != messages:
+        yield changed
 
 
 def _one_system_message(messages: list[Message]) -> list[Message]:
