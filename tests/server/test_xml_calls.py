@@ -101,6 +101,17 @@ def test_every_mask_of_a_long_bounded_string_can_be_computed(vocabulary, string)
         assert matcher.consume_token(token), matcher.get_error()
 
 
+def test_null_is_null_though_only_the_type_names_it():
+    form = form_of(taking({"type": ["string", "null"], "enum": ["C", "F"]}), strict=False)
+    for value in ("C", None):
+        assert arguments_in(form, XML.write("f", {"a": value})) == [{"a": value}]
+
+
+def test_text_that_mentions_the_tag_is_no_call():
+    form, text = form_of(taking(STRING), strict=False), "Write `<function=f>` and then more."
+    assert parse(form, text) == parse(form, *text) == ("", text, [])
+
+
 def test_values_on_one_line():
     schema = {"properties": {"a": INTEGER, "b": STRING | {"minLength": 1}, "c": {"type": "array"}}}
     text = "<function=f><parameter=a>1</parameter><parameter=b>2</parameter>"

@@ -3,12 +3,7 @@
 from typing import Any
 
 from onward.text.answer.formats.xml_grammar import ParameterRules
-from onward.text.answer.formats.xml_values import (
-    END_PARAMETER,
-    Parameters,
-    Value,
-    quote,
-)
+from onward.text.answer.formats.xml_values import END_PARAMETER, Parameters, Value, quote
 from onward.text.answer.parts import Calls
 from onward.text.answer.scanner import Scanner, Sink, Waits, discard
 from onward.text.answer.tool_format import Function, ToolFormat
@@ -34,6 +29,8 @@ class QwenXml(ToolFormat):
             return False
         name, end = yield from _read_name(scanner)
         if end != ">" or name not in functions:
+            return False
+        if (yield from scanner.spaces(discard)) not in ("<", ""):  # The text only mentions the tag.
             return False
         parameters, arguments, comma = Parameters(functions[name].parameters), calls.begin(name), ""
         arguments("{")

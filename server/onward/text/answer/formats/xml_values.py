@@ -37,7 +37,9 @@ class Parameters:
             names += ["null"] * (bool(names) and schema.get("nullable") is True)
             if schema.get("not") in ({}, True):  # As zod writes "undefined".
                 return frozenset()
-            return frozenset(map(_type_of, values) if values else names) or None
+            if values:  # Many leave null out of the enum, and still mean it to be allowed.
+                return frozenset(map(_type_of, values)) | ({"null"} & set(names))
+            return frozenset(names) or None
 
         def of_object(schema: Schema) -> Types:
             if key in (listed := _entries(schema, "properties")):
