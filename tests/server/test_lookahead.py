@@ -16,6 +16,7 @@ from onward_protocol.guidance import Rules
 from onward_protocol.model_files import ModelFiles
 from onward_protocol.sampling import SamplingParams
 from tests.launch import Server
+from tests.server.test_grammars import FORMATS, Vocabulary, calling
 
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 TOOLS = [{"type": "function", "function": {"name": "get_weather", "parameters": CITY}}]
@@ -86,17 +87,47 @@ def test_reasoning_is_kept_and_is_what_it_would_be_with_no_constraint(tiny_model
     assert [choice.finish_reason for choice in cut] == ["length"] * 2
 
 
-@pytest.mark.parametrize("name", ["hermes", "qwen3_xml", "llama3_json"])
-def test_a_call_that_follows_some_prose_is_made_without_it(tiny_model, name):
-    tokenizer, tool_format = Tokenizer(ModelFiles(str(tiny_model))), TOOL_FORMATS[name]
+def looking_choice(model, name):
+    tokenizer = Tokenizer(ModelFiles(str(model)))
     use = ToolUse([Function("get_weather", CITY, strict=False)], required=False, parallel=True)
-    content, free, calling = Rules(1), Rules(1), Rules(1)
-    own = Prompt([1]), SamplingParams(max_tokens=99, seed=0), content, TextOptions()
-    generation = Undecided(*own, AnswerForm(None, use, name), free, calling)
-    choice = create_choice(0, generation, tokenizer)
-    assert choice.job(0).rules is free
+    own = Prompt([1]), SamplingParams(max_tokens=99, seed=0), Rules(1), TextOptions()
+    generation = Undecided(*own, AnswerForm(None, use, name), Rules(1), Rules(1))
+    return create_choice(0, generation, tokenizer), tokenizer
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_call_that_follows_some_prose_is_made_without_it(tiny_model, name):
+    (choice, tokenizer), tool_format = looking_choice(tiny_model, name), TOOL_FORMATS[name]
+    assert choice.job(0).rules is choice.generation.free_rules
     call = tool_format.opener * tool_format.bare + tool_format.write("get_weather", {})
     for token in tokenizer.encode(f"Let me look.\n{call}", add_special_tokens=False):
         choice.add(token, None)
     assert (choice.starts_again, choice.take().text) == (True, "")
-    assert choice.job(0).rules is calling
+    assert choice.job(0).rules is choice.generation.call_rules
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_reasoning_never_passes_for_free_text(name):
+    """Or it could hold what the next grammar refuses, or end the answer with no content."""
+    vocabulary, form = Vocabulary(), calling(name, required=False, thinking="may")
+    for text in ("Hi", " <b>", "<thin", "", "<think>Hm</think>\n\nHi"):
+        assert vocabulary.accepts(form, text)
+    for text in ("<think>Hm", "\n<think>Hm</think>\n\nHi"):
+        assert not vocabulary.accepts(form, text)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "calls"),
+    [
+        ("hermes", '<tool_call>\n{"arguments": {"city": "', True),
+        ("qwen3_xml", "<tool_call>\n<function=get", True),
+        ("hermes", '{"name": "', False),
+        ("llama3_json", '{"name": "', False),
+    ],
+)
+def test_a_call_that_has_opened_when_the_tokens_run_out_is_made(tiny_model, name, text, calls):
+    choice, tokenizer = looking_choice(tiny_model, name)
+    for token in tokenizer.encode(text, add_special_tokens=False):
+        choice.add(token, None)
+    choice.finish("length")
+    assert (choice.job(0).rules is choice.generation.call_rules) == calls

@@ -13,6 +13,7 @@ from onward.answers.choice import Choice
 from onward.answers.generation import Generation, Plan, Score
 from onward.served_model import ServedModel
 from onward.text.answer.form import AnswerForm
+from onward.text.answer.formats import TOOL_FORMATS
 from onward.text.answer.parser import AnswerParser
 from onward.text.tokenizer import Tokenizer
 from onward_protocol.guidance import Rules
@@ -115,5 +116,8 @@ class LookingChoice(Choice):
                 super().add(token, score)
 
     def _decide(self) -> None:
-        self._rules = self._undecided.call_rules if self._parser.called else self.generation.rules
+        parser, undecided = self._parser, self._undecided
+        # Where calls need no opener, any JSON looks like one until it has ended.
+        has_opened = parser.in_call and not TOOL_FORMATS[undecided.free_form.tool_format].bare
+        self._rules = undecided.call_rules if parser.called or has_opened else undecided.rules
         self._held, self.starts_again = [], True

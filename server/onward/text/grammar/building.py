@@ -19,6 +19,7 @@ from onward.text.grammar.enforcing import enforced_function, enforced_schema
 from onward.text.grammar.lark import ANY_TEXT, Lark, literal
 
 _TEXT_BUT_NO_OBJECT = r"/[ \t\r\n]*([^ \t\r\n{](?s:.*))?/"
+_REASONING = rf"/[ \t\r\n]*{THINK}(?s:.*)/"
 
 
 def answer_rule(lark: Lark, form: AnswerForm) -> str:
@@ -26,7 +27,7 @@ def answer_rule(lark: Lark, form: AnswerForm) -> str:
     answer = _content(lark, form.constraint) if form.constraint and not form.must_call else ""
     calls = _Calls(lark, form.tool_use, TOOL_FORMATS[form.tool_format]) if form.tool_use else None
     if calls and not answer:
-        answer = calls.alone() if form.must_call else calls.after_text()
+        answer = calls.alone() if form.must_call else calls.after_text(form.thinking == "may")
     if form.thinking == "never":
         return answer
     thought = f"{lark.through(END_THINK)} {literal(AFTER_THINKING)} ({answer})"
@@ -73,17 +74,19 @@ class _Calls:
     def alone(self) -> str:
         return f"{self._opener} {self._opened}"
 
-    def after_text(self) -> str:
-        """Or the text alone."""
+    def after_text(self, may_think: bool) -> str:
+        """Or the text alone. It cannot begin as what the parser would take for reasoning."""
         form, through = self._form, self._lark.through
         text = _TEXT_BUT_NO_OBJECT if form.bare else ANY_TEXT
+        if may_think:
+            text = self._lark.terminal(f"{text} & ~{_REASONING}")
         rule = f"{text} | {through(form.opener, text)}{'?' * form.bare} {self._opened}"
-        return f"{rule} | {self._with_no_opener()}" if form.body_opener else rule
+        return f"{rule} | {self._with_no_opener(text)}" if form.body_opener else rule
 
     def after_reasoning(self, marker_ids: dict[str, int]) -> str:
         """Reasoning may spell out the opener, and go on."""
-        rule, opener = self._with_no_opener(), marker_ids.get(self._form.opener)
+        rule, opener = self._with_no_opener(ANY_TEXT), marker_ids.get(self._form.opener)
         return rule if opener is None else f"{rule} | {ANY_TEXT} <[{opener}]> {self._opened}"
 
-    def _with_no_opener(self) -> str:
-        return f"{self._lark.through(self._form.body_opener)} {self._unopened}"
+    def _with_no_opener(self, text: str) -> str:
+        return f"{self._lark.through(self._form.body_opener, text)} {self._unopened}"

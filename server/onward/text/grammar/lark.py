@@ -40,6 +40,12 @@ class Lark:
         self._rules.append(f"{name}{options}: {body}")
         return name
 
+    def terminal(self, regex: str) -> str:
+        """Unlike a rule, it may use & and ~."""
+        name = f"TERMINAL_{len(self._rules)}"
+        self._rules.append(f"{name}: {regex}")
+        return name
+
     def marker(self, marker: str) -> str:
         """A marker's own token matches no text in llguidance, so it is named by its id."""
         token = self._marker_ids.get(marker)
