@@ -4,6 +4,7 @@ import json
 import logging
 import re
 import threading
+from collections.abc import Callable
 from functools import cache
 from typing import Any, get_args
 
@@ -84,7 +85,7 @@ class Screen:
             raise RequestError(f"{name} is not supported; did you mean {meant}?", name)
 
 
-screen_of = cache(Screen)
+screen_of: Callable[[type[BaseModel]], Screen] = cache(Screen)
 
 
 def log_ignored(ignored: Ignored) -> None:
