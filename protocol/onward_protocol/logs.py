@@ -24,15 +24,23 @@ _inlets: dict[int, int] = {}
 
 def protect(*descriptors: int) -> None:
     """Puts a relay in place of each of STDOUT and STDERR given, for the rest of the process."""
-    while (spare := os.open(os.devnull, os.O_RDWR)) <= STDERR:
-        pass  # It was closed, and the next file to be opened would have received the log.
-    os.close(spare)
+    discard_if_closed(*descriptors)
     for descriptor in descriptors:
         original = os.dup(descriptor)
         _inlets[descriptor] = _Relay(original).inlet
         os.dup2(_inlets[descriptor], descriptor)
         if descriptor == STDERR:
             faulthandler.enable(original)  # A fatal signal ends the relay's threads too.
+
+
+def discard_if_closed(*descriptors: int) -> None:
+    """Python has None for a closed STDOUT or STDERR, which libraries do not expect."""
+    while (spare := os.open(os.devnull, os.O_RDWR)) <= STDERR:
+        pass  # It was closed, and the next file to be opened would have received the log.
+    os.close(spare)
+    for descriptor in descriptors:
+        if getattr(sys, name := "stdout" if descriptor == STDOUT else "stderr") is None:
+            setattr(sys, name, os.fdopen(descriptor, "w", errors="replace", closefd=False))
 
 
 def relayed(descriptor: int) -> int:

@@ -18,7 +18,7 @@ from onward.commands.serve import serve
 from onward.commands.talk import chat, generate
 from onward.commands.worker import doctor, worker
 from onward.text.auto_tokenizer import shut_out_torch
-from onward_protocol import process
+from onward_protocol import logs, process
 from onward_protocol.errors import OnwardError
 
 
@@ -61,6 +61,7 @@ def _require_utf8(arguments: list[str]) -> None:
 
 
 def _log_to_stderr() -> None:
+    logs.discard_if_closed(logs.STDERR)
     handler, log = logging.StreamHandler(), logging.getLogger("onward")
     handler.setFormatter(logging.Formatter("onward: %(message)s"))
     log.addHandler(handler)
@@ -71,8 +72,8 @@ def main() -> None:
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # The cores are the worker's.
     shut_out_torch()
     try:
-        _require_utf8(sys.argv[1:])
         _log_to_stderr()
+        _require_utf8(sys.argv[1:])
         app()
     except OnwardError as error:
         process.report(error)

@@ -17,6 +17,7 @@ from onward_protocol import WorkerClient
 from tests.launch import ONWARD, wait_for
 
 PROTECT = "import os, sys; from onward_protocol import logs; logs.protect(1, 2)\n"
+CLOSING = ["sh", "-c", 'exec "$@" >&- 2>&-', "sh"]
 NOISE = """
 import subprocess, traceback, warnings, tqdm
 for number in tqdm.trange(100):
@@ -63,9 +64,13 @@ def test_no_writer_blocks_or_fails(broken, kind):
 
 def test_closed_descriptors_go_to_no_other_file(tmp_path):
     program = f"{PROTECT}file = open(sys.argv[1], 'w'); os.write(1, b'a'); os.write(2, b'b')"
-    closing = ["sh", "-c", 'exec "$@" >&- 2>&-', "sh", sys.executable, "-c", program]
-    subprocess.run([*closing, tmp_path / "file"], check=True)
+    subprocess.run([*CLOSING, sys.executable, "-c", program, tmp_path / "file"], check=True)
     assert not (tmp_path / "file").read_text()
+
+
+def test_python_can_print_to_a_stream_that_was_closed():
+    program = f"{PROTECT}for stream in sys.stdout, sys.stderr: stream.isatty(); stream.write('a')"
+    subprocess.run([*CLOSING, sys.executable, "-c", program], check=True)
 
 
 def test_last_lines_arrive_in_order():
@@ -98,16 +103,15 @@ def test_a_terminal_stays_a_terminal():
     os.close(terminal)
 
 
-@pytest.mark.parametrize("kind", ["full disk", "closed pipe", "unread pipe"])
+@pytest.mark.parametrize("kind", ["full disk", "closed pipe", "unread pipe", "closed"])
 def test_a_server_starts_recovers_and_stops_with_no_log(tiny_model, broken, kind):
     def listening():
         assert server.poll() is None
         return [s.laddr.port for s in server.net_connections("tcp") if s.status == "LISTEN"]
 
     sink, body = broken(kind), {"prompt": "Hello", "max_tokens": 2}
-    with psutil.Popen(
-        [ONWARD, "serve", tiny_model, "--port", "0"], stdout=sink, stderr=sink
-    ) as server:
+    command = [*(CLOSING if kind == "closed" else []), ONWARD, "serve", tiny_model, "--port", "0"]
+    with psutil.Popen(command, stdout=sink, stderr=sink) as server:
         try:
             [port] = wait_for(listening)
             with httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=300) as http:
@@ -121,6 +125,12 @@ def test_a_server_starts_recovers_and_stops_with_no_log(tiny_model, broken, kind
         finally:
             if server.poll() is None:
                 server.kill()
+
+
+@pytest.mark.parametrize("kind", ["full disk", "unread pipe"])
+def test_generate_prints_its_reply_with_no_log(tiny_model, broken, kind):
+    command = [ONWARD, "generate", tiny_model, "Hello", "--max-tokens", "3", "--seed", "1"]
+    assert subprocess.check_output(command, stderr=broken(kind), timeout=600).strip()
 
 
 def test_a_worker_alone_serves_with_no_log(tiny_model, broken, tmp_path):

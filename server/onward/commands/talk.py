@@ -1,6 +1,7 @@
 """`onward generate` and `onward chat`. Only replies go to stdout."""
 
 import logging
+import os
 import re
 import sys
 from collections.abc import Callable, Iterator
@@ -13,6 +14,7 @@ from typer import Argument, Option
 from onward.errors import ContextError, RequestError
 from onward.options import ModelOptions
 from onward.replicas.supervisor import Supervisor
+from onward_protocol import logs
 
 if TYPE_CHECKING:
     from onward.offline.llm import Stream
@@ -105,6 +107,9 @@ class _Conversation:
 def _conversation(
     options: ModelOptions, sampling: Sampling, system: str | None
 ) -> Iterator[_Conversation]:
+    # Where both are read together, a relay would put reasoning and notes out of order.
+    if not (os.isatty(logs.STDERR) or os.path.sameopenfile(logs.STDOUT, logs.STDERR)):
+        logs.protect(logs.STDERR)
     with Supervisor(options.replica_config()) as supervisor:
         # These take a while, in which the worker is already loading.
         from onward.bodies.requests import GenerationRequest
