@@ -206,6 +206,8 @@ def test_a_compressed_body_is_served_up_to_the_limit(keyed, coding, compress):
 def test_other_codings(keyed, wire):
     wire.sendall(head("Transfer-Encoding: gzip, chunked\r\n") + chunked(gzip.compress(BODY)))
     assert is_answered(read(wire))
+    mistaken = JSON | {"content-encoding": "UTF-8"}
+    assert is_answered(keyed.http.post(PATH, content=BODY, headers=mistaken))
     for coding in ("compress", "gzip, gzip, gzip"):
         reply = keyed.http.post(PATH, content=BODY, headers=JSON | {"content-encoding": coding})
         assert f"Content-Encoding {coding}" in cause(reply, 415)
