@@ -91,6 +91,22 @@ def test_many_stalled_tenants_never_keep_a_small_reply_out(clock):
     run(main)
 
 
+def test_small_replies_that_have_begun_do_not_wait_for_stalled_clients(clock):
+    async def main():
+        budget, cut = ReplyBudget(16 * MIB), []
+        with ExitStack() as stack:
+            for _ in range(15):
+                await stall(stack, budget, "", MIB, cut)
+            clock.now = 2
+            for _ in range(3):
+                reply = stack.enter_context(Reservation(budget))
+                await reply.reserve(0)
+                await reply.grow(10)
+        assert len(cut) == 1
+
+    run(main)
+
+
 @pytest.mark.parametrize("seed", range(20))
 def test_readers_wait_their_turn_and_all_finish_within_the_budget(clock, seed):
     rng, budget = random.Random(seed), ReplyBudget()

@@ -104,6 +104,25 @@ def test_a_deadline_cancels_the_work():
     asyncio.run(main())
 
 
+def test_unread_sequences_leave_the_queue_up_to_a_limit(monkeypatch):
+    monkeypatch.setattr("onward.engine.engine._ROOM_FOR_PAUSED", 10)
+    monkeypatch.setattr(sessions, "_MOST_UNREAD_STEPS", 1)
+
+    async def main():
+        world = World(max_queued=6)
+        with ExitStack() as stack:
+            for _ in range(2):
+                session = stack.enter_context(world.engine.session(Caller()))
+                for _ in range(10):
+                    session.submit(job_of(generate(0, [1], 9)))
+                while not session.paused:
+                    world.step()
+            with pytest.raises(OverloadedError):
+                world.engine.check_room("")
+
+    asyncio.run(main())
+
+
 def test_a_full_queue_refuses_the_flood_but_not_a_light_tenant(monkeypatch):
     monkeypatch.setattr("onward.engine.engine._ROOM_FOR_LIGHT_TENANTS", 10)
 

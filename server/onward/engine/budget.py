@@ -69,7 +69,7 @@ class Reservation:
     async def reserve(self, size: int) -> None:
         """Before the work. It waits its turn, or raises OverloadedError if that is of no use."""
         account, size = self._account, int(min(size, self._budget.limit * _MOST_RESERVED_SHARE))
-        is_small, started = size <= _SMALL_BYTES, time.monotonic()
+        is_small, started = self._stays_small(size), time.monotonic()
         if (is_small or not account.waiting) and self._take(size):
             return
         if account.waiting >= _MOST_WAITING:
@@ -78,7 +78,7 @@ class Reservation:
         try:
             async with nullcontext() if is_small else account.turn:
                 while not self._take(size):
-                    if self._evict(_STALLED_SECONDS if is_small else _EVICTION_SECONDS):
+                    if self._evict_for(size):
                         continue
                     if self._is_barred_by_stalls(size):
                         raise self._refusal("clients have not read their replies")
@@ -94,7 +94,7 @@ class Reservation:
                 return
             if budget.overdrawer is None:
                 budget.overdrawer = self
-            elif not self._evict(_EVICTION_SECONDS):
+            elif not self._evict_for(size):
                 await self._await_change(started)
         budget.overdraft += size
         if self._held + budget.overdraft > budget.limit:
@@ -149,8 +149,11 @@ class Reservation:
             self._add(size)
         return fits
 
+    def _stays_small(self, size: int) -> bool:
+        return self._held + size <= _SMALL_BYTES
+
     def _fits(self, size: int, own: int, others: int, share: float | None = None) -> bool:
-        share = share or (_SMALL_SHARE if self._held + size <= _SMALL_BYTES else _LARGE_SHARE)
+        share = share or (_SMALL_SHARE if self._stays_small(size) else _LARGE_SHARE)
         return own + size <= share * (self._budget.limit - others)
 
     def _is_barred_by_stalls(self, size: int) -> bool:
@@ -159,8 +162,9 @@ class Reservation:
         own = sum(reply._held for reply in stalled if reply._account is self._account)
         return not self._fits(size, own, sum(reply._held for reply in stalled) - own)
 
-    def _evict(self, seconds: float) -> bool:
+    def _evict_for(self, size: int) -> bool:
         """Disconnects the longest stalled client of the tenant that holds the most."""
+        seconds = _STALLED_SECONDS if self._stays_small(size) else _EVICTION_SECONDS
         if not (stalled := self._budget.stalled_for(seconds)):
             return False
         victim = max(stalled, key=lambda reply: reply._account.held)

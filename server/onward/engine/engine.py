@@ -23,6 +23,8 @@ from onward_protocol.requests import FromScheduler, SchedulerStats, StageTimes
 
 _ROOM_FOR_LIGHT_TENANTS = 8192
 """Well above what a few requests, with all their choices, can overfill the queue by."""
+_ROOM_FOR_PAUSED = 8192
+"""So many sequences may wait for their readers without taking places in the queue."""
 _WHERE_TO_ASK = {
     Task.GENERATE: "/v1/chat/completions, /v1/completions or /v1/logits",
     Task.POOL: "/v1/embeddings or /v1/rerank (in Python, embed or score)",
@@ -107,6 +109,8 @@ class Engine:
             )
         loads, total = self._dispatcher.tenant_loads, len(self._dispatcher.sessions)
         room = self.limits().max_num_seqs + self.width * self._max_queued
+        if total >= room:  # Counting takes time.
+            total -= min(self._count_paused(), _ROOM_FOR_PAUSED)
         # Whoever filled the queue must not lock out a tenant that has less than its share.
         has_share = loads[tenant] >= room / (len(loads) + (tenant not in loads))
         if total >= (room if has_share else room + _ROOM_FOR_LIGHT_TENANTS):
@@ -180,5 +184,8 @@ class Engine:
 
     def _count_waiting(self) -> int:
         """Those that wait for a recovery count; those that wait for their reader do not."""
-        unpaused = sum(not session.paused for session in self._dispatcher.sessions.values())
+        unpaused = len(self._dispatcher.sessions) - self._count_paused()
         return max(unpaused - self._count_running(), 0)
+
+    def _count_paused(self) -> int:
+        return sum(session.paused for session in self._dispatcher.sessions.values())
