@@ -22,6 +22,7 @@ from onward.text.answer.form import AnswerForm, ToolUse
 from onward.text.answer.formats import TOOL_FORMATS
 from onward.text.answer.tool_format import Function
 from onward.text.grammar.checker import checked_grammar
+from onward.text.grammar.enforcing import enforced_function
 from tests.server.walks import TOKENIZER, Answers, LLMatcher
 
 STRING, INTEGER = {"type": "string"}, {"type": "integer"}
@@ -119,7 +120,23 @@ def test_schemas_that_pydantic_writes(annotation, value):
 
 A_OR_B = record([], a=INTEGER, b=INTEGER)
 DRAFT_4 = {"$schema": "http://json-schema.org/draft-04/schema#"}
+SEALED = {"unevaluatedProperties": False}
+EITHER_SEALED = {"anyOf": [record(a=INTEGER), record(b=INTEGER)]} | SEALED
 CASES = [
+    (A_OR_B | {"not": EITHER_SEALED}, [{}], [{"a": 1}, {"a": 1, "b": 1}]),
+    ({"oneOf": [record(a=INTEGER, b=INTEGER), EITHER_SEALED]}, [{"a": 1}], [{"a": 1, "b": 1}]),
+    (
+        {"oneOf": [record(v=record(a=INTEGER, b=INTEGER)), record(v=EITHER_SEALED)]},
+        [{"v": {"a": 1}}],
+        [{"v": {"a": 1, "b": 1}}],
+    ),
+    (
+        {"oneOf": [record(a=INTEGER) | SEALED, record(a=INTEGER, b=INTEGER) | SEALED]},
+        [{"a": 1}, {"a": 1, "b": 1}],
+        [{"b": 1}],
+    ),
+    ({"not": {"contains": INTEGER, "unevaluatedItems": False}}, [["a"]], [[1]]),
+    (A_OR_B | {"not": {"if": record(a=INTEGER), **SEALED, "required": ["a"]}}, [{}], [{"a": 1}]),
     ({"anyOf": [{"not": {}}, {"enum": ["a"]}]}, ["a"], ["b", 1, None]),
     (record([], a={"not": {}}, b=INTEGER), [{"b": 1}], [{"a": 1}]),
     ({"type": "string", "not": {"enum": ["", "no"]}}, ["n", "now"], ["", "no"]),
@@ -195,10 +212,23 @@ def test_a_required_call_follows_the_schema_of_an_optional_in_zod_3(name, strict
         assert matcher.consume_tokens(list(call.encode())) == (value == "a")
 
 
-def test_a_listed_name_cannot_be_respelled_to_escape_its_schema():
-    answers = Answers(record([], a=INTEGER) | {"additionalProperties": True})
-    assert answers.has_text('{"b": "x"}')
-    assert not answers.has_text('{"\\u0061": "x"}')
+@pytest.mark.parametrize(
+    "others", [{"additionalProperties": True}, {"patternProperties": {"": {}}}]
+)
+@pytest.mark.parametrize("name", ["a", "\n", "\x1f", "\x7f"])
+def test_a_listed_name_cannot_be_respelled_to_escape_its_schema(name, others):
+    answers = Answers(record([], **{name: INTEGER}) | others)
+    assert {name: 1, "b": "x"} in answers
+    assert not answers.has_text(f'{{"\\u{ord(name):04X}": "x"}}')
+
+
+def test_formats_tell_options_apart_where_nothing_else_does_unless_strict():
+    schema = record(v={"oneOf": [STRING | {"format": "ipv4"}, STRING | {"format": "date"}]})
+    answers = Answers(enforced_function(Function("f", schema, False), True).parameters)
+    values = ["10.0.0.1", "2024-01-01", "a"]
+    assert [{"v": value} in answers for value in values] == [True, True, False]
+    with pytest.raises(RequestError, match="oneOf at #/properties/v"):
+        enforced_function(Function("f", schema, True), True)
 
 
 @pytest.mark.parametrize(
@@ -247,6 +277,8 @@ def test_an_optional_part_that_could_never_end_cannot_begin():
         ({"minItems": -1}, "minItems at #/properties/a~1b is not a count"),
         ({"oneOf": [STRING, STRING]}, "no value can satisfy oneOf at #/properties/a~1b"),
         ({"multipleOf": 0.123456789}, "multipleOf at #/properties/a~1b has too many digits"),
+        (INTEGER | {"minimum": 1e20}, "minimum at #/properties/a~1b"),
+        ({"pattern": "(?>a)"}, "pattern at #/properties/a~1b has an unsupported kind of group"),
         ({"const": 2**64 + 1}, "const at #/properties/a~1b lists"),
         ({"dependentRequired": {str(n): ["a"] for n in range(30)}}, "dependentRequired at #/"),
     ],

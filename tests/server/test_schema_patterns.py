@@ -8,6 +8,11 @@ import re
 import pytest
 
 from onward.errors import RequestError
+from onward.text.answer.form import AnswerForm, ToolUse
+from onward.text.answer.tool_format import Function
+from onward.text.grammar.checker import verdict
+from onward.text.grammar.json_schema import strings
+from onward.text.grammar.json_schema.regexes import parse
 from tests.server.walks import Answers
 
 EMAIL = (
@@ -25,6 +30,14 @@ CASES = [
     (r"^[\w-.]+\/{x}[[&&]$", ["a-./{x}[", "a/{x}&"], ["é/{x}["]),
     (r"^\p{L}[^]\u00e9\uD83D\uDE00$", ["ж\né😀"], ["1\né😀"]),
     (r"(?i)\Aab\z", ["Ab"], ["Abc"]),
+    (r"^[^\U0001F600-\U0001F64F]$", ["U", "0"], ["😀"]),
+    (r"^[\u{1F600}-\u{10FFFF}]$", ["😀"], ["u"]),
+    (r"^[^\000-\037]$", ["0"], ["\n"]),
+    (r"^[^]]+$", ["a["], ["a]"]),
+    (r"^[^][]+$", ["a"], ["[", "]"]),
+    (r"^[^][a-z]$", ["]a"], ["A"]),
+    (r"^a{,2}$", ["", "aa"], ["aaa", "a{,2}"]),
+    ("(?x) ^ a + # letters\n [ ] \\# $", ["aa #"], ["a#"]),
 ]
 
 
@@ -32,6 +45,16 @@ CASES = [
 def test_patterns_that_llguidance_cannot_read(pattern, good, bad):
     answers = Answers({"type": "string", "pattern": pattern})
     assert [text for text in good + bad if text in answers] == good
+
+
+def test_tools_share_the_work_on_a_pattern(monkeypatch):
+    parsed = []
+    monkeypatch.setattr(strings, "parse", lambda source: parsed.append(source) or parse(source))
+    schema = {"type": "object", "properties": {"to": {"type": "string", "pattern": EMAIL}}}
+    tools = ToolUse([Function(f"f{n}", schema, True) for n in range(20)], True, True)
+    for _ in range(2):
+        assert "grammar" in verdict(json.dumps(AnswerForm(tool_use=tools), default=vars))
+    assert parsed == [EMAIL] * 2
 
 
 def random_pattern(rng, depth):

@@ -21,6 +21,7 @@ from onward.text.answer.tool_format import Function
 from onward.text.grammar.building import answer_rule
 from onward.text.grammar.compiler import MAX_MEMORY, MAX_SECONDS
 from onward.text.grammar.enforcing import sets_in
+from onward.text.grammar.json_schema.strings import forget_patterns
 from onward.text.grammar.lark import Lark, Part
 from onward_protocol.guidance import MAX_GRAMMAR_BYTES
 
@@ -85,6 +86,7 @@ def _read_form(fields: dict[str, Any]) -> AnswerForm:
 
 
 def verdict(line: str) -> dict[str, str | None]:
+    forget_patterns()
     try:
         fields = json.loads(line)
         if "sets_in" in fields:

@@ -22,7 +22,7 @@ _OWN_KEYWORDS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "
 _OWN_KEYWORDS |= {"minLength", "maxLength", "pattern", "format", "discriminator"}
 _OWN_KEYWORDS |= {"items", "prefixItems", "minItems", "maxItems", "uniqueItems", "contains"}
 _OWN_KEYWORDS |= {"properties", "patternProperties", "additionalProperties", "propertyNames"}
-_OWN_KEYWORDS |= {"required", "minProperties", "maxProperties"}
+_OWN_KEYWORDS |= {"required", "minProperties", "maxProperties", "if"}
 _REFERENCES = ("$ref", "$dynamicRef", "$recursiveRef")
 _DEPENDENCIES = ("dependencies", "dependentRequired", "dependentSchemas")
 _COMBINING = {"allOf", "anyOf", "oneOf", "not", "if", "enum", "const", *_REFERENCES, *_DEPENDENCIES}
@@ -39,6 +39,8 @@ class Branch:
     excluded: tuple[Schema | bool, ...] = ()
     values: tuple[Scalar, ...] | None = None
     """If it lists them."""
+    too_strict: tuple[Schema, ...] = ()
+    """Parts that rule out some valid values too. They bind what is written, not what is avoided."""
 
     def __and__(self, other: "Branch") -> "Branch":
         types, values = self.types & other.types, self.values
@@ -50,7 +52,8 @@ class Branch:
             values = tuple(value for value in values if value[0] in types)
             types = frozenset(name for name, _ in values)
         parts, excluded = self.parts + other.parts, self.excluded + other.excluded
-        return Branch(types, _distinct(parts), _distinct(excluded), values)
+        too_strict = _distinct(self.too_strict + other.too_strict)
+        return Branch(types, _distinct(parts), _distinct(excluded), values, too_strict)
 
 
 EVERYTHING = [Branch()]
@@ -107,7 +110,7 @@ class Branches:
             # These drafts ignore what is beside a reference. We do so only where it conflicts.
             return self._expanded(self._document.target(schema, "$ref"))
         if "unevaluatedProperties" in schema or "unevaluatedItems" in schema:
-            return [self._evaluated(branch, schema) for branch in branches]
+            return [self._evaluated(branch, schema, len(branches) == 1) for branch in branches]
         return branches
 
     def _own(self, schema: Schema) -> list[Branch]:
@@ -172,8 +175,11 @@ class Branches:
             schema["additionalProperties"] = False
         return self._document.derived(schema, origin, "enum" if "enum" in origin else "const")
 
-    def _evaluated(self, branch: Branch, schema: Schema) -> Branch:
-        """With `unevaluatedProperties` and `unevaluatedItems` said in plainer keywords."""
+    def _evaluated(self, branch: Branch, schema: Schema, is_alone: bool) -> Branch:
+        """With `unevaluatedProperties` and `unevaluatedItems` said in plainer keywords.
+
+        Other branches, `if`, `contains` and inner uses of these two may evaluate more than we see.
+        """
         document = self._document
         parts = list(filter(document.is_original, branch.parts))
         rest: Schema = {}
@@ -187,7 +193,12 @@ class Branches:
             rest["prefixItems"] = [True] * max([0, *(len(document.items(p)[0]) for p in parts)])
             rest["items"] = document.schema(schema, "unevaluatedItems")
         keyword = "unevaluatedItems" if "items" in rest else "unevaluatedProperties"
-        return branch & Branch(parts=(document.derived(rest, schema, keyword),))
+        added = (document.derived(rest, schema, keyword),)
+        is_plain = all(
+            document.is_original(p) and not {"if", "contains"} & {*p} for p in branch.parts
+        )
+        is_exact = is_alone and is_plain and not branch.too_strict
+        return branch & (Branch(parts=added) if is_exact else Branch(too_strict=added))
 
     def _product(
         self, branches: list[Branch], others: list[Branch], schema: Schema, keyword: str

@@ -1,5 +1,6 @@
 """A schema as the request gave it: the place of each part, and what its references point to."""
 
+import json
 import re
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -23,7 +24,7 @@ class UnenforceableError(SchemaError):
 
 def compile_fault(schema: Schema) -> str:
     """Why llguidance refuses a schema, if it does."""
-    return LLMatcher.validate_grammar(LLMatcher.grammar_from_json_schema(schema))
+    return LLMatcher.validate_grammar(LLMatcher.grammar_from_json_schema(json.dumps(schema)))
 
 
 class Document:

@@ -84,7 +84,7 @@ _SPACE = _spans("\t\r", "\u2000\u200a", *" \xa0\u1680\u2028\u2029\u202f\u205f\u3
 _CLASSES = {"d": _spans("09"), "w": _WORD, "s": _SPACE}
 _CLASSES |= {name.upper(): _others(chars) for name, chars in _CLASSES.items()}
 _DOT = _others(_spans(*"\n\r\u2028\u2029"))
-_CONTROLS = dict(zip("tnvfrb0", "\t\n\v\f\r\b\0", strict=True))
+_CONTROLS = dict(zip("tnvfrb", "\t\n\v\f\r\b", strict=True))
 _ANCHORS: dict[str, Node] = {"^": START, r"\A": START, "$": END, r"\z": END, r"\Z": END}
 _ANCHORS |= {
     name: Choice(tuple((Behind(_WORD, a), Ahead((_WORD,), a != edge)) for a in (False, True)))
@@ -92,11 +92,15 @@ _ANCHORS |= {
 }
 _HEX = "[0-9a-fA-F]"
 _ANCHOR = re.compile(r"[$^]|\\[AzZbB]")
-_GROUP = re.compile(r"\((?:\?(?:(<?[=!])|P?<\w+>|([imsu]*)([:)])))?")
-_QUANTIFIER = re.compile(r"(?:([*+?])|\{(\d+)(,?)(\d*)\})\??")
+_GROUP = re.compile(r"\((?:\?(?:(<?[=!])|P?<\w+>|([imsux]*)([:)])))?")
+_QUANTIFIER = re.compile(r"(?:([*+?])|\{(\d+|(?=,\d))(,?)(\d*)\})\??")
 _PROPERTY = re.compile(r"\\[pP](?:\{[^}]*\}|\w)")
 _POSIX_CLASS = re.compile(r"\[:[a-z]+:\]")
-_CODE = re.compile(rf"\\(?:[ux]\{{({_HEX}{{1,5}})\}}|u({_HEX}{{4}})|x({_HEX}{{2}}))")
+_CODE = re.compile(rf"\\(?:[ux]\{{{_HEX}+\}}|U{_HEX}{{8}}|u{_HEX}{{4}}|x{_HEX}{{2}})")
+_OCTAL = re.compile(r"\\(0[0-7]{0,2})")
+_LAYOUT = re.compile(r"(?:\s|#.*)*")
+_FIRST_BRACKET = re.compile(r"\](?=\[\]|(?:\\.|[^][\\])*\])")
+"""In `[^]]`, Python and Rust take it as a member. To JavaScript, `[^]` is any character."""
 _SURROGATES = re.compile(rf"\\u([dD][89abAB]{_HEX}{{2}})\\u([dD][c-fC-F]{_HEX}{{2}})")
 
 
@@ -116,15 +120,16 @@ class _Parser:
 
     def choice(self, flags: str) -> Regex:
         options: list[list[Node]] = [[]]
-        while self.source[self.at : self.at + 1] not in ("", ")"):
+        while self._next(flags) not in ("", ")"):
             if self._skip("|"):
                 options.append([])
             elif not (group := self._take(_GROUP)):
-                options[-1] += self._quantified((self._atom(flags),))
+                options[-1] += self._quantified((self._atom(flags),), flags)
             elif group[3] == ")":
                 flags += group[2]
             else:
-                options[-1] += self._quantified(self._group(group[1], flags + (group[2] or "")))
+                body = self._group(group[1], flags + (group[2] or ""))
+                options[-1] += self._quantified(body, flags)
         return (Choice(tuple(map(tuple, options))),) if options[1:] else tuple(options[0])
 
     def _group(self, look: str | None, flags: str) -> Regex:
@@ -140,12 +145,13 @@ class _Parser:
                 return (Behind(chars, look == "<!"),)
         raise RegexError("looks behind by more than one character")
 
-    def _quantified(self, body: Regex) -> Regex:
-        if not (found := self._take(_QUANTIFIER)):
+    def _quantified(self, body: Regex, flags: str) -> Regex:
+        if not (self._next(flags) and (found := self._take(_QUANTIFIER))):
             return body
         sign, least, comma, most = found.groups()
         if sign:
             return (Repeat(body, int(sign == "+"), 1 if sign == "?" else None),)
+        least = least or "0"
         if most and int(most) < int(least):
             raise RegexError(f"has the backward range {found[0]}")
         return (Repeat(body, int(least), int(most or least) if most or not comma else None),)
@@ -154,7 +160,9 @@ class _Parser:
         if anchor := self._take(_ANCHOR):
             return _ANCHORS[anchor[0]]
         if self._take(_QUANTIFIER):
-            raise RegexError(f"has nothing to repeat at character {self.at}")
+            is_group = self.source.endswith("(?", 0, self.at)
+            fault = "an unsupported kind of group" if is_group else "nothing to repeat"
+            raise RegexError(f"has {fault} at character {self.at}")
         if self._skip("."):
             return ANY_CHAR if "s" in flags else _DOT
         bracketed = self._skip("[")
@@ -166,6 +174,8 @@ class _Parser:
         return _others(chars) if negated else _others(_others(chars))
 
     def _class(self) -> Iterator[tuple[int, int]]:
+        if self._take(_FIRST_BRACKET):
+            yield from _spans("]").ranges
         while not self._skip("]"):
             posix = self._take(_POSIX_CLASS)
             ranges = (_named(f"(?a)[{posix[0]}]") if posix else self._char()).ranges
@@ -185,7 +195,11 @@ class _Parser:
         if pair := self._take(_SURROGATES):
             return _spans(bytes.fromhex(pair[1] + pair[2]).decode("utf-16-be"))
         if code := self._take(_CODE):
-            return _spans(chr(int(code[1] or code[2] or code[3], 16)))
+            if (number := int(code[0][2:].strip("{}"), 16)) > sys.maxunicode:
+                raise RegexError(f"has the unknown character {code[0]}")
+            return _spans(chr(number))
+        if octal := self._take(_OCTAL):
+            return _spans(chr(int(octal[1], 8)))
         escaped = self._skip("\\")
         if not (char := self.source[self.at : self.at + 1]):
             raise RegexError("ends too soon")
@@ -195,6 +209,12 @@ class _Parser:
         if char in "123456789kc":
             raise RegexError(f"has \\{char}, which cannot be enforced")
         return _CLASSES.get(char) or _spans(_CONTROLS.get(char, char))
+
+    def _next(self, flags: str) -> str:
+        """The next character, after the spaces and comments of a verbose pattern."""
+        if "x" in flags:
+            self._take(_LAYOUT)
+        return self.source[self.at : self.at + 1]
 
     def _take(self, pattern: re.Pattern[str]) -> re.Match[str] | None:
         if found := pattern.match(self.source, self.at):

@@ -1,7 +1,9 @@
 """Writes shapes as a schema in the few keywords that llguidance enforces exactly."""
 
 import json
+import re
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from itertools import islice, permutations
 from typing import Any
 
@@ -10,6 +12,7 @@ from onward.text.grammar.json_schema.containers import Items, Members
 from onward.text.grammar.json_schema.document import (
     Document,
     Schema,
+    SchemaError,
     UnenforceableError,
     compile_fault,
 )
@@ -22,6 +25,7 @@ _MAX_ITEMS = 2000
 """llguidance writes a rule for each item up to `maxItems`."""
 _MAX_ORDERS = 360
 _MAX_INLINE_CHARACTERS = 1000
+_CONTROL = re.compile(r"[\x00-\x1f\x7f]")
 
 
 def rewritten(schema: Schema, *others: Schema, strict: bool = True) -> Schema:
@@ -30,7 +34,13 @@ def rewritten(schema: Schema, *others: Schema, strict: bool = True) -> Schema:
     Unless `strict`, a part that cannot be enforced has no value, so it is left out if it may be.
     In the result, a listed property follows its own schema, whatever patterns its name matches.
     """
-    return _Rewriter(schema, strict).rewrite([schema, *others])
+    try:
+        return _Rewriter(schema, strict).rewrite([schema, *others])
+    except SchemaError:
+        if not strict:  # Its author may count on formats to tell the options of a oneOf apart.
+            with suppress(SchemaError):
+                return _Rewriter(schema, strict, asserts_formats=True).rewrite([schema, *others])
+        raise
 
 
 def moved(rewritten: Schema, place: str) -> Schema:
@@ -59,9 +69,9 @@ def for_llguidance(rewritten: Schema) -> Schema:
 
 
 class _Rewriter:
-    def __init__(self, root: Schema, strict: bool) -> None:
+    def __init__(self, root: Schema, strict: bool, asserts_formats: bool = False) -> None:
         self._document, self._strict = Document(root), strict
-        self._strings = Strings(self._document)
+        self._strings = Strings(self._document, asserts_formats)
         self._shapes = Shapes(self._document, self._strings)
         self._written: dict[int, Schema] = {id(EVERYTHING): {}}
         self._waiting: list[AllOf] = []
@@ -130,8 +140,12 @@ class _Rewriter:
         return value
 
     def _object(self, members: Members) -> Schema:
-        names, unnamed = dict(members.names), []
-        for shape in self._shapes.of([*members.name_schemas, _STRING]):
+        names, unnamed, name_schemas = dict(members.names), [], [*members.name_schemas, _STRING]
+        # A control character has several escapes, and llguidance knows a listed name by only one.
+        if respellable := list(filter(_CONTROL.search, names)):
+            others = {"pattern": without(one_of(respellable))}
+            name_schemas.append(self._document.derived(others, self._document.root, "the schema"))
+        for shape in self._shapes.of(name_schemas):
             if shape.values is None:
                 unnamed.append(self._strings.text(shape.parts, formats=True))
             else:

@@ -59,7 +59,7 @@ class Shapes:
             yield Branch(listed.types, listed.parts, values=values)
         for group in _GROUPS if branch.values is None else ():
             if types := branch.types & group:
-                shape = Branch(types, branch.parts)
+                shape = Branch(types, branch.parts + branch.too_strict)
                 shape = self._closed(shape) if close and "object" in types else shape
                 yield from self._avoiding(shape, branch.excluded)
 

@@ -98,17 +98,13 @@ def one_of(words: Iterable[str]) -> str:
 
 
 class Strings:
-    """Remembers its work on the patterns of one schema."""
-
-    def __init__(self, document: Document) -> None:
-        self._document = document
+    def __init__(self, document: Document, asserts_formats: bool) -> None:
+        self._document, self._asserts_formats = document, asserts_formats
         self._automaton = cache(lambda source: Automaton((ANYTHING, *parse(source), ANYTHING)))
-        self._plain: dict[str, list[str] | RegexError] = {}
-        self._fault = cache(lambda *limits: compile_fault(_schema(*limits)))
 
     def text(self, parts: Sequence[Schema], *, formats: bool = False) -> Text:
         """A format guides what is written, but by the standard it makes no value invalid."""
-        document, patterns = self._document, {}
+        document, patterns, formats = self._document, {}, formats or self._asserts_formats
         for part in parts:
             if source := document.get(part, "pattern", str):
                 patterns[source] = document.place(part, "pattern")
@@ -130,7 +126,7 @@ class Strings:
         if text.most is not None and text.least > text.most:
             return True
         try:
-            fault = text.patterns and self._fault(self._sources(text), text.least, text.most)
+            fault = text.patterns and _fault(self._sources(text), text.least, text.most)
         except UnenforceableError:
             return False
         return str(fault).startswith("Unsatisfiable")
@@ -143,7 +139,7 @@ class Strings:
         for text in (self.text(parts, formats=True), bare):
             sources = self._sources(text)
             for _, least, most in text.shortened():
-                if not sources or not self._fault(sources, least, most):
+                if not sources or not _fault(sources, least, most):
                     return _schema(sources, least, most)
         raise UnenforceableError(f"{bare.patterns[0].place} is too complex to enforce")
 
@@ -166,15 +162,29 @@ class Strings:
     def _sources(self, text: Text) -> tuple[str, ...]:
         sources: list[str] = []
         for pattern in text.patterns:
-            if pattern.source not in self._plain:
-                try:
-                    self._plain[pattern.source] = _plain(pattern.source)
-                except RegexError as error:
-                    self._plain[pattern.source] = error
-            if isinstance(plain := self._plain[pattern.source], RegexError):
+            if isinstance(plain := _plain_or_error(pattern.source), RegexError):
                 raise UnenforceableError(f"{pattern.place} {plain}")
             sources += plain
         return tuple(sources)
+
+
+def forget_patterns() -> None:
+    """A request's tools share the work on their patterns. It must not help the next request."""
+    _plain_or_error.cache_clear()
+    _fault.cache_clear()
+
+
+@cache
+def _plain_or_error(source: str) -> list[str] | RegexError:
+    try:
+        return _plain(source)
+    except RegexError as error:
+        return error
+
+
+@cache
+def _fault(sources: tuple[str, ...], least: int, most: int | None) -> str:
+    return compile_fault(_schema(sources, least, most))
 
 
 @contextmanager
