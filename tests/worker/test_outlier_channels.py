@@ -87,6 +87,34 @@ def test_rescaled_channels_cost_no_accuracy(tmp_path, family, factors):
     assert np.linalg.norm(all_logits(load(folder)) - expected) < 1.2 * plain
 
 
+@pytest.mark.parametrize("factors", FACTORS)
+def test_a_head_is_not_packed_for_a_layer_s_norm(tmp_path, factors):
+    """OPT declares its last norm before its layers, whose norms have the same name."""
+    options = {"ffn_dim": 160, "num_key_value_heads": 4, "tie_word_embeddings": False}
+    folder = save_tiny(tmp_path, transformers.OPTForCausalLM, vocab_size=300, **options)
+    expected = expected_logits(folder)
+    plain = np.linalg.norm(all_logits(load(folder)) - expected)
+    tensors, last = load_file(tmp_path / "model.safetensors"), "model.decoder.layers.1"
+    for block, reader in [("model.decoder", "lm_head"), (last, f"{last}.fc1")]:
+        tensors[f"{reader}.weight"] /= (by := FACTORS[factors](64))
+        for part in ("weight", "bias"):
+            tensors[f"{block}.final_layer_norm.{part}"] *= by
+    save_file(tensors, tmp_path / "model.safetensors", {"format": "pt"})
+    assert np.linalg.norm(all_logits(load(folder)) - expected) < 1.2 * plain
+
+
+def test_a_tied_matrix_is_packed_alike_under_either_name(tmp_path):
+    options = TINY["SmolLM3"] | {"vocab_size": 300, "tie_word_embeddings": True}
+    folder = save_tiny(tmp_path, transformers.SmolLM3ForCausalLM, **options)
+    tensors = load_file(tmp_path / "model.safetensors")
+    table = tensors.pop("model.embed_tokens.weight")
+    expected = cpu.pack_weight(table, None, False, torch.bfloat16, input_sizes=torch.ones(64))
+    for stored in ("model.embed_tokens.weight", "lm_head.weight"):
+        save_file(tensors | {stored: table}, tmp_path / "model.safetensors", {"format": "pt"})
+        head = load(folder).step.model._native.lm_head.weight.packed
+        assert torch.equal(head.input_scales, expected.input_scales)
+
+
 @pytest.fixture(scope="module")
 def smol():
     reference = Reference(SMOL_135M)

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import re
 from typing import Any
 
 import torch
@@ -19,6 +20,9 @@ from onward_worker.layers.formats import Kind
 from onward_worker.models.fallback.attention import IMPLEMENTATION
 from onward_worker.models.fallback.config import FallbackConfig
 from onward_worker.models.fallback.matrices import Matrix
+
+_BEFORE_LAST_NORM = re.compile(r"\.\d+\.|emb")
+"""In the paths of the layers' norms, and of an embedding's."""
 
 
 def build_empty(config: FallbackConfig) -> Any:
@@ -44,12 +48,16 @@ def fill(model: Any, checkpoint: Checkpoint) -> None:
     wanted = model.state_dict(keep_vars=True)
     jobs = _conversions(model, checkpoint, wanted)
     missing = {name: empty for name, empty in wanted.items() if name not in jobs}
+    table = model.get_input_embeddings()
+    embedding = next(f"{path}.weight" for path, module in model.named_modules() if module is table)
     # A head is packed by the gains of the last norm, so vectors come first.
     for first, job in sorted(jobs.items(), key=lambda entry: wanted[entry[0]].ndim > 1):
         for name, found in job.convert(first, model=model, config=model.config).items():
             tensor = found[0] if isinstance(found, list) else found
             check_shape(name, tensor.shape, wanted[name].shape)
-            for alias in {name, *(tied for tied in missing if wanted[tied] is wanted[name])}:
+            aliases = {name, *(tied for tied in missing if wanted[tied] is wanted[name])}
+            # A tied head shares what is packed for the embedding, so the order changes the bits.
+            for alias in sorted(aliases, key=lambda alias: (alias != embedding, alias)):
                 _place(model, alias, tensor, checkpoint, name)
                 missing.pop(alias, None)
     for name, empty in missing.items():  # Random weights, or else an error that names it.
@@ -116,15 +124,25 @@ def _pack(
 
 
 def _input_sizes(model: Any, kind: Kind, width: int) -> Tensor | None:
-    """As the families give them: even for an embedding, and the last norm's for a head."""
-    if kind not in ("embedding", "vocabulary"):
+    """As the families give them: even for an embedding, and the last norm's for a head.
+
+    Wrong sizes cost far more than none, so a head gets them only if its norm is beyond doubt.
+    """
+    if kind != "vocabulary":
+        return torch.ones(width) if kind == "embedding" else None
+    norms = [
+        module
+        for path, module in model.named_modules()
+        if "Norm" in type(module).__name__ and not _BEFORE_LAST_NORM.search(path)
+    ]
+    if len(norms) != 1:
+        return None
+    if (gains := getattr(norms[0], "weight", None)) is None:
+        return torch.ones(width)
+    if not gains.is_cpu or gains.shape != (width,):
         return None
     signs = torch.tensor([[1.0, -1.0], [-1.0, 1.0]]).repeat(1, width)[:, :width]
-    norms = [module for module in model.modules() if "Norm" in type(module).__name__]
-    gains = getattr(norms[-1], "weight", None) if norms and kind == "vocabulary" else None
-    if gains is not None and gains.is_cpu and gains.shape == (width,):
-        signs = norms[-1](signs)  # Some add 1 to their gains.
-    sizes: Tensor = signs.norm(dim=0)
+    sizes: Tensor = norms[0](signs).norm(dim=0)  # Some norms add 1 to their gains.
     return sizes
 
 
