@@ -174,6 +174,7 @@ def test_any_one_typing_error_is_refused(kind, data):
         ({"reasoning": {"max_tokens": 9}}, "max_tokens"),
         ({"messages": [USER | {"Images": []}, USER | {"Images": ["a"]}]}, "Images"),
         ({"badWords": ["a"]}, "badWords"),
+        ({"tools": TOOLS, "allowed_tools": ["a"]}, "allowed_tools"),
         *[({name: 3}, name) for name in ("top_a", "lora_path", "format", "regex", "documents")],
     ],
 )
@@ -245,7 +246,7 @@ def test_numbers_in_free_form_json_keep_their_spelling():
         ({"reasoning": {"effort": "low", "enabled": True}}, "low"),
         ({"reasoning": {"enabled": False}}, "none"),
         ({"thinking": {"type": "enabled"}}, "medium"),
-        ({"think": False}, "none"),
+        *[({name: False}, "none") for name in ("think", "thinking", "reasoning")],
         ({"enable_thinking": True, "reasoning_effort": "high"}, "high"),
     ],
 )
@@ -270,6 +271,14 @@ def test_allowed_tools_are_the_only_ones_offered(mode):
     assert (body.chat(), body.tool_use()) == (plain.chat(), plain.tool_use())
     with pytest.raises(RequestError, match="names d, which is not in tools"):
         allowing(mode, [{"type": "function", "function": {"name": "d"}}]).tool_use()
+
+
+def test_a_choice_may_be_flat():
+    flat = {"type": "function", "name": "b"}
+    allowed = {"type": "allowed_tools", "mode": "required", "tools": [flat]}
+    nested = read(ChatRequest, tool_choice=TOOLS[1]), allowing("required", TOOLS[1:2])
+    for choice, expected in zip((flat, allowed), nested, strict=True):
+        assert read(ChatRequest, tool_choice=choice).tool_choice == expected.tool_choice
 
 
 def test_no_allowed_tool():

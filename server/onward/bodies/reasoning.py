@@ -28,21 +28,23 @@ class Thinking(Schema):
 
 class ReasoningRequest(Schema):
     reasoning_effort: Effort | None = None
-    reasoning: Reasoning | None = None
-    thinking: Thinking | None = None
+    reasoning: Reasoning | bool | None = None
+    thinking: Thinking | bool | None = None
     think: bool | Effort | None = None
     enable_thinking: bool | None = None
 
     def effort(self) -> Effort | None:
+        reasoning, thinking = self.reasoning, self.thinking
         asked: list[Effort | bool | None] = [
             self.reasoning_effort,
             self.think,
             self.enable_thinking,
+            thinking.type != "disabled" if isinstance(thinking, Thinking) else thinking,
         ]
-        if self.reasoning:
-            asked += [self.reasoning.effort, self.reasoning.enabled]
-        if self.thinking:
-            asked.append(self.thinking.type != "disabled")
+        if isinstance(reasoning, Reasoning):
+            asked += [reasoning.effort, reasoning.enabled]
+        else:
+            asked.append(reasoning)
         if not (thinks := {value not in (False, "none") for value in asked if value is not None}):
             return None
         if len(thinks) > 1:

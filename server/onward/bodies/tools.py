@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field, field_validator
+from pydantic import Field, field_validator, model_validator
 
 from onward.bodies.schema import Items, Json, Schema
 from onward.bodies.unsupported_fields import SCHEMA_KEYWORDS, never, renamed, unless
@@ -11,6 +11,7 @@ from onward.text.answer.form import ToolUse, check_size
 from onward.text.answer.tool_format import Function
 
 MAX_TOOLS = 512
+_CHOICE_TYPES = ("function", "allowed_tools")
 
 
 class FunctionName(Schema):
@@ -41,7 +42,18 @@ class Tool(Schema):
     function: FunctionDefinition
 
 
-class NamedChoice(Schema):
+class _Choice(Schema):
+    @model_validator(mode="before")
+    @classmethod
+    def _nest(cls, fields: Any) -> Any:
+        """OpenAI's guides also show the Responses API's form, which has one level less."""
+        is_flat = isinstance(fields, dict) and fields.keys().isdisjoint(_CHOICE_TYPES)
+        if is_flat and (kind := fields.get("type")) in _CHOICE_TYPES:
+            return {"type": kind, kind: {key: fields[key] for key in fields.keys() - {"type"}}}
+        return fields
+
+
+class NamedChoice(_Choice):
     type: Literal["function"]
     function: FunctionName
 
@@ -51,7 +63,7 @@ class AllowedTools(Schema):
     tools: Items[NamedChoice] = Field(max_length=MAX_TOOLS)
 
 
-class AllowedChoice(Schema):
+class AllowedChoice(_Choice):
     type: Literal["allowed_tools"]
     allowed_tools: AllowedTools
 
@@ -60,6 +72,8 @@ ObjectChoice = Annotated[NamedChoice | AllowedChoice, Field(discriminator="type"
 
 
 class ToolRequest(Schema):
+    unsupported = renamed("tool_choice", "allowed_tools")
+
     tools: Items[Tool] = Field([], max_length=MAX_TOOLS)
     tool_choice: Literal["none", "auto", "required"] | ObjectChoice = "auto"
     parallel_tool_calls: bool = True
