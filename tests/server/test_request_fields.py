@@ -230,6 +230,7 @@ def test_whole_numbers_are_integers_everywhere():
             checked.add(name)
     assert checked > {*shapes, "n", "seed", "max_tokens", "top_logprobs", "dimensions", "steps"}
     assert repr(read(CompletionRequest, prompt=[[1.0], "a"]).prompt) == "[[1], 'a']"
+    assert refusal(CompletionRequest, {"prompt": [1e308]}).param == "prompt"
 
 
 def test_numbers_in_free_form_json_keep_their_spelling():

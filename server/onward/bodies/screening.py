@@ -16,6 +16,8 @@ from onward.errors import RequestError
 MAX_UNKNOWN = 1000
 MAX_LOGGED = 1000
 _MOST_NAME_CHARACTERS = 100
+_LARGEST_WHOLE = 1e38
+"""As an integer, 1e308 takes thirty times the bytes of its text."""
 _SEPARATORS = re.compile(r"[\s_.-]")
 _WRAPPERS = frozenset({"options", "parameters", "extra_body", "sampling_params"})
 """Objects in which other APIs keep a request's settings."""
@@ -114,7 +116,7 @@ def _has_int(annotation: Any) -> bool:
 
 def _with_integers(value: Any) -> Any:
     """3.0 becomes 3, also in lists. To JSON they are one number."""
-    if isinstance(value, float) and value.is_integer():
+    if isinstance(value, float) and value.is_integer() and abs(value) < _LARGEST_WHOLE:
         return int(value)
     if isinstance(value, list) and not {float, list}.isdisjoint(map(type, value)):
         return list(map(_with_integers, value))
