@@ -5,6 +5,7 @@ import json
 import jsonschema
 import pytest
 
+from onward.text.answer.form import Constraint
 from onward.text.answer.formats import TOOL_FORMATS
 from onward.text.answer.tool_format import Function
 from tests.server.answers import parse
@@ -160,3 +161,11 @@ def test_a_grammar_checks_calls_with_no_opener_or_in_reasoning(vocabulary, opene
     )
     assert [vocabulary.accepts(form, answer) for answer in (good, bad)] == [True, False]
     assert arguments_in(form, good) == [{"a": 1}]
+
+
+@pytest.mark.parametrize("opener", ["<tool_call>\n", ""])
+def test_a_call_that_ends_the_reasoning_is_not_constrained_content(vocabulary, opener):
+    form = form_of(taking(INTEGER), thinking="begun", constraint=Constraint("choice", ["a"], "p"))
+    text = "Hm.\n" + XML.write("f", {"a": 1}).replace("<tool_call>\n", opener)
+    assert vocabulary.accepts(form, text)
+    assert parse(form, text) == parse(form, *text) == ("Hm.", "", [("f", '{"a": 1}')])
