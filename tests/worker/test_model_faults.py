@@ -199,6 +199,15 @@ def test_only_a_few_unused_control_tokens_may_lie_past_the_embeddings(original, 
             check(*added, **changes)
 
 
+def test_tokens_that_only_the_older_file_adds_count(model):
+    settings = json.loads((path := model / "tokenizer_config.json").read_text())
+    settings.pop("added_tokens_decoder", None)
+    path.write_text(json.dumps(settings))
+    (model / "added_tokens.json").write_text(json.dumps({"onwardly": SIZE}))
+    assert len(transformers.AutoTokenizer.from_pretrained(model)) == SIZE + 1
+    assert f"has {SIZE + 1} tokens" in refusal(model)
+
+
 def test_an_adapter_is_refused_for_every_task(original, model, tmp_path):
     encoder = Path(save_tiny(tmp_path / "encoder", transformers.BertModel))
     pipeline, alone, lora = save_pixart(tmp_path / "pipeline"), tmp_path / "a", tmp_path / "b"

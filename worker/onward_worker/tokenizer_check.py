@@ -6,12 +6,11 @@ import re
 from pathlib import Path
 from typing import Any, TypeVar
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field, RootModel, ValidationError
 
 from onward_protocol.errors import OnwardError
 from onward_protocol.model_files import ModelFiles, read_json
 
-_OTHER_SETTINGS = ("special_tokens_map.json", "added_tokens.json")
 _TEMPLATES = ("chat_template.jinja", "chat_template.json")
 _MOST_SPARE_TOKENS = 32
 _MARKER = re.compile(r"<.+>|\[.+\]")
@@ -49,15 +48,18 @@ def check_tokenizer(files: ModelFiles, embeddings: int, *, needed: bool) -> None
     definition, config = _read(_Definition, path), _Config()
     if path := files.find("tokenizer_config.json"):
         config = _read(_Config, path)
-    for path in filter(
-        None, (files.find("generation_config.json"), *map(files.on_disk, _OTHER_SETTINGS))
-    ):
-        read_json(path)
+    for path in (files.find("generation_config.json"), files.on_disk("special_tokens_map.json")):
+        if path:
+            read_json(path)
+    listed = config.added_tokens_decoder
+    if (path := files.on_disk("added_tokens.json")) and listed is None:  # Else it is not read.
+        older = _read(RootModel[dict[str, int]], path).root
+        listed = {number: _AddedToken(content=text) for text, number in older.items()}
     templates = [p.read_text("utf-8", "replace") for p in map(files.on_disk, _TEMPLATES) if p]
 
     vocabulary = definition.model.vocab
     ordinary = vocabulary.values() if isinstance(vocabulary, dict) else range(len(vocabulary))
-    added = (config.added_tokens_decoder or {}) | {t.id: t for t in definition.added_tokens}
+    added = (listed or {}) | {t.id: t for t in definition.added_tokens}
     excess = {token for token in (*ordinary, *added) if token >= embeddings}
 
     # Some have a few control tokens past the embeddings that nothing writes, as Gemma 3 has.
