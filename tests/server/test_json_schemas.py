@@ -23,6 +23,8 @@ from onward.text.answer.formats import TOOL_FORMATS
 from onward.text.answer.tool_format import Function
 from onward.text.grammar.checker import checked_grammar
 from onward.text.grammar.enforcing import enforced_function
+from onward.text.grammar.json_schema.branches import Branches
+from onward.text.grammar.json_schema.document import Document
 from tests.server.walks import TOKENIZER, Answers, LLMatcher
 
 STRING, INTEGER = {"type": "string"}, {"type": "integer"}
@@ -259,6 +261,44 @@ def test_work_grows_with_the_schema_and_not_with_its_paths():
     assert 1 in Answers({"$ref": "#/$defs/40", "$defs": {"0": INTEGER} | twice})
     links = {str(n): record([], next={"$ref": f"#/$defs/{n + 1}"}) for n in range(150)}
     assert {"next": {}} in Answers({"$ref": "#/$defs/0", "$defs": links | {"150": INTEGER}})
+
+
+def tagged(word, required=None):
+    return record(required, version={"const": "1"}, kind={"const": word}, **{f"of {word}": INTEGER})
+
+
+@pytest.mark.parametrize(
+    ("option", "others", "value"),
+    [
+        (lambda word: {"const": word, "title": word}, STRING, "7"),
+        (tagged, {}, {"version": "1", "kind": "7", "of 7": 1}),
+        (lambda word: tagged(word, []), {"discriminator": {"propertyName": "kind"}}, {"kind": "7"}),
+    ],
+)
+def test_options_that_constants_tell_apart_are_not_compared_in_pairs(option, others, value):
+    schema = {"oneOf": [option(str(n)) for n in range(300)]} | others
+    assert not any(branch.excluded for branch in Branches(Document(schema)).of([schema]))
+    answers = Answers(schema)
+    assert value in answers
+    assert {} not in answers
+
+
+def test_no_answer_fits_two_options_of_a_random_tagged_union():
+    values = [*"ab", {}, {"x": 1}]
+    values += [{"kind": word} | more for word in "abc" for more in ({}, {"x": 1})]
+    kinds = [{"const": "a"}, {"enum": ["b"]}, {"enum": ["a", "c"]}, STRING, False]
+    options = [record(need, kind=k, x=INTEGER) for k in kinds for need in ([], ["kind"], ["x"])]
+    options += [{"const": "a"}, {"enum": ["a", "b"]}, STRING]
+    accepted = 0
+    for seed in range(80):
+        rng = random.Random(seed)
+        schema = {"oneOf": rng.sample(options, 3)}
+        schema |= rng.choice([{}, {"discriminator": {"propertyName": "kind"}}])
+        schema = {"anyOf": [{"type": "null"}, rng.choice([schema, schema, {"not": schema}])]}
+        for value in filter(Answers(schema).__contains__, values):
+            assert Draft202012Validator(schema).is_valid(value), (schema, value)
+            accepted += 1
+    assert accepted > 150
 
 
 def test_an_optional_part_that_could_never_end_cannot_begin():

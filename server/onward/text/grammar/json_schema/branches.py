@@ -1,6 +1,7 @@
 """Turns `$ref`, `allOf`, `oneOf`, `if` and the like into a flat list of alternatives."""
 
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -154,14 +155,34 @@ class Branches:
                 yield written({"properties": {name: False}}) + written(present)
         elif keyword == "allOf":
             yield from map(self._expanded, document.schemas(schema, keyword))
-        else:
-            options = document.schemas(schema, keyword)
-            rivals = options if keyword == "oneOf" else []
+        elif keyword == "anyOf":
             yield [
-                replace(branch, excluded=(*branch.excluded, *rivals[:n], *rivals[n + 1 :]))
-                for n, option in enumerate(options)
-                for branch in self._expanded(option)
+                b for option in document.schemas(schema, keyword) for b in self._expanded(option)
             ]
+        else:
+            yield list(self._one_of(schema))
+
+    def _one_of(self, schema: Schema) -> Iterator[Branch]:
+        """A branch excludes the other options, but for those that constants tell from it."""
+        options = self._document.schemas(schema, "oneOf")
+        branches = [(n, b) for n, option in enumerate(options) for b in self._expanded(option)]
+        tag = _best_tag(branch for _, branch in branches)
+        holders: dict[Scalar | None, set[int]] = defaultdict(set)
+        for n, branch in branches:
+            for mark in _marks(branch, tag) or (None,):
+                holders[mark].add(n)
+        for n, branch in branches:
+            marks = _marks(branch, tag)
+            if marks and branch.values is None and tag not in _required(branch):
+                if discriminator(schema) == tag:
+                    needed = self._document.derived({"required": [tag]}, schema, "discriminator")
+                    branch &= Branch(too_strict=(needed,))
+                else:
+                    marks = ()
+            rivals = holders[None].union(*map(holders.__getitem__, marks or holders)) - {n}
+            yield replace(
+                branch, excluded=(*branch.excluded, *(options[r] for r in sorted(rivals)))
+            )
 
     def _only(self, value: Any, origin: Schema) -> Schema:
         """The schema of one value."""
@@ -215,23 +236,50 @@ class Branches:
         return product
 
 
+def discriminator(schema: Schema) -> str | None:
+    """The property that tells the objects of a union apart, as OpenAPI and pydantic name it."""
+    match schema.get("discriminator"):
+        case {"propertyName": str(name)}:
+            return name
+    return None
+
+
+def _required(branch: Branch) -> set[str]:
+    lists = (part.get("required") for part in branch.parts)
+    return {str(name) for names in lists if isinstance(names, list) for name in names}
+
+
+def _constants(branch: Branch) -> Iterator[tuple[str, str | None]]:
+    """An object's properties that plainly have one string as their value, or None for no value."""
+    for part in branch.parts if branch.types == {"object"} else ():
+        if isinstance(properties := part.get("properties"), dict):
+            for name, schema in properties.items():
+                match schema:
+                    case False:
+                        yield name, None
+                    case {"const": str(word)} | {"enum": [str(word)]} if "$ref" not in schema:
+                        yield name, word
+
+
+def _best_tag(branches: Iterable[Branch]) -> str:
+    counts = Counter(name for name, _ in dict.fromkeys(c for b in branches for c in _constants(b)))
+    return max(counts, key=counts.__getitem__, default="")
+
+
+def _marks(branch: Branch, tag: str) -> Sequence[Scalar]:
+    """The values that it lists, or that of its tag. Nothing if it has neither."""
+    return branch.values or [("object", word) for name, word in _constants(branch) if name == tag]
+
+
 def _clashes(branch: Branch) -> bool:
     """A quick test, by constants, that keeps a long list of `if`s from multiplying."""
-    required: set[str] = set()
+    required = _required(branch)
     allowed: dict[str, str] = {}
-    for part in branch.parts if branch.types == {"object"} else ():
-        if isinstance(names := part.get("required"), list):
-            required |= set(map(str, names))
-    for part in branch.parts:
-        if isinstance(properties := part.get("properties"), dict):
-            for name in required & properties.keys():
-                match properties[name]:
-                    case False:
-                        return True
-                    case {"const": str(word)} | {"enum": [str(word)]}:
-                        if allowed.setdefault(name, word) != word:
-                            return True
-    return False
+    return any(
+        word is None or allowed.setdefault(name, word) != word
+        for name, word in _constants(branch)
+        if name in required
+    )
 
 
 def _nests(value: Any) -> bool:

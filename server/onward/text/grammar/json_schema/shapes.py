@@ -8,7 +8,14 @@ from dataclasses import replace
 from itertools import chain, islice, pairwise
 from typing import Any
 
-from onward.text.grammar.json_schema.branches import NUMBERS, AllOf, Branch, Branches, Scalar
+from onward.text.grammar.json_schema.branches import (
+    NUMBERS,
+    AllOf,
+    Branch,
+    Branches,
+    Scalar,
+    discriminator,
+)
 from onward.text.grammar.json_schema.containers import Items, Members
 from onward.text.grammar.json_schema.document import Document, Schema
 from onward.text.grammar.json_schema.numbers import Interval, exact, plain_number
@@ -68,9 +75,9 @@ class Shapes:
         document = self._document
         parts = list(filter(document.is_original, shape.parts))
         for part in parts:
-            match part.get("discriminator"):  # pydantic needs it, even if it has a default.
-                case {"propertyName": str(name)} if name in self.members(shape).names:
-                    shape = self._with(shape, {"required": [name]}, part)
+            # pydantic needs it, even if it has a default.
+            if (name := discriminator(part)) and name in self.members(shape).names:
+                shape = self._with(shape, {"required": [name]}, part)
         lists = [part for part in parts if part.get("properties") or part.get("patternProperties")]
         if not lists or any(part.get("additionalProperties") is not None for part in shape.parts):
             return shape
