@@ -130,6 +130,7 @@ def test_messages_are_sent_without_their_last_answer(tmp_path):
         ("p.json", b'{"messages": []}', "no message from a user"),
         ("p.csv", b"Why?\nHow?", "line 1 is 'Why.', not a header"),
         ("p.csv", b"instruction,input\na,b", "has instruction and input"),
+        ("p.jsonl", b'{"instruction": "a", "context": "b"}', "has instruction and context"),
         ("p.csv", b"prompt,prompt\na,b", "two columns"),
         ("p.csv", b'id,prompt\n1,"a\nb"\n2,c, d', "line 4 has 3 cells, and the header 2"),
         ("p.csv", b"id,prompt\n1,two\nlines", "line 3 has 1 cells"),

@@ -18,7 +18,7 @@ MAX_RECORD_LENGTH = 16_000_000
 _SHAREGPT = "conversations"
 _FIELDS = ("prompt", "messages", _SHAREGPT, "conversation")
 """Of several, the first counts."""
-_OTHER_NAMES = ("question", "query", "instruction", "input", "text")
+_OTHER_NAMES = ("question", "query", "instruction", "input", "context", "text")
 """For the prompt. Several are ambiguous."""
 _ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool")}
 _ROLES |= {"human": "user", "observation": "tool", "function": "tool"}
