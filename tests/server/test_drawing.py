@@ -170,7 +170,8 @@ def test_refusals_name_the_field(painter, fields):
 @pytest.mark.parametrize(
     ("files", "param", "cause"),
     [
-        ((b"GIF89a",), "image", "not a PNG"),
+        ((b"%PDF-1.7",), "image", "not a PNG"),
+        ((b"GIF89a",), "image", "corrupt GIF"),
         ((png(PHOTO)[:200],), "image", "corrupt"),
         (([png(PHOTO)] * 2,), "image", "only one"),
         ((png(PHOTO), png(REPAINTED)), "mask", "no fully transparent area"),
