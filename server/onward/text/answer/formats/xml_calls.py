@@ -30,7 +30,7 @@ class QwenXml(ToolFormat):
         name, end = yield from _read_name(scanner)
         if end != ">" or name not in functions:
             return False
-        if (yield from scanner.spaces(discard)) not in ("<", ""):  # The text only mentions the tag.
+        if (yield from scanner.spaces(discard)) != "<":  # The text may only mention the tag.
             return False
         parameters, arguments, comma = Parameters(functions[name].parameters), calls.begin(name), ""
         arguments("{")
