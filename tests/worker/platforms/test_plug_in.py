@@ -6,10 +6,11 @@ import pytest
 import torch
 
 from onward_protocol import OnwardError, WorkerClient
+from onward_protocol.control import Quantization
 from onward_protocol.errors import WorkerError
 from onward_worker.kernels import dispatch, ops, platforms
 from tests.launch import Command, Server
-from tests.worker.batches import load, make_batch, packing_of
+from tests.worker.batches import load, make_batch, packing_of, sampled
 
 
 def test_the_plug_in_is_detected_and_what_it_lacks_is_portable(toy, capsys):
@@ -100,3 +101,20 @@ def test_a_kernel_s_file_may_have_its_name(tmp_path, monkeypatch):
         assert ops.swiglu(None) == "found"
     finally:
         dispatch.use_platform(None)
+
+
+def test_kernels_need_not_take_a_hint(tmp_path, monkeypatch, tiny_model):
+    (tmp_path / "plain_kernels.py").write_text(
+        "from onward_worker.kernels import ops\n"
+        "def pack_weight(matrix, bias, gated, dtype, bits=None, activation=0):\n"
+        "    return ops.pack_weight.portable(matrix.clone(), bias, gated, dtype)\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    plain = platforms.Platform("plain", "cpu", lambda: True, "plain_kernels")
+    monkeypatch.setattr(platforms, "detect", lambda *_: plain)
+    try:
+        runner = load(tiny_model, device="plain", quantization=Quantization.INT8)
+        output = runner.run(sampled(make_batch([[5, 6]], [0], [[1]]), num_logprobs=0))
+    finally:
+        dispatch.use_platform(None)
+    assert output.logprobs.ranks.tolist() == [1]

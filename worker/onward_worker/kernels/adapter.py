@@ -8,6 +8,9 @@ from typing import Any, TypeVar, cast
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+_HINTS = frozenset({"input_sizes"})
+"""Options that only help a kernel to round, so one that lacks them still runs."""
+
 
 def adapt(kernel: Callable[..., Any], portable: Function) -> Function:
     """The kernel may ask, by name, for any of the operation's arguments and any of their fields.
@@ -32,7 +35,8 @@ def adapt(kernel: Callable[..., Any], portable: Function) -> Function:
         return cast(Function, kernel)
     if unknown := [n for n, p in wanted.items() if n not in names and p.default is p.empty]:
         raise TypeError(f"the operation has nothing called {', '.join(unknown)}")
-    lacking = [p for name, p in offered.items() if name not in names and p.default is not p.empty]
+    options = (p for p in offered.values() if p.default is not p.empty and p.name not in _HINTS)
+    lacking = [option for option in options if option.name not in names]
 
     @functools.wraps(kernel)
     def adapter(*args: Any, **kwargs: Any) -> Any:

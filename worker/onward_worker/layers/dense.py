@@ -38,8 +38,8 @@ def pack(
     if kind == "embedding":  # Its columns all go into one residual stream.
         input_sizes = torch.ones(matrix.shape[-1])
     bits, function = getattr(checkpoint.bits, kind), ACTIVATIONS[activation]
-    gated, sizes = kind == "gated", input_sizes if bits else None
-    return ops.pack_weight(matrix, bias, gated, checkpoint.dtype, bits, function, sizes)
+    gated = kind == "gated"
+    return ops.pack_weight(matrix, bias, gated, checkpoint.dtype, bits, function, input_sizes)
 
 
 class Embedding(nn.Module):

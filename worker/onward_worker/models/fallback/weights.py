@@ -118,7 +118,7 @@ def _pack(
     if (key := (stored, bits)) not in checkpoint.packed:
         own = matrix if bits else matrix.clone(memory_format=torch.contiguous_format)
         checkpoint.packed[key] = ops.pack_weight(
-            own, None, False, checkpoint.dtype, bits, input_sizes=input_sizes if bits else None
+            own, None, False, checkpoint.dtype, bits, input_sizes=input_sizes
         )
     return Matrix.of(checkpoint.packed[key], matrix, stored)
 
