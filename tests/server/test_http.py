@@ -9,7 +9,9 @@ import socket
 import ssl
 import subprocess
 import zlib
-from contextlib import closing
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
+from threading import Event
 
 import brotli
 import httpx
@@ -17,7 +19,6 @@ import pytest
 from urllib3.response import zstd
 
 from onward.api.listener import listen
-from onward.api.writing import COMMENT_SECONDS
 from tests.launch import Server, wait_for
 
 PATH = "/v1/completions"
@@ -25,7 +26,6 @@ FIELDS = {"prompt": "Café", "max_tokens": 1, "temperature": 0, "echo": True}
 TEXT = json.dumps(FIELDS, ensure_ascii=False)
 BODY = TEXT.encode()
 JSON = {"content-type": "application/json"}
-ENDLESS = {"max_tokens": 8000, "extra": {"ignore_eos": True}}
 H2C = "Connection: Upgrade, HTTP2-Settings\r\nHTTP2-Settings: AAEAAEAA\r\nUpgrade: h2c\r\n"
 JAVA = """
 import java.net.URI;
@@ -295,12 +295,21 @@ def test_the_ipv6_wildcard_takes_ipv4_too(host):
 
 
 def test_a_queued_stream_gets_comments_that_clients_skip(keyed):
-    with keyed.complete("Hello", stream=True, n=128, **ENDLESS) as crowd:
+    options = {"max_tokens": 8000, "extra": {"ignore_eos": True, "priority": -1}}
+    crowd, may_leave = keyed.complete(["Hello"] * 4, stream=True, n=128, **options), Event()
+
+    def read_crowd():
+        """Unread, it would be paused and give up its place."""
+        with crowd:
+            next(chunk for chunk in crowd if may_leave.is_set())
+
+    with ThreadPoolExecutor(1) as reader, ExitStack() as stack:
+        reader.submit(read_crowd)
+        stack.callback(may_leave.set)
         queued = keyed.complete("Hello", stream=True, max_tokens=3)
-        request = FIELDS | {"stream": True}
-        with keyed.http.stream("POST", PATH, json=request, timeout=9 * COMMENT_SECONDS) as raw:
+        with keyed.http.stream("POST", PATH, json=FIELDS | {"stream": True}) as raw:
             lines = raw.iter_lines()
             assert next(lines) == ": keep-alive"
-            crowd.close()
+            may_leave.set()
             assert "data: [DONE]" in list(lines)
     assert list(queued)[-1].choices[0].finish_reason == "length"

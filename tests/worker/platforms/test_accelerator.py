@@ -116,7 +116,7 @@ def test_a_step_reads_nothing_back_from_the_device(toy, config_only, monkeypatch
     options = {"load_format": "dummy", "enforce_eager": True, "kv_cache_memory_bytes": 1_000_000}
     runner = load(config_only, **OPTIONS | options | {"device": "meta"})
     runner.launch(decode([3, 40, 9]))
-    assert fetched == [(3,), (3, 20), (3, 20), (3,)]
+    assert fetched == [(3,), (3, 20), (3, 20), (3,), (3,)]
 
 
 def serve_script(model, monkeypatch, script, **options):

@@ -27,7 +27,7 @@ def test_no_rows():
     logits = randn(0, 100)
     assert check(logits) == []
     scored = kernels.logprobs(logits, indices([]), indices([]))
-    assert [tuple(part.shape) for part in scored] == [(0,), (0, 20), (0, 20)]
+    assert [tuple(part.shape) for part in scored] == [(0,), (0, 20), (0, 20), (0,)]
 
 
 @each_dtype
