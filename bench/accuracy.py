@@ -17,8 +17,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from onward_protocol import ForwardInput
 from onward_protocol.control import Quantization, WorkerConfig
-from onward_protocol.model_files import ModelFiles
-from onward_worker.loading import load_runner
+from onward_protocol.hub.model_files import ModelFiles
+from onward_worker.tasks.loading import load_runner
 
 _TOKENS = 256
 # Model-written, to stand beside the prose of Python's reference manual.

@@ -11,7 +11,7 @@ from engines.base import Setup
 from entry import run_command
 from typer import Option
 
-from onward_protocol.model_files import ModelFiles
+from onward_protocol.hub.model_files import ModelFiles
 
 CHECKS = {"lm-eval": harness.check, "guidellm": load.check, "install": packaging.check}
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

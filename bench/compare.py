@@ -21,7 +21,7 @@ from typer import Option
 from workloads import WORKLOADS, deal_prompts
 
 from onward_protocol.errors import OnwardError
-from onward_protocol.model_files import ModelFiles
+from onward_protocol.hub.model_files import ModelFiles
 
 Formats = dict[str, tuple[type[Engine], str]]
 

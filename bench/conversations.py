@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import aiohttp
 
-from onward.bench.client import STREAMED, Server, exchange, first_model
-from onward.bench.stream import Failure, Reply, events, parse_stream
+from onward.cli.bench.client import STREAMED, Server, exchange, first_model
+from onward.cli.bench.stream import Failure, Reply, events, parse_stream
 from onward_protocol.errors import OnwardError
 
 _ANSWER_TOKENS = 32

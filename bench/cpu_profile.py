@@ -13,15 +13,15 @@ import torch
 
 from onward_protocol import AttentionInput, BatchMeta, ForwardInput
 from onward_protocol.control import Quantization, WorkerConfig
-from onward_protocol.model_files import ModelFiles
+from onward_protocol.hub.model_files import ModelFiles
 from onward_worker.doctor import peaks
 from onward_worker.kernels import platforms
 from onward_worker.kernels.cpu.isa import ISA
 from onward_worker.kernels.cpu.weights import PackedWeight
 from onward_worker.kernels.operands import BLOCK_SIZE
 from onward_worker.layers.dense import Product
-from onward_worker.loading import load_runner
 from onward_worker.models.registry import identify
+from onward_worker.tasks.loading import load_runner
 
 SHAPES = ["1,1,64", "1,4,64", "32,1,128", "1,512,0", "1,512,512", "1,1,4000"]
 _ORDINARY_WORD = 0x3A830A83

@@ -26,7 +26,7 @@ from typer import Option
 from workloads import read_paragraphs
 
 from onward_protocol.errors import OnwardError
-from onward_protocol.model_files import ModelFiles
+from onward_protocol.hub.model_files import ModelFiles
 
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 ONNX_EXPORT = "Xenova/all-MiniLM-L6-v2"

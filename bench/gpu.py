@@ -19,9 +19,9 @@ import typer
 from engines.base import HttpEngine, Running, Setup
 from gpu_shapes import SHAPES, Load, Shape, ShapeName, word
 
-from onward.bench.report import Summary, summarize
+from onward.cli.bench.report import Summary, summarize
 from onward_protocol.errors import OnwardError
-from onward_protocol.model_files import ModelFiles
+from onward_protocol.hub.model_files import ModelFiles
 from onward_worker.doctor import peaks
 from onward_worker.kernels import platforms
 

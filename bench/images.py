@@ -40,10 +40,10 @@ from transformers import (
 
 from onward_protocol import ForwardInput
 from onward_protocol.control import WorkerConfig
-from onward_protocol.image_settings import read_image_settings
-from onward_protocol.model_files import ModelFiles, read_json
+from onward_protocol.hub.image_settings import read_image_settings
+from onward_protocol.hub.model_files import ModelFiles, read_json
 from onward_protocol.multimodal import ImageItem, Multimodal
-from onward_worker.loading import load_runner
+from onward_worker.tasks.loading import load_runner
 
 _QUESTION = "Describe this image in detail."
 _ANSWER_TOKENS = 100

@@ -14,7 +14,7 @@ import psutil
 from engines.base import Engine, Running
 from workloads import Workload
 
-from onward.bench.report import Summary, summarize
+from onward.cli.bench.report import Summary, summarize
 from onward_protocol.errors import OnwardError
 
 

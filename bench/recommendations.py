@@ -29,7 +29,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 from typer import Option
 
 from onward_protocol.errors import OnwardError
-from onward_protocol.model_files import ModelFiles
+from onward_protocol.hub.model_files import ModelFiles
 
 MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "google/flan-t5-small"]
 FIRST_TOKEN, CODES, DEPTH = 1000, 256, 3
@@ -37,7 +37,7 @@ FIRST_TOKEN, CODES, DEPTH = 1000, 256, 3
 CONCURRENCY = 8
 _LOAD = """
 import re, sys, time
-from onward_worker.recommendation.catalogue import load_catalogue
+from onward_worker.tasks.recommendation.catalogue import load_catalogue
 start = time.perf_counter()
 load_catalogue(sys.argv[1], 1 << 15)
 peak = int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) * 1024

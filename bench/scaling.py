@@ -27,9 +27,9 @@ from tokenizers import Tokenizer
 from typer import Option
 from workloads import WORKLOADS, Texts, deal_prompts
 
-from onward.bench.client import Server
+from onward.cli.bench.client import Server
 from onward_protocol.errors import OnwardError
-from onward_protocol.model_files import ModelFiles
+from onward_protocol.hub.model_files import ModelFiles
 
 _TWO_REPLICAS = ["--data-parallel-size", "2"]
 _PAIRS = {"data": ("batch", _TWO_REPLICAS), "tensor": ("single", ["--tensor-parallel-size", "2"])}

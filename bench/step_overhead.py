@@ -12,13 +12,13 @@ from time import perf_counter_ns
 import numpy as np
 import typer
 
-from onward_protocol.client import WorkerClient
 from onward_protocol.control import Transport, WorkerInfo
-from onward_protocol.endpoint import WorkerEndpoint
 from onward_protocol.forward import ForwardInput, ForwardOutput, ForwardType
 from onward_protocol.requests import Submit
-from onward_protocol.sampling import SamplingParams
-from onward_scheduler.policy import Scheduler
+from onward_protocol.sampling import SamplerSettings
+from onward_protocol.transport.client import WorkerClient
+from onward_protocol.transport.endpoint import WorkerEndpoint
+from onward_scheduler.scheduler import Scheduler
 
 CONTEXT = 2000
 STEPS = 320
@@ -50,7 +50,7 @@ def decoding(sequences: int) -> tuple[Scheduler, ForwardInput]:
     scheduler = Scheduler(LIMITS)
     for index in range(sequences):
         prompt = tokens(CONTEXT - index % LIMITS.block_size)
-        sampling = SamplingParams(1000, seed=index, temperature=0.7, stop_token_ids=(0,))
+        sampling = SamplerSettings(1000, seed=index, temperature=0.7, stop_token_ids=(0,))
         scheduler.submit(Submit(prompt, len(prompt) - 1, sampling, request_id=index))
     batch = scheduler.schedule()
     while batch.meta.forward_type != ForwardType.DECODE:

@@ -20,7 +20,6 @@ import uvloop
 
 from onward import cli
 from onward_protocol import process
-from onward_protocol.client import WorkerClient
 from onward_protocol.forward import ForwardOutput
 from onward_protocol.requests import (
     TO_SCHEDULER,
@@ -30,6 +29,7 @@ from onward_protocol.requests import (
     SchedulerStats,
     Submit,
 )
+from onward_protocol.transport.client import WorkerClient
 from onward_scheduler.server_link import ServerLink
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -10,8 +10,8 @@ from itertools import pairwise
 from statistics import median
 from time import perf_counter
 
-from onward.bench.client import STREAMED, Server, exchange, run_load
-from onward.bench.stream import Failure
+from onward.cli.bench.client import STREAMED, Server, exchange, run_load
+from onward.cli.bench.stream import Failure
 
 PERSON = {
     "type": "object",

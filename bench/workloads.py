@@ -13,7 +13,7 @@ from pydoc_data.topics import topics
 
 from tokenizers import Tokenizer
 
-from onward.bench.report import Summary
+from onward.cli.bench.report import Summary
 from onward_protocol.errors import OnwardError
 
 TEMPLATE_TOKENS = 30

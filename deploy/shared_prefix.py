@@ -8,10 +8,10 @@ from typer import Option
 
 from harness.script import print_table, run
 from harness.target import Target
-from onward.bench.client import Server, first_model, run_load
-from onward.bench.command import DEFAULT_URL, ApiKey, BaseUrl
-from onward.bench.prompts import generate_prompts
-from onward.bench.report import summarize
+from onward.cli.bench.client import Server, first_model, run_load
+from onward.cli.bench.command import DEFAULT_URL, ApiKey, BaseUrl
+from onward.cli.bench.prompts import generate_prompts
+from onward.cli.bench.report import summarize
 
 
 async def shared_prefix(

@@ -2,10 +2,10 @@
 
 from harness.script import run
 from harness.target import GENERATED, Target
-from onward.bench.client import Server, first_model, run_load
-from onward.bench.command import DEFAULT_URL, ApiKey, BaseUrl
-from onward.bench.prompts import generate_prompts
-from onward.bench.report import summarize
+from onward.cli.bench.client import Server, first_model, run_load
+from onward.cli.bench.command import DEFAULT_URL, ApiKey, BaseUrl
+from onward.cli.bench.prompts import generate_prompts
+from onward.cli.bench.report import summarize
 
 
 async def smoke(base_url: BaseUrl = DEFAULT_URL, api_key: ApiKey = None) -> list[str]:

@@ -15,7 +15,7 @@ from harness.own_server import CHILDREN, OwnServer, serve
 from harness.script import Model, Seed, ServeFlags, print_table, run
 from harness.target import failures
 from harness.workloads import mixed_requests
-from onward.bench.client import arrival_times
+from onward.cli.bench.client import arrival_times
 
 _SAMPLES = 60
 _CLOSING_SECONDS = 1

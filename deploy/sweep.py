@@ -12,10 +12,10 @@ from matplotlib.ticker import LogFormatter
 from typer import Option
 
 from harness.script import print_table, run
-from onward.bench.client import Server, first_model, run_load
-from onward.bench.command import DEFAULT_URL, ApiKey, BaseUrl
-from onward.bench.prompts import generate_prompts
-from onward.bench.report import Summary, summarize
+from onward.cli.bench.client import Server, first_model, run_load
+from onward.cli.bench.command import DEFAULT_URL, ApiKey, BaseUrl
+from onward.cli.bench.prompts import generate_prompts
+from onward.cli.bench.report import Summary, summarize
 from onward_protocol.errors import OnwardError
 
 _SHARES_OF_CAPACITY = (0.1, 0.25, 0.4, 0.55, 0.7, 0.85, 1.0, 1.2)

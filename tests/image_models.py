@@ -12,7 +12,7 @@ import transformers
 from PIL import Image
 from transformers import AutoTokenizer
 
-from onward_protocol.model_files import ModelFiles
+from onward_protocol.hub.model_files import ModelFiles
 from tests.checkpoints import TINY_LLAMA
 
 SMOL_VLM = "HuggingFaceTB/SmolVLM-256M-Instruct"

@@ -15,8 +15,8 @@ from engines.onward_server import Onward
 
 from corner_cases.jobs import Job, is_chat
 from onward import LLM
-from onward.bench.client import STREAMED, Server, exchange
-from onward.bench.stream import Failure, parse_stream
+from onward.cli.bench.client import STREAMED, Server, exchange
+from onward.cli.bench.stream import Failure, parse_stream
 from onward_protocol import ForwardInput, WorkerClient
 from onward_protocol.errors import OnwardError
 

@@ -14,7 +14,7 @@ from PIL import Image
 from tokenizers import Tokenizer
 from workloads import read_paragraphs
 
-from onward_protocol.model_files import ModelFiles
+from onward_protocol.hub.model_files import ModelFiles
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 STARCODER = "random-starcoder"

@@ -17,7 +17,7 @@ from PIL import Image
 
 from corner_cases.interfaces import Run, through_http
 from corner_cases.jobs import Job
-from onward_protocol.model_files import ModelFiles
+from onward_protocol.hub.model_files import ModelFiles
 
 
 def llama_cpp(setup: Setup, flags: list[str]) -> Any:

@@ -16,9 +16,9 @@ from typing import Any
 
 import uvloop
 
-from onward.bench.client import Run, Server, first_model, run_load
+from onward.cli.bench.client import Run, Server, first_model, run_load
 from onward_protocol.errors import OnwardError
-from onward_protocol.model_files import ModelFiles, read_json
+from onward_protocol.hub.model_files import ModelFiles, read_json
 
 MAX_CONTEXT = 4352
 """Tokens of the longest request, with room for another model's chat template."""

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from engines.base import Engine, Running, drive
-from onward.bench.client import Run
-from onward.bench.stream import Reply
+from onward.cli.bench.client import Run
+from onward.cli.bench.stream import Reply
 
 VERSION = "2026.4.1.0"
 

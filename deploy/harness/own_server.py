@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 
 from harness.target import RUNNING, WAITING, Target, until
-from onward.bench.client import Server
+from onward.cli.bench.client import Server
 from onward_protocol.errors import OnwardError
 
 CHILDREN = ("onward-scheduler", "onward-worker-0")

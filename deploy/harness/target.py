@@ -12,8 +12,8 @@ from typing import Any, Self
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from onward.bench.client import STREAMED, Server, exchange
-from onward.bench.stream import Failure, events, parse_stream
+from onward.cli.bench.client import STREAMED, Server, exchange
+from onward.cli.bench.stream import Failure, events, parse_stream
 from onward_protocol.errors import OnwardError
 
 Json = dict[str, Any]

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import cycle
 
 from harness.target import Json, chat
-from onward.bench.prompts import generate_prompts
+from onward.cli.bench.prompts import generate_prompts
 
 _SCHEMA = {
     "type": "object",

@@ -1,6 +1,5 @@
 """What onward's processes say to each other, and how it travels."""
 
-from onward_protocol.client import WorkerClient
 from onward_protocol.errors import OnwardError
 from onward_protocol.forward import (
     AttentionInput,
@@ -10,6 +9,7 @@ from onward_protocol.forward import (
     ForwardOutput,
 )
 from onward_protocol.sampling import Sampling
+from onward_protocol.transport.client import WorkerClient
 
 __all__ = [
     "AttentionInput",

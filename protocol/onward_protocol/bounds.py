@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from onward_protocol.requests import Submit
 
 
-class Group:
+class BatchGroup:
     """An optional field of `ForwardInput`."""
 
     __slots__ = ()
@@ -24,7 +24,7 @@ class Group:
         raise NotImplementedError
 
 
-class Part:
+class RequestPart:
     """An optional field of `Submit`."""
 
     __slots__ = ()

@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 
 from onward_protocol.codec import Codec
-from onward_protocol.diffusion import Painter
-from onward_protocol.file_watch import FileDigest
+from onward_protocol.diffusion import DiffusionInfo
 from onward_protocol.forward import ForwardInput, ForwardOutput
+from onward_protocol.hub.file_watch import FileDigest
 from onward_protocol.parallel import Rank
 from onward_protocol.pooling import Pooling
 from onward_protocol.recommendation import Recommender
@@ -140,7 +140,7 @@ class WorkerInfo:
     stepping: Stepping = Stepping()
     pooling: Pooling | None = None
     recommender: Recommender | None = None
-    painter: Painter | None = None
+    diffusion_info: DiffusionInfo | None = None
     pins: Pins = Pins()
     files: tuple[FileDigest, ...] = ()
     """Of all that the worker has read. Workers that serve together must agree in them."""
@@ -148,11 +148,15 @@ class WorkerInfo:
     @property
     def context(self) -> int:
         """In tokens of text, for users. A painter's `max_model_len` counts steps."""
-        return self.painter.prompt_tokens if self.painter else self.max_model_len
+        return self.diffusion_info.prompt_tokens if self.diffusion_info else self.max_model_len
 
     @property
     def task(self) -> Task:
-        kinds = {Task.POOL: self.pooling, Task.RECOMMEND: self.recommender, Task.DRAW: self.painter}
+        kinds = {
+            Task.POOL: self.pooling,
+            Task.RECOMMEND: self.recommender,
+            Task.DRAW: self.diffusion_info,
+        }
         return next((task for task, kind in kinds.items() if kind), Task.GENERATE)
 
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from onward_protocol.arrays import I32, U8Image, ceil_div
-from onward_protocol.bounds import Group, Part, check_range, check_value
+from onward_protocol.bounds import BatchGroup, RequestPart, check_range, check_value
 from onward_protocol.errors import ProtocolError
 
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ _TEXT_COST = 256
 
 
 @dataclass(frozen=True, slots=True)
-class Painter:
+class DiffusionInfo:
     """A worker that draws."""
 
     pipeline: str
@@ -67,13 +67,13 @@ class Painter:
 
 
 @dataclass(frozen=True, slots=True)
-class Drawing(Part):
+class DiffusionParams(RequestPart):
     prompt: bytes
     """As UTF-8."""
     width: int
     height: int
     tokens: int
-    """As `Painter.tokens` counts them."""
+    """As `DiffusionInfo.tokens` counts them."""
     seed: int
     steps: int
     guidance: float = 0.0
@@ -104,32 +104,34 @@ class Drawing(Part):
             raise ProtocolError("a drawing comes with a token for each step, and nothing else")
 
     def check_values(self, limits: WorkerInfo) -> None:
-        if (painter := limits.painter) is None:
+        if (diffusion_info := limits.diffusion_info) is None:
             raise ProtocolError("this model draws no images")
-        painter.check_size(self.width, self.height)
-        check_value("steps", self.steps, 1, painter.max_steps)
-        check_value("tokens", self.tokens, *[painter.tokens(self.width, self.height)] * 2)
+        diffusion_info.check_size(self.width, self.height)
+        check_value("steps", self.steps, 1, diffusion_info.max_steps)
+        check_value("tokens", self.tokens, *[diffusion_info.tokens(self.width, self.height)] * 2)
         most_skipped = 0 if self.original is None else self.steps - 1
         check_value("skipped_steps", self.skipped_steps, 0, most_skipped)
-        editable = (self.height, self.width, 4) if painter.mask_stride else None
+        editable = (self.height, self.width, 4) if diffusion_info.mask_stride else None
         if self.original is not None and self.original.shape != editable:
-            raise ProtocolError(f"{painter.pipeline} cannot edit {self.original.shape} pixels")
+            raise ProtocolError(
+                f"{diffusion_info.pipeline} cannot edit {self.original.shape} pixels"
+            )
 
 
 @dataclass(frozen=True, slots=True)
-class DrawingStart:
+class DiffusionStart:
     """An image that is new to its slot, where the worker then keeps its latents."""
 
     sequence: int
-    drawing: Drawing
+    diffusion_params: DiffusionParams
 
 
 @dataclass(frozen=True, slots=True)
-class Diffusion(Group):
+class Diffusion(BatchGroup):
     """Each sequence takes its next step."""
 
     slots: I32
-    starts: tuple[DrawingStart, ...] = ()
+    starts: tuple[DiffusionStart, ...] = ()
 
     def check(self, batch: ForwardInput, limits: WorkerInfo) -> None:
         sequences = batch.meta.num_sequences
@@ -139,11 +141,11 @@ class Diffusion(Group):
             raise ProtocolError("slots repeats a slot")
         for start in self.starts:
             check_value("a start's sequence", start.sequence, 0, sequences - 1)
-            start.drawing.check_values(limits)
+            start.diffusion_params.check_values(limits)
 
 
 @dataclass(frozen=True, slots=True)
-class Drawn:
+class DiffusionOutput:
     row: int
     pixels: U8Image | None = None
     """After the last step."""

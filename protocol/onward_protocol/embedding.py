@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from onward_protocol.arrays import I32, F32Matrix
-from onward_protocol.bounds import Group, check_range
+from onward_protocol.bounds import BatchGroup, check_range
 from onward_protocol.errors import ProtocolError
 from onward_protocol.sampling import SAMPLE
 
@@ -55,7 +55,7 @@ class InputEmbeddings:
 
 
 @dataclass(frozen=True, slots=True)
-class Embedding(Group):
+class EmbeddingInput(BatchGroup):
     inputs: InputEmbeddings | None = None
     states: States | None = None
     next_tokens: I32 | None = None

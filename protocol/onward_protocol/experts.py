@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from onward_protocol.arrays import I32, I32Matrix
-from onward_protocol.bounds import Group, check_range
+from onward_protocol.bounds import BatchGroup, check_range
 from onward_protocol.errors import ProtocolError
 
 if TYPE_CHECKING:
@@ -17,7 +17,7 @@ NO_LAYER = -1
 
 
 @dataclass(frozen=True, slots=True)
-class Parallel(Group):
+class ParallelInput(BatchGroup):
     """For data ranks that share experts, and so run every step together."""
 
     token_counts: I32
@@ -29,7 +29,7 @@ class Parallel(Group):
 
 
 @dataclass(frozen=True, slots=True)
-class Experts(Group):
+class ExpertInput(BatchGroup):
     """Carried out after the step, in the order of the fields. Every rank gets the same."""
 
     collect_load: bool

@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from onward_protocol.arrays import I32, F32Matrix, I32Matrix, ceil_div
-from onward_protocol.bounds import Group, check_limit, check_range
-from onward_protocol.diffusion import Diffusion, Drawn
-from onward_protocol.embedding import Embedding, States
+from onward_protocol.bounds import BatchGroup, check_limit, check_range
+from onward_protocol.diffusion import Diffusion, DiffusionOutput
+from onward_protocol.embedding import EmbeddingInput, States
 from onward_protocol.errors import ProtocolError
-from onward_protocol.experts import Experts, Parallel
+from onward_protocol.experts import ExpertInput, ParallelInput
 from onward_protocol.guidance import Guidance
 from onward_protocol.multimodal import Multimodal
 from onward_protocol.recommendation import Found, Recommendation
@@ -85,7 +85,7 @@ class BatchMeta:
 
 
 @dataclass(frozen=True, slots=True)
-class BlockCopy(Group):
+class BlockCopy(BatchGroup):
     """KV blocks copied before the model runs. No block is both a source and a destination."""
 
     sources: I32
@@ -114,10 +114,10 @@ class ForwardInput:
     speculation: Speculation | None = None
     guidance: Guidance | None = None
     selection: Selection | None = None
-    embedding: Embedding | None = None
+    embedding: EmbeddingInput | None = None
     multimodal: Multimodal | None = None
-    parallel: Parallel | None = None
-    experts: Experts | None = None
+    parallel: ParallelInput | None = None
+    experts: ExpertInput | None = None
     position_offsets: I32Matrix | None = None
     """Per token: what its rotary time, height and width add to its position."""
     recommendation: Recommendation | None = None
@@ -182,7 +182,7 @@ class ForwardOutput:
     times: StepTimes = field(default=StepTimes(), compare=False)
     found: tuple[Found, ...] = ()
     """One for each search."""
-    drawn: tuple[Drawn, ...] = ()
+    drawn: tuple[DiffusionOutput, ...] = ()
 
     @property
     def has_faults(self) -> bool:

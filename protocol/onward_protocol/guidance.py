@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from onward_protocol.arrays import F32, I32, U8
-from onward_protocol.bounds import Group, Part, check_limit, check_range, check_value
+from onward_protocol.bounds import BatchGroup, RequestPart, check_limit, check_range, check_value
 from onward_protocol.errors import ProtocolError
 
 if TYPE_CHECKING:
@@ -22,7 +22,7 @@ _STRONGEST = 1000.0
 
 
 @dataclass(frozen=True, slots=True)
-class Rules(Part):
+class LogitsProcessors(RequestPart):
     prompt_length: int
     """Later tokens count as generated, even those that come back as a resubmitted prompt."""
     presence_penalty: float = 0.0
@@ -78,7 +78,7 @@ class GuideStart:
     """A sequence with rules that is new to its slot, where the worker then keeps them."""
 
     sequence: int
-    rules: Rules
+    rules: LogitsProcessors
     prefix_ids: I32
     """Its cached tokens."""
     tenant: int = 0
@@ -86,7 +86,7 @@ class GuideStart:
 
 
 @dataclass(frozen=True, slots=True)
-class Guidance(Group):
+class Guidance(BatchGroup):
     sequences: I32
     """Those of the batch that have rules, in order."""
     starts: tuple[GuideStart, ...] = ()

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from onward_protocol.arrays import I32, F32Matrix, I32Matrix, U8Image
-from onward_protocol.bounds import Group, check_limit, check_range
+from onward_protocol.bounds import BatchGroup, check_limit, check_range
 from onward_protocol.embedding import check_rows
 from onward_protocol.errors import ProtocolError
 
@@ -49,7 +49,7 @@ class ImageItem:
 
 
 @dataclass(frozen=True, slots=True)
-class Multimodal(Group):
+class Multimodal(BatchGroup):
     images: tuple[ImageItem, ...]
 
     def check(self, batch: ForwardInput, limits: WorkerInfo) -> None:

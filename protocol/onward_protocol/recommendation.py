@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from onward_protocol.arrays import F32
-from onward_protocol.bounds import Group, Part, check_limit, check_value
+from onward_protocol.bounds import BatchGroup, RequestPart, check_limit, check_value
 from onward_protocol.errors import ProtocolError
 
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ class Recommender:
 
 
 @dataclass(frozen=True, slots=True)
-class Search(Part):
+class CatalogueSearch(RequestPart):
     width: int
     count: int
     """How many of the best items are wanted."""
@@ -51,10 +51,10 @@ class Search(Part):
 
 
 @dataclass(frozen=True, slots=True)
-class Recommendation(Group):
+class Recommendation(BatchGroup):
     """The worker derives the stages, the rounds and the tables that the beams share."""
 
-    searches: tuple[Search, ...]
+    searches: tuple[CatalogueSearch, ...]
     """One for each sequence whose prompt ends in this step, which asks for one row."""
 
     def check(self, batch: ForwardInput, limits: WorkerInfo) -> None:

@@ -5,18 +5,18 @@ from enum import IntEnum
 from typing import get_args
 
 from onward_protocol.arrays import I32, I64, U8, F32Matrix, I32Matrix
-from onward_protocol.bounds import Part, check_value
+from onward_protocol.bounds import RequestPart, check_value
 from onward_protocol.codec import Codec
 from onward_protocol.control import Task, Transport, WorkerInfo
-from onward_protocol.diffusion import Drawing
+from onward_protocol.diffusion import DiffusionParams
 from onward_protocol.errors import ProtocolError
 from onward_protocol.experts import ExpertLoad
 from onward_protocol.forward import ForwardOutput
-from onward_protocol.guidance import Rules
+from onward_protocol.guidance import LogitsProcessors
 from onward_protocol.multimodal import Media, check_prompt_media
 from onward_protocol.parallel import Rank
-from onward_protocol.recommendation import Search
-from onward_protocol.sampling import SamplingParams
+from onward_protocol.recommendation import CatalogueSearch
+from onward_protocol.sampling import SamplerSettings
 from onward_protocol.selection import LogitQuery
 
 
@@ -41,11 +41,11 @@ class Submit:
     prompt: I32
     first_row: int
     """The first position whose logits matter: the prompt's last, unless the prompt is scored."""
-    sampling: SamplingParams | None = None
-    rules: Rules | None = None
+    sampling: SamplerSettings | None = None
+    rules: LogitsProcessors | None = None
     query: LogitQuery | None = None
-    search: Search | None = None
-    drawing: Drawing | None = None
+    search: CatalogueSearch | None = None
+    diffusion_params: DiffusionParams | None = None
     media: tuple[Media, ...] = ()
     """In order."""
     position_offsets: I32Matrix | None = None
@@ -65,9 +65,9 @@ class Submit:
     """Of those that this scheduler leads."""
 
     @property
-    def parts(self) -> list[Part]:
+    def parts(self) -> list[RequestPart]:
         values = (getattr(self, field.name) for field in fields(self))
-        return [value for value in values if isinstance(value, Part)]
+        return [value for value in values if isinstance(value, RequestPart)]
 
     @property
     def nbytes(self) -> int:
@@ -92,8 +92,8 @@ class Submit:
 
     def _tasks(self) -> list[Task]:
         """Those of the models that could answer it."""
-        if self.drawing or self.search:
-            return [Task.DRAW if self.drawing else Task.RECOMMEND]
+        if self.diffusion_params or self.search:
+            return [Task.DRAW if self.diffusion_params else Task.RECOMMEND]
         if self.parts or self.first_row < len(self.prompt) - 1:
             return [Task.GENERATE]
         return [Task.GENERATE, Task.POOL]
@@ -112,7 +112,7 @@ class Finish(IntEnum):
 
 
 @dataclass(frozen=True, slots=True)
-class Reading:
+class PrefillStart:
     """The next step reads these prompts. A request's first position is how much was cached."""
 
     request_ids: I64
@@ -166,6 +166,6 @@ class StageTimes:
 
 TO_SCHEDULER = Codec[Submit | Cancel](Submit, Cancel)
 FromScheduler = (
-    WorkerInfo | Reading | Progress | RequestFailure | SchedulerStats | StageTimes | ExpertLoad
+    WorkerInfo | PrefillStart | Progress | RequestFailure | SchedulerStats | StageTimes | ExpertLoad
 )
 FROM_SCHEDULER = Codec[FromScheduler](*get_args(FromScheduler))

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from onward_protocol.arrays import F32, I32, I64, F32Matrix, I32Matrix
-from onward_protocol.bounds import Group, Part, check_range, check_value
+from onward_protocol.bounds import BatchGroup, RequestPart, check_range, check_value
 from onward_protocol.errors import ProtocolError
 
 if TYPE_CHECKING:
@@ -40,7 +40,7 @@ SETTINGS: dict[str, tuple[type[np.number], float, float]] = {
 
 
 @dataclass(frozen=True, slots=True)
-class SamplingParams(Part):
+class SamplerSettings(RequestPart):
     max_tokens: int
     seed: int
     temperature: float = 0.0
@@ -57,7 +57,7 @@ class SamplingParams(Part):
 
 
 @dataclass(frozen=True, slots=True)
-class Sampling(Group):
+class Sampling(BatchGroup):
     """`targets` has one entry per logit row; the other fields have one per sequence."""
 
     targets: I32

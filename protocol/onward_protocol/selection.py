@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from onward_protocol.arrays import F32, I32, F32Matrix, I32Matrix
-from onward_protocol.bounds import Group, Part, check_limit, check_range
+from onward_protocol.bounds import BatchGroup, RequestPart, check_limit, check_range
 from onward_protocol.errors import ProtocolError
 
 if TYPE_CHECKING:
@@ -20,7 +20,7 @@ MAX_SELECTED = 1024
 
 
 @dataclass(frozen=True, slots=True)
-class LogitQuery(Part):
+class LogitQuery(RequestPart):
     """Asks for part of each row of logits, and its log-sum-exp, instead of the whole."""
 
     top_k: int
@@ -35,7 +35,7 @@ class LogitQuery(Part):
 
 
 @dataclass(frozen=True, slots=True)
-class Selection(Group):
+class Selection(BatchGroup):
     """Asks for a few values from each row of a logits-only batch. One entry per logit row."""
 
     top_k: I32

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from onward_protocol.arrays import I32
-from onward_protocol.bounds import Group, check_range
+from onward_protocol.bounds import BatchGroup, check_range
 from onward_protocol.errors import ProtocolError
 
 if TYPE_CHECKING:
@@ -19,7 +19,7 @@ MAX_DRAFTS = 15
 
 
 @dataclass(frozen=True, slots=True)
-class Speculation(Group):
+class Speculation(BatchGroup):
     """Lets the worker advance a decoding sequence by more than one token.
 
     The scheduler hears of that a step late, so a PENDING token's position and cached length are

@@ -6,7 +6,7 @@ import operator
 import numpy as np
 
 from onward_protocol.arrays import I32
-from onward_protocol.bounds import Group, check_limit, check_range
+from onward_protocol.bounds import BatchGroup, check_limit, check_range
 from onward_protocol.control import WorkerInfo
 from onward_protocol.errors import ProtocolError
 from onward_protocol.forward import PADDING_BLOCK, PENDING, BatchMeta, ForwardInput
@@ -20,7 +20,7 @@ def validate(batch: ForwardInput, limits: WorkerInfo) -> None:
     _check_lengths(batch, limits)
     _check_tokens(batch, limits)
     for value in _fields_of(batch):
-        if isinstance(value, Group):
+        if isinstance(value, BatchGroup):
             value.check(batch, limits)
     lengths = batch.attention.query_lens + batch.attention.cached_lens
     _check_blocks(batch, batch.speculation.reach if batch.speculation else lengths, limits)

@@ -8,10 +8,10 @@ import numpy as np
 from onward_protocol.arrays import I32
 from onward_protocol.control import WorkerInfo
 from onward_protocol.forward import PENDING, AttentionInput, BatchMeta, ForwardInput
-from onward_protocol.requests import Reading
+from onward_protocol.requests import PrefillStart
 from onward_protocol.sampling import SAMPLE
 from onward_scheduler.media import StepMedia
-from onward_scheduler.prefix_cache import Block, Tokens
+from onward_scheduler.prefix_cache import CachedBlock, Tokens
 from onward_scheduler.sequence import Sequence
 from onward_scheduler.slots import SlotTable
 
@@ -31,7 +31,7 @@ class Batch:
         self.row_counts: list[int] = []
         self.newcomers: dict[int, Tokens] = {}
         """The cached tokens of each sequence that is new to its slot, by index."""
-        self.copies: list[tuple[Block, Block]] = []
+        self.copies: list[tuple[CachedBlock, CachedBlock]] = []
         self.restores: list[tuple[int, int]] = []
         self.saves: list[tuple[int, int]] = []
         """Like `restores`, pairs of state ids: from, and to."""
@@ -115,7 +115,7 @@ class Batch:
         sequence.next_row += rows
         self.tokens_left -= count
         # After a crash, an image's first steps have no rows, and take as long as ever.
-        self.rows_left -= (count if sequence.request.drawing else rows) * sequence.row_cost
+        self.rows_left -= (count if sequence.request.diffusion_params else rows) * sequence.row_cost
         self.sequences.append(sequence)
         self.row_counts.append(rows)
         self._slots.append(sequence.slot)
@@ -140,11 +140,11 @@ class Batch:
             sampling=None if self.logits_only else table.sampling(slots, int32(self._targets)),
         )
 
-    def reading(self) -> Reading | None:
+    def reading(self) -> PrefillStart | None:
         if not self.chunks:
             return None
         ids = np.array([sequence.id for sequence in self.sequences[-len(self.chunks) :]], np.int64)
-        return Reading(ids, int32([chunk.start for chunk in self.chunks]))
+        return PrefillStart(ids, int32([chunk.start for chunk in self.chunks]))
 
 
 def int32(values: "list[int] | Tokens") -> I32:

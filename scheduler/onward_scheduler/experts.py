@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from onward_protocol.arrays import I32Matrix
-from onward_protocol.experts import NO_LAYER, ExpertLoad, Experts
+from onward_protocol.experts import NO_LAYER, ExpertInput, ExpertLoad
 from onward_protocol.forward import ForwardOutput
 from onward_protocol.parallel import Rank
 from onward_scheduler.balancing import Balancer
@@ -22,18 +22,18 @@ class ExpertKeeper:
         self._layout = layout
         self._balancer: Balancer | None = None
         """The first load shows how many layers and places there are."""
-        self._move: Experts | None = None
+        self._move: ExpertInput | None = None
         """What the next step should do towards it."""
-        self._in_flight: deque[Experts | None] = deque()
+        self._in_flight: deque[ExpertInput | None] = deque()
 
-    def next_group(self, *, collect: bool) -> Experts | None:
+    def next_group(self, *, collect: bool) -> ExpertInput | None:
         group = self._move
         self.uncollected_steps += 1
         if group and group.layer_to_activate != NO_LAYER:
             # A place's load must be taken before the place means another expert.
             self._move, collect = None, True
         if collect or self.uncollected_steps == _STEPS_PER_COLLECTION:
-            group = replace(group, collect_load=True) if group else Experts(collect_load=True)
+            group = replace(group, collect_load=True) if group else ExpertInput(collect_load=True)
             self.uncollected_steps = 0
         self._in_flight.append(group)
         return group
@@ -54,7 +54,7 @@ class ExpertKeeper:
         by_expert, moves = self._balance(group, by_place)
         return ExpertLoad(by_expert, by_rank, moves)
 
-    def _balance(self, done: Experts, by_place: I32Matrix) -> tuple[I32Matrix, int]:
+    def _balance(self, done: ExpertInput, by_place: I32Matrix) -> tuple[I32Matrix, int]:
         """Returns the load by expert, and how many places the step has changed."""
         balancer = self._balancer = self._balancer or Balancer(self._layout, *by_place.shape)
         by_expert, moves = balancer.observe(by_place), 0
@@ -63,5 +63,5 @@ class ExpertKeeper:
         moving = any(group and group.placement is not None for group in self._in_flight)
         if not (moving or self._move) and (proposal := balancer.propose()):
             layer, placement = proposal
-            self._move = Experts(False, layer_to_preload=layer, placement=placement)
+            self._move = ExpertInput(False, layer_to_preload=layer, placement=placement)
         return by_expert, moves

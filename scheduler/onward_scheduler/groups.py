@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from onward_protocol.arrays import I32Matrix
-from onward_protocol.diffusion import Diffusion, DrawingStart
-from onward_protocol.embedding import Embedding, StateCopy, States
+from onward_protocol.diffusion import Diffusion, DiffusionStart
+from onward_protocol.embedding import EmbeddingInput, StateCopy, States
 from onward_protocol.forward import BlockCopy, ForwardInput
 from onward_protocol.guidance import Guidance, GuideStart
 from onward_protocol.multimodal import Multimodal
@@ -81,7 +81,7 @@ def selection(batch: Batch, _: ForwardInput) -> Selection | None:
 
 
 @_fills
-def embedding(batch: Batch, _: ForwardInput) -> Embedding | None:
+def embedding(batch: Batch, _: ForwardInput) -> EmbeddingInput | None:
     sequences, limits, inputs = batch.sequences, batch.limits, batch.media.input_embeddings()
     states = next_tokens = second_texts = None
     if limits.num_states:
@@ -92,7 +92,7 @@ def embedding(batch: Batch, _: ForwardInput) -> Embedding | None:
     if limits.pooling:
         second_texts = int32([sequence.request.second_text for sequence in sequences])
     parts = (inputs, states, next_tokens, second_texts)
-    return None if all(part is None for part in parts) else Embedding(*parts)
+    return None if all(part is None for part in parts) else EmbeddingInput(*parts)
 
 
 @_fills
@@ -125,10 +125,14 @@ def recommendation(batch: Batch, _: ForwardInput) -> Recommendation | None:
 
 @_fills
 def diffusion(batch: Batch, _: ForwardInput) -> Diffusion | None:
-    if not batch.limits.painter:
+    if not batch.limits.diffusion_info:
         return None
-    drawings = {index: batch.sequences[index].request.drawing for index in batch.newcomers}
-    starts = [DrawingStart(index, drawing) for index, drawing in drawings.items() if drawing]
+    drawings = {index: batch.sequences[index].request.diffusion_params for index in batch.newcomers}
+    starts = [
+        DiffusionStart(index, diffusion_params)
+        for index, diffusion_params in drawings.items()
+        if diffusion_params
+    ]
     return Diffusion(batch.slots, tuple(starts))
 
 

@@ -9,7 +9,7 @@ _DOUBLING_POSITION = 2048
 """Roughly where attention makes a small model's token cost twice as much."""
 
 
-class Pace:
+class PrefillBudget:
     def __init__(self) -> None:
         self._work: float | None = None
         """What fits in a step, counted in tokens at position 0."""

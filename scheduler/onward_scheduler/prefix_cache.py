@@ -15,7 +15,7 @@ Tokens: TypeAlias = "array[int]"
 _tokens_of = attrgetter("tokens")
 
 
-class Block:
+class CachedBlock:
     """One page of the worker's KV cache. It is in the prefix cache while it has a parent."""
 
     __slots__ = ("__weakref__", "children", "id", "parent", "saved_state", "tokens", "users")
@@ -23,14 +23,14 @@ class Block:
     def __init__(self, block_id: int) -> None:
         self.id = block_id
         self.users = 0
-        self.parent: Block | None = None
+        self.parent: CachedBlock | None = None
         self.tokens: Tokens = array("i")
-        self.children: list[Block] = []
+        self.children: list[CachedBlock] = []
         """Sorted by their tokens, and all different. Only a full block has any."""
         self.saved_state = 0
         """The id of a recurrent state saved at its end, if there is one."""
 
-    def link(self, parent: "Block", tokens: Tokens) -> None:
+    def link(self, parent: "CachedBlock", tokens: Tokens) -> None:
         self.parent, self.tokens = parent, tokens
         insort(parent.children, self, key=_tokens_of)
 
@@ -40,7 +40,7 @@ class Block:
             del siblings[bisect_left(siblings, self.tokens, key=_tokens_of)]
             self.parent, self.saved_state = None, 0
 
-    def closest_child(self, tokens: Tokens) -> tuple["Block | None", int]:
+    def closest_child(self, tokens: Tokens) -> tuple["CachedBlock | None", int]:
         """The child that starts with the most of these tokens, and how many that is."""
         closest, most = None, 0
         # In sorted order, nothing shares more with a key than one of its two neighbours.
@@ -55,23 +55,23 @@ class Roots:
     """A tree for each cache scope, which lasts while a sequence or a cached block needs it."""
 
     def __init__(self) -> None:
-        self.by_scope = WeakValueDictionary[str, Block]()
+        self.by_scope = WeakValueDictionary[str, CachedBlock]()
 
-    def of(self, scope: str) -> Block:
+    def of(self, scope: str) -> CachedBlock:
         """A root is no page. Its id stands for the scope, even after the tree has gone."""
-        return self.by_scope.setdefault(scope, Block(-abs(hash(scope))))
+        return self.by_scope.setdefault(scope, CachedBlock(-abs(hash(scope))))
 
 
 class Match(NamedTuple):
-    blocks: list[Block]
+    blocks: list[CachedBlock]
     """Whole blocks to share."""
-    source: Block | None
+    source: CachedBlock | None
     """The block after those, to copy because only its first `copied` tokens match."""
     copied: int
 
 
-def longest_match(root: Block, tokens: Tokens, block_size: int) -> Match:
-    blocks: list[Block] = []
+def longest_match(root: CachedBlock, tokens: Tokens, block_size: int) -> Match:
+    blocks: list[CachedBlock] = []
     parent = root
     while True:
         start = len(blocks) * block_size

@@ -9,7 +9,7 @@ from collections import OrderedDict
 
 from onward_protocol.control import WorkerInfo
 from onward_scheduler.batch import Batch
-from onward_scheduler.prefix_cache import Block
+from onward_scheduler.prefix_cache import CachedBlock
 from onward_scheduler.sequence import Sequence
 
 
@@ -17,10 +17,10 @@ class SavedStates:
     def __init__(self, limits: WorkerInfo) -> None:
         self._block_size = limits.block_size
         ids = range(1 + limits.max_num_seqs, limits.num_states)
-        self._owners = OrderedDict[int, Block | None].fromkeys(ids)
+        self._owners = OrderedDict[int, CachedBlock | None].fromkeys(ids)
         """Least recently used first."""
 
-    def usable(self, matched: list[Block]) -> list[Block]:
+    def usable(self, matched: list[CachedBlock]) -> list[CachedBlock]:
         ends = (index + 1 for index, block in enumerate(matched) if block.saved_state)
         return matched[: max(ends, default=0)]
 

@@ -4,13 +4,13 @@ from array import array
 
 from onward_protocol.requests import Submit
 from onward_scheduler.media import PromptMedia
-from onward_scheduler.prefix_cache import Block, Tokens
+from onward_scheduler.prefix_cache import CachedBlock, Tokens
 
 
 class Sequence:
     """The row at position p holds the logits for token p + 1. Every counter is a position."""
 
-    def __init__(self, request: Submit, arrival: int, root: Block) -> None:
+    def __init__(self, request: Submit, arrival: int, root: CachedBlock) -> None:
         self.request, self.id, self.tenant = request, request.request_id, request.tenant
         self.rank = (request.priority, arrival)
         self.root = root
@@ -31,7 +31,7 @@ class Sequence:
         self.next_row = request.first_row
         """Rows below this are unwanted, delivered or in flight."""
         self.delivered = request.first_row
-        self.blocks: list[Block] = []
+        self.blocks: list[CachedBlock] = []
         self.slot = 0
         """Its own only while it holds blocks."""
         self.save_points: list[int] = []

@@ -6,10 +6,10 @@ from contextlib import ExitStack
 import numpy as np
 import zmq
 
-from onward_protocol import curve
 from onward_protocol.codec import Buffer
 from onward_protocol.requests import FROM_SCHEDULER, FromScheduler, SchedulerStats, StageTimes
-from onward_protocol.socket_paths import short_address
+from onward_protocol.transport import curve
+from onward_protocol.transport.socket_paths import short_address
 
 STATS_INTERVAL = 0.2
 

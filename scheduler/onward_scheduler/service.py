@@ -7,11 +7,11 @@ import zmq
 
 from onward_protocol.errors import OnwardError
 from onward_protocol.experts import ExpertLoad
-from onward_protocol.file_watch import first_difference
-from onward_protocol.ranks_client import RanksClient, receive_all
+from onward_protocol.hub.file_watch import first_difference
 from onward_protocol.requests import TO_SCHEDULER, SchedulerConfig, Submit
-from onward_scheduler.lockstep import Lockstep
-from onward_scheduler.policy import Report
+from onward_protocol.transport.ranks_client import RanksClient, receive_all
+from onward_scheduler.dp_scheduler import DPScheduler
+from onward_scheduler.scheduler import Report
 from onward_scheduler.server_link import ServerLink
 
 
@@ -25,7 +25,7 @@ def serve(config: SchedulerConfig) -> None:
     for index, rank in enumerate(rank for worker in workers for rank in worker.ranks):
         if name := first_difference(workers[0].info.files, rank.info.files):
             raise OnwardError(f"ranks 0 and {index} differ in {name}")
-    scheduler = Lockstep(workers[0].info, config.layout)
+    scheduler = DPScheduler(workers[0].info, config.layout)
     steps = Steps(scheduler, workers, server)
     server.post(workers[0].info)
     replies = [rank.socket for worker in workers for rank in worker.ranks]
@@ -56,7 +56,9 @@ def serve(config: SchedulerConfig) -> None:
 class Steps:
     """Carries batches to each data rank's workers and results back, and times each stage."""
 
-    def __init__(self, scheduler: Lockstep, workers: list[RanksClient], server: ServerLink) -> None:
+    def __init__(
+        self, scheduler: DPScheduler, workers: list[RanksClient], server: ServerLink
+    ) -> None:
         self._scheduler, self._workers, self._server = scheduler, workers, server
         self._launches: deque[tuple[float, float]] = deque()
         self._last_reply = 0.0

@@ -16,7 +16,7 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from onward.bodies.recommendations import RecommendedItem
+    from onward.endpoints.recommendations import RecommendedItem
     from onward.errors import ContextError, RequestError
     from onward.offline.llm import LLM
     from onward.offline.outputs import CompletionOutput, LogitsOutput, RequestOutput

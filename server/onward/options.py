@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from onward.replicas.replica import ReplicaConfig
-from onward.text.answer.formats import TOOL_FORMATS
+from onward.structured.formats import TOOL_FORMATS
 from onward_protocol.control import LoadFormat, Quantization, RunnerKind, Transport, WorkerConfig
 from onward_protocol.errors import OnwardError
 from onward_protocol.parallel import Rank

@@ -7,7 +7,7 @@ import pytest
 from tokenizers import Tokenizer
 
 from onward_protocol.errors import OnwardError
-from onward_protocol.model_files import ModelFiles
+from onward_protocol.hub.model_files import ModelFiles
 
 
 @pytest.fixture

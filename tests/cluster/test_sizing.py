@@ -9,10 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from ray.exceptions import GetTimeoutError, NodeDiedError, OutOfMemoryError
 
-from onward.cluster.crew import RayCrew
-from onward.cluster.sizing import Share, largest_share
 from onward.options import ModelOptions
 from onward.replicas import replica
+from onward.replicas.ray.launcher import RayLauncher
+from onward.replicas.ray.sizing import Share, largest_share
 from onward_protocol.errors import OnwardError
 
 
@@ -66,5 +66,5 @@ def test_a_missing_extra_is_named(monkeypatch):
 def test_only_a_lack_of_memory_may_be_a_requests_doing(monkeypatch, error, cut_off):
     monkeypatch.setattr("ray.get", Mock(side_effect=error))
     with pytest.raises(replica.ReplicaLost) as loss:
-        RayCrew._gather(Mock(_launch=Mock(names=["worker"])), [None], seconds=0)
+        RayLauncher._gather(Mock(_launch=Mock(names=["worker"])), [None], seconds=0)
     assert loss.value.cut_off == cut_off

@@ -15,7 +15,7 @@ LONG = {"max_tokens": 250, "temperature": 0.9, "extra": {"ignore_eos": True}}
 PROMPTS = ["Hello", "Once upon a time", "def main():"]
 FAILING_REPLICA = """
 import asyncio
-from onward.cluster import keeper, placement
+from onward.replicas.ray import keeper, placement
 from onward.options import ModelOptions
 from onward.replicas.replica import Replica
 {setup}

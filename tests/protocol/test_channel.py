@@ -22,13 +22,13 @@ import pytest
 import zmq
 from hypothesis import example, given
 
-from onward_protocol import curve, ring
-from onward_protocol.client import WorkerClient
 from onward_protocol.codec import MAX_FRAME_BYTES
 from onward_protocol.control import FROM_WORKER, TO_WORKER, BatchFailure, Transport
-from onward_protocol.endpoint import MAX_HEADER_BYTES, WorkerEndpoint
 from onward_protocol.errors import OnwardError, ProtocolError, WorkerError
 from onward_protocol.forward import ForwardInput, ForwardOutput
+from onward_protocol.transport import curve, ring
+from onward_protocol.transport.client import WorkerClient
+from onward_protocol.transport.endpoint import MAX_HEADER_BYTES, WorkerEndpoint
 from tests.protocol.messages import (
     LIMITS,
     altered,
@@ -348,7 +348,7 @@ def test_the_workers_public_key_is_not_enough(locked, monkeypatch):
 def test_threads_that_listen_at_once_start_one_doorman():
     context, door = Mock(), Mock(recv_multipart=threading.Event().wait)
     context.socket.side_effect = lambda _: time.sleep(0.05) or door
-    keys = curve.Keys(curve.new_secret(), "peer")
+    keys = curve.CurveKeys(curve.new_secret(), "peer")
     with ThreadPoolExecutor() as pool:
         list(pool.map(lambda _: curve.secure(Mock(context=context), keys, listens=True), range(4)))
     door.bind.assert_called_once()

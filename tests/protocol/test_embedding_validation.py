@@ -3,9 +3,9 @@ import dataclasses
 import numpy as np
 import pytest
 
-from onward_protocol.embedding import Embedding, InputEmbeddings, StateCopy, States
+from onward_protocol.embedding import EmbeddingInput, InputEmbeddings, StateCopy, States
 from onward_protocol.errors import ProtocolError
-from onward_protocol.experts import Experts
+from onward_protocol.experts import ExpertInput
 from onward_protocol.multimodal import ImageItem, Multimodal
 from onward_protocol.validation import validate
 from tests.protocol.messages import LIMITS, altered, ints, mixed_batch
@@ -22,9 +22,11 @@ def full_batch():
     copies = StateCopy(ints([5]), ints([3])), StateCopy(ints([1]), ints([6]))
     return dataclasses.replace(
         mixed_batch(),
-        embedding=Embedding(inputs, States(ints([3, 1]), *copies), ints([9, -1]), ints([0, 4])),
+        embedding=EmbeddingInput(
+            inputs, States(ints([3, 1]), *copies), ints([9, -1]), ints([0, 4])
+        ),
         multimodal=images(),
-        experts=Experts(collect_load=True),
+        experts=ExpertInput(collect_load=True),
         position_offsets=ints([[-3, 0, 1]] * 4),
     )
 

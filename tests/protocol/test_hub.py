@@ -7,9 +7,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import huggingface_hub
 import pytest
 
-from onward_protocol import model_files
 from onward_protocol.errors import OnwardError
-from onward_protocol.model_files import ModelFiles
+from onward_protocol.hub import model_files
+from onward_protocol.hub.model_files import ModelFiles
 
 WEIGHTS = ("model.safetensors", "vae/model.safetensors")
 

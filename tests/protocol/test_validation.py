@@ -6,7 +6,7 @@ from hypothesis import given
 
 from onward_protocol.errors import ProtocolError
 from onward_protocol.forward import AttentionInput, BatchMeta, ForwardInput, ForwardType
-from onward_protocol.guidance import Guidance, GuideStart, Rules
+from onward_protocol.guidance import Guidance, GuideStart, LogitsProcessors
 from onward_protocol.selection import Selection
 from onward_protocol.validation import validate
 from tests.protocol.messages import (
@@ -21,7 +21,7 @@ from tests.protocol.messages import (
 
 
 def guided(sequence=0, prefix=(1, 2, 3), **rules):
-    return Guidance(ints([0]), (GuideStart(sequence, Rules(3, **rules), ints(prefix)),))
+    return Guidance(ints([0]), (GuideStart(sequence, LogitsProcessors(3, **rules), ints(prefix)),))
 
 
 FAULTS = [

@@ -7,7 +7,7 @@ import numpy as np
 from onward_protocol.control import WorkerInfo
 from onward_protocol.forward import PENDING, ForwardOutput
 from onward_protocol.requests import Finish, Progress, RequestFailure, Submit
-from onward_protocol.sampling import DEFERRED, NOT_FINITE, SAMPLE, Logprobs, SamplingParams
+from onward_protocol.sampling import DEFERRED, NOT_FINITE, SAMPLE, Logprobs, SamplerSettings
 from onward_protocol.validation import validate
 
 VOCAB_SIZE = 6
@@ -31,7 +31,7 @@ def limits(**changes):
 
 def generate(request_id, prompt, max_tokens, first_row=None, seed=0, **sampling):
     first_row = len(prompt) - 1 if first_row is None else first_row
-    params = SamplingParams(max_tokens, seed, **sampling)
+    params = SamplerSettings(max_tokens, seed, **sampling)
     return Submit(np.array(prompt, np.int32), first_row, params, request_id=request_id)
 
 

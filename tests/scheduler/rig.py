@@ -3,7 +3,7 @@
 from collections import deque
 from dataclasses import replace
 
-from onward_scheduler.policy import Scheduler
+from onward_scheduler.scheduler import Scheduler
 from tests.scheduler.fake_worker import FakeWorker, Inbox
 from tests.scheduler.speculating_worker import SpeculatingWorker
 

@@ -4,11 +4,11 @@ import random
 from types import SimpleNamespace
 
 from onward_protocol.validation import validate
-from onward_worker.kernels.collectives import Group
+from onward_worker.kernels.collectives import RankGroup
 from onward_worker.runner.base import Launched
-from onward_worker.speculation.history import History
-from onward_worker.speculation.odds import Odds
-from onward_worker.speculation.speculator import Speculator
+from onward_worker.tasks.generate.speculation.history import History
+from onward_worker.tasks.generate.speculation.odds import Odds
+from onward_worker.tasks.generate.speculation.speculator import Speculator
 from tests.scheduler.fake_worker import FakeWorker, sample
 
 FINISHED = SimpleNamespace(query=lambda: True, synchronize=lambda: None)
@@ -41,7 +41,7 @@ class SpeculatingWorker(FakeWorker):
     def __init__(self, info):
         super().__init__(info)
         runner = SimpleNamespace(limits=info, launch=lambda b: Launched(self.compute(b), FINISHED))
-        runner.ranks = Group()
+        runner.ranks = RankGroup()
         drafter = LuckyDrafter(History(info))
         self.speculator = Speculator(
             runner, drafter.history, [drafter], info.max_drafts, frozenset()

@@ -11,7 +11,7 @@ from onward_protocol.control import Stepping
 from onward_protocol.experts import NO_LAYER, ExpertLoad
 from onward_protocol.parallel import Rank
 from onward_scheduler.balancing import Balancer, improve, rank_loads
-from onward_scheduler.lockstep import Lockstep
+from onward_scheduler.dp_scheduler import DPScheduler
 from tests.scheduler.fake_worker import FakeWorker, Inbox, generate, limits, logits, undisturbed
 
 LAYOUT = Rank(data_size=2, expert_parallel=True, balances_experts=True, redundant_experts=2)
@@ -45,7 +45,7 @@ class FakeExperts:
 
 def test_ranks_step_together_while_their_experts_are_balanced():
     info = limits(has_experts=True, max_num_batched_tokens=8)
-    scheduler, workers = Lockstep(info, LAYOUT), [FakeWorker(info), FakeWorker(info)]
+    scheduler, workers = DPScheduler(info, LAYOUT), [FakeWorker(info), FakeWorker(info)]
     experts, inbox, queue, loads, counts = FakeExperts(), Inbox(), deque(), [], []
     requests = [generate(0, [1, 2] * 9, 150), logits(1, [2, 1] * 9, 3), generate(2, [1], 20)]
     for request, rank in zip(requests, (1, 0, 0), strict=True):

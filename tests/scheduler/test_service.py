@@ -10,17 +10,17 @@ import zmq
 
 from onward_protocol import process
 from onward_protocol.control import BatchFailure, Transport
-from onward_protocol.endpoint import WorkerEndpoint
 from onward_protocol.forward import PENDING, ForwardInput
 from onward_protocol.requests import (
     FROM_SCHEDULER,
     TO_SCHEDULER,
     Cancel,
-    Reading,
+    PrefillStart,
     SchedulerConfig,
     SchedulerStats,
     StageTimes,
 )
+from onward_protocol.transport.endpoint import WorkerEndpoint
 from tests.scheduler.fake_worker import FakeWorker, Inbox, generate, limits, logits, undisturbed
 
 
@@ -56,7 +56,7 @@ class Surroundings:
             self.ready = True
         elif isinstance(message, SchedulerStats):
             self.stats.append(message)
-        elif isinstance(message, Reading | StageTimes):
+        elif isinstance(message, PrefillStart | StageTimes):
             self.notices.append(message)
         else:
             self.inbox.take([message])
@@ -99,7 +99,7 @@ def test_reports_admissions_and_the_stages_of_each_step(world):
     for request_id in range(2):
         world.send(generate(request_id, [1] * 10, 2))
         world.run_until(lambda: len(world.inbox.endings) > request_id)  # noqa: B023
-    admissions = [n for n in world.notices if isinstance(n, Reading)]
+    admissions = [n for n in world.notices if isinstance(n, PrefillStart)]
     assert [(n.request_ids.item(), n.positions.item()) for n in admissions] == [(0, 0), (1, 9)]
     timed = [n.seconds for n in world.notices if isinstance(n, StageTimes)]
     assert sum(map(len, timed)) == world.stats[-1].steps == 4

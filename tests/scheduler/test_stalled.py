@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from onward_protocol.guidance import Rules
+from onward_protocol.guidance import LogitsProcessors
 from onward_protocol.sampling import DEFERRED
 from tests.scheduler.fake_worker import generate, limits, undisturbed
 from tests.scheduler.rig import Rig
@@ -14,7 +14,7 @@ SLOW_SEED = 7
 
 
 def slow(request_id):
-    rules = Rules(3, grammar=np.zeros(1, np.uint8))
+    rules = LogitsProcessors(3, grammar=np.zeros(1, np.uint8))
     return replace(generate(request_id, [1, 2, 3], 5, seed=SLOW_SEED), rules=rules, tenant="slow")
 
 

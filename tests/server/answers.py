@@ -1,7 +1,7 @@
 """Functions, and a way to join the parts of an answer, for the tests of tools."""
 
-from onward.text.answer.parser import AnswerParser
-from onward.text.answer.tool_format import Function
+from onward.structured.parser import OutputParser
+from onward.structured.tool_format import Function
 
 WEATHER = Function(
     "get_weather",
@@ -43,7 +43,7 @@ FUNCTIONS = [WEATHER, PLAN, NOW]
 
 def parse(form, *pieces):
     """The reasoning, the content and each call's name and arguments, joined as a client does."""
-    parser, reasoning, content, calls = AnswerParser(form), "", "", []
+    parser, reasoning, content, calls = OutputParser(form), "", "", []
     for parts in [*map(parser.add, pieces), parser.add("", last=True)]:
         reasoning, content = reasoning + parts.reasoning, content + parts.content
         for piece in parts.calls:

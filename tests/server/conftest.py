@@ -1,7 +1,7 @@
 import pytest
 from transformers import AutoTokenizer
 
-from onward_protocol.model_files import ModelFiles
+from onward_protocol.hub.model_files import ModelFiles
 from tests.checkpoints import SMOL_135M, save_tiny_llama
 from tests.launch import Server
 

@@ -15,7 +15,7 @@ import pytest
 import uvicorn
 from starlette.responses import PlainTextResponse
 
-from onward.api import connection
+from onward.http import connection
 from tests.launch import ONWARD, Server, wait_for
 
 ENDLESS = {"max_tokens": 8000, "extra": {"ignore_eos": True}}

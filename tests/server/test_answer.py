@@ -2,13 +2,13 @@
 
 import asyncio
 
-from onward.answers import answer, logits
-from onward.bodies.completions import text_reply
-from onward.bodies.logits import LogitsRequest, logits_reply
-from onward.bodies.requests import CompletionRequest
-from onward.served_model import ServedModel
-from onward.text.tokenizer import Tokenizer
-from onward_protocol.model_files import ModelFiles
+from onward.endpoints.completions import text_reply
+from onward.endpoints.logits import LogitsRequest, logits_reply
+from onward.endpoints.requests import CompletionRequest
+from onward.generation import answer, logits
+from onward.generation.served_model import ServedModel
+from onward.inputs.tokenizer import Tokenizer
+from onward_protocol.hub.model_files import ModelFiles
 from tests.checkpoints import SMOL_135M
 from tests.server.world import LIMITS, World
 

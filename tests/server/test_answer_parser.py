@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from onward.text.answer.form import AnswerForm, Constraint, ToolUse
-from onward.text.answer.formats import TOOL_FORMATS
-from onward.text.answer.parser import AnswerParser
+from onward.structured.form import Constraint, OutputSpec, ToolUse
+from onward.structured.formats import TOOL_FORMATS
+from onward.structured.parser import OutputParser
 from tests.server.answers import FUNCTIONS, parse
 
 quick = settings(max_examples=150, derandomize=True, deadline=None)
@@ -27,7 +27,7 @@ def unopened(call):
 
 
 def form(name, thinking="never"):
-    return AnswerForm(None, ToolUse(LOOSE, required=False, parallel=True), name, thinking)
+    return OutputSpec(None, ToolUse(LOOSE, required=False, parallel=True), name, thinking)
 
 
 def read(name, text):
@@ -97,7 +97,7 @@ def test_xml_values_take_the_type_of_their_schema():
 @pytest.mark.parametrize("name", FORMATS)
 def test_arguments_stream_before_they_end(name):
     text = TOOL_FORMATS[name].write(*PARIS)
-    [piece] = AnswerParser(form(name)).add(text[: text.index("ris")]).calls
+    [piece] = OutputParser(form(name)).add(text[: text.index("ris")]).calls
     assert (piece.index, piece.name, piece.arguments) == (0, "get_weather", '{"city": "Pa')
 
 

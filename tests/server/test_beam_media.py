@@ -6,14 +6,14 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from onward.answers import beams
-from onward.answers.generation import BeamSearch, Generation, Prompt, Score, TextOptions
-from onward.bodies.planning import _beams
-from onward.bodies.requests import CompletionRequest
-from onward.engine.ticket import Ticket
+from onward.endpoints.planning import _beams
+from onward.endpoints.requests import CompletionRequest
+from onward.engine.ticket import SequenceState
 from onward.errors import RequestError
+from onward.generation import beams
+from onward.generation.generation import BeamSearch, Generation, Prompt, Score, TextOptions
 from onward_protocol.multimodal import Media
-from onward_protocol.sampling import SamplingParams
+from onward_protocol.sampling import SamplerSettings
 
 
 def test_only_so_many_beams_are_in_flight(monkeypatch):
@@ -23,7 +23,7 @@ def test_only_so_many_beams_are_in_flight(monkeypatch):
     running, counts = [], []
 
     def submit(job):
-        running.append(Ticket(job))
+        running.append(SequenceState(job))
         counts.append(len(running))
         return running[-1]
 
@@ -31,7 +31,7 @@ def test_only_so_many_beams_are_in_flight(monkeypatch):
         return [(running.pop(), None, [0], 0)]
 
     prompt = Prompt([0], media=(Media(0, 1, "", embeddings=rows),))
-    generation = Generation(prompt, SamplingParams(max_tokens=2, seed=0), None, TextOptions())
+    generation = Generation(prompt, SamplerSettings(max_tokens=2, seed=0), None, TextOptions())
     session = SimpleNamespace(submit=submit, receive=receive)
     best = asyncio.run(beams.Search(session, generation, BeamSearch(8, 1)).best())
     assert counts == [1, 1, 2, 3, 3, 3, 3, 3, 3]

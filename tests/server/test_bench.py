@@ -16,11 +16,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from typer.testing import CliRunner
 
-from onward.bench import client
-from onward.bench.client import Run, arrival_times
-from onward.bench.command import bench
-from onward.bench.report import summarize
-from onward.bench.stream import Failure, Reply, parse_stream
+from onward.cli.bench import client
+from onward.cli.bench.client import Run, arrival_times
+from onward.cli.bench.command import bench
+from onward.cli.bench.report import summarize
+from onward.cli.bench.stream import Failure, Reply, parse_stream
 from onward_protocol.errors import OnwardError
 
 
@@ -298,6 +298,6 @@ def test_any_stray_event_is_a_failure_not_a_crash(value):
 
 
 def test_the_command_imports_no_heavy_library():
-    code = "import sys, onward.bench.command; print(*sys.modules)"
+    code = "import sys, onward.cli.bench.command; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"aiohttp", "rich.progress", "torch"} & set(modules)

@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from onward.bench import dataset
-from onward.bench.dataset import read_prompts
-from onward.bench.prompts import as_text
+from onward.cli.bench import dataset
+from onward.cli.bench.dataset import read_prompts
+from onward.cli.bench.prompts import as_text
 from onward_protocol.errors import OnwardError
 
 SYSTEM, HI, HELLO, WHY = [

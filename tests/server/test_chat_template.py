@@ -2,11 +2,11 @@
 
 import pytest
 
-from onward.bodies.messages import MAX_VALUES, Conversation
-from onward.bodies.schema import MAX_BRACKETS, MAX_KEYS, validate
+from onward.endpoints.messages import MAX_VALUES, Conversation
+from onward.endpoints.schema import MAX_BRACKETS, MAX_KEYS, validate
 from onward.errors import RequestError
-from onward.text.tokenizer import Tokenizer
-from onward_protocol.model_files import ModelFiles
+from onward.inputs.tokenizer import Tokenizer
+from onward_protocol.hub.model_files import ModelFiles
 
 CHAT = [{"role": "user", "content": "Hi"}]
 
@@ -67,7 +67,7 @@ def test_templates_render_in_a_sandbox(tiny_model, reach):
 def test_spellings_are_found_across_the_pieces_of_a_search(
     tiny_model, reference_tokenizer, monkeypatch
 ):
-    monkeypatch.setattr("onward.text.chat_template._SEARCH_CHARACTERS", 5)
+    monkeypatch.setattr("onward.inputs.chat_template._SEARCH_CHARACTERS", 5)
     tokenizer = tokenizer_with("{{ messages[0].content }}", tiny_model)
     content = "<".join(reference_tokenizer.get_added_vocab()) * 5
     text = tokenizer.chat_template.render([{"role": "user", "content": content}])

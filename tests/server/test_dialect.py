@@ -2,11 +2,11 @@
 
 import pytest
 
-from onward.bodies.messages import Conversation
-from onward.bodies.schema import validate
-from onward.text.dialect import Dialect, with_thinking_switch
-from onward.text.tokenizer import Tokenizer
-from onward_protocol.model_files import ModelFiles
+from onward.endpoints.messages import Conversation
+from onward.endpoints.schema import validate
+from onward.inputs.tokenizer import Tokenizer
+from onward.structured.chat_format import ChatFormat, with_thinking_switch
+from onward_protocol.hub.model_files import ModelFiles
 
 TOOLS = [{"type": "function", "function": {"name": "add", "parameters": {"type": "object"}}}]
 CALL = {"id": "1", "type": "function", "function": {"name": "add", "arguments": '{"a": 1}'}}
@@ -39,13 +39,13 @@ def dialect_of(tiny_model):
 
     def load(source, flag=None):
         template = Tokenizer(ModelFiles(tiny_model), source).chat_template
-        dialect = Dialect(template, flag)
+        chat_format = ChatFormat(template, flag)
 
         def render(messages, **kwargs):
             chat = validate(Conversation, {"messages": messages, "tools": TOOLS}).chat()
-            return template.render(*dialect.adapt(chat.messages, chat.tools), kwargs)
+            return template.render(*chat_format.adapt(chat.messages, chat.tools), kwargs)
 
-        return dialect, render
+        return chat_format, render
 
     return load
 
@@ -65,9 +65,9 @@ def dialect_of(tiny_model):
     ],
 )
 def test_a_template_renders_the_format_that_it_shows(dialect_of, call, flag, name, turn):
-    dialect, render = dialect_of(template_with(call), flag)
+    chat_format, render = dialect_of(template_with(call), flag)
     prompt = render(HISTORY)
-    assert dialect.tool_format == name
+    assert chat_format.tool_format == name
     assert prompt.startswith("[add]|user:Q|assistant:Hm")
     assert turn in prompt
     assert prompt.endswith("|tool:2|tool:3")
@@ -94,9 +94,9 @@ def test_arguments_that_a_model_got_wrong_are_accepted_back(dialect_of):
 
 
 def test_the_end_of_the_prompt_says_whether_the_model_thinks(dialect_of):
-    def thinking(dialect, render, **kwargs):
+    def thinking(chat_format, render, **kwargs):
         prompt = render([{"role": "user", "content": "<think>"}], **kwargs)
-        return dialect.answer_form(prompt, None, None).thinking
+        return chat_format.answer_form(prompt, None, None).thinking
 
     ending = "|{% if on %}<think>\n{% elif on is false %}<think></think>\n\n{% endif %}"
     thinker = dialect_of(template_with(HERMES, ending))

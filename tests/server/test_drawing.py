@@ -14,10 +14,10 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from onward import LLM
-from onward.bodies.form import parse_form
-from onward.drawing.requests import EditRequest, ImageRequest
+from onward.endpoints.form import parse_form
+from onward.endpoints.images.requests import EditRequest, ImageRequest
 from onward.errors import RequestError
-from onward_protocol.diffusion import Painter
+from onward_protocol.diffusion import DiffusionInfo
 from tests.doc_examples import ROOT, examples
 from tests.launch import Server, wait_for
 from tests.pipelines import difference, load_reference, save_flux, save_pixart
@@ -39,7 +39,7 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def painter(folder):
+def diffusion_info(folder):
     with Server(folder, "--max-model-len", CONTEXT) as running:
         yield running
         assert "Traceback" not in running.output()
@@ -66,7 +66,7 @@ def png(image, holes=None):
     return file.getvalue()
 
 
-def test_concurrent_requests_match_the_pipeline_and_themselves_alone(painter, folder):
+def test_concurrent_requests_match_the_pipeline_and_themselves_alone(diffusion_info, folder):
     reference = load_reference(folder)
     requests = [
         CAT,
@@ -74,44 +74,47 @@ def test_concurrent_requests_match_the_pipeline_and_themselves_alone(painter, fo
         CAT | {"size": "32x32", "negative_prompt": "Dog", "true_cfg_scale": 2.5},
     ]
     with ThreadPoolExecutor(len(requests)) as threads:
-        replies = list(threads.map(lambda fields: draw(painter, **fields), requests))
+        replies = list(threads.map(lambda fields: draw(diffusion_info, **fields), requests))
     for fields, reply in zip(requests, replies, strict=True):
         expected = reference(**fields, max_sequence_length=CONTEXT)
         assert difference(opened(reply.data[0]), expected) <= 2
-        assert reply.data == draw(painter, **fields).data
+        assert reply.data == draw(diffusion_info, **fields).data
 
 
-def test_each_image_reports_the_seed_that_draws_it_again(painter):
-    before = painter.metric("vllm:request_success_total", finished_reason="stop")
-    reply = draw(painter, **CAT | {"seed": None, "n": 3})
-    assert painter.metric("vllm:request_success_total", finished_reason="stop") == before + 3
+def test_each_image_reports_the_seed_that_draws_it_again(diffusion_info):
+    before = diffusion_info.metric("vllm:request_success_total", finished_reason="stop")
+    reply = draw(diffusion_info, **CAT | {"seed": None, "n": 3})
+    assert diffusion_info.metric("vllm:request_success_total", finished_reason="stop") == before + 3
     assert (reply.size, reply.usage.input_tokens, reply.usage.output_tokens) == ("48x32", 8, 18)
-    painter.wait_for_output(r"generations outcome=200 prompt_tokens=8 \S+ completion_tokens=18")
+    diffusion_info.wait_for_output(
+        r"generations outcome=200 prompt_tokens=8 \S+ completion_tokens=18"
+    )
     assert len({image.b64_json for image in reply.data}) == 3
-    assert draw(painter, **CAT | {"seed": reply.data[2].seed}).data == reply.data[2:]
+    assert draw(diffusion_info, **CAT | {"seed": reply.data[2].seed}).data == reply.data[2:]
 
 
-def test_seeds_wrap_around_at_their_limit(painter):
-    last, first = draw(painter, **CAT | {"seed": 2**63 - 1, "n": 2}).data
+def test_seeds_wrap_around_at_their_limit(diffusion_info):
+    last, first = draw(diffusion_info, **CAT | {"seed": 2**63 - 1, "n": 2}).data
     assert (last.seed, first.seed) == (2**63 - 1, 0)
 
 
 @pytest.mark.parametrize("kind", ["jpeg", "webp"])
-def test_other_formats(painter, kind):
+def test_other_formats(diffusion_info, kind):
     [fine], [coarse] = (
-        draw(painter, **CAT, output_format=kind, output_compression=q).data for q in (None, 10)
+        draw(diffusion_info, **CAT, output_format=kind, output_compression=q).data
+        for q in (None, 10)
     )
     assert opened(fine).format == kind.upper()
     assert len(coarse.b64_json) < len(fine.b64_json)
 
 
-def test_a_stream_counts_steps_and_ends_in_the_image(painter):
-    *progress, last = draw(painter, **CAT, stream=True, partial_images=0)
+def test_a_stream_counts_steps_and_ends_in_the_image(diffusion_info):
+    *progress, last = draw(diffusion_info, **CAT, stream=True, partial_images=0)
     assert [(e.type, e.step, e.steps) for e in progress] == [
         ("image_generation.progress", step, 3) for step in (1, 2)
     ]
     openai.types.ImageGenCompletedEvent.model_validate(last.to_dict())
-    assert last.b64_json == draw(painter, **CAT).data[0].b64_json
+    assert last.b64_json == draw(diffusion_info, **CAT).data[0].b64_json
 
 
 @pytest.mark.parametrize(
@@ -131,11 +134,11 @@ def test_a_stream_counts_steps_and_ends_in_the_image(painter):
     ],
     ids=["mask", "resized", "whole", "own holes"],
 )
-def test_edits_match_the_inpainting_pipeline(painter, folder, files, fields, expected):
+def test_edits_match_the_inpainting_pipeline(diffusion_info, folder, files, fields, expected):
     fields = {"seed": 5, "steps": 5, "guidance": 2.5} | fields
     inputs = {"size": "64x32", "image": PHOTO, "mask_image": REPAINTED} | fields | expected
     reference = load_reference(folder, diffusers.FluxInpaintPipeline)
-    [image] = edit(painter, *files, **fields).data
+    [image] = edit(diffusion_info, *files, **fields).data
     assert difference(opened(image), reference("A cat.", **inputs, max_sequence_length=24)) <= 2
 
 
@@ -159,11 +162,11 @@ def test_edits_match_the_inpainting_pipeline(painter, folder, files, fields, exp
     ],
     ids=str,
 )
-def test_refusals_name_the_field(painter, fields):
-    steps = painter.metric("onward:steps_total")
+def test_refusals_name_the_field(diffusion_info, fields):
+    steps = diffusion_info.metric("onward:steps_total")
     with pytest.raises(openai.BadRequestError) as refusal:
-        draw(painter, **CAT | fields)
-    assert painter.metric("onward:steps_total") == steps
+        draw(diffusion_info, **CAT | fields)
+    assert diffusion_info.metric("onward:steps_total") == steps
     assert refusal.value.param == next(iter(fields))
 
 
@@ -180,52 +183,55 @@ def test_refusals_name_the_field(painter, fields):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_bad_files_are_refused(painter, files, param, cause):
+def test_bad_files_are_refused(diffusion_info, files, param, cause):
     with pytest.raises(openai.BadRequestError, match=cause) as refusal:
-        edit(painter, *files)
+        edit(diffusion_info, *files)
     assert refusal.value.param == param
 
 
-def test_text_endpoints_say_what_the_model_is_for(painter):
+def test_text_endpoints_say_what_the_model_is_for(diffusion_info):
     chat = {"messages": [{"role": "user", "content": "Hi"}]}
     bodies = {"/v1/chat/completions": chat, "/v1/completions": {"prompt": [0]}, "/tokenize": chat}
     for path, body in bodies.items():
-        response = painter.http.post(path, json=body)
+        response = diffusion_info.http.post(path, json=body)
         assert (response.status_code, "gives images" in response.text) == (400, True)
-    assert painter.client.models.list().data[0].max_model_len == CONTEXT
+    assert diffusion_info.client.models.list().data[0].max_model_len == CONTEXT
 
 
-def test_a_client_that_leaves_or_runs_out_of_time_stops_its_image(painter):
-    before = painter.metric("onward:steps_total")
-    with draw(painter, **ENDLESS, stream=True) as events:
+def test_a_client_that_leaves_or_runs_out_of_time_stops_its_image(diffusion_info):
+    before = diffusion_info.metric("onward:steps_total")
+    with draw(diffusion_info, **ENDLESS, stream=True) as events:
         next(events)
     with pytest.raises(openai.APIStatusError, match="timeout"):
-        draw(painter, **ENDLESS, timeout=0.05)
-    draw(painter, **CAT)
-    wait_for(lambda: painter.metric("vllm:num_requests_running") == 0)
-    assert painter.metric("onward:steps_total") < before + ENDLESS["steps"]
-    assert painter.metric("vllm:request_success_total", finished_reason="abort") >= 2
+        draw(diffusion_info, **ENDLESS, timeout=0.05)
+    draw(diffusion_info, **CAT)
+    wait_for(lambda: diffusion_info.metric("vllm:num_requests_running") == 0)
+    assert diffusion_info.metric("onward:steps_total") < before + ENDLESS["steps"]
+    assert diffusion_info.metric("vllm:request_success_total", finished_reason="abort") >= 2
 
 
 @pytest.mark.slow
-def test_an_image_survives_its_worker(painter):
+def test_an_image_survives_its_worker(diffusion_info):
     fields = {"seed": 1, "steps": 100, "strength": 0.9}
-    events, worker = edit(painter, png(PHOTO), stream=True, **fields), painter.children()
+    events, worker = (
+        edit(diffusion_info, png(PHOTO), stream=True, **fields),
+        diffusion_info.children(),
+    )
     first = next(events)
     worker["onward-worker-0"].send_signal(signal.SIGKILL)
     *progress, last = events
     assert [event.step for event in (first, *progress, last)] == list(range(1, 91))
-    assert last.b64_json == edit(painter, png(PHOTO), **fields).data[0].b64_json
-    assert painter.metric("onward:replica_restarts_total") == 1
+    assert last.b64_json == edit(diffusion_info, png(PHOTO), **fields).data[0].b64_json
+    assert diffusion_info.metric("onward:replica_restarts_total") == 1
 
 
-def test_the_docs_run_and_list_every_field(painter, tmp_path, monkeypatch, capsys):
+def test_the_docs_run_and_list_every_field(diffusion_info, tmp_path, monkeypatch, capsys):
     [code] = examples(PAGE, "python")
     code = code.replace("256", "32").replace("96", "16")
     code = code.replace('"seed": 7', '"steps": 2')
     code = code.replace("stream=", 'extra_body={"steps": 2}, stream=')
     monkeypatch.chdir(tmp_path)
-    exec(code.replace("http://127.0.0.1:8000", painter.url), {})
+    exec(code.replace("http://127.0.0.1:8000", diffusion_info.url), {})
     assert "image_edit.completed" in capsys.readouterr().out
     assert Image.open(tmp_path / "storm.png").size == (32, 32)
     page = (ROOT / PAGE).read_text()
@@ -233,7 +239,7 @@ def test_the_docs_run_and_list_every_field(painter, tmp_path, monkeypatch, capsy
 
 
 @pytest.mark.slow
-def test_python_draws_and_edits(folder, painter, tmp_path):
+def test_python_draws_and_edits(folder, diffusion_info, tmp_path):
     fields = {"seed": 1, "steps": 3, "size": "48x32"}
     (tmp_path / "mask.png").write_bytes(mask := png(PHOTO, REPAINTED))
     with LLM(folder, max_model_len=CONTEXT) as llm:
@@ -242,8 +248,8 @@ def test_python_draws_and_edits(folder, painter, tmp_path):
         with pytest.raises(RequestError, match="prompt has 26 tokens"):
             llm.draw("x" * CONTEXT)
     assert [image.info["seed"] for image in images] == [1, 2, 1, 2]
-    assert np.array_equal(images[2], opened(draw(painter, **CAT).data[0]))
-    assert np.array_equal(edited, opened(edit(painter, png(PHOTO), mask, **fields).data[0]))
+    assert np.array_equal(images[2], opened(draw(diffusion_info, **CAT).data[0]))
+    assert np.array_equal(edited, opened(edit(diffusion_info, png(PHOTO), mask, **fields).data[0]))
 
 
 @pytest.mark.slow
@@ -260,22 +266,26 @@ def test_pixart_over_two_replicas_draws_and_cannot_edit(tmp_path):
     ("guidance", "is_cfg", "field"), [(0.0, False, "guidance"), (4.5, True, "true_cfg_scale")]
 )
 def test_guidance_that_a_pipeline_lacks_is_refused(guidance, is_cfg, field):
-    pipeline = Painter("Pipeline", CONTEXT, 16, 64, 4, guidance, is_cfg)
+    pipeline = DiffusionInfo("Pipeline", CONTEXT, 16, 64, 4, guidance, is_cfg)
     with pytest.raises(RequestError) as refusal:
-        ImageRequest(prompt="A cat.", **{field: 3.0}).drawing(pipeline)
+        ImageRequest(prompt="A cat.", **{field: 3.0}).diffusion_params(pipeline)
     assert refusal.value.param == field
 
 
 @given(st.integers(1, 20_000), st.integers(1, 20_000))
 def test_any_original_gets_a_size_that_can_be_drawn(width, height):
-    drawing = ImageRequest(prompt="A cat.").drawing(Painter("", 1, 16, 64, 4, 0), (width, height))
-    assert drawing.width <= max(width, 16)
-    assert drawing.height <= max(height, 16)
+    diffusion_params = ImageRequest(prompt="A cat.").diffusion_params(
+        DiffusionInfo("", 1, 16, 64, 4, 0), (width, height)
+    )
+    assert diffusion_params.width <= max(width, 16)
+    assert diffusion_params.height <= max(height, 16)
 
 
 def test_the_default_size_shrinks_to_what_memory_allows():
-    drawing = ImageRequest(prompt="A cat.").drawing(Painter("", 1, 16, 1024, 4, 0, max_area=600**2))
-    assert (drawing.width, drawing.height) == (592, 592)
+    diffusion_params = ImageRequest(prompt="A cat.").diffusion_params(
+        DiffusionInfo("", 1, 16, 1024, 4, 0, max_area=600**2)
+    )
+    assert (diffusion_params.width, diffusion_params.height) == (592, 592)
 
 
 _FORM = b'--b\r\nContent-Disposition: form-data; name="a"; filename="a"\r\n\r\nfile\r\n--b--\r\n'

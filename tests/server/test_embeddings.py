@@ -13,8 +13,8 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModel, AutoModelForSequenceClassification, AutoTokenizer, LlamaModel
 
 from onward import LLM, OnwardError, RequestError
-from onward.bodies.embeddings import EmbeddingRequest
-from onward.bodies.rerank import RerankRequest
+from onward.endpoints.embeddings import EmbeddingRequest
+from onward.endpoints.rerank import RerankRequest
 from onward.offline.batch import run_batch
 from onward.options import ModelOptions
 from tests.checkpoints import save_tiny

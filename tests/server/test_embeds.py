@@ -11,8 +11,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from onward.bodies.embeds import read_embeds
 from onward.errors import RequestError
+from onward.inputs.prompt_embeds import read_embeds
 
 LIMITS = SimpleNamespace(hidden_size=4, max_model_len=300, vocab_size=10)
 MODEL = SimpleNamespace(

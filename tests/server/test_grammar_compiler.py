@@ -7,15 +7,15 @@ from contextlib import closing
 
 import pytest
 
-from onward.text.answer.form import AnswerForm, Constraint
-from onward.text.grammar import compiler
-from onward.text.grammar.compiler import GrammarCompiler
+from onward.structured.form import Constraint, OutputSpec
+from onward.structured.grammar import compiler
+from onward.structured.grammar.compiler import GrammarCompiler
 
 STUCK = "import sys, time; sys.stdin.readline(); time.sleep(600)"
 
 
 def form(pattern):
-    return AnswerForm(constraint=Constraint("regex", pattern, "field"))
+    return OutputSpec(constraint=Constraint("regex", pattern, "field"))
 
 
 @pytest.fixture

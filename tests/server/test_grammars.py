@@ -15,12 +15,12 @@ from llguidance import LLMatcher, LLTokenizer
 from tokenizers import AddedToken, Tokenizer
 
 from onward.errors import RequestError
-from onward.text.answer.form import AnswerForm, Constraint, ToolUse, check_size
-from onward.text.answer.formats import TOOL_FORMATS
-from onward.text.answer.tool_format import Function
-from onward.text.grammar.checker import checked_grammar, verdict
-from onward.text.grammar.compiler import GrammarCompiler
-from onward_protocol.model_files import ModelFiles
+from onward.structured.form import Constraint, OutputSpec, ToolUse, check_size
+from onward.structured.formats import TOOL_FORMATS
+from onward.structured.grammar.checker import checked_grammar, verdict
+from onward.structured.grammar.compiler import GrammarCompiler
+from onward.structured.tool_format import Function
+from onward_protocol.hub.model_files import ModelFiles
 from tests.checkpoints import SMOL_135M
 from tests.server.answers import FUNCTIONS, WEATHER, parse
 
@@ -75,11 +75,11 @@ def vocabulary():
 
 
 def constrained(kind, value, **rest):
-    return AnswerForm(Constraint(kind, value, "field"), **rest)
+    return OutputSpec(Constraint(kind, value, "field"), **rest)
 
 
 def calling(name, functions=FUNCTIONS, *, required=True, parallel=True, **rest):
-    return AnswerForm(tool_use=ToolUse(functions, required, parallel), tool_format=name, **rest)
+    return OutputSpec(tool_use=ToolUse(functions, required, parallel), tool_format=name, **rest)
 
 
 @pytest.mark.parametrize("name", FORMATS)

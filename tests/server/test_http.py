@@ -18,7 +18,7 @@ import httpx
 import pytest
 from urllib3.response import zstd
 
-from onward.api.listener import listen
+from onward.http.listener import listen
 from tests.launch import Server, wait_for
 
 PATH = "/v1/completions"

@@ -16,15 +16,15 @@ from hypothesis import strategies as st
 from PIL import Image, ImageOps
 from transformers import Idefics3ImageProcessorPil, Qwen2VLImageProcessorPil
 
-from onward.answers.generation import Generation, PlacedImage, Plan, Prompt
 from onward.engine.ticket import Caller
 from onward.errors import OverloadedError, RequestError
-from onward.images import pixels, sources
-from onward.images.containers import MAX_PARTS, bare_jpeg, bare_png
-from onward.images.cuts import MAX_GRID_TOKENS, Grid, Tiles
-from onward.images.picture import Picture
-from onward.images.pixels import PixelBudget
-from onward.images.sources import Sources
+from onward.generation.generation import Generation, PlacedImage, Plan, Prompt
+from onward.inputs.images import pixels, sources
+from onward.inputs.images.containers import MAX_PARTS, bare_jpeg, bare_png
+from onward.inputs.images.picture import Picture
+from onward.inputs.images.pixels import PixelBudget
+from onward.inputs.images.processors import MAX_GRID_TOKENS, Grid, Tiles
+from onward.inputs.images.sources import Sources
 from onward_protocol.errors import OnwardError
 from tests.image_models import file_of, picture
 

@@ -18,13 +18,13 @@ from jsonschema import Draft7Validator, Draft202012Validator
 from pydantic import BaseModel, Field, StringConstraints, create_model
 
 from onward.errors import RequestError
-from onward.text.answer.form import AnswerForm, ToolUse
-from onward.text.answer.formats import TOOL_FORMATS
-from onward.text.answer.tool_format import Function
-from onward.text.grammar.checker import checked_grammar
-from onward.text.grammar.enforcing import enforced_function
-from onward.text.grammar.json_schema.branches import Branches
-from onward.text.grammar.json_schema.document import Document
+from onward.structured.form import OutputSpec, ToolUse
+from onward.structured.formats import TOOL_FORMATS
+from onward.structured.grammar.checker import checked_grammar
+from onward.structured.grammar.enforcing import enforced_function
+from onward.structured.grammar.json_schema.branches import Branches
+from onward.structured.grammar.json_schema.document import Document
+from onward.structured.tool_format import Function
 from tests.server.walks import TOKENIZER, Answers, LLMatcher
 
 STRING, INTEGER = {"type": "string"}, {"type": "integer"}
@@ -207,7 +207,7 @@ def test_keywords_that_llguidance_lacks_or_loosens(schema, good, bad):
 @pytest.mark.parametrize("strict", [False, True])
 def test_a_required_call_follows_the_schema_of_an_optional_in_zod_3(name, strict):
     function = Function("f", record(v={"anyOf": [{"not": {}}, {"enum": ["a"]}]}), strict)
-    form = AnswerForm(tool_use=ToolUse([function], True, False), tool_format=name)
+    form = OutputSpec(tool_use=ToolUse([function], True, False), tool_format=name)
     for value in ("a", "b", 1):
         matcher = LLMatcher(TOKENIZER, checked_grammar(form), log_level=0)
         call = TOOL_FORMATS[name].write("f", {"v": value})

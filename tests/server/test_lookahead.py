@@ -6,15 +6,15 @@ import shutil
 import pytest
 from pydantic import BaseModel
 
-from onward.answers.generation import Prompt, TextOptions
-from onward.answers.lookahead import MOST_LOOKAHEAD_TOKENS, Undecided, create_choice
-from onward.text.answer.form import AnswerForm, ToolUse
-from onward.text.answer.formats import TOOL_FORMATS
-from onward.text.answer.tool_format import Function
-from onward.text.tokenizer import Tokenizer
-from onward_protocol.guidance import Rules
-from onward_protocol.model_files import ModelFiles
-from onward_protocol.sampling import SamplingParams
+from onward.generation.generation import Prompt, TextOptions
+from onward.generation.lookahead import MOST_LOOKAHEAD_TOKENS, Undecided, create_choice
+from onward.inputs.tokenizer import Tokenizer
+from onward.structured.form import OutputSpec, ToolUse
+from onward.structured.formats import TOOL_FORMATS
+from onward.structured.tool_format import Function
+from onward_protocol.guidance import LogitsProcessors
+from onward_protocol.hub.model_files import ModelFiles
+from onward_protocol.sampling import SamplerSettings
 from tests.launch import Server
 from tests.server.test_grammars import FORMATS, Vocabulary, calling
 
@@ -90,8 +90,10 @@ def test_reasoning_is_kept_and_is_what_it_would_be_with_no_constraint(tiny_model
 def looking_choice(model, name):
     tokenizer = Tokenizer(ModelFiles(str(model)))
     use = ToolUse([Function("get_weather", CITY, strict=False)], required=False, parallel=True)
-    own = Prompt([1]), SamplingParams(max_tokens=99, seed=0), Rules(1), TextOptions()
-    generation = Undecided(*own, AnswerForm(None, use, name), Rules(1), Rules(1))
+    own = Prompt([1]), SamplerSettings(max_tokens=99, seed=0), LogitsProcessors(1), TextOptions()
+    generation = Undecided(
+        *own, OutputSpec(None, use, name), LogitsProcessors(1), LogitsProcessors(1)
+    )
     return create_choice(0, generation, tokenizer), tokenizer
 
 

@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 from tokenizers import processors
 
 from onward import RequestError
-from onward.pooling.inputs import MAX_TOKENS, Inputs
-from onward.served_model import ServedModel
-from onward.text.tokenizer import Tokenizer
-from onward_protocol.model_files import ModelFiles
+from onward.endpoints.pooling.inputs import MAX_TOKENS, Inputs
+from onward.generation.served_model import ServedModel
+from onward.inputs.tokenizer import Tokenizer
+from onward_protocol.hub.model_files import ModelFiles
 from onward_protocol.pooling import Pooling
 
 WORDS = ["[UNK]", "<s>", "</s>", "a", "b"]

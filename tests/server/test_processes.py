@@ -16,7 +16,7 @@ import openai
 import psutil
 import pytest
 
-from onward.startup import VERDICT_SECONDS
+from onward.generation.startup import VERDICT_SECONDS
 from onward_protocol import ForwardInput, WorkerClient
 from tests.launch import ONWARD, Command, Server, wait_for
 

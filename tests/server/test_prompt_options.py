@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM
 from onward import LLM, OnwardError, RequestError
 from onward.offline.batch import run_batch
 from onward.options import ModelOptions
-from onward.text.grammar.compiler import GrammarCompiler
+from onward.structured.grammar.compiler import GrammarCompiler
 from tests.checkpoints import save_tiny_llama
 from tests.launch import Server
 

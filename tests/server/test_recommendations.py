@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from onward import LLM, RequestError
-from onward.bodies.recommendations import RecommendationRequest
+from onward.endpoints.recommendations import RecommendationRequest
 from onward.offline.batch import run_batch
 from onward.options import ModelOptions
 from onward_protocol.errors import OnwardError

@@ -11,13 +11,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from onward.answers.generation import Delta, ScoredToken
-from onward.answers.packing import PackedChoice
-from onward.bodies.pieces import json_stream
+from onward.endpoints.pieces import json_stream
 from onward.engine import budget as budgets
 from onward.engine.budget import MAX_PENDING_BYTES, ReplyBudget, Reservation
 from onward.engine.ticket import Caller
 from onward.errors import OverloadedError, RequestError
+from onward.generation.generation import Delta, ScoredToken
+from onward.generation.packing import PackedChoice
 from tests.launch import Server, wait_for
 from tests.scheduler.fake_worker import generate
 from tests.server.world import World

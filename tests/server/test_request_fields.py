@@ -11,21 +11,21 @@ from openai import types
 from openai.types import chat, image_edit_params, image_generate_params
 
 from onward import RequestError
-from onward.bodies import screening
-from onward.bodies.embeddings import EmbeddingRequest
-from onward.bodies.logits import LogitsRequest
-from onward.bodies.recommendations import RecommendationRequest
-from onward.bodies.requests import (
+from onward.endpoints import screening
+from onward.endpoints.embeddings import EmbeddingRequest
+from onward.endpoints.images.requests import EditRequest, ImageRequest
+from onward.endpoints.logits import LogitsRequest
+from onward.endpoints.recommendations import RecommendationRequest
+from onward.endpoints.requests import (
     ChatRequest,
     CompletionRequest,
     DetokenizeRequest,
     TokenizeChatRequest,
     TokenizeTextRequest,
 )
-from onward.bodies.rerank import RerankRequest
-from onward.bodies.schema import validate
-from onward.bodies.screening import MAX_UNKNOWN
-from onward.drawing.requests import EditRequest, ImageRequest
+from onward.endpoints.rerank import RerankRequest
+from onward.endpoints.schema import validate
+from onward.endpoints.screening import MAX_UNKNOWN
 
 USER = {"role": "user", "content": "Hi"}
 TOOLS = [{"type": "function", "function": {"name": name}} for name in "abc"]

@@ -17,7 +17,7 @@ from onward.engine.ticket import Caller
 from onward.errors import UnavailableError
 from onward.options import ModelOptions
 from onward.replicas import supervisor
-from onward.replicas.child import Vitals
+from onward.replicas.child import ProcessStatus
 from onward.replicas.replica import ReplicaLost
 from onward_protocol.control import Stepping
 from onward_protocol.errors import WorkerError
@@ -217,7 +217,7 @@ def test_a_loss_is_reported_though_the_processes_never_exit(monkeypatch):
         task.cancel()
 
     crew = Mock(socket=None, wait=asyncio.Event().wait)
-    crew.examine.return_value = {"worker": Vitals(status=1)}
+    crew.examine.return_value = {"worker": ProcessStatus(status=1)}
     monkeypatch.setattr("onward.replicas.replica._start", lambda _: crew)
     monkeypatch.setattr(supervisor, "_VACANT_SECONDS", 0)
     asyncio.run(main())

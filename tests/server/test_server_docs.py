@@ -5,8 +5,8 @@ import subprocess
 
 import pytest
 
-from onward.bodies.logits import LogitsRequest
-from onward.bodies.requests import ChatRequest, CompletionRequest, TokenizeTextRequest
+from onward.endpoints.logits import LogitsRequest
+from onward.endpoints.requests import ChatRequest, CompletionRequest, TokenizeTextRequest
 from tests.checkpoints import SMOL_360M
 from tests.doc_examples import ROOT, examples, run_example
 from tests.launch import ONWARD

@@ -6,8 +6,8 @@ import random
 import pytest
 from pydantic import BaseModel, Field
 
-from onward.text.answer.parts import Parts
-from onward.text.answer.repeats import RepeatFilter
+from onward.structured.parts import Parts
+from onward.structured.repeats import RepeatFilter
 from tests.server.walks import Answers
 
 SET = {"type": "array", "uniqueItems": True}

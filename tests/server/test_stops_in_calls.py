@@ -2,15 +2,15 @@
 
 import pytest
 
-from onward.answers.choice import Choice
-from onward.answers.generation import Generation, Prompt, TextOptions
-from onward.text.answer.form import AnswerForm, ToolUse
-from onward.text.answer.formats import TOOL_FORMATS
-from onward.text.answer.parser import AnswerParser
-from onward.text.answer.tool_format import Function
-from onward.text.tokenizer import Tokenizer
-from onward_protocol.model_files import ModelFiles
-from onward_protocol.sampling import SamplingParams
+from onward.generation.choice import Choice
+from onward.generation.generation import Generation, Prompt, TextOptions
+from onward.inputs.tokenizer import Tokenizer
+from onward.structured.form import OutputSpec, ToolUse
+from onward.structured.formats import TOOL_FORMATS
+from onward.structured.parser import OutputParser
+from onward.structured.tool_format import Function
+from onward_protocol.hub.model_files import ModelFiles
+from onward_protocol.sampling import SamplerSettings
 
 USE = ToolUse([Function("f", {}, strict=False)], required=False, parallel=True)
 
@@ -23,8 +23,8 @@ def tokenizer(tiny_model):
 @pytest.mark.parametrize("name", TOOL_FORMATS)
 def test_stop_strings_are_sought_only_outside_calls(tokenizer, name):
     call = TOOL_FORMATS[name].write("f", {"a": "x END y"})
-    options = TextOptions([" END", "\n", "<t!"], calls=AnswerForm(tool_use=USE, tool_format=name))
-    generation = Generation(Prompt([1]), SamplingParams(max_tokens=99, seed=0), None, options)
+    options = TextOptions([" END", "\n", "<t!"], calls=OutputSpec(tool_use=USE, tool_format=name))
+    generation = Generation(Prompt([1]), SamplerSettings(max_tokens=99, seed=0), None, options)
     for kept in ("Hi", f"{call} so"):
         choice = Choice(0, generation, tokenizer)
         for token in tokenizer.encode(f"{kept} END", add_special_tokens=False):
@@ -37,6 +37,6 @@ def test_a_call_is_cut_until_its_body_ends(name):
     tool_format = TOOL_FORMATS[name]
     call, body = tool_format.write("f", {"a": 1}), tool_format.write_body("f", {"a": 1})
     for end in range(len(call) + 1):
-        parser = AnswerParser(AnswerForm(tool_use=USE, tool_format=name))
+        parser = OutputParser(OutputSpec(tool_use=USE, tool_format=name))
         parser.add(call[:end], last=True)
         assert parser.is_cut == (parser.called and body not in call[:end])

@@ -11,12 +11,12 @@ from tokenizers import Tokenizer as Backend
 from transformers import AutoTokenizer
 
 from onward.errors import RequestError
-from onward.text import turn_cache
-from onward.text.detokenizer import Detokenizer
-from onward.text.generation_config import read_defaults
-from onward.text.tokenizer import Tokenizer
+from onward.inputs import turn_cache
+from onward.inputs.detokenizer import Detokenizer
+from onward.inputs.generation_config import read_defaults
+from onward.inputs.tokenizer import Tokenizer
 from onward_protocol.errors import OnwardError
-from onward_protocol.model_files import ModelFiles
+from onward_protocol.hub.model_files import ModelFiles
 
 quick = settings(max_examples=100, derandomize=True, deadline=None)
 TEXTS = st.lists(st.text(max_size=4) | st.sampled_from(["the", " ", "\n", " 123", "<", "s>"])).map(

@@ -9,9 +9,9 @@ from tokenizers import Regex, pre_tokenizers
 from tokenizers import Tokenizer as Backend
 from transformers import AutoTokenizer
 
-from onward.text.tokenizer import Tokenizer
+from onward.inputs.tokenizer import Tokenizer
 from onward_protocol.errors import OnwardError
-from onward_protocol.model_files import ModelFiles
+from onward_protocol.hub.model_files import ModelFiles
 from tests.server.test_text import copy_without_weights, edit, save_sentencepiece
 
 GRANITE_4 = "ibm-granite/granite-4.0-350m"
@@ -96,8 +96,8 @@ def test_a_tokenizer_with_code_of_its_own_is_read_from_its_file(folder, referenc
 def test_torch_is_not_imported_and_a_host_program_may_still_use_it(setup, torch_is_usable):
     program = f"""
 import sys
-from onward.text import auto_tokenizer, tokenizer
-from onward_protocol.model_files import ModelFiles
+from onward.inputs import auto_tokenizer, tokenizer
+from onward_protocol.hub.model_files import ModelFiles
 {setup}
 tokens = tokenizer.Tokenizer(ModelFiles({GRANITE_4!r})).encode("2023")
 import transformers

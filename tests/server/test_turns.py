@@ -7,9 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
-from onward.text.dialect import Dialect
-from onward.text.tokenizer import Tokenizer
-from onward_protocol.model_files import ModelFiles
+from onward.inputs.tokenizer import Tokenizer
+from onward.structured.chat_format import ChatFormat
+from onward_protocol.hub.model_files import ModelFiles
 from tests.server.test_text import copy_without_weights
 
 TURN = "<|im_start|>{{ m.role }}:{{ TEXT }}<|im_end|>"
@@ -61,7 +61,7 @@ def chat_of(roles):
 )
 def test_turns_are_merged_only_as_far_as_the_template_needs(tiny_model, source, roles, turns):
     chat_template = Tokenizer(ModelFiles(str(tiny_model)), source).chat_template
-    prompt = chat_template.render(*Dialect(chat_template, None).adapt(chat_of(roles), None))
+    prompt = chat_template.render(*ChatFormat(chat_template, None).adapt(chat_of(roles), None))
     assert prompt == "".join(f"<|im_start|>{turn}<|im_end|>" for turn in turns)
 
 
@@ -70,9 +70,9 @@ def test_a_template_that_knows_results_may_still_refuse_a_user_after_one(tiny_mo
     source = refusing("m.role == 'user' and not loop.first and loop.previtem.role == 'tool'")
     source = source.replace("m.content", "m.content ~ (m.tool_calls or '')")
     chat_template = Tokenizer(ModelFiles(str(tiny_model)), source).chat_template
-    dialect = Dialect(chat_template, "hermes")
-    assert dialect.adapt(chat_of("uctau"), None)[0] == chat_of("uctau")
-    prompt = chat_template.render(*dialect.adapt(chat_of("uctu"), None))
+    chat_format = ChatFormat(chat_template, "hermes")
+    assert chat_format.adapt(chat_of("uctau"), None)[0] == chat_of("uctau")
+    prompt = chat_template.render(*chat_format.adapt(chat_of("uctu"), None))
     assert all(text in prompt for text in (CALL, RESULT, "user:3"))
 
 

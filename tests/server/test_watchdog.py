@@ -4,17 +4,17 @@ from contextlib import nullcontext
 
 import pytest
 
-from onward.replicas.child import Vitals
+from onward.replicas.child import ProcessStatus
 from onward.replicas.replica import CHECK_SECONDS, ReplicaLost
 from onward.replicas.watchdog import Watchdog
 from tests.protocol.messages import LIMITS
 
 # What each adds in a second.
-COMPUTES = Vitals(user_seconds=1, preemptions=5)
-SWAPS = Vitals(system_seconds=0.01, sleeps=100)
-SPINS = Vitals(user_seconds=0.2, system_seconds=0.8, preemptions=50)
-SLEEPS = Vitals()
-WAITS_IN_GLOO = Vitals(system_seconds=0.004)
+COMPUTES = ProcessStatus(user_seconds=1, preemptions=5)
+SWAPS = ProcessStatus(system_seconds=0.01, sleeps=100)
+SPINS = ProcessStatus(user_seconds=0.2, system_seconds=0.8, preemptions=50)
+SLEEPS = ProcessStatus()
+WAITS_IN_GLOO = ProcessStatus(system_seconds=0.004)
 
 
 def watch(ranks, seconds, messages):
@@ -25,7 +25,7 @@ def watch(ranks, seconds, messages):
     for check in range(int(seconds / CHECK_SECONDS)):
         for index, rate in enumerate(ranks):
             totals = (check * CHECK_SECONDS * amount for amount in rate[3:])
-            processes[f"worker {index}"] = Vitals(None, None, False, *totals)
+            processes[f"worker {index}"] = ProcessStatus(None, None, False, *totals)
         watchdog.check()
 
 

@@ -5,9 +5,9 @@ import json
 import jsonschema
 import pytest
 
-from onward.text.answer.form import Constraint
-from onward.text.answer.formats import TOOL_FORMATS
-from onward.text.answer.tool_format import Function
+from onward.structured.form import Constraint
+from onward.structured.formats import TOOL_FORMATS
+from onward.structured.tool_format import Function
 from tests.server.answers import parse
 from tests.server.test_grammars import Vocabulary, calling
 

@@ -6,11 +6,11 @@ import random
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
-from onward.text.answer.form import AnswerForm, Constraint
-from onward.text.answer.parts import Parts
-from onward.text.answer.repeats import RepeatFilter
-from onward.text.grammar.checker import _Bytes, checked_grammar
-from onward.text.grammar.enforcing import sets_in
+from onward.structured.form import Constraint, OutputSpec
+from onward.structured.grammar.checker import _Bytes, checked_grammar
+from onward.structured.grammar.enforcing import sets_in
+from onward.structured.parts import Parts
+from onward.structured.repeats import RepeatFilter
 
 TOKENIZER = LLTokenizer(TokenizerWrapper(_Bytes()), slices=[])
 END = 256
@@ -20,7 +20,7 @@ WEIGHTS[list(b'",ab{[\\')] = [30, 8, 10, 10, 3, 3, 3]
 
 class Answers:
     def __init__(self, schema):
-        form = AnswerForm(Constraint("json", schema, "field"))
+        form = OutputSpec(Constraint("json", schema, "field"))
         self.matcher = LLMatcher(TOKENIZER, checked_grammar(form), log_level=0)
         self.sets = sets_in(form)
 

@@ -8,7 +8,7 @@ from onward.engine.ticket import Caller
 from onward.options import ModelOptions
 from onward.replicas.replica import ReplicaLost
 from onward_protocol.requests import Cancel
-from onward_scheduler.policy import Scheduler
+from onward_scheduler.scheduler import Scheduler
 from tests.scheduler.fake_worker import FakeWorker, limits
 
 LIMITS = limits(max_num_seqs=4, max_num_batched_tokens=8)

@@ -8,7 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from onward_protocol import ForwardInput
-from onward_protocol.embedding import Embedding, InputEmbeddings
+from onward_protocol.embedding import EmbeddingInput, InputEmbeddings
 from tests.worker.batches import block_tables, load, make_batch
 
 PROMPTS = [np.random.default_rng(n).integers(300, size=n).tolist() for n in (70, 1, 33)]
@@ -49,7 +49,7 @@ def embedded_logits(runner, folder):
     with torch.no_grad():
         rows = reference(str(folder)).get_input_embeddings()(torch.tensor(PROMPTS[0])).numpy()
     batch = ForwardInput.from_prompts([[0] * len(rows)], 32, all_positions=True)
-    group = Embedding(InputEmbeddings(batch.positions, rows))
+    group = EmbeddingInput(InputEmbeddings(batch.positions, rows))
     return runner.run(dataclasses.replace(batch, embedding=group)).logits
 
 

@@ -10,7 +10,7 @@ from onward_protocol.control import WorkerConfig
 from onward_protocol.sampling import NO_LOGPROBS, SAMPLE
 from onward_worker.kernels import layout
 from onward_worker.kernels.operands import BLOCK_SIZE, Packing, SamplingRows
-from onward_worker.loading import load_runner
+from onward_worker.tasks.loading import load_runner
 
 
 def ints(values):

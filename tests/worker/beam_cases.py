@@ -5,8 +5,8 @@ import dataclasses
 import numpy as np
 import torch
 
-from onward_worker.kernels.beam_ops import NO_SLOT
 from onward_worker.kernels.operands import BLOCK_SIZE, CacheShape
+from onward_worker.kernels.ops.beam_ops import NO_SLOT
 from tests.worker.batches import block_tables, metadata_of, packing_of
 
 SHAPES = [(4, 2, 16), (3, 3, 24), (6, 2, 80)]

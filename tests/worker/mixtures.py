@@ -7,9 +7,10 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from onward_worker.kernels import expert_ops, ops
-from onward_worker.kernels.collectives import Part
-from onward_worker.kernels.expert_ops import Routing
+from onward_worker.kernels import ops
+from onward_worker.kernels.collectives import Shard
+from onward_worker.kernels.ops import expert_ops
+from onward_worker.kernels.ops.expert_ops import Routing
 from tests.checkpoints import save_tiny
 
 FAMILIES = {
@@ -80,7 +81,7 @@ class Mixture:
         """Also checks the load."""
         x, experts = self.x[tokens].to(dtype), self.experts[tokens]
         load = experts.new_ones(len(self.down))
-        routes, rows = kernels.sort_routes(experts, load, held or Part.of(len(load))), x
+        routes, rows = kernels.sort_routes(experts, load, held or Shard.of(len(load))), x
         assert torch.equal(load.long(), 1 + experts.flatten().bincount(minlength=len(load)))
         for weight in weights:
             rows = kernels.expert_linear(rows, weight, routes)
@@ -95,5 +96,5 @@ class Mixture:
         count, total = len(self.down), -2 * self.x
         for bounds in itertools.pairwise([0, 1, count - 2, count]):
             weights = self.pack(pack_weight, *precision, experts=slice(*bounds))
-            total += self.run(kernels, weights, held=Part(count, *bounds))
+            total += self.run(kernels, weights, held=Shard(count, *bounds))
         return total

@@ -11,14 +11,15 @@ from types import SimpleNamespace
 import numpy as np
 from tqdm import tqdm
 
-from onward_protocol.client import WorkerClient
 from onward_protocol.control import Transport, WorkerConfig
 from onward_protocol.experts import ExpertLoad
-from onward_protocol.ranks_client import RanksClient
 from onward_protocol.requests import Progress, RequestFailure, Submit
-from onward_scheduler.lockstep import Lockstep
+from onward_protocol.transport.client import WorkerClient
+from onward_protocol.transport.ranks_client import RanksClient
+from onward_scheduler.dp_scheduler import DPScheduler
 from onward_scheduler.service import Steps
-from onward_worker import rendezvous, service
+from onward_worker import service
+from onward_worker.distributed import rendezvous
 
 FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload([__name__, "onward_worker.kernels.cpu"])
@@ -31,7 +32,7 @@ class Team:
             RanksClient(addresses[first : first + width], Transport.SHM)
             for first in range(0, layout.size, width)
         ]
-        self.scheduler = Lockstep(self.workers[0].info, layout)
+        self.scheduler = DPScheduler(self.workers[0].info, layout)
         server = SimpleNamespace(post=lambda _: None, stage_times=[])
         self._steps = Steps(self.scheduler, self.workers, server)
         self.loads, self.failures = [], {}

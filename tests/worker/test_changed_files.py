@@ -13,10 +13,10 @@ import transformers
 
 from onward_protocol.control import WorkerConfig
 from onward_protocol.errors import OnwardError
-from onward_protocol.file_watch import first_difference
+from onward_protocol.hub.file_watch import first_difference
 from onward_protocol.parallel import Rank
-from onward_worker.loading import load_runner
-from onward_worker.source import Source
+from onward_worker.loader.model_loader import ModelLoader
+from onward_worker.tasks.loading import load_runner
 from tests.checkpoints import flip_one_bit, save_tiny, save_tiny_llama
 from tests.image_models import save_tiny_qwen, save_tiny_smolvlm
 from tests.pipelines import save_flux, save_pixart
@@ -75,8 +75,8 @@ def test_a_change_while_loading_is_refused(tmp_path, monkeypatch):
         flip_one_bit(tmp_path / "model.safetensors")
         return model
 
-    build = Source.build
-    monkeypatch.setattr(Source, "build", build_and_change)
+    build = ModelLoader.build
+    monkeypatch.setattr(ModelLoader, "build", build_and_change)
     with pytest.raises(OnwardError, match=r"model\.safetensors of the model changed while it was"):
         load(llama(tmp_path))
 

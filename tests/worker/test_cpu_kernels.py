@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from onward_worker.kernels import cpu, ops
 from onward_worker.kernels.operands import Activation, CacheShape, HeadNorms
-from onward_worker.layers.rotary import RopeConfig, rotation_table
+from onward_worker.layers.rope import RopeConfig, rotation_table
 from tests.worker.batches import block_tables, metadata_of
 
 EXACT, PACKED = torch.float32, torch.bfloat16

@@ -7,10 +7,10 @@ from unittest.mock import Mock
 import numpy as np
 import pytest
 
-from onward_protocol.guidance import Rules
+from onward_protocol.guidance import LogitsProcessors
 from onward_protocol.sampling import DEFERRED, SAMPLE
-from onward_worker.guidance.guide import Guide
-from onward_worker.guidance.steering import Steering
+from onward_worker.tasks.generate.guidance.guide import Guide
+from onward_worker.tasks.generate.guidance.steering import Steering
 
 
 class SlowGrammar:
@@ -50,7 +50,7 @@ def step(guides, position, rows):
 
 @pytest.mark.parametrize("drafts", [0, 2])
 def test_ranks_do_not_take_turns_at_being_late(drafts):
-    start = Mock(rules=Rules(1), prefix_ids=np.empty(0, np.int32))
+    start = Mock(rules=LogitsProcessors(1), prefix_ids=np.empty(0, np.int32))
     guides = [Guide(start, None, None) for _ in range(2)]
     guides[0].grammar, guides[1].grammar = SlowGrammar([]), SlowGrammar(None)
     for _ in range(3 if drafts else 2):

@@ -11,12 +11,12 @@ from safetensors import safe_open
 
 from onward_protocol import OnwardError
 from onward_protocol.control import WorkerConfig
-from onward_protocol.model_files import ModelFiles
-from onward_worker.guidance.budget import Budget
-from onward_worker.guidance.grammar import Grammar
-from onward_worker.guidance.vocabulary import Vocabulary
-from onward_worker.loading import load_runner
+from onward_protocol.hub.model_files import ModelFiles
 from onward_worker.models.registry import identify
+from onward_worker.tasks.generate.guidance.budget import Budget
+from onward_worker.tasks.generate.guidance.grammar import Grammar
+from onward_worker.tasks.generate.guidance.vocabulary import Vocabulary
+from onward_worker.tasks.loading import load_runner
 from tests.checkpoints import SMOL_135M, TINY_LLAMA, rewrite_config, save_tiny
 from tests.worker.agreement import EXACT_ON_CPU, SETTINGS, assert_agrees
 from tests.worker.batches import ints

@@ -13,21 +13,21 @@ from huggingface_hub import hf_hub_download
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
-from onward.drawing.prompts import count_tokens
-from onward.drawing.requests import ImageRequest
+from onward.endpoints.images.prompts import count_tokens
+from onward.endpoints.images.requests import ImageRequest
 from onward.errors import RequestError
 from onward_protocol.control import FROM_WORKER, TO_WORKER, WorkerConfig
-from onward_protocol.endpoint import MAX_HEADER_BYTES
 from onward_protocol.errors import OnwardError
-from onward_protocol.model_files import ModelFiles
+from onward_protocol.hub.model_files import ModelFiles
 from onward_protocol.requests import Progress, Submit
+from onward_protocol.transport.endpoint import MAX_HEADER_BYTES
 from onward_protocol.validation import validate
-from onward_scheduler.policy import Scheduler
+from onward_scheduler.scheduler import Scheduler
 from onward_worker import host
-from onward_worker.diffusion import loading
-from onward_worker.diffusion.flux import Flux
 from onward_worker.kernels import dispatch, platforms
-from onward_worker.loading import load_runner
+from onward_worker.tasks.diffusion import loading
+from onward_worker.tasks.diffusion.flux import Flux
+from onward_worker.tasks.loading import load_runner
 from tests.pipelines import difference, load_reference, save_flux, save_pixart
 
 CAT = {"prompt": "A cat. ", "size": "48x32", "seed": 1, "steps": 3}
@@ -47,11 +47,16 @@ class Studio:
         self.scheduler, self.batches, self.results, self.rows = Scheduler(self.limits), [], {}, []
 
     def submit(self, fields, first_row=0, **changes):
-        drawing = replace(ImageRequest(**fields).drawing(self.limits.painter), **changes)
-        steps, number = np.zeros(drawing.steps - drawing.skipped_steps, np.int32), len(self.rows)
+        diffusion_params = replace(
+            ImageRequest(**fields).diffusion_params(self.limits.diffusion_info), **changes
+        )
+        steps, number = (
+            np.zeros(diffusion_params.steps - diffusion_params.skipped_steps, np.int32),
+            len(self.rows),
+        )
         self.rows.append(0)
         assert not self.scheduler.submit(
-            Submit(steps, first_row, drawing=drawing, request_id=number)
+            Submit(steps, first_row, diffusion_params=diffusion_params, request_id=number)
         )
         return number
 
@@ -225,7 +230,7 @@ def test_bad_luck_harms_no_other_image(flux, monkeypatch):
     expected, predict = flux.draw(CAT), Flux.predict
 
     def predict_unless_large(family, passes):
-        if any(canvas.drawing.seed == 13 for canvas, _ in passes):
+        if any(canvas.diffusion_params.seed == 13 for canvas, _ in passes):
             raise torch.OutOfMemoryError
         return predict(family, passes)
 
@@ -277,9 +282,11 @@ def test_a_checkpoint_in_the_style_of_the_first_pixart_loads(folders, tmp_path):
     expected = load_reference(saved, dtype=torch.float32)(**fields)
     assert difference(studio.draw(fields), expected) <= 2
 
-    painter, tokenizer = studio.limits.painter, studio.runner._family._tokenizer
-    drawing = ImageRequest(**fields, guidance=1).drawing(painter)
-    assert count_tokens(painter, drawing) == len(tokenizer("an éclair,  猫").input_ids)
+    diffusion_info, tokenizer = studio.limits.diffusion_info, studio.runner._family._tokenizer
+    diffusion_params = ImageRequest(**fields, guidance=1).diffusion_params(diffusion_info)
+    assert count_tokens(diffusion_info, diffusion_params) == len(
+        tokenizer("an éclair,  猫").input_ids
+    )
 
 
 @pytest.mark.parametrize(("scheduler", "most"), [("DPMSolverMultistep", 999), ("LCM", 50)])

@@ -14,10 +14,10 @@ from transformers import AutoModelForCausalLM
 
 from onward_protocol import ForwardInput
 from onward_protocol.errors import OnwardError, WorkerError
-from onward_protocol.experts import NO_LAYER, Experts
-from onward_protocol.model_files import ModelFiles
+from onward_protocol.experts import NO_LAYER, ExpertInput
+from onward_protocol.hub.model_files import ModelFiles
 from onward_protocol.parallel import Rank
-from onward_protocol.ranks_client import receive_all
+from onward_protocol.transport.ranks_client import receive_all
 from onward_worker.layers.expert_weights import ExpertReader
 from tests.scheduler.fake_worker import generate
 from tests.worker.agreement import PROMPTS, expected_logits
@@ -98,7 +98,7 @@ def test_experts_move_while_serving_and_nothing_else_changes(tmp_path):
 
         empty = ForwardInput.from_prompts([], 32)
         for layer, placement, fault in [(0, [0] * 7, "every expert"), (2, [0] * 7, "no experts")]:
-            group = Experts(False, layer, placement=np.array(placement, np.int32))
+            group = ExpertInput(False, layer, placement=np.array(placement, np.int32))
             ranks.workers[0].send(replace(empty, experts=group))
             with pytest.raises(WorkerError, match=fault):
                 receive_all(ranks.workers[:1])
@@ -109,9 +109,9 @@ def test_a_moved_expert_gives_the_same_bits(tmp_path):
     runner = load(folder, rank=Rank(expert_parallel=True, balances_experts=True))
     batch = ForwardInput.from_prompts(PROMPTS, 32, all_positions=True)
     placement = np.array([4, 1, 0, 2, 3], np.int32)
-    before = runner.run(replace(batch, experts=Experts(True, NO_LAYER, 1, placement)))
+    before = runner.run(replace(batch, experts=ExpertInput(True, NO_LAYER, 1, placement)))
     logits = before.logits.copy()
-    after = runner.run(replace(batch, experts=Experts(True)))
+    after = runner.run(replace(batch, experts=ExpertInput(True)))
     np.testing.assert_array_equal(after.logits, logits)
     np.testing.assert_array_equal(after.expert_load[1], before.expert_load[1, placement])
 
@@ -122,7 +122,7 @@ def test_experts_that_cannot_be_read_stay_where_they_are(tmp_path, monkeypatch, 
     batch = ForwardInput.from_prompts(PROMPTS, 32)
     logits = runner.run(batch).logits.copy()
     monkeypatch.setattr(ExpertReader, "pack", Mock(side_effect=OSError("the disk is gone")))
-    preload = Experts(False, 1, placement=np.array([4, 1, 0, 2, 3], np.int32))
+    preload = ExpertInput(False, 1, placement=np.array([4, 1, 0, 2, 3], np.int32))
     for _ in range(4):
         output = runner.run(replace(batch, experts=preload))
         runner._moves._thread.submit(int).result()

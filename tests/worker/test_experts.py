@@ -12,8 +12,9 @@ from transformers import AutoModelForCausalLM
 
 from onward_protocol import ForwardInput
 from onward_protocol.errors import OnwardError
-from onward_protocol.experts import Experts
-from onward_worker.kernels import cpu, dispatch, expert_ops, ops, platforms
+from onward_protocol.experts import ExpertInput
+from onward_worker.kernels import cpu, dispatch, ops, platforms
+from onward_worker.kernels.ops import expert_ops
 from tests.worker.agreement import PROMPTS, all_logits, assert_agrees, expected_logits, mixed_logits
 from tests.worker.batches import block_tables, load, make_batch
 from tests.worker.mixtures import FAMILIES, Mixture, assert_routes, each_routing, save_mixture
@@ -39,7 +40,7 @@ def test_the_load_is_what_transformers_routes(tmp_path):
     expected = [layer.topk(3).indices.flatten().bincount(minlength=6).tolist() for layer in logits]
     runner = load(folder, dtype="float32")
     all_logits(runner, PROMPTS[:1])
-    collect = dataclasses.replace(ForwardInput.from_prompts([], 32), experts=Experts(True))
+    collect = dataclasses.replace(ForwardInput.from_prompts([], 32), experts=ExpertInput(True))
     assert runner.run(collect).expert_load[:2].tolist() == expected
     assert not runner.run(collect).expert_load.any()
     # The last layer has no rows when no logits are wanted.

@@ -9,9 +9,9 @@ import transformers
 
 from onward_protocol import ForwardInput, OnwardError
 from onward_protocol.control import LoadFormat, Quantization, RunnerKind, WorkerConfig
-from onward_protocol.embedding import Embedding, InputEmbeddings
+from onward_protocol.embedding import EmbeddingInput, InputEmbeddings
 from onward_worker.kernels.platforms import PLATFORMS
-from onward_worker.source import Source
+from onward_worker.loader.model_loader import ModelLoader
 from tests.checkpoints import rewrite_config, save_tiny
 from tests.worker.agreement import (
     EXACT_ON_CPU,
@@ -96,7 +96,7 @@ def test_a_checkpoints_own_code_never_runs(tmp_path):
 def test_deterministic_is_refused_on_an_accelerator(bigcode):
     config = WorkerConfig(bigcode, "", deterministic=True)
     with pytest.raises(OnwardError, match="--deterministic cannot be honoured"):
-        Source(config, next(each for each in PLATFORMS if each.name == "cuda"))
+        ModelLoader(config, next(each for each in PLATFORMS if each.name == "cuda"))
 
 
 def test_it_can_be_pooled(bigcode):
@@ -143,7 +143,7 @@ def test_ready_embeddings_are_inputs_embeds(tmp_path):
     folder, rows = save(tmp_path, "GemmaForCausalLM"), torch.randn(5, 64)
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     batch = ForwardInput.from_prompts([[0] * 5], 32, all_positions=True)
-    given = Embedding(inputs=InputEmbeddings(token_indices=ints(range(5)), rows=rows.numpy()))
+    given = EmbeddingInput(inputs=InputEmbeddings(token_indices=ints(range(5)), rows=rows.numpy()))
     logits = load(folder, dtype="float32").run(dataclasses.replace(batch, embedding=given)).logits
     np.testing.assert_allclose(
         logits, model(inputs_embeds=rows[None]).logits[0].detach(), atol=1e-4

@@ -11,14 +11,14 @@ from hypothesis import strategies as st
 
 from onward_protocol.control import TO_WORKER, WorkerConfig
 from onward_protocol.errors import ProtocolError
-from onward_protocol.guidance import Rules
+from onward_protocol.guidance import LogitsProcessors
 from onward_protocol.requests import Submit
-from onward_protocol.sampling import SamplingParams
+from onward_protocol.sampling import SamplerSettings
 from onward_protocol.selection import LogitQuery
 from onward_protocol.validation import validate
-from onward_scheduler.policy import Scheduler
+from onward_scheduler.scheduler import Scheduler
 from onward_worker.kernels import platforms
-from onward_worker.loading import load_runner
+from onward_worker.tasks.loading import load_runner
 from tests.checkpoints import save_tiny_llama
 from tests.protocol.messages import leaves
 from tests.worker.batches import ints
@@ -30,10 +30,10 @@ EDGES = [-(2**31), -2, -1, 0, 1, 2, 3, 4, 7, 31, 32, 33, 63, 64, 69, 70, 2**31 -
 def real_batches(runner):
     """Between them they hold every group."""
     scheduler, batches = Scheduler(runner.limits), []
-    rules = Rules(3, 1, 1, 2, ints([4]), np.float32([3]), 2, ints([2]), np.uint8([65]))
+    rules = LogitsProcessors(3, 1, 1, 2, ints([4]), np.float32([3]), 2, ints([2]), np.uint8([65]))
     query = LogitQuery(2, ints([[1, 2]] * 4))
     for index, length in enumerate([3, 9, 12, 35, 5, 8]):
-        prompt, params = ints([5] * length), SamplingParams(4, index, 0.5, num_logprobs=1)
+        prompt, params = ints([5] * length), SamplerSettings(4, index, 0.5, num_logprobs=1)
         if index < 4:
             own = dataclasses.replace(rules, grammar=rules.grammar if index == 3 else None)
             scheduler.submit(

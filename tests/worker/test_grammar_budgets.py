@@ -5,11 +5,11 @@ import threading
 import numpy as np
 import pytest
 
-from onward_protocol.model_files import ModelFiles
-from onward_worker.guidance import budget, matching
-from onward_worker.guidance.budget import Budget
-from onward_worker.guidance.grammar import Grammar
-from onward_worker.guidance.vocabulary import Vocabulary
+from onward_protocol.hub.model_files import ModelFiles
+from onward_worker.tasks.generate.guidance import budget, matching
+from onward_worker.tasks.generate.guidance.budget import Budget
+from onward_worker.tasks.generate.guidance.grammar import Grammar
+from onward_worker.tasks.generate.guidance.vocabulary import Vocabulary
 from tests.checkpoints import SMOL_135M
 from tests.worker.batches import ints
 

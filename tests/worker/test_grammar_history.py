@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 from llguidance import LLMatcher, LLParserLimits
 
-from onward_protocol.model_files import ModelFiles
-from onward_worker.guidance import matching
-from onward_worker.guidance.matching import CompiledGrammar
-from onward_worker.guidance.vocabulary import Vocabulary, as_mask
+from onward_protocol.hub.model_files import ModelFiles
+from onward_worker.tasks.generate.guidance import matching
+from onward_worker.tasks.generate.guidance.matching import CompiledGrammar
+from onward_worker.tasks.generate.guidance.vocabulary import Vocabulary, as_mask
 from tests.checkpoints import SMOL_135M
 from tests.worker.batches import ints
 

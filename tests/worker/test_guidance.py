@@ -17,15 +17,15 @@ from llguidance import LLMatcher, LLTokenizer
 from onward_protocol import ForwardInput
 from onward_protocol.control import WorkerConfig
 from onward_protocol.errors import ProtocolError
-from onward_protocol.guidance import Guidance, Rules
+from onward_protocol.guidance import Guidance, LogitsProcessors
 from onward_protocol.requests import Progress, Submit
-from onward_protocol.sampling import SamplingParams
+from onward_protocol.sampling import SamplerSettings
 from onward_protocol.selection import LogitQuery
 from onward_protocol.validation import validate
-from onward_scheduler.policy import Scheduler
-from onward_worker.guidance import matching
+from onward_scheduler.scheduler import Scheduler
 from onward_worker.kernels import ops
-from onward_worker.loading import load_runner
+from onward_worker.tasks.generate.guidance import matching
+from onward_worker.tasks.loading import load_runner
 from tests.checkpoints import save_tiny_llama
 from tests.worker.batches import ints, make_batch, sampled, sampling_rows
 
@@ -56,8 +56,8 @@ def request(index, prompt, temperature=0.0, pattern=None, bias=None, **rules):
         rules["grammar"] = np.frombuffer(LLMatcher.grammar_from_regex(pattern).encode(), np.uint8)
     if bias:
         rules |= {"bias_tokens": ints(list(bias)), "biases": np.float32(list(bias.values()))}
-    params = SamplingParams(NEW_TOKENS, index, temperature, num_logprobs=0, stop_token_ids=(EOS,))
-    rules = Rules(len(prompt), stop_tokens=ints([EOS]), **rules) if rules else None
+    params = SamplerSettings(NEW_TOKENS, index, temperature, num_logprobs=0, stop_token_ids=(EOS,))
+    rules = LogitsProcessors(len(prompt), stop_tokens=ints([EOS]), **rules) if rules else None
     return Submit(ints(prompt), len(prompt) - 1, params, rules, request_id=index)
 
 
@@ -93,7 +93,7 @@ def logits_of(runner, tokens):
 def check_against_reference(runner, tokenizer, request, rows):
     prompt, generated = request.prompt.tolist(), tokens_of(rows)
     assert len(generated) == NEW_TOKENS or generated[-1] == EOS
-    rules = request.rules or Rules(len(prompt))
+    rules = request.rules or LogitsProcessors(len(prompt))
     matcher = rules.grammar is not None and LLMatcher(tokenizer, rules.grammar.tobytes().decode())
     raw = logits_of(runner, prompt + generated[:-1])[len(prompt) - 1 :]
     for step, (logits, token) in enumerate(zip(raw.clone(), generated, strict=True)):
@@ -150,7 +150,7 @@ def crowd(seed):
 def test_rules_give_the_reference_tokens(runners, tokenizer, monkeypatch, drafts, slow):
     if slow:  # Every mask is made in the background, and nothing waits for it.
         for name in ("MASK", "LONE_MASK", "PATIENCE", "LONE_PATIENCE"):
-            monkeypatch.setattr(f"onward_worker.guidance.runner._{name}_SECONDS", 0)
+            monkeypatch.setattr(f"onward_worker.tasks.generate.guidance.runner._{name}_SECONDS", 0)
     requests = crowd(drafts + slow)
     served = serve(runners[drafts], requests)
     for each in requests:

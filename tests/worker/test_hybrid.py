@@ -9,8 +9,9 @@ from safetensors.torch import load_file, save_file
 from transformers import Qwen3_5Config
 
 from onward_protocol import OnwardError
-from onward_worker.kernels import cpu, recurrent_ops
-from onward_worker.kernels.recurrent_ops import MOST_TAPS, DeltaShape
+from onward_worker.kernels import cpu
+from onward_worker.kernels.ops import recurrent_ops
+from onward_worker.kernels.ops.recurrent_ops import MOST_TAPS, DeltaShape
 from tests.worker.agreement import SETTINGS, assert_agrees, expected_logits
 from tests.worker.batches import load
 from tests.worker.hybrid import random_rule, run_in_steps, run_whole, save_tiny_hybrid

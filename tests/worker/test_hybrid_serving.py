@@ -12,16 +12,16 @@ from llguidance import LLMatcher
 
 from onward_protocol.control import Stepping, WorkerConfig
 from onward_protocol.errors import ProtocolError
-from onward_protocol.guidance import Rules
+from onward_protocol.guidance import LogitsProcessors
 from onward_protocol.requests import Progress, Submit
-from onward_protocol.sampling import DEFERRED, SamplingParams
+from onward_protocol.sampling import DEFERRED, SamplerSettings
 from onward_protocol.validation import validate
-from onward_scheduler.policy import Scheduler
-from onward_worker.guidance.guide import Guide
-from onward_worker.loading import load_runner
-from onward_worker.speculation.chains import Chain
-from onward_worker.speculation.drafters.lookup import TextDrafter
-from onward_worker.speculation.drafters.model import ModelDrafter
+from onward_scheduler.scheduler import Scheduler
+from onward_worker.tasks.generate.guidance.guide import Guide
+from onward_worker.tasks.generate.speculation.chains import Chain
+from onward_worker.tasks.generate.speculation.drafters.lookup import TextDrafter
+from onward_worker.tasks.generate.speculation.drafters.model import ModelDrafter
+from onward_worker.tasks.loading import load_runner
 from tests.worker.batches import ints, make_batch
 from tests.worker.hybrid import save_tiny_hybrid
 
@@ -92,8 +92,8 @@ def text(seed, length):
 
 
 def request(index, prompt, new_tokens=3, first_row=None, temperature=1.0, **rules):
-    params = SamplingParams(new_tokens, index, temperature, num_logprobs=0, stop_token_ids=(EOS,))
-    rules = Rules(len(prompt), stop_tokens=ints([EOS]), **rules) if rules else None
+    params = SamplerSettings(new_tokens, index, temperature, num_logprobs=0, stop_token_ids=(EOS,))
+    rules = LogitsProcessors(len(prompt), stop_tokens=ints([EOS]), **rules) if rules else None
     return Submit(
         ints(prompt),
         len(prompt) - 1 if first_row is None else first_row,

@@ -9,22 +9,22 @@ import numpy as np
 import pytest
 import transformers
 
-from onward.bodies.messages import Conversation
-from onward.images.cuts import find_cutter
-from onward.images.pixels import to_media
-from onward.images.reader import ImageReader
-from onward.images.sources import Sources
-from onward.served_model import ServedModel
-from onward.startup import processor_template
-from onward.text.tokenizer import Tokenizer
+from onward.endpoints.messages import Conversation
+from onward.generation.served_model import ServedModel
+from onward.generation.startup import processor_template
+from onward.inputs.images.pixels import to_media
+from onward.inputs.images.processors import find_cutter
+from onward.inputs.images.reader import ImageReader
+from onward.inputs.images.sources import Sources
+from onward.inputs.tokenizer import Tokenizer
 from onward_protocol.control import WorkerConfig
 from onward_protocol.errors import ProtocolError
-from onward_protocol.model_files import ModelFiles
+from onward_protocol.hub.model_files import ModelFiles
 from onward_protocol.multimodal import ImageItem, Multimodal
 from onward_worker.kernels import dispatch, platforms
-from onward_worker.layers.formats import DRAFT
-from onward_worker.sizing import Sizing
-from onward_worker.source import Source
+from onward_worker.loader.model_loader import ModelLoader
+from onward_worker.loader.sizing import Sizing
+from onward_worker.weights.formats import DRAFT
 from tests.image_models import Reference, chat_of, picture, save_tiny_qwen, save_tiny_smolvlm
 from tests.worker.agreement import SETTINGS
 from tests.worker.batches import block_tables, load, make_batch
@@ -106,6 +106,6 @@ def test_agrees_with_transformers(tmp_path, save, settings):
 def test_a_draft_copy_has_no_tower(tmp_path):
     config, platform = WorkerConfig(save_tiny_smolvlm(tmp_path), ""), platforms.detect("cpu")
     dispatch.use_platform(platform)
-    source = Source(config, platform)
+    source = ModelLoader(config, platform)
     source.build(Sizing(config, source.config, platform), DRAFT, drafts=True)
     assert not [key for key in source.checkpoint.packed if "vision" in key[0]]

@@ -14,11 +14,11 @@ from torch import zeros
 
 from onward_protocol.control import WorkerConfig
 from onward_protocol.errors import OnwardError
-from onward_protocol.model_files import ModelFiles
-from onward_worker.diffusion.components import Components
-from onward_worker.layers.checkpoint import Checkpoint
-from onward_worker.loading import load_runner
-from onward_worker.tokenizer_check import check_tokenizer
+from onward_protocol.hub.model_files import ModelFiles
+from onward_worker.loader.tokenizer_check import check_tokenizer
+from onward_worker.tasks.diffusion.components import Components
+from onward_worker.tasks.loading import load_runner
+from onward_worker.weights.checkpoint import Checkpoint
 from tests.checkpoints import TINY_LLAMA, rewrite_config, save_tiny, save_tiny_llama
 from tests.pipelines import save_pixart
 from tests.sentence_files import add_modules

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
 from bench.accuracy import Reference
-from onward_protocol.model_files import ModelFiles
+from onward_protocol.hub.model_files import ModelFiles
 from onward_worker.kernels import cpu
 from tests.checkpoints import SMOL_135M, save_tiny
 from tests.worker.agreement import all_logits, expected_logits

@@ -13,9 +13,9 @@ from safetensors.torch import load_file, save_file
 from torch.nn.functional import normalize
 
 from onward_protocol import ForwardInput
-from onward_protocol.embedding import Embedding
+from onward_protocol.embedding import EmbeddingInput
 from onward_protocol.errors import OnwardError, ProtocolError
-from onward_worker.pooling import loading
+from onward_worker.tasks.pooling import loading
 from tests.checkpoints import save_tiny
 from tests.sentence_files import add_modules, write_json
 from tests.worker.agreement import SETTINGS
@@ -51,7 +51,7 @@ def pooled(folder, modes, skipped=NO_SECOND_TEXTS):
 
 def vectors(runner, texts, second_texts):
     batch = ForwardInput.from_prompts(texts, 32)
-    group = Embedding(second_texts=ints(second_texts))
+    group = EmbeddingInput(second_texts=ints(second_texts))
     return runner.run(replace(batch, embedding=group)).logits.copy()
 
 

@@ -10,18 +10,18 @@ from torch.distributed import FileStore
 
 from onward_protocol.control import WorkerConfig
 from onward_protocol.errors import OnwardError
-from onward_protocol.model_files import ModelFiles
+from onward_protocol.hub.model_files import ModelFiles
 from onward_protocol.parallel import Rank
-from onward_worker import rendezvous
+from onward_worker.distributed import rendezvous
 from onward_worker.kernels import platforms
-from onward_worker.source import Source
+from onward_worker.loader.model_loader import ModelLoader
 from tests.checkpoints import rewrite_config, save_tiny_llama
 
 
 def join(folder, index, draft=None):
     rank = Rank(index, tensor_size=2, rendezvous=str(folder / "ranks"))
     config = WorkerConfig(str(folder / str(index)), "", rank=rank)
-    return rendezvous.join(Source(config, platforms.detect("cpu")), draft)
+    return rendezvous.join(ModelLoader(config, platforms.detect("cpu")), draft)
 
 
 def retrain(model):

@@ -4,7 +4,7 @@ import mmap
 
 import torch
 
-from onward_worker.kernels.collectives import Crowd
+from onward_worker.kernels.collectives import DPMetadata
 from onward_worker.kernels.cpu.collectives import MAILBOX_BYTES, MailboxGroup
 from tests.worker.team import FORKS
 
@@ -18,7 +18,7 @@ def exchange(rank, path):
     for counts in torch.randint(9, (12, RANKS)) * (torch.rand(12, RANKS) < 0.7):
         rows, *parts = torch.randn(1 + RANKS, int(counts.sum()), 1).expand(-1, -1, WIDTH).clone()
         x, *own = (tensor.split(counts.tolist())[rank] for tensor in (rows, *parts))
-        crowd = Crowd(counts.int(), rows)
+        crowd = DPMetadata(counts.int(), rows)
         assert torch.equal(group.gather_rows(x, crowd), rows)
         assert torch.equal(group.return_rows(parts[rank], crowd, x, x), sum(own) + x)
 

@@ -5,12 +5,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from onward_worker.speculation.chains import Chain
-from onward_worker.speculation.costs import StepCosts
-from onward_worker.speculation.drafters.lookup import TextDrafter
-from onward_worker.speculation.history import History
-from onward_worker.speculation.odds import Odds
-from onward_worker.speculation.planner import AutoPlanner
+from onward_worker.tasks.generate.speculation.chains import Chain
+from onward_worker.tasks.generate.speculation.costs import StepCosts
+from onward_worker.tasks.generate.speculation.drafters.lookup import TextDrafter
+from onward_worker.tasks.generate.speculation.history import History
+from onward_worker.tasks.generate.speculation.odds import Odds
+from onward_worker.tasks.generate.speculation.planner import AutoPlanner
 
 
 @pytest.mark.parametrize(

@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 
 from onward_protocol import OnwardError
 from onward_protocol.parallel import Rank
-from onward_worker import rendezvous
-from onward_worker.kernels.collectives import Group
+from onward_worker.distributed import rendezvous
+from onward_worker.kernels.collectives import RankGroup
 from onward_worker.layers.attention import divide_heads
 from tests.checkpoints import save_tiny_llama
 from tests.image_models import save_tiny_qwen
@@ -40,7 +40,7 @@ CASES = {
 
 
 def groups_of(size):
-    groups = [Group() for _ in range(size)]
+    groups = [RankGroup() for _ in range(size)]
     for rank, group in enumerate(groups):
         group.rank, group.size = rank, size
     return groups

@@ -12,13 +12,14 @@ from typing import Any
 import torch
 
 from onward_protocol.control import BatchFailure, WorkerConfig, WorkerInfo
-from onward_protocol.endpoint import WorkerEndpoint
 from onward_protocol.errors import ProtocolError
 from onward_protocol.forward import ForwardInput, ForwardOutput, StepTimes
-from onward_worker import host, sizing
+from onward_protocol.transport.endpoint import WorkerEndpoint
+from onward_worker import host
 from onward_worker.kernels import platforms
-from onward_worker.loading import load_runner
+from onward_worker.loader import sizing
 from onward_worker.runner.base import Launched, Runner
+from onward_worker.tasks.loading import load_runner
 
 Answer = Launched | WorkerInfo | BatchFailure
 

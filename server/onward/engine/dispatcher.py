@@ -5,40 +5,40 @@ import time
 from collections import Counter
 from dataclasses import replace
 
-from onward.engine.blame import Blame
+from onward.engine.metrics import Metrics
+from onward.engine.poison import PoisonDetector
 from onward.engine.routing import Place, Route, Router
-from onward.engine.session import Session
-from onward.engine.ticket import Rows, Ticket
+from onward.engine.session import RequestStream
+from onward.engine.ticket import Rows, SequenceState
 from onward.errors import RequestError
-from onward.metrics import Metrics
 from onward.replicas.replica import Replica, ReplicaLost
 from onward_protocol.control import WorkerInfo
 from onward_protocol.errors import OnwardError, WorkerError
-from onward_protocol.requests import Cancel, Progress, Reading, RequestFailure
+from onward_protocol.requests import Cancel, PrefillStart, Progress, RequestFailure
 
 
 class Dispatcher:
     def __init__(self, metrics: Metrics) -> None:
-        self.sessions: dict[Ticket, Session] = {}
+        self.sessions: dict[SequenceState, RequestStream] = {}
         """Of every open ticket, oldest first."""
         self.tenant_loads = Counter[str]()
         self.replicas: dict[int, Replica] = {}
         """Those that serve, by index."""
         self._places: list[Place] = []
-        self._sent: dict[int, Ticket] = {}
-        self._routes: dict[Ticket, Route] = {}
-        self._metrics, self._blame, self._router = metrics, Blame(), Router()
+        self._sent: dict[int, SequenceState] = {}
+        self._routes: dict[SequenceState, Route] = {}
+        self._metrics, self._blame, self._router = metrics, PoisonDetector(), Router()
         self._request_ids = itertools.count()
 
     def count_sent(self, index: int) -> int:
         return sum(place.sequences for place in self._places if place.replica == index)
 
-    def open(self, ticket: Ticket, session: Session) -> None:
+    def open(self, ticket: SequenceState, session: RequestStream) -> None:
         self.sessions[ticket], session.tickets[ticket] = session, None
         self.tenant_loads[session.caller.tenant] += 1
         self.send(ticket)
 
-    def close(self, ticket: Ticket) -> None:
+    def close(self, ticket: SequenceState) -> None:
         if session := self.sessions.pop(ticket, None):
             del session.tickets[ticket]
             self.tenant_loads[tenant := session.caller.tenant] -= 1
@@ -46,7 +46,7 @@ class Dispatcher:
                 del self.tenant_loads[tenant]
             self.withdraw(ticket)
 
-    def send(self, ticket: Ticket) -> None:
+    def send(self, ticket: SequenceState) -> None:
         """Unless it is on a replica already, or must wait for one, its reader or a suspect."""
         session, blame = self.sessions[ticket], self._blame
         if ticket.request_id is not None or (session.paused and not blame.is_suspect(ticket)):
@@ -59,7 +59,7 @@ class Dispatcher:
             place = route.place
             self.replicas[place.replica].send(replace(submit, data_rank=place.data_rank))
 
-    def withdraw(self, ticket: Ticket) -> None:
+    def withdraw(self, ticket: SequenceState) -> None:
         """Take it off its replica. If it was a suspect, nobody waits for its trial any longer."""
         if ticket.request_id is not None:
             self.replicas[self._routes[ticket].place.replica].send(Cancel(ticket.request_id))
@@ -91,11 +91,11 @@ class Dispatcher:
         for session in set(self.sessions.values()):
             session.fail(cause)
 
-    def receive(self, message: Progress | Reading | RequestFailure) -> None:
+    def receive(self, message: Progress | PrefillStart | RequestFailure) -> None:
         match message:
             case Progress():
                 self._distribute(message)
-            case Reading(request_ids, positions):
+            case PrefillStart(request_ids, positions):
                 for request_id, position in zip(request_ids.tolist(), positions, strict=True):
                     if ticket := self._sent.get(request_id):
                         self._note_reading(ticket, int(position))
@@ -136,20 +136,20 @@ class Dispatcher:
             message = f"this request crashed the model repeatedly while running alone: {cause}"
             self.sessions[guilty].fail(WorkerError(message))
 
-    def _acquit(self, ticket: Ticket) -> None:
+    def _acquit(self, ticket: SequenceState) -> None:
         """It has got further. It makes way for the next suspect, or else everyone joins it."""
         if len(self._blame.suspects[self._blame.held[ticket]]) > 1:
             self.withdraw(ticket)
         elif self._blame.clear(ticket):
             self._send_all()
 
-    def _note_reading(self, ticket: Ticket, position: int) -> None:
+    def _note_reading(self, ticket: SequenceState, position: int) -> None:
         ticket.chunk_start = position
         if ticket.cached_tokens is None:
             ticket.cached_tokens = position
             self._metrics.queue_time.observe(time.monotonic() - ticket.created)
 
-    def _forget(self, ticket: Ticket) -> None:
+    def _forget(self, ticket: SequenceState) -> None:
         if ticket.request_id is not None:
             del self._sent[ticket.request_id]
             self._router.close(self._routes.pop(ticket))

@@ -10,10 +10,10 @@ from dataclasses import replace
 
 from onward.engine.budget import Reservation
 from onward.engine.dispatcher import Dispatcher
-from onward.engine.session import Session
+from onward.engine.metrics import Metrics
+from onward.engine.session import RequestStream
 from onward.engine.ticket import Caller
 from onward.errors import OverloadedError, RequestError, UnavailableError
-from onward.metrics import Metrics
 from onward.replicas.replica import Replica, ReplicaLost
 from onward.replicas.supervisor import Supervisor
 from onward_protocol.control import Task, WorkerInfo
@@ -120,10 +120,10 @@ class Engine:
 
     def session(
         self, caller: Caller, task: Task = Task.GENERATE, reservation: Reservation | None = None
-    ) -> Session:
+    ) -> RequestStream:
         """Once open, a session is never refused for lack of room."""
         self.check_room(caller.tenant, task)
-        return Session(self._dispatcher, caller, self.cache_scope(caller), reservation)
+        return RequestStream(self._dispatcher, caller, self.cache_scope(caller), reservation)
 
     def cache_scope(self, caller: Caller) -> str:
         """Requests reuse each other's work only within one scope."""

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Self
 
 from onward.engine.budget import Reservation
 from onward.engine.routing import Route
-from onward.engine.ticket import Caller, Rows, Ticket
+from onward.engine.ticket import Caller, Rows, SequenceState
 from onward_protocol.errors import OnwardError
 from onward_protocol.forward import ForwardOutput
 from onward_protocol.requests import Submit
@@ -21,7 +21,7 @@ _ROWS_BYTES, _OUTPUT_BYTES = 200, 2048
 """Of the objects themselves."""
 
 
-class Session:
+class RequestStream:
     """Leaving the block cancels whatever is still running.
 
     If the reader falls behind, its sequences leave the scheduler until it has caught up.
@@ -36,7 +36,7 @@ class Session:
     ) -> None:
         """Rows that wait count against the `reservation`."""
         self.caller, self.cache_scope = caller, cache_scope
-        self.tickets: dict[Ticket, None] = {}
+        self.tickets: dict[SequenceState, None] = {}
         """Those still open, oldest first."""
         self.paused = False
         self.route: Route | None = None
@@ -52,13 +52,13 @@ class Session:
             missed = caller.missed_deadline()
             self._deadline = self._loop.call_later(caller.timeout - caller.spent, self.fail, missed)
 
-    def submit(self, job: Submit) -> Ticket:
-        ticket = Ticket(job)
+    def submit(self, job: Submit) -> SequenceState:
+        ticket = SequenceState(job)
         if not self._failure:
             self._dispatcher.open(ticket, self)
         return ticket
 
-    def cancel(self, ticket: Ticket) -> None:
+    def cancel(self, ticket: SequenceState) -> None:
         """Does nothing to one that has ended. Rows that had arrived are still received."""
         self._dispatcher.close(ticket)
 

@@ -40,7 +40,7 @@ class Caller:
             raise self.missed_deadline() from None
 
 
-class Ticket:
+class SequenceState:
     def __init__(self, job: Submit) -> None:
         self.job, self.created = job, time.monotonic()
         self.cached_tokens: int | None = None
@@ -80,7 +80,7 @@ class Ticket:
 class Rows(NamedTuple):
     """One ticket's share of a step."""
 
-    ticket: Ticket
+    ticket: SequenceState
     output: ForwardOutput
     span: range
     finish: int

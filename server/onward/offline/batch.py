@@ -10,20 +10,20 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from onward.bench.stream import printable
-from onward.bodies.failure import Failure
+from onward.cli.bench.stream import printable
+from onward.endpoints.failure import Failure
 from onward.errors import UnavailableError
+from onward.generation.served_model import ServedModel
 from onward.offline.batch_input import Line, read_lines
 from onward.offline.batch_output import Results, open_results
 from onward.offline.batch_queue import BatchQueue
 from onward.offline.running import for_each, loaded_model
 from onward.options import ModelOptions
 from onward.replicas.catalogue import catalogue_version
-from onward.served_model import ServedModel
 from onward_protocol.errors import OnwardError
-from onward_protocol.file_watch import FileWatch
-from onward_protocol.fingerprint import fingerprint
-from onward_protocol.model_files import ModelFiles
+from onward_protocol.hub.file_watch import FileWatch
+from onward_protocol.hub.fingerprint import fingerprint
+from onward_protocol.hub.model_files import ModelFiles
 
 _FAILURES_SHOWN = 20
 _MODEL_FILES = ("*.safetensors", "*config.json", "tokenizer.json", "chat_template.*")

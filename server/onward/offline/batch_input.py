@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, TextIO
 
 from pydantic_core import to_json
 
-from onward.bodies.endpoints import IN_BATCHES, Endpoint
-from onward.bodies.schema import Json, ModelRequest, Schema, parse_json, validate
+from onward.endpoints.endpoints import IN_BATCHES, Endpoint
+from onward.endpoints.schema import Json, ModelRequest, Schema, parse_json, validate
 from onward.errors import RequestError, UnknownModelError
 from onward.offline.requests import whole_request
 from onward.options import ModelOptions

@@ -12,8 +12,8 @@ from typing import IO
 
 from pydantic_core import from_json, to_json
 
-from onward.bodies.failure import Failure
-from onward.bodies.schema import Json
+from onward.endpoints.failure import Failure
+from onward.endpoints.schema import Json
 from onward.offline.batch_input import ID_PREFIX, Line
 from onward_protocol.errors import OnwardError
 

@@ -12,15 +12,15 @@ from PIL.Image import Image
 from pydantic import TypeAdapter, ValidationError
 from tqdm import tqdm
 
-from onward.bodies.embeddings import EmbeddingReply
-from onward.bodies.endpoints import Work
-from onward.bodies.recommendations import RecommendationReply, RecommendedItem
-from onward.bodies.reply import Reply
-from onward.bodies.rerank import RerankReply
-from onward.bodies.schema import Json
+from onward.endpoints.embeddings import EmbeddingReply
+from onward.endpoints.endpoints import Work
+from onward.endpoints.recommendations import RecommendationReply, RecommendedItem
+from onward.endpoints.reply import Reply
+from onward.endpoints.rerank import RerankReply
+from onward.endpoints.schema import Json
 from onward.errors import RequestError
 from onward.offline.background import Background
-from onward.offline.drawing import ImageFile, drawing_with, whole_images
+from onward.offline.images import ImageFile, drawing_with, whole_images
 from onward.offline.methods import CHAT, EMBED, GENERATE, LOGITS, RECOMMEND, SCORE, Method
 from onward.offline.outputs import (
     CompletionOutput,

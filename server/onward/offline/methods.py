@@ -9,14 +9,14 @@ from typing import Any, Generic
 
 import numpy as np
 
-from onward.bodies import endpoints
-from onward.bodies.endpoints import Endpoint, Work
-from onward.bodies.requests import REST_OF_CONTEXT
-from onward.bodies.schema import Json
-from onward.bodies.screening import screen_of
+from onward.endpoints import endpoints
+from onward.endpoints.endpoints import Endpoint, Work
+from onward.endpoints.requests import REST_OF_CONTEXT
+from onward.endpoints.schema import Json
+from onward.endpoints.screening import screen_of
 from onward.errors import RequestError
+from onward.generation.served_model import ServedModel
 from onward.offline.requests import as_json, whole_request
-from onward.served_model import ServedModel
 
 _ONLY_OVER_HTTP = {"encoding_format", "top_n", "return_documents"}
 _ONLY_OVER_HTTP |= {"output_format", "output_compression"}

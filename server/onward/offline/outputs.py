@@ -4,12 +4,12 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import dataclass
 
-from onward.answers.generation import Delta, ScoredToken
-from onward.answers.prompt_logprobs import Candidates
-from onward.bodies.formats import TextFormat
-from onward.bodies.logits import LogitsReply
-from onward.bodies.reply import Reply
-from onward.bodies.schema import Json
+from onward.endpoints.formats import CompletionWriter
+from onward.endpoints.logits import LogitsReply
+from onward.endpoints.reply import Reply
+from onward.endpoints.schema import Json
+from onward.generation.generation import Delta, ScoredToken
+from onward.generation.prompt_logprobs import Candidates
 from onward_protocol.arrays import F32, F32Matrix, I32Matrix
 
 
@@ -67,7 +67,7 @@ async def whole_output(reply: Reply) -> RequestOutput:
     deltas = await answer.whole()
     outputs = [_output(d, reply.formats[d.choice].whole(d)) for d in deltas]
     prompt = answer.plan.generations[0].prompt
-    text = prompt.text if isinstance(reply.formats[0], TextFormat) else None
+    text = prompt.text if isinstance(reply.formats[0], CompletionWriter) else None
     cached, scored = answer.usage.cached_tokens, deltas[0].prompt_logprobs
     return RequestOutput(text, prompt.token_ids, outputs, cached, list(scored) if scored else None)
 

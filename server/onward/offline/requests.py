@@ -5,8 +5,8 @@ from typing import Any
 
 from pydantic_core import to_json, to_jsonable_python
 
-from onward.bodies.endpoints import Body
-from onward.bodies.schema import Json, validate
+from onward.endpoints.endpoints import Body
+from onward.endpoints.schema import Json, validate
 from onward.errors import RequestError
 
 Params = Mapping[str, Any] | Iterable[Mapping[str, Any]] | None

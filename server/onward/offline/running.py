@@ -5,10 +5,10 @@ from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
 from contextlib import asynccontextmanager, nullcontext
 from typing import Any, TypeVar
 
+from onward.generation.served_model import ServedModel
+from onward.generation.startup import start_model
 from onward.options import ModelOptions
 from onward.replicas.supervisor import Supervisor
-from onward.served_model import ServedModel
-from onward.startup import start_model
 
 Item = TypeVar("Item")
 

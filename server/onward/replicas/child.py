@@ -12,7 +12,7 @@ from onward_protocol import logs, process
 _HALTED = (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
 
 
-class Vitals(NamedTuple):
+class ProcessStatus(NamedTuple):
     status: int | None = None
     """As `Popen.returncode`."""
     reason: str | None = None
@@ -47,15 +47,15 @@ class Child:
         )
         self._usage = psutil.Process(self.process.pid)
 
-    def vitals(self) -> Vitals:
+    def vitals(self) -> ProcessStatus:
         if (status := self.process.poll()) is not None:
             reason = process.reason_file(self._folder, self.process.pid)
             explained = status == process.EXPLAINED_EXIT and reason.exists()
-            return Vitals(status, reason.read_text("utf-8") if explained else None)
+            return ProcessStatus(status, reason.read_text("utf-8") if explained else None)
         with suppress(psutil.Error, OSError), self._usage.oneshot():
             halted, times = self._usage.status() in _HALTED, self._usage.cpu_times()
-            return Vitals(None, None, halted, *times[:2], *self._usage.num_ctx_switches())
-        return Vitals()  # It is just ending.
+            return ProcessStatus(None, None, halted, *times[:2], *self._usage.num_ctx_switches())
+        return ProcessStatus()  # It is just ending.
 
     def close(self) -> None:
         with self.process:

@@ -9,8 +9,8 @@ from importlib.util import find_spec
 
 import zmq
 
-from onward.replicas.child import Vitals
-from onward.replicas.crew import Crew, LocalCrew
+from onward.replicas.child import ProcessStatus
+from onward.replicas.launcher import Launcher, LocalLauncher
 from onward_protocol.codec import Buffer, adopt
 from onward_protocol.control import Transport, WorkerConfig
 from onward_protocol.errors import OnwardError
@@ -50,7 +50,7 @@ class Replica:
         self._crew = _start(config)
         self._socket: zmq.Socket[bytes] | None = None
         self._outbox: list[Buffer] = []
-        self.processes: dict[str, Vitals] = {}
+        self.processes: dict[str, ProcessStatus] = {}
         """By name. It is brought up to date before each `check`."""
 
     async def follow(
@@ -125,14 +125,14 @@ class Replica:
                 raise ReplicaLost(f"the {name} {_describe_exit(status)}", crashed=crashed)
 
 
-def _start(config: ReplicaConfig) -> Crew:
+def _start(config: ReplicaConfig) -> Launcher:
     if config.ray_address is None:
-        return LocalCrew(config.worker, config.transport, config.index, config.count)
+        return LocalLauncher(config.worker, config.transport, config.index, config.count)
     if find_spec("ray") is None:
         raise OnwardError("--ray-address needs Ray: install onward with its extra, as onward[ray]")
-    from onward.cluster.crew import RayCrew
+    from onward.replicas.ray.launcher import RayLauncher
 
-    return RayCrew(config.ray_address, config)
+    return RayLauncher(config.ray_address, config)
 
 
 def _describe_exit(status: int) -> str:

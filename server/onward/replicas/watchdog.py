@@ -4,7 +4,7 @@ from collections import Counter, deque
 from collections.abc import Callable
 from enum import Enum, auto
 
-from onward.replicas.child import Vitals
+from onward.replicas.child import ProcessStatus
 from onward.replicas.replica import CHECK_SECONDS, ReplicaLost
 from onward_protocol.control import WorkerInfo
 from onward_protocol.requests import FromScheduler, SchedulerStats
@@ -29,13 +29,13 @@ class Watchdog:
     A heartbeat would come from a thread, which beats on while the step beside it is deadlocked.
     """
 
-    def __init__(self, processes: dict[str, Vitals], is_busy: Callable[[], bool]) -> None:
+    def __init__(self, processes: dict[str, ProcessStatus], is_busy: Callable[[], bool]) -> None:
         self._processes, self._is_busy = processes, is_busy
         self._stopped: Counter[str] = Counter()
         self._steps, self._longest_step = 0, float("inf")
         self._is_loading = True
         self._without_step = 0.0
-        self._samples: deque[dict[str, Vitals]] = deque()
+        self._samples: deque[dict[str, ProcessStatus]] = deque()
         """The latest, since the last step."""
 
     def observe(self, message: FromScheduler) -> None:
@@ -85,7 +85,7 @@ class Watchdog:
             raise ReplicaLost("the ranks all wait for each other")
 
 
-def _activity(before: Vitals, now: Vitals, seconds: float) -> _Activity:
+def _activity(before: ProcessStatus, now: ProcessStatus, seconds: float) -> _Activity:
     user = now.user_seconds - before.user_seconds
     system = now.system_seconds - before.system_seconds
     # A worker that waits for swapped pages takes little processor time, but it does take them.

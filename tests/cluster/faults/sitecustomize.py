@@ -18,6 +18,6 @@ if links := os.environ.get("ONWARD_LINK_KEYS"):
     (Path.home() / f"keys-{os.getpid()}").write_text(links)
 
 if "onward_worker" in sys.orig_argv:
-    from onward_protocol import endpoint
+    from onward_protocol.transport import endpoint
 
     validate, endpoint.validate = endpoint.validate, misbehave

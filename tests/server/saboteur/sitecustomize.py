@@ -25,6 +25,6 @@ if "onward_worker" in sys.orig_argv:
     folder = Path(os.environ["SABOTAGE"])
     if (folder / "unstartable").exists():
         os._exit(71)
-    from onward_protocol import endpoint
+    from onward_protocol.transport import endpoint
 
     validate, endpoint.validate = endpoint.validate, misbehave

@@ -13,8 +13,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from onward_protocol import OnwardError
 from onward_protocol.control import WorkerConfig
 from onward_protocol.forward import PENDING
-from onward_worker import service, sizing
+from onward_worker import service
 from onward_worker.kernels import ops, platforms
+from onward_worker.loader import sizing
 from onward_worker.runner.tensors import StagedBuffer
 from tests.worker.batches import block_tables, load, make_batch, sampled
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from onward_protocol.experts import NO_LAYER, Experts
+from onward_protocol.experts import NO_LAYER, ExpertInput
 from onward_protocol.forward import PENDING
 from onward_protocol.parallel import Rank
 from tests.worker.batches import block_tables, make_batch, sampled
@@ -19,7 +19,7 @@ def test_a_graph_follows_the_routes_of_each_step_and_experts_that_move(toy, tmp_
         load_toy(folder, max_num_seqs=4, max_num_batched_tokens=9, **options)
         for options in ({"rank": balanced}, {"enforce_eager": True})
     )
-    move = Experts(False, NO_LAYER, 1, np.arange(12, dtype=np.int32)[::-1])
+    move = ExpertInput(False, NO_LAYER, 1, np.arange(12, dtype=np.int32)[::-1])
     tables = block_tables([12] * 3)
     fill((graphs, eager), lens, tables)
     replays(toy)

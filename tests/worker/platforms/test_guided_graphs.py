@@ -5,11 +5,13 @@ import dataclasses
 import numpy as np
 
 from onward_protocol.forward import PENDING
-from onward_protocol.guidance import Guidance, GuideStart, Rules
+from onward_protocol.guidance import Guidance, GuideStart, LogitsProcessors
 from tests.worker.batches import block_tables, ints, load, make_batch, sampled
 
 SMALL = {"dtype": "float32", "max_num_seqs": 4, "max_num_batched_tokens": 8, "max_model_len": 32}
-RULES = Rules(1, frequency_penalty=60, bias_tokens=ints([7, 9]), biases=np.float32([100, 90]))
+RULES = LogitsProcessors(
+    1, frequency_penalty=60, bias_tokens=ints([7, 9]), biases=np.float32([100, 90])
+)
 
 
 def generate(runner):

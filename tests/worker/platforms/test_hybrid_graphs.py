@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from onward_protocol.control import WorkerConfig
-from onward_worker.loading import load_runner
+from onward_worker.tasks.loading import load_runner
 from tests.worker.hybrid import save_tiny_hybrid
 from tests.worker.test_hybrid_serving import Served, request, text
 

@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 
 from onward_worker.kernels import platforms
-from onward_worker.recommendation import loading
+from onward_worker.tasks.recommendation import loading
 from tests.worker.batches import load
 from tests.worker.recommendation.test_recommending import assert_same, recommend, save
 

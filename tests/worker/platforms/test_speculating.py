@@ -9,9 +9,9 @@ from transformers import LlamaConfig
 
 from onward_protocol.control import BatchFailure, WorkerConfig
 from onward_protocol.requests import Submit
-from onward_protocol.sampling import SamplingParams
+from onward_protocol.sampling import SamplerSettings
 from onward_protocol.validation import validate
-from onward_scheduler.policy import Scheduler
+from onward_scheduler.scheduler import Scheduler
 from onward_worker import service
 from onward_worker.runner.graphs import Graphs
 from tests.checkpoints import TINY_LLAMA
@@ -29,7 +29,7 @@ class ScheduledEndpoint:
     def __init__(self):
         rng, self.waiting = np.random.default_rng(0), deque()
         for index, length in enumerate(PROMPTS):
-            params = SamplingParams(NEW_TOKENS, index, temperature=(0, 0.02)[index % 2])
+            params = SamplerSettings(NEW_TOKENS, index, temperature=(0, 0.02)[index % 2])
             prompt = rng.integers(3, VOCABULARY, length, np.int32)
             self.waiting.append(Submit(prompt, length - 1, params, request_id=index))
         self.scheduler, self.sequences = None, []

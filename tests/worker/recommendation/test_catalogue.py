@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from onward_protocol.errors import OnwardError
-from onward_worker.recommendation import catalogue as module
-from onward_worker.recommendation.catalogue import load_catalogue
-from onward_worker.recommendation.catalogue_file import read_items
+from onward_worker.tasks.recommendation import catalogue as module
+from onward_worker.tasks.recommendation.catalogue import load_catalogue
+from onward_worker.tasks.recommendation.catalogue_file import read_items
 
 VOCAB = 1000
 ITEMS = [("sku-é", [12, 840, 77]), ("007", [5])]

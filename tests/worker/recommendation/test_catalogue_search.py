@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from onward_protocol.errors import ProtocolError
-from onward_protocol.recommendation import Search
-from onward_worker.recommendation.catalogue import Catalogue
-from onward_worker.recommendation.search import Beams
+from onward_protocol.recommendation import CatalogueSearch
+from onward_worker.tasks.recommendation.catalogue import Catalogue
+from onward_worker.tasks.recommendation.search import Beams
 
 
 @cache
@@ -27,7 +27,9 @@ def catalogue_of(items):
 
 
 def search(items, width, count, excluded=(), model=logprob):
-    beams = Beams(catalogue_of(items), Search(width, count, json.dumps(list(excluded)).encode()))
+    beams = Beams(
+        catalogue_of(items), CatalogueSearch(width, count, json.dumps(list(excluded)).encode())
+    )
     prefixes = [()]
     while len(beams):
         assert len(beams) == len(prefixes) <= width
@@ -74,7 +76,7 @@ def test_a_number_and_its_text_exclude_the_same_item():
 @pytest.mark.parametrize("excluded", [b"", b"{}", b"[1.5]", b"[true]", b"[[1]]", b"[\xff]"])
 def test_malformed_exclusions_are_refused(excluded):
     with pytest.raises(ProtocolError, match="excluded ids"):
-        Beams(catalogue_of({"a": (1,)}), Search(1, 1, excluded))
+        Beams(catalogue_of({"a": (1,)}), CatalogueSearch(1, 1, excluded))
 
 
 @pytest.mark.parametrize("bad", [np.nan, -np.inf])

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from onward_protocol import ForwardInput
 from onward_protocol.errors import OnwardError, ProtocolError
 from onward_protocol.forward import BlockCopy
-from onward_protocol.recommendation import Recommendation, Search
+from onward_protocol.recommendation import CatalogueSearch, Recommendation
 from onward_protocol.validation import validate
 from onward_worker.kernels.operands import BLOCK_SIZE
 from tests.checkpoints import SMOL_135M, save_tiny
@@ -75,7 +75,7 @@ def reference(model):
 
 
 def answer(runner, batch, widths):
-    group = Recommendation(tuple(Search(width, width) for width in widths))
+    group = Recommendation(tuple(CatalogueSearch(width, width) for width in widths))
     batch = dataclasses.replace(batch, recommendation=group)
     validate(batch, runner.limits)
     return [(json.loads(found.ids), found.scores.tolist()) for found in runner.run(batch).found]

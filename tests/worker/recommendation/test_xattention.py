@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from onward_worker.kernels import beam_ops, dispatch, ops, platforms
+from onward_worker.kernels import dispatch, ops, platforms
+from onward_worker.kernels.ops import beam_ops
 from tests.worker.beam_cases import SHAPES, Case
 
 pytestmark = [

@@ -3,8 +3,8 @@
 import torch
 
 from onward_worker.kernels import triton as kernels
-from onward_worker.kernels.collectives import Part
-from onward_worker.kernels.expert_ops import Routing
+from onward_worker.kernels.collectives import Shard
+from onward_worker.kernels.ops.expert_ops import Routing
 from onward_worker.kernels.triton.experts import multiply_experts
 
 ROUTING = Routing(8, scale=2.5, sigmoid=True, groups=8, kept_groups=4)
@@ -13,7 +13,7 @@ ROUTING = Routing(8, scale=2.5, sigmoid=True, groups=8, kept_groups=4)
 def run_experts(x):
     logits = x.new_empty(len(x), 160, dtype=torch.float32)
     experts, shares = kernels.route(logits, logits.new_empty(160), ROUTING)
-    routes = kernels.sort_routes(experts, experts.new_empty(160), Part.of(160))
+    routes = kernels.sort_routes(experts, experts.new_empty(160), Shard.of(160))
     inner = multiply_experts(x, x.new_empty(160, 1536, x.shape[1]), routes)
     rows = multiply_experts(inner, x.new_empty(160, x.shape[1], 1536), routes)
     kernels.combine_experts(rows, routes.places, shares, x)

@@ -18,7 +18,7 @@ from triton.backends.compiler import GPUTarget
 
 from onward_worker.kernels import triton as kernels
 from onward_worker.kernels.operands import BLOCK_SIZE, Activation, HeadNorms, StateRows, Weight
-from onward_worker.kernels.recurrent_ops import DeltaRule, DeltaShape
+from onward_worker.kernels.ops.recurrent_ops import DeltaRule, DeltaShape
 from onward_worker.kernels.triton import deterministic
 from tests.worker.batches import block_tables, metadata_of, packing_of, sampling_rows
 from tests.worker.triton.compile_experts import run_experts

@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 import torch
 
-from onward_worker.kernels import expert_ops, ops, platforms
+from onward_worker.kernels import ops, platforms
 from onward_worker.kernels import triton as kernels
-from onward_worker.kernels.collectives import Part
+from onward_worker.kernels.collectives import Shard
+from onward_worker.kernels.ops import expert_ops
 from tests.worker.agreement import all_logits
 from tests.worker.batches import load
 from tests.worker.mixtures import Mixture, assert_routes, each_routing, save_mixture
@@ -42,7 +43,7 @@ def test_ranks_that_hold_some_of_the_experts_add_up_to_the_whole():
 
 def test_a_sort_of_several_chunks():
     experts = Mixture(700, 1, 1, device=DEVICE).experts
-    routes = kernels.sort_routes(experts, experts.new_zeros(5), Part.of(5))
+    routes = kernels.sort_routes(experts, experts.new_zeros(5), Shard.of(5))
     order = experts.flatten().argsort(stable=True)
     assert routes.places.flatten().tolist() == order.argsort().tolist()
     assert routes.tokens.flatten().tolist() == (order // 2).tolist()

@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from onward_worker.kernels import recurrent_ops
 from onward_worker.kernels import triton as kernels
-from onward_worker.kernels.recurrent_ops import DeltaShape
+from onward_worker.kernels.ops import recurrent_ops
+from onward_worker.kernels.ops.recurrent_ops import DeltaShape
 from tests.worker.hybrid import random_rule, run_in_steps, run_whole
 from tests.worker.triton.device import DEVICE, assert_close, each_dtype, randn
 

@@ -6,9 +6,9 @@ import torch
 
 from onward_protocol.control import WorkerConfig
 from onward_worker.kernels import dispatch, platforms
-from onward_worker.layers.formats import WeightBits
-from onward_worker.sizing import Sizing
-from onward_worker.source import Source
+from onward_worker.loader.model_loader import ModelLoader
+from onward_worker.loader.sizing import Sizing
+from onward_worker.weights.formats import WeightBits
 from tests.image_models import picture, save_tiny_qwen, save_tiny_smolvlm
 from tests.worker.triton.device import DEVICE, ON_GPU
 from tests.worker.triton.test_generation import INTERPRETED
@@ -24,7 +24,7 @@ def test_image_rows(tmp_path, save, size):
 
     def rows(platform, device):
         dispatch.use_platform(platform)
-        source = Source(config, platform)
+        source = ModelLoader(config, platform)
         model = source.build(Sizing(config, source.config, platform), WeightBits())
         return model.embed_image(torch.tensor(np.asarray(picture(*size)), device=device)).cpu()
 

@@ -10,9 +10,10 @@ from onward_protocol.arrays import ceil_div
 from onward_worker.doctor.check import Check, Outcome, once
 from onward_worker.doctor.inputs import Inputs
 from onward_worker.doctor.peaks import Work
-from onward_worker.kernels import beam_ops, ops
+from onward_worker.kernels import ops
 from onward_worker.kernels.operands import BLOCK_SIZE, CacheShape, HeadNorms
-from onward_worker.layers.rotary import RopeConfig, rotation_table
+from onward_worker.kernels.ops import beam_ops
+from onward_worker.layers.rope import RopeConfig, rotation_table
 
 
 class _Cached:

@@ -8,9 +8,10 @@ from torch import Tensor
 from onward_worker.doctor.check import Check, Outcome
 from onward_worker.doctor.inputs import Inputs
 from onward_worker.doctor.peaks import Work
-from onward_worker.kernels import expert_ops, ops
-from onward_worker.kernels.collectives import Part
-from onward_worker.kernels.expert_ops import Routing
+from onward_worker.kernels import ops
+from onward_worker.kernels.collectives import Shard
+from onward_worker.kernels.ops import expert_ops
+from onward_worker.kernels.ops.expert_ops import Routing
 
 _EXPERTS, _CHOICES = 16, 4
 
@@ -41,7 +42,7 @@ def _experts(given: Inputs, decode: bool) -> Outcome:
     shares, load = given.floats(tokens, _CHOICES), given.ints(1, _EXPERTS)
 
     def run() -> Tensor:
-        routes, rows = expert_ops.sort_routes(experts, load, Part.of(_EXPERTS)), x
+        routes, rows = expert_ops.sort_routes(experts, load, Shard.of(_EXPERTS)), x
         for weight in weights:
             rows = expert_ops.expert_linear(rows, weight, routes)
         return expert_ops.combine_experts(rows, routes.places, shares, x)
@@ -53,7 +54,11 @@ def _experts(given: Inputs, decode: bool) -> Outcome:
 
 def _spread_experts(given: Inputs) -> Outcome:
     """A rank with half of the places, one of which has a new expert. Each expert has two."""
-    tokens, width, held = given.sizes.tokens, given.sizes.width, Part(2 * _EXPERTS, 5, 5 + _EXPERTS)
+    tokens, width, held = (
+        given.sizes.tokens,
+        given.sizes.width,
+        Shard(2 * _EXPERTS, 5, 5 + _EXPERTS),
+    )
     x, shares = given.activations(tokens, width), given.floats(tokens, _CHOICES)
     matrices = (given.floats(count, width // 8, width) for count in (_EXPERTS, 1))
     stack, incoming = (ops.pack_weight(m, None, False, given.dtype) for m in matrices)

@@ -8,9 +8,9 @@ import torch
 from onward_worker.doctor.check import Check, Outcome, once
 from onward_worker.doctor.inputs import Inputs
 from onward_worker.doctor.peaks import Work
-from onward_worker.kernels import recurrent_ops
 from onward_worker.kernels.operands import BLOCK_SIZE, StateRows
-from onward_worker.kernels.recurrent_ops import DeltaRule, DeltaShape
+from onward_worker.kernels.ops import recurrent_ops
+from onward_worker.kernels.ops.recurrent_ops import DeltaRule, DeltaShape
 
 _SHAPE = DeltaShape(key_heads=8, value_heads=16, key_dim=128, value_dim=128, taps=4)
 

@@ -12,7 +12,7 @@ from onward_worker.doctor.checks import CHECKS
 from onward_worker.doctor.inputs import Inputs
 from onward_worker.kernels import dispatch, platforms
 from onward_worker.kernels.platforms import Platform
-from onward_worker.source import choose_dtype
+from onward_worker.loader.model_loader import choose_dtype
 
 _ROW = "{:<20}{:>9}{:>9}{:>10}{:>9}{:>10}{:>10}  {}"
 

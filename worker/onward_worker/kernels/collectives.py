@@ -17,7 +17,7 @@ _ALIGNMENTS = (64, 16, 1)
 """Products work on 64 inputs at a time."""
 
 
-class Part(NamedTuple):
+class Shard(NamedTuple):
     """What one rank has of a dimension."""
 
     total: int
@@ -25,18 +25,18 @@ class Part(NamedTuple):
     stop: int
 
     @classmethod
-    def of(cls, size: "int | Part") -> "Part":
-        return size if isinstance(size, Part) else cls(size, 0, size)
+    def of(cls, size: "int | Shard") -> "Shard":
+        return size if isinstance(size, Shard) else cls(size, 0, size)
 
     @property
     def size(self) -> int:
         return self.stop - self.start
 
-    def times(self, factor: int) -> "Part":
-        return Part(*(factor * value for value in self))
+    def times(self, factor: int) -> "Shard":
+        return Shard(*(factor * value for value in self))
 
 
-class Crowd(NamedTuple):
+class DPMetadata(NamedTuple):
     """One step's tokens on all the ranks of a data group, end to end."""
 
     counts: Tensor
@@ -45,14 +45,14 @@ class Crowd(NamedTuple):
     """Has a row for each of them."""
 
 
-class Group:
+class RankGroup:
     """This base class is a rank alone. Every rank of a group gets the same bits."""
 
     rank, size = 0, 1
 
-    def part(self, total: int) -> Part:
+    def part(self, total: int) -> Shard:
         width = self.part_width(total)
-        return Part(total, self.rank * width, min((self.rank + 1) * width, total))
+        return Shard(total, self.rank * width, min((self.rank + 1) * width, total))
 
     def part_width(self, total: int) -> int:
         """Of every part but the last, which may be narrower."""
@@ -70,11 +70,13 @@ class Group:
         """Joins each rank's `part` of the columns."""
         return x
 
-    def gather_rows(self, x: Tensor, crowd: Crowd) -> Tensor:
+    def gather_rows(self, x: Tensor, crowd: DPMetadata) -> Tensor:
         """Sends this rank's rows to every rank, and returns everyone's."""
         return x
 
-    def return_rows(self, parts: Tensor, crowd: Crowd, x: Tensor, addend: Tensor | None) -> Tensor:
+    def return_rows(
+        self, parts: Tensor, crowd: DPMetadata, x: Tensor, addend: Tensor | None
+    ) -> Tensor:
         """The way back: for each row of `x`, every rank's part in rank order, and then `addend`."""
         raise NotImplementedError
 
@@ -94,15 +96,15 @@ class Group:
 class Ranks(NamedTuple):
     """A worker's groups."""
 
-    tensor: Group = Group()
+    tensor: RankGroup = RankGroup()
     """Those that share its batches, and divide the layers."""
-    data: Group = Group()
+    data: RankGroup = RankGroup()
     """Those with its tensor rank."""
-    world: Group = Group()
+    world: RankGroup = RankGroup()
     layout: Rank = Rank()
 
 
-class TorchGroup(Group):
+class TorchGroup(RankGroup):
     """On torch.distributed. A GPU's graphs capture these like any kernel."""
 
     def __init__(self, group: distributed.ProcessGroup, ordered: bool) -> None:
@@ -135,7 +137,7 @@ class TorchGroup(Group):
         distributed.all_gather(parts, x, group=self._group)
         return parts
 
-    def gather_rows(self, x: Tensor, crowd: Crowd) -> Tensor:
+    def gather_rows(self, x: Tensor, crowd: DPMetadata) -> Tensor:
         out = self._output(x, x.shape[1], crowd.rows)
         self._call(functools.partial(self._gather_rows, crowd.counts), out, x)
         return out
@@ -144,7 +146,9 @@ class TorchGroup(Group):
         sent, splits = x.repeat(self.size, 1), [len(x)] * self.size
         distributed.all_to_all_single(out, sent, counts.tolist(), splits, group=self._group)
 
-    def return_rows(self, parts: Tensor, crowd: Crowd, x: Tensor, addend: Tensor | None) -> Tensor:
+    def return_rows(
+        self, parts: Tensor, crowd: DPMetadata, x: Tensor, addend: Tensor | None
+    ) -> Tensor:
         out, more = self._output(x, x.shape[1], x), () if addend is None else (addend,)
         self._call(functools.partial(self._return_rows, crowd.counts), parts, out, *more)
         return out

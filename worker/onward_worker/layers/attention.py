@@ -7,14 +7,15 @@ from torch import Tensor, nn
 
 from onward_protocol.arrays import ceil_div
 from onward_protocol.errors import OnwardError
-from onward_worker.kernels import beam_ops, ops
-from onward_worker.kernels.collectives import Group, Part
+from onward_worker.kernels import ops
+from onward_worker.kernels.collectives import RankGroup, Shard
 from onward_worker.kernels.operands import AttentionMetadata, HeadNorms
-from onward_worker.layers.checkpoint import Checkpoint
+from onward_worker.kernels.ops import beam_ops
 from onward_worker.layers.context import Context
 from onward_worker.layers.dense import Linear, Product, read_vector
 from onward_worker.layers.head_balance import balance_heads, balance_norms
-from onward_worker.layers.rotary import RopeConfig, Rotation
+from onward_worker.layers.rope import RopeConfig, Rotation
+from onward_worker.weights.checkpoint import Checkpoint
 
 
 class Mixer(nn.Module):
@@ -41,21 +42,21 @@ class AttentionStyle(NamedTuple):
     """If each query and key head has a norm."""
 
 
-def divide_heads(heads: int, kv_heads: int, ranks: Group) -> tuple[Part, Part]:
+def divide_heads(heads: int, kv_heads: int, ranks: RankGroup) -> tuple[Shard, Shard]:
     """A rank's query heads and KV heads: whole groups, as evenly as they go.
 
     With more ranks than KV heads, several ranks keep a copy of one, and divide its queries.
     """
     rank, size, group = ranks.rank, ranks.size, heads // kv_heads
     if size <= kv_heads:
-        own = Part(kv_heads, kv_heads * rank // size, kv_heads * (rank + 1) // size)
+        own = Shard(kv_heads, kv_heads * rank // size, kv_heads * (rank + 1) // size)
         return own.times(group), own
     if size > heads:
         raise OnwardError(f"{size} ranks are more than the {heads} heads that they would divide")
     head = rank * kv_heads // size
     first, end = (ceil_div(size * h, kv_heads) for h in (head, head + 1))
     bounds = (head * group + group * (r - first) // (end - first) for r in (rank, rank + 1))
-    return Part(heads, *bounds), Part(kv_heads, head, head + 1)
+    return Shard(heads, *bounds), Shard(kv_heads, head, head + 1)
 
 
 class Attention(Mixer):

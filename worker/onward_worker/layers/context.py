@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from onward_worker.kernels import ops
-from onward_worker.kernels.collectives import Crowd
+from onward_worker.kernels.collectives import DPMetadata
 from onward_worker.kernels.operands import (
     AttentionMetadata,
     Packing,
@@ -17,7 +17,7 @@ from onward_worker.kernels.operands import (
     SamplingRows,
     StateRows,
 )
-from onward_worker.layers.rotary import Rotation
+from onward_worker.layers.rope import Rotation
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Context(StepTensors):
     """For each layer that keeps pages."""
     states: list[Tensor]
     """For each recurrent layer: float32, indexed by state id."""
-    crowd: Crowd
+    crowd: DPMetadata
     lineage: Tensor | None = None
     """If each token is the newest of a beam, and its sequence is the prompt: see `beam_ops`."""
     _angles: dict[Rotation, Tensor] = field(default_factory=dict)

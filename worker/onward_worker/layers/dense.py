@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from onward_worker.kernels import ops
-from onward_worker.kernels.collectives import Group, Part
+from onward_worker.kernels.collectives import RankGroup, Shard
 from onward_worker.kernels.operands import Activation, Weight
-from onward_worker.layers.checkpoint import Checkpoint
-from onward_worker.layers.formats import Kind
+from onward_worker.weights.checkpoint import Checkpoint
+from onward_worker.weights.formats import Kind
 
 ActivationName = Literal["silu", "gelu", "gelu_new", "gelu_pytorch_tanh", "relu"]
 ACTIVATIONS: dict[ActivationName | None, Activation] = {
@@ -23,7 +23,7 @@ ACTIVATIONS: dict[ActivationName | None, Activation] = {
 }
 
 
-def read_vector(checkpoint: Checkpoint, name: str, width: int | Part) -> Tensor:
+def read_vector(checkpoint: Checkpoint, name: str, width: int | Shard) -> Tensor:
     return checkpoint.read(name, width).to(torch.float32, copy=True)
 
 
@@ -74,18 +74,18 @@ class Linear(Product):
     def __init__(
         self,
         checkpoint: Checkpoint,
-        inputs: int | Part,
-        outputs: Mapping[str, int | Part],
+        inputs: int | Shard,
+        outputs: Mapping[str, int | Shard],
         kind: Kind,
         bias: bool = False,
         activation: ActivationName | None = None,
         input_sizes: Tensor | None = None,
     ) -> None:
-        def read(suffix: str, *columns: Part) -> list[Tensor]:
+        def read(suffix: str, *columns: Shard) -> list[Tensor]:
             return [checkpoint.read(f"{name}.{suffix}", n, *columns) for name, n in outputs.items()]
 
-        bits, columns = getattr(checkpoint.bits, kind), Part.of(inputs)
-        if (key := (*outputs, *map(Part.of, outputs.values()), bits)) not in checkpoint.packed:
+        bits, columns = getattr(checkpoint.bits, kind), Shard.of(inputs)
+        if (key := (*outputs, *map(Shard.of, outputs.values()), bits)) not in checkpoint.packed:
             # Integer weights are a new copy, so what they are packed from need not last.
             matrix = (checkpoint.join_briefly if bits else torch.cat)(read("weight", columns))
             offsets = torch.cat(read("bias")) if bias and columns.start == 0 else None
@@ -93,13 +93,13 @@ class Linear(Product):
                 checkpoint, matrix, offsets, kind, activation, input_sizes
             )
         super().__init__(checkpoint.packed[key])
-        self._ranks = checkpoint.ranks.tensor if columns.size < columns.total else Group()
+        self._ranks = checkpoint.ranks.tensor if columns.size < columns.total else RankGroup()
 
     def forward(self, x: Tensor) -> Tensor:
         return self._ranks.all_reduce(ops.linear(x, self.weight))
 
 
-class Head(Linear):
+class LMHead(Linear):
     """Each tensor rank scores a part of the vocabulary, and all get the whole rows."""
 
     def __init__(self, checkpoint: Checkpoint, name: str, vocab_size: int, norm: "Norm") -> None:

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from onward_worker.kernels import ops
-from onward_worker.kernels.collectives import Part
-from onward_worker.kernels.expert_ops import Routing
+from onward_worker.kernels.collectives import Shard
 from onward_worker.kernels.operands import Weight
-from onward_worker.layers.checkpoint import Checkpoint
+from onward_worker.kernels.ops.expert_ops import Routing
 from onward_worker.layers.dense import ACTIVATIONS, ActivationName
+from onward_worker.weights.checkpoint import Checkpoint
 
 
 class ExpertStyle(NamedTuple):
@@ -40,7 +40,7 @@ class ExpertReader:
         self._stacks = [f"{name}.{stack}" for stack in stacks]
         self._bits, ranks = checkpoint.bits, checkpoint.ranks
         whole = ranks.layout.expert_parallel
-        self._inner = Part.of(style.inner) if whole else ranks.tensor.part(style.inner)
+        self._inner = Shard.of(style.inner) if whole else ranks.tensor.part(style.inner)
 
     def pack(self, experts: Sequence[int]) -> Stacks:
         dtype, activation = self._checkpoint.dtype, ACTIVATIONS[self._style.activation]
@@ -64,7 +64,7 @@ class ExpertReader:
         total, start, stop = inner
         if inner.size == total:
             return self._read_stack(0, experts, 2 * total, width)
-        halves = [Part(2 * total, start + skip, stop + skip) for skip in (0, total)]
+        halves = [Shard(2 * total, start + skip, stop + skip) for skip in (0, total)]
         return torch.cat([self._read_stack(0, experts, half, width) for half in halves], dim=1)
 
     def _down(self, experts: Sequence[int]) -> Tensor:
@@ -73,11 +73,11 @@ class ExpertReader:
             return self._read_stack(1, experts, *shape)
         return torch.stack([read(f"{self._name}.{e}.down_proj.weight", *shape) for e in experts])
 
-    def _read_stack(self, which: int, experts: Sequence[int], *shape: int | Part) -> Tensor:
+    def _read_stack(self, which: int, experts: Sequence[int], *shape: int | Shard) -> Tensor:
         parts = []
         for _, pairs in itertools.groupby(enumerate(experts), lambda pair: pair[1] - pair[0]):
             run = [expert for _, expert in pairs]
-            own = Part(self._style.experts, run[0], run[-1] + 1)
+            own = Shard(self._style.experts, run[0], run[-1] + 1)
             parts.append(self._checkpoint.read(self._stacks[which], own, *shape))
         # Integer weights are a new copy, so what they are packed from need not last.
         return parts[0] if self._bits.down and len(parts) == 1 else torch.cat(parts)

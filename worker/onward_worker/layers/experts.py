@@ -6,12 +6,13 @@ from torch import Tensor, nn
 
 from onward_protocol.arrays import I32
 from onward_protocol.errors import ProtocolError
-from onward_worker.kernels import expert_ops, ops
-from onward_worker.kernels.collectives import Crowd, Part
-from onward_worker.kernels.expert_ops import Routes
-from onward_worker.layers.checkpoint import Checkpoint
+from onward_worker.kernels import ops
+from onward_worker.kernels.collectives import DPMetadata, Shard
+from onward_worker.kernels.ops import expert_ops
+from onward_worker.kernels.ops.expert_ops import Routes
 from onward_worker.layers.dense import GatedMLP, Product, read_vector
 from onward_worker.layers.expert_weights import ExpertReader, ExpertStyle, Stacks
+from onward_worker.weights.checkpoint import Checkpoint
 
 _LOTS = 60
 """Tokens are dealt into this many, which up to six copies of an expert can share evenly."""
@@ -58,9 +59,9 @@ class Experts(nn.Module):
         self._shared = nn.Sequential(
             *(Product(part.weight) for part in shared or () if isinstance(part, Product))
         )
-        layout, self._held = checkpoint.ranks.layout, Part.of(len(load))
+        layout, self._held = checkpoint.ranks.layout, Shard.of(len(load))
         if layout.expert_parallel:
-            self._held = Part(len(load), *layout.place_bounds(len(load))[layout.index :][:2])
+            self._held = Shard(len(load), *layout.place_bounds(len(load))[layout.index :][:2])
         self._placement = layout.first_placement(style.experts)
         reader = ExpertReader(checkpoint, name, style, stacks)
         self.stacks = reader.pack(self._own(self._placement))
@@ -68,7 +69,7 @@ class Experts(nn.Module):
         if layout.balances_experts:
             self._reader, self._copies = reader, _deal(self._placement).to(checkpoint.device)
 
-    def forward(self, x: Tensor, crowd: Crowd) -> Tensor:
+    def forward(self, x: Tensor, crowd: DPMetadata) -> Tensor:
         tensor, data = self._ranks.tensor, self._ranks.data
         rows = data.gather_rows(x, crowd)
         chosen, shares = self._router(rows)

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from onward_worker.kernels.operands import HeadNorms, ScaledWeight
-from onward_worker.layers.checkpoint import Checkpoint
 from onward_worker.layers.dense import Product
+from onward_worker.weights.checkpoint import Checkpoint
 
 _WIDEST_EXPONENT = 24
 

@@ -3,13 +3,13 @@
 import torch
 from torch import Tensor
 
-from onward_worker.kernels import recurrent_ops
-from onward_worker.kernels.collectives import Part
-from onward_worker.kernels.recurrent_ops import DeltaRule, DeltaShape
+from onward_worker.kernels.collectives import Shard
+from onward_worker.kernels.ops import recurrent_ops
+from onward_worker.kernels.ops.recurrent_ops import DeltaRule, DeltaShape
 from onward_worker.layers.attention import Attention, Mixer, divide_heads
-from onward_worker.layers.checkpoint import Checkpoint
 from onward_worker.layers.context import Context
 from onward_worker.layers.dense import Linear, Product, pack, read_vector
+from onward_worker.weights.checkpoint import Checkpoint
 
 
 class GatedDeltaNet(Mixer):
@@ -23,7 +23,7 @@ class GatedDeltaNet(Mixer):
         keys, values = key_heads.times(shape.key_dim), heads.times(shape.value_dim)
         # Queries, keys and values lie end to end in one tensor.
         thirds = [
-            Part(shape.convolved, third * keys.total + part.start, third * keys.total + part.stop)
+            Shard(shape.convolved, third * keys.total + part.start, third * keys.total + part.stop)
             for third, part in enumerate((keys, keys, values))
         ]
         parts = [*(("qkv", third) for third in thirds), ("b", heads), ("a", heads), ("z", values)]

@@ -13,8 +13,8 @@ from onward_protocol.forward import AttentionInput
 from onward_worker.kernels import layout, ops
 from onward_worker.kernels.operands import BLOCK_SIZE, AttentionMetadata, CacheShape
 from onward_worker.layers.attention import EncoderAttention
-from onward_worker.layers.checkpoint import Checkpoint
 from onward_worker.layers.dense import Norm, pack
+from onward_worker.weights.checkpoint import Checkpoint
 
 
 def in_groups(grid: Tensor, side: int) -> Tensor:

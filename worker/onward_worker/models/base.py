@@ -5,10 +5,10 @@ from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
-from onward_worker.layers.checkpoint import Checkpoint
 from onward_worker.layers.context import Context
 from onward_worker.layers.experts import Experts
 from onward_worker.models.config import ModelConfig
+from onward_worker.weights.checkpoint import Checkpoint
 
 
 class Model(nn.Module):

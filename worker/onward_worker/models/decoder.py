@@ -9,19 +9,19 @@ from torch import Tensor
 
 from onward_worker.kernels import ops
 from onward_worker.layers.attention import Attention, Mixer
-from onward_worker.layers.checkpoint import Checkpoint
 from onward_worker.layers.context import Context
-from onward_worker.layers.dense import Embedding, GatedMLP, Head, Norm, RMSNorm
+from onward_worker.layers.dense import Embedding, GatedMLP, LMHead, Norm, RMSNorm
 from onward_worker.layers.experts import Experts
-from onward_worker.layers.rotary import Rotation
+from onward_worker.layers.rope import Rotation
 from onward_worker.models.base import Model
 from onward_worker.models.config import DecoderConfig, ModelConfig
+from onward_worker.weights.checkpoint import Checkpoint
 
 _ROOTS = ("model.", "", "model.language_model.", "model.text_model.", "language_model.model.")
 """Where checkpoints put the decoder's tensors."""
 
 
-class Layer(NamedTuple):
+class DecoderLayer(NamedTuple):
     mixer_norm: Norm
     mixer: Mixer
     mlp_norm: Norm
@@ -51,9 +51,9 @@ class Decoder(Model):
         self.layers = [self.load_layer(checkpoint, i) for i in range(config.num_hidden_layers)]
         self.norm = self.load_norm(checkpoint, f"{self.root}norm")
 
-    def load_layer(self, checkpoint: Checkpoint, index: int) -> Layer:
+    def load_layer(self, checkpoint: Checkpoint, index: int) -> DecoderLayer:
         name = f"{self.root}layers.{index}"
-        layer = Layer(
+        layer = DecoderLayer(
             self.load_norm(checkpoint, f"{name}.input_layernorm"),
             self.load_mixer(checkpoint, name, index),
             self.load_norm(checkpoint, f"{name}.{self.mlp_norm_name}"),
@@ -85,7 +85,7 @@ class Decoder(Model):
         name = "language_model.lm_head" if self.root.startswith("language_model") else "lm_head"
         if config.tie_word_embeddings and f"{name}.weight" not in checkpoint:
             name = f"{self.root}embed_tokens"
-        self.head = Head(checkpoint, name, config.vocab_size, self.norm)
+        self.head = LMHead(checkpoint, name, config.vocab_size, self.norm)
         self.norm.scale(config.scales.logits)
 
     def embed_positions(self, context: Context) -> Tensor | None:
@@ -102,7 +102,7 @@ class Decoder(Model):
 
 
 def decode(
-    layers: list[Layer],
+    layers: list[DecoderLayer],
     norm: Norm,
     residual: Tensor,
     context: Context,

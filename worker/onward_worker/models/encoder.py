@@ -7,11 +7,11 @@ from torch import Tensor, nn
 
 from onward_worker.kernels import ops
 from onward_worker.layers.attention import EncoderAttention
-from onward_worker.layers.checkpoint import Checkpoint
 from onward_worker.layers.context import Context
 from onward_worker.layers.dense import ActivationName, Embedding, LayerNorm, Linear, pack
 from onward_worker.models.base import Model
 from onward_worker.models.config import ModelConfig
+from onward_worker.weights.checkpoint import Checkpoint
 
 
 class EncoderConfig(ModelConfig):
@@ -49,7 +49,7 @@ class _Norms(Checkpoint):
         return self._whole.read(old if old in self._whole else name, *shape)
 
 
-class Layer(NamedTuple):
+class EncoderLayer(NamedTuple):
     attention: EncoderAttention
     attention_norm: LayerNorm
     mlp: nn.Sequential
@@ -94,12 +94,12 @@ class Encoder(Model):
             x = layer.mlp_norm(layer.mlp(x), residual)
         return residual
 
-    def _load_layer(self, checkpoint: Checkpoint, name: str) -> Layer:
+    def _load_layer(self, checkpoint: Checkpoint, name: str) -> EncoderLayer:
         config = self.config
         width, inner, heads = config.hidden_size, config.intermediate_size, config.kv_heads
         qkv = [f"{name}.attention.self.{part}" for part in ("query", "key", "value")]
         up, down = {f"{name}.intermediate.dense": inner}, {f"{name}.output.dense": width}
-        return Layer(
+        return EncoderLayer(
             EncoderAttention(checkpoint, qkv, f"{name}.attention.output.dense", width, heads),
             self._load_norm(checkpoint, f"{name}.attention.output"),
             nn.Sequential(

@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from onward_worker.layers.checkpoint import Checkpoint
 from onward_worker.layers.context import Context
 from onward_worker.layers.dense import Linear
 from onward_worker.models.base import Model
 from onward_worker.models.decoder import Decoder, decode
+from onward_worker.weights.checkpoint import Checkpoint
 
 
 class Predictor(Model):

@@ -8,7 +8,7 @@ from pydantic import BaseModel, ValidationError
 
 from onward_protocol.discovery import classes_in
 from onward_protocol.errors import OnwardError
-from onward_protocol.model_files import ModelFiles, read_json
+from onward_protocol.hub.model_files import ModelFiles, read_json
 from onward_worker.models import families
 from onward_worker.models.base import Model
 from onward_worker.models.config import ModelConfig

@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 
 from onward_protocol.control import WorkerInfo
-from onward_protocol.embedding import PADDING_STATE, Embedding, States
+from onward_protocol.embedding import PADDING_STATE, EmbeddingInput, States
 from onward_protocol.forward import (
     PADDING_BLOCK,
     AttentionInput,
@@ -78,6 +78,6 @@ def as_decode(batch: ForwardInput, size: int, first_spare_slot: int) -> ForwardI
         meta=decode_meta(batch.meta.batch_id, size, batch.meta.max_kv_len),
         attention=AttentionInput(ones, pad(cached), tables),
         sampling=sampling,
-        embedding=Embedding(states=states),
+        embedding=EmbeddingInput(states=states),
         position_offsets=None if offsets is None else pad(offsets),
     )

@@ -6,10 +6,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onward_protocol.forward import ForwardInput
-from onward_protocol.sampling import DEFERRED, SETTINGS, Sampling, SamplingParams
+from onward_protocol.sampling import DEFERRED, SETTINGS, SamplerSettings, Sampling
 from onward_worker.kernels.layout import Arrays
 
-IDLE = SamplingParams(max_tokens=0, seed=0)
+IDLE = SamplerSettings(max_tokens=0, seed=0)
 """The settings of a sequence that asks for nothing."""
 
 

@@ -13,7 +13,7 @@ from onward_protocol.errors import OnwardError
 from onward_protocol.forward import ForwardInput
 from onward_worker.kernels import layout, ops
 from onward_worker.kernels.platforms import Platform
-from onward_worker.runner import buckets, trials
+from onward_worker.runner import buckets, dummy_batches
 from onward_worker.runner.step import StepResult, TextStep
 from onward_worker.runner.tensors import StepBuffer
 
@@ -81,7 +81,9 @@ class Graphs:
 
     def _stand_in(self, size: int) -> ForwardInput:
         """Kernels plan for the longest context that the graph will meet."""
-        batch = trials.batch([1] * size, [0] * size, [1] * size, self._step.limits.block_size)
+        batch = dummy_batches.batch(
+            [1] * size, [0] * size, [1] * size, self._step.limits.block_size
+        )
         return dataclasses.replace(batch, meta=buckets.decode_meta(0, size, self._context))
 
     def _capture(self, size: int) -> tuple[Any, StepResult]:

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from onward_protocol.arrays import I32
 from onward_protocol.errors import ProtocolError
-from onward_protocol.experts import NO_LAYER, Experts
+from onward_protocol.experts import NO_LAYER, ExpertInput
 from onward_protocol.forward import ForwardOutput
 from onward_worker.kernels.platforms import Platform
 from onward_worker.layers.expert_weights import Stacks
@@ -26,7 +26,9 @@ class ExpertMoves:
         self._failed: tuple[int, bytes] | None = None
         """One that a rank could not preload. It never becomes ready."""
 
-    def carry_out(self, group: Experts, output: ForwardOutput, buffer: StepBuffer) -> ForwardOutput:
+    def carry_out(
+        self, group: ExpertInput, output: ForwardOutput, buffer: StepBuffer
+    ) -> ForwardOutput:
         if group.collect_load and (load := self._load) is not None:
             output = replace(output, expert_load=buffer.fetch(load.clone(), len(load)))
             load.zero_()
@@ -34,7 +36,7 @@ class ExpertMoves:
             output = replace(output, preloaded=self.follow(group, group.placement))
         return output
 
-    def follow(self, group: Experts, placement: I32) -> bool:
+    def follow(self, group: ExpertInput, placement: I32) -> bool:
         """Returns whether every rank has finished with the layer to preload."""
         activates = group.layer_to_activate != NO_LAYER
         index = group.layer_to_activate if activates else group.layer_to_preload

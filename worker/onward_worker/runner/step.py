@@ -11,12 +11,12 @@ from onward_protocol.control import WorkerInfo
 from onward_protocol.errors import ProtocolError
 from onward_protocol.forward import BlockCopy, ForwardInput
 from onward_worker.kernels import layout, ops
-from onward_worker.kernels.collectives import Crowd
+from onward_worker.kernels.collectives import DPMetadata
 from onward_worker.kernels.operands import RowLogprobs, SamplingRows
 from onward_worker.layers.context import Context, StepTensors
 from onward_worker.models.base import Model
 from onward_worker.runner import derive
-from onward_worker.runner.feed import Feed
+from onward_worker.runner.input_embeds import InputEmbeds
 from onward_worker.runner.slots import SlotTable
 from onward_worker.runner.states import StateTable
 
@@ -38,7 +38,7 @@ class TextStep:
     def __init__(self, model: Model, cache: Tensor, states: StateTable, limits: WorkerInfo) -> None:
         self.model, self.cache, self.states, self.limits = model, cache, states, limits
         self.slots = SlotTable(limits, cache.device)
-        self.feed = Feed(model, limits.max_num_batched_tokens, cache.device)
+        self.feed = InputEmbeds(model, limits.max_num_batched_tokens, cache.device)
         self._caches, self._states = list(cache.unbind(1)), list(states.memory.unbind(1))
         self._token_counts = torch.zeros(model.ranks.data.size, dtype=torch.int32, device="cpu")
 
@@ -78,7 +78,7 @@ class TextStep:
         ops.store_tokens(self.slots.input_ids, tensors.token_cells, tensors.token_ids)
         residual = self.model.embed(ops.remove_padding(self.slots.input_ids, tensors.packing))
         ops.place_rows(residual, tensors.given_tokens, self.feed.rows)
-        crowd = Crowd(self._token_counts, tensors.token_ranks)
+        crowd = DPMetadata(self._token_counts, tensors.token_ranks)
         context = Context(**vars(tensors), caches=self._caches, states=self._states, crowd=crowd)
         hidden: Tensor = self.model(residual, context)
         return hidden

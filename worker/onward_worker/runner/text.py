@@ -4,7 +4,7 @@ from onward_protocol.control import WorkerConfig
 from onward_protocol.forward import ForwardInput, ForwardOutput
 from onward_protocol.sampling import NO_LOGPROBS, Logprobs
 from onward_worker.kernels.platforms import Platform
-from onward_worker.runner import graphs, trials
+from onward_worker.runner import dummy_batches, graphs
 from onward_worker.runner.base import Launched, Runner
 from onward_worker.runner.executors import Executor, records
 from onward_worker.runner.moves import ExpertMoves
@@ -25,11 +25,11 @@ class TextRunner(Runner):
         self.executor = Executor(step, self._buffer, records(model, platform, config))
         self.graphs = graphs.capture(step, self._buffer, platform, config)
         if platform.is_accelerator:
-            for batch in trials.warm_up_batches(limits):
+            for batch in dummy_batches.warm_up_batches(limits):
                 self.execute(batch).logits.float()  # A reply's copy is part of the peak.
             platform.runtime.synchronize()
         elif not self.executor.recording:  # Which would have compiled the kernels.
-            self.execute(trials.batch([1], [0], [1], limits.block_size))
+            self.execute(dummy_batches.batch([1], [0], [1], limits.block_size))
 
     def launch(self, batch: ForwardInput) -> Launched:
         return self.report(batch, self.execute(batch))

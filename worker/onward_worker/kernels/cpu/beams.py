@@ -5,7 +5,6 @@ import math
 import numpy as np
 from torch import Tensor
 
-from onward_worker.kernels.beam_ops import NO_SLOT
 from onward_worker.kernels.cpu.cache import read_token
 from onward_worker.kernels.cpu.functions import LOG2_E
 from onward_worker.kernels.cpu.launching import launch, output
@@ -13,6 +12,7 @@ from onward_worker.kernels.cpu.primitive import LANES, Pointer
 from onward_worker.kernels.cpu.softmax import NO_PEAK
 from onward_worker.kernels.cpu.vectors import load, multiply_add, scratch, splat, store, total
 from onward_worker.kernels.operands import Attended
+from onward_worker.kernels.ops.beam_ops import NO_SLOT
 
 
 def beam_attention(

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from onward_worker.kernels.collectives import Crowd, Group, TorchGroup
+from onward_worker.kernels.collectives import DPMetadata, RankGroup, TorchGroup
 from onward_worker.kernels.cpu.compiler import inline
 from onward_worker.kernels.cpu.launching import call_on_host, launch, output
 from onward_worker.kernels.cpu.primitive import LANES, Pointer
@@ -27,7 +27,7 @@ MAILBOX_BYTES = 4 * (_COUNTER_FLOATS + 2 * _BUFFER_FLOATS)
 """For each rank."""
 
 
-class MailboxGroup(Group):
+class MailboxGroup(RankGroup):
     def __init__(self, rank: int, size: int, memory: mmap.mmap) -> None:
         self.rank, self.size = rank, size
         self._mailboxes = torch.frombuffer(memory, dtype=torch.float32)
@@ -41,12 +41,14 @@ class MailboxGroup(Group):
         self._launch(_share, x, x, x.shape[1], out, total, self.part_width(total))
         return out
 
-    def gather_rows(self, x: Tensor, crowd: Crowd) -> Tensor:
+    def gather_rows(self, x: Tensor, crowd: DPMetadata) -> Tensor:
         out = output(crowd.rows, x.shape[1])
         self._launch(_gather_rows, out, crowd.counts, x, x.shape[1], out)
         return out
 
-    def return_rows(self, parts: Tensor, crowd: Crowd, x: Tensor, addend: Tensor | None) -> Tensor:
+    def return_rows(
+        self, parts: Tensor, crowd: DPMetadata, x: Tensor, addend: Tensor | None
+    ) -> Tensor:
         out, more = output(x, x.shape[1]), (x, False) if addend is None else (addend, True)
         self._launch(_return_rows, parts, crowd.counts, parts, x.shape[1], *more, out)
         return out

@@ -8,12 +8,12 @@ from torch import Tensor
 
 from onward_worker.kernels.cpu.encoding import padded
 from onward_worker.kernels.cpu.launching import launch, output, task_rows
+from onward_worker.kernels.cpu.matmul import EncodedRows, encode_row, multiply_rows
 from onward_worker.kernels.cpu.primitive import LANES, Pointer
-from onward_worker.kernels.cpu.products import EncodedRows, encode_row, multiply_rows
 from onward_worker.kernels.cpu.routing import CountedRoutes
 from onward_worker.kernels.cpu.vectors import load, multiply_add, scratch, splat, store
 from onward_worker.kernels.cpu.weights import PackedWeight
-from onward_worker.kernels.expert_ops import ELSEWHERE
+from onward_worker.kernels.ops.expert_ops import ELSEWHERE
 
 _TOKENS = 4
 

@@ -8,14 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from onward_worker.kernels.collectives import Part
+from onward_worker.kernels.collectives import Shard
 from onward_worker.kernels.cpu.compiler import inline
 from onward_worker.kernels.cpu.launching import launch, live_rows, output, task_rows
+from onward_worker.kernels.cpu.matmul import BLOCK_ROWS, block_height
 from onward_worker.kernels.cpu.primitive import Pointer
-from onward_worker.kernels.cpu.products import BLOCK_ROWS, block_height
 from onward_worker.kernels.cpu.vectors import scratch
-from onward_worker.kernels.expert_ops import ELSEWHERE, Routes, Routing, SortedRoutes
 from onward_worker.kernels.operands import RULED_OUT
+from onward_worker.kernels.ops.expert_ops import ELSEWHERE, Routes, Routing, SortedRoutes
 
 _ROWS = 16
 _ONCE = torch.tensor(1)
@@ -129,7 +129,7 @@ def _choose_copies(
             out[cell] = copies[experts[cell] * columns + lot % columns]
 
 
-def sort_routes(experts: Tensor, load: Tensor, held: Part) -> SortedRoutes:
+def sort_routes(experts: Tensor, load: Tensor, held: Shard) -> SortedRoutes:
     choices = experts.shape[1]
     places, tokens, tiles = (output(experts, n * choices, dtype=torch.int32) for n in (1, 1, 3))
     count = torch.from_numpy(np.zeros((), np.int64))

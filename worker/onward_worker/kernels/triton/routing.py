@@ -5,9 +5,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from onward_worker.kernels.collectives import Part
-from onward_worker.kernels.expert_ops import ELSEWHERE, Routes, Routing, SortedRoutes, most_tiles
+from onward_worker.kernels.collectives import Shard
 from onward_worker.kernels.operands import RULED_OUT
+from onward_worker.kernels.ops.expert_ops import (
+    ELSEWHERE,
+    Routes,
+    Routing,
+    SortedRoutes,
+    most_tiles,
+)
 from onward_worker.kernels.triton.compiler import kernel, program
 
 _HEIGHT = 64
@@ -74,7 +80,7 @@ def _route(
     tl.store(shares + token * CHOICES + choice, kept * scale, choice < CHOICES)
 
 
-def sort_routes(experts: Tensor, load: Tensor, held: Part) -> SortedRoutes:
+def sort_routes(experts: Tensor, load: Tensor, held: Shard) -> SortedRoutes:
     rows, count = experts.numel(), len(load)
     places, tokens = (experts.new_empty(experts.shape) for _ in range(2))
     tiles = experts.new_zeros(most_tiles(rows, held.size, _HEIGHT), 3)

@@ -5,7 +5,6 @@ from torch import Tensor, nn
 
 from onward_protocol.errors import OnwardError
 from onward_worker.kernels import ops
-from onward_worker.layers.checkpoint import Checkpoint
 from onward_worker.layers.context import Context
 from onward_worker.models.base import Model
 from onward_worker.models.fallback import weights
@@ -13,6 +12,7 @@ from onward_worker.models.fallback.attention import on_pages, run
 from onward_worker.models.fallback.config import FallbackConfig
 from onward_worker.models.fallback.probe import probe
 from onward_worker.models.fallback.replays import Replayer
+from onward_worker.weights.checkpoint import Checkpoint
 
 
 class Fallback(Model):

@@ -15,11 +15,11 @@ from transformers.pytorch_utils import Conv1D
 
 from onward_protocol.errors import OnwardError
 from onward_worker.kernels import ops
-from onward_worker.layers.checkpoint import Checkpoint, check_shape
-from onward_worker.layers.formats import Kind
 from onward_worker.models.fallback.attention import IMPLEMENTATION
 from onward_worker.models.fallback.config import FallbackConfig
 from onward_worker.models.fallback.matrices import Matrix
+from onward_worker.weights.checkpoint import Checkpoint, check_shape
+from onward_worker.weights.formats import Kind
 
 _BEFORE_LAST_NORM = re.compile(r"\.\d+\.|emb")
 """In the paths of the layers' norms, and of an embedding's."""

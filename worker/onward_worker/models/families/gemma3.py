@@ -7,11 +7,11 @@ from pydantic import Field, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
 from onward_worker.layers.attention import AttentionStyle
-from onward_worker.layers.checkpoint import Checkpoint
 from onward_worker.layers.dense import ActivationName, Norm
-from onward_worker.layers.rotary import RopeConfig
+from onward_worker.layers.rope import RopeConfig
 from onward_worker.models.config import ModelConfig, Scales, WindowedConfig
-from onward_worker.models.decoder import Decoder, Layer
+from onward_worker.models.decoder import Decoder, DecoderLayer
+from onward_worker.weights.checkpoint import Checkpoint
 
 
 class Gemma3Config(WindowedConfig):
@@ -73,7 +73,7 @@ class Gemma3(Decoder):
     norm_offset = 1.0
     mlp_norm_name = "pre_feedforward_layernorm"
 
-    def load_layer(self, checkpoint: Checkpoint, index: int) -> Layer:
+    def load_layer(self, checkpoint: Checkpoint, index: int) -> DecoderLayer:
         layer, name = super().load_layer(checkpoint, index), f"{self.root}layers.{index}"
         # What Llama calls post_attention_layernorm, and puts before its MLP, ends attention here.
         after_mixer, after_mlp = (

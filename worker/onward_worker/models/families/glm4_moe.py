@@ -6,13 +6,13 @@ from typing import Any
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor
 
-from onward_worker.kernels.expert_ops import Routing
+from onward_worker.kernels.ops.expert_ops import Routing
 from onward_worker.layers.attention import AttentionStyle
-from onward_worker.layers.checkpoint import Checkpoint
 from onward_worker.layers.dense import GatedMLP
 from onward_worker.layers.experts import Experts, Router
 from onward_worker.models.mixture import Mixture, MixtureConfig
 from onward_worker.models.predictor import Predictor
+from onward_worker.weights.checkpoint import Checkpoint
 
 
 class Glm4MoeConfig(MixtureConfig):

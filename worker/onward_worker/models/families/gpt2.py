@@ -9,13 +9,13 @@ from torch import Tensor, nn
 
 from onward_protocol.errors import OnwardError
 from onward_worker.kernels import ops
-from onward_worker.kernels.collectives import Part
+from onward_worker.kernels.collectives import Shard
 from onward_worker.layers.attention import Attention, AttentionStyle
-from onward_worker.layers.checkpoint import Checkpoint
 from onward_worker.layers.context import Context
 from onward_worker.layers.dense import ACTIVATIONS, ActivationName, LayerNorm, Linear
 from onward_worker.models.config import DecoderConfig
 from onward_worker.models.decoder import Decoder
+from onward_worker.weights.checkpoint import Checkpoint
 
 _STORED_NAMES = {
     "model.layers": "h",
@@ -65,11 +65,11 @@ class _AsLlama(Checkpoint):
             name = name.replace(usual, own)
         if not name.startswith("h."):
             return self._stored.read(name if "lm_head" in name else self._root + name, *shape)
-        outputs, *inputs = map(Part.of, shape)
+        outputs, *inputs = map(Shard.of, shape)
         if joined := re.search(r"self_attn\.(.)_proj", name):
             third = "qkv".index(joined[1])
             name = name.replace(joined[0], "attn.c_attn")
-            outputs = Part(3, third, third + 1).times(outputs.total)
+            outputs = Shard(3, third, third + 1).times(outputs.total)
         return self._stored.read(self._root + name, *inputs, outputs).t()
 
 

@@ -2,10 +2,10 @@
 
 from pydantic import Field, PositiveInt
 
-from onward_worker.layers.checkpoint import Checkpoint
 from onward_worker.layers.experts import Experts, Router
 from onward_worker.models.families.granite import Granite, GraniteConfig
 from onward_worker.models.mixture import Mixture, MixtureConfig
+from onward_worker.weights.checkpoint import Checkpoint
 
 _STACKS = ("input_linear.weight", "output_linear.weight")
 

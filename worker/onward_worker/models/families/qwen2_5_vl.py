@@ -8,12 +8,12 @@ from torch import Tensor, nn
 
 from onward_protocol.errors import ProtocolError
 from onward_worker.layers.attention import EncoderAttention
-from onward_worker.layers.checkpoint import Checkpoint
 from onward_worker.layers.dense import ActivationName, GatedMLP, Linear, RMSNorm
-from onward_worker.layers.rotary import RopeConfig, rotation_table
+from onward_worker.layers.rope import RopeConfig, rotation_table
 from onward_worker.layers.vision import Block, Encoder, PatchEmbedding, in_groups, trial_image
 from onward_worker.models.decoder import Decoder
 from onward_worker.models.families.qwen2 import Qwen2Config
+from onward_worker.weights.checkpoint import Checkpoint
 
 _EPS = 1e-6
 _ROTATION = {"rope_theta": 1e6, "mrope_section": (16, 24, 24)}

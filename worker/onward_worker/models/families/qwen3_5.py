@@ -4,12 +4,12 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
-from onward_worker.kernels.recurrent_ops import MOST_TAPS, DeltaShape
+from onward_worker.kernels.ops.recurrent_ops import MOST_TAPS, DeltaShape
 from onward_worker.layers.attention import Mixer
-from onward_worker.layers.checkpoint import Checkpoint
 from onward_worker.layers.hybrid import GatedAttention, GatedDeltaNet
 from onward_worker.models.decoder import Decoder
 from onward_worker.models.families.qwen3 import Qwen3Config
+from onward_worker.weights.checkpoint import Checkpoint
 
 
 class Qwen35Config(Qwen3Config):

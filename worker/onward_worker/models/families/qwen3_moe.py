@@ -5,11 +5,11 @@ from collections.abc import Callable
 from pydantic import PositiveInt
 from torch import Tensor
 
-from onward_worker.kernels.expert_ops import Routing
-from onward_worker.layers.checkpoint import Checkpoint
+from onward_worker.kernels.ops.expert_ops import Routing
 from onward_worker.layers.experts import Experts, Router
 from onward_worker.models.families.qwen3 import Qwen3Config
 from onward_worker.models.mixture import Mixture, MixtureConfig
+from onward_worker.weights.checkpoint import Checkpoint
 
 
 class Qwen3MoeConfig(Qwen3Config, MixtureConfig):

@@ -8,11 +8,11 @@ from torch import Tensor, nn
 
 from onward_protocol.errors import ProtocolError
 from onward_worker.layers.attention import EncoderAttention
-from onward_worker.layers.checkpoint import Checkpoint
 from onward_worker.layers.dense import ActivationName, LayerNorm, Linear
 from onward_worker.layers.vision import Block, Encoder, PatchEmbedding, in_groups, trial_image
 from onward_worker.models.config import DecoderConfig
 from onward_worker.models.decoder import Decoder
+from onward_worker.weights.checkpoint import Checkpoint
 
 _TOWER = "model.vision_model"
 _NORMALISATION = {"image_mean": 0.5, "image_std": 0.5}

@@ -11,13 +11,14 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_va
 from torch import Tensor, nn
 
 from onward_protocol.errors import OnwardError
-from onward_worker.kernels import beam_ops, ops
-from onward_worker.layers.checkpoint import Checkpoint
+from onward_worker.kernels import ops
+from onward_worker.kernels.ops import beam_ops
 from onward_worker.layers.context import Context
-from onward_worker.layers.dense import ActivationName, Embedding, Head, Linear, RMSNorm
+from onward_worker.layers.dense import ActivationName, Embedding, Linear, LMHead, RMSNorm
 from onward_worker.layers.head_balance import balance_heads
 from onward_worker.models.base import Model
 from onward_worker.models.config import ModelConfig
+from onward_worker.weights.checkpoint import Checkpoint
 
 _ACTIVATIONS: dict[str, ActivationName] = {"relu": "relu", "gated-gelu": "gelu_new"}
 
@@ -107,7 +108,7 @@ class T5(Model):
 
     def load_head(self, checkpoint: Checkpoint) -> None:
         config, name = self.config, "lm_head" if "lm_head.weight" in checkpoint else "shared"
-        self.head = Head(checkpoint, name, config.vocab_size, self._decoder_norm)
+        self.head = LMHead(checkpoint, name, config.vocab_size, self._decoder_norm)
         if config.scale_decoder_outputs:
             self._decoder_norm.weight *= config.hidden_size**-0.5
 

@@ -1,0 +1,236 @@
+"""Finds a model's files, in a folder or on the Hugging Face Hub, for server and worker alike."""
+
+import json
+import os
+import re
+import sys
+from collections.abc import Collection, Iterable
+from contextlib import AbstractContextManager, nullcontext, suppress
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub as hub  # It loads its parts when used, which a folder never needs.
+from safetensors import SafetensorError, safe_open
+
+from onward_protocol.errors import OnwardError
+from onward_protocol.hub.file_watch import FileWatch
+
+PIPELINE_INDEX = "model_index.json"
+POINTER_START = "version https://git-lfs.github.com/spec/"
+POINTER_FAULT = "is a Git LFS pointer, not the file itself: run git lfs pull"
+_ADAPTER_CONFIG = "adapter_config.json"
+_ADAPTER_FILES = (_ADAPTER_CONFIG, "pytorch_lora_weights.safetensors")
+"""As peft and diffusers save one."""
+_SHARD_NUMBER = re.compile(r"-\d+(?=-of-\d+\.safetensors$)")
+_ALWAYS_READ = re.compile(r"model\.(?:embed_tokens|norm|layers\.(\d{1,9})\..+)\.weight")
+_ANNOUNCED_BYTES = 10_000_000
+_PROBE_SECONDS = 2
+
+
+class ModelFiles:
+    """The cache is tried first, so a model that has run once starts offline."""
+
+    def __init__(
+        self,
+        model: str,
+        revision: str | None = None,
+        *,
+        pin: str | None = None,
+        watch: FileWatch | None = None,
+        role: str = "the model",
+    ) -> None:
+        """`pin` is an earlier instance's. Each file that is found joins `watch`, under `role`."""
+        if Path(model).suffix == ".safetensors" and Path(model).is_file():
+            raise OnwardError(f"model {model} is a file: give its folder, {Path(model).parent}")
+        self.name = model
+        self._revision, self._watch, self._role = pin or revision, watch, role
+        self._last_failure, self._hub_is_down = "", False
+        self._downloads: dict[str, str] = {}
+        was_folder = pin is not None and Path(pin).is_absolute()
+        self.folder = Path(pin if pin and was_folder and Path(pin).is_dir() else model)
+        self._on_hub = not (was_folder if pin else self.folder.is_dir())
+        if self._on_hub:
+            if (entry := self.find("config.json", PIPELINE_INDEX)) is None:
+                raise self._explain_missing_config()
+            # Every other file comes from the same commit, even if the branch has moved.
+            self.folder, self._revision = entry.parent, entry.parent.name
+        self.pin = self.folder.name if self._on_hub else str(self.folder.resolve())
+        """The commit or the real folder, which stay when a branch or a link moves."""
+
+    @property
+    def is_pipeline(self) -> bool:
+        """Whether it is in the format of diffusers, with a folder for each network."""
+        has_config = (self.folder / "config.json").is_file()
+        return not has_config and (self.folder / PIPELINE_INDEX).is_file()
+
+    def find(self, *names: str) -> Path | None:
+        """The first of these alternatives that is on disk, or else that can be downloaded."""
+        if not self._on_hub:
+            return next(filter(None, map(self.on_disk, names)), None)
+        try:
+            cached = {
+                n: self._downloads.get(n)
+                or hub.try_to_load_from_cache(self.name, n, revision=self._revision)
+                for n in names
+            }
+        except hub.errors.HFValidationError:
+            raise OnwardError(f"model {self.name} is neither a folder nor a hub name") from None
+        for name, path in cached.items():
+            if isinstance(path, str):
+                return self._take(name, Path(path))
+        for name in (name for name, known in cached.items() if known is None):
+            try:
+                downloaded = self._download(name)
+            except Exception as error:  # Mirrors report a missing file in many ways.
+                self._last_failure = f" ({_first_line(error)})"
+            else:
+                self._downloads[name] = str(downloaded)
+                return self._take(name, downloaded)
+        return None
+
+    def on_disk(self, name: str) -> Path | None:
+        """Like `find`, but it never asks the hub."""
+        # Unlike Path's, this check takes a name that is too long.
+        return self._take(name, path) if os.path.isfile(path := self.folder / name) else None  # noqa: PTH113
+
+    def require(self, *names: str) -> Path:
+        path = self.find(*names)
+        if path is None:
+            raise self._missing(*names)
+        return path
+
+    def refuse_adapter(self, part: str = ".") -> None:
+        """transformers would apply one that lies beside the weights, so it cannot be ignored."""
+        if part == "." and not (self.is_pipeline or (self.folder / "config.json").is_file()):
+            raise self._explain_missing_config()
+        name = str(Path(part, _ADAPTER_CONFIG))
+        # A model whose weights are cached must not wait for a hub that is down.
+        is_cached = self._on_hub and any((self.folder / part).glob("*.safetensors"))
+        if (not is_cached or self._answers_at_once(name)) and self.find(name):
+            raise self._adapter(name)
+
+    def unchanged(self) -> AbstractContextManager[None]:
+        """For reading again while serving. Raises if the files are not those that were loaded."""
+        return self._watch.unchanged() if self._watch else nullcontext()
+
+    def shards(self, stem: str = "model") -> list[Path]:
+        """The files of a network's weights. None is a pickle."""
+        entry = self.require(f"{stem}.safetensors", f"{stem}.safetensors.index.json")
+        if entry.suffix != ".json":
+            return [_whole_shard(entry)]
+        names = (str(Path(stem).parent / name) for name in _shard_names(entry))
+        return [_whole_shard(self.require(name)) for name in names]
+
+    def _take(self, name: str, path: Path) -> Path:
+        if self._watch:
+            self._watch.add(f"{name} of {self._role}", path)
+        refuse_pointer(path)
+        return path
+
+    def _missing(self, *names: str) -> OnwardError:
+        wanted = " or ".join(names)
+        return OnwardError(f"cannot find {wanted} of model {self.name}{self._last_failure}")
+
+    def _explain_missing_config(self) -> OnwardError:
+        missing = self._missing("config.json", PIPELINE_INDEX)
+        adapter = self.find(*_ADAPTER_FILES)
+        return self._adapter(adapter.name) if adapter else missing
+
+    def _adapter(self, name: str) -> OnwardError:
+        return OnwardError(
+            f"model {self.name} has an adapter ({name}), which onward cannot apply: "
+            "merge it into the base weights, and save them in a folder of their own"
+        )
+
+    def _answers_at_once(self, name: str) -> bool:
+        """Whether the cache, or else the hub at the first try, says if the file exists."""
+        if hub.try_to_load_from_cache(self.name, name, revision=self._revision) is not None:
+            return True
+        if not self._hub_is_down:
+            url = hub.hf_hub_url(self.name, name, revision=self._revision)
+            try:
+                with suppress(hub.errors.RemoteEntryNotFoundError):
+                    hub.get_hf_file_metadata(url, timeout=_PROBE_SECONDS)
+            except Exception:  # No network, a timeout, a rate limit, an outage.
+                self._hub_is_down = True
+        return not self._hub_is_down
+
+    def _download(self, name: str) -> Path:
+        # Without a network this fails at once, where a download would keep retrying.
+        with suppress(hub.errors.HfHubHTTPError):
+            url = hub.hf_hub_url(self.name, name, revision=self._revision)
+            size = hub.get_hf_file_metadata(url).size
+            if size and size >= _ANNOUNCED_BYTES:  # The hub draws its bar only on a terminal.
+                print(f"onward: downloading {name} ({size / 1e6:,.0f} MB)", file=sys.stderr)
+        return Path(hub.hf_hub_download(self.name, name, revision=self._revision))
+
+
+def refuse_pointer(path: Path) -> None:
+    """A clone that was made without Git LFS has a few lines of text for each large file."""
+    try:
+        with path.open("rb") as file:
+            start = file.read(len(POINTER_START))
+    except OSError as error:
+        raise OnwardError(f"cannot read {path}: {error.strerror}") from None
+    if start == POINTER_START.encode():
+        raise OnwardError(f"{path} {POINTER_FAULT}")
+
+
+def _shard_names(index: Path) -> list[str]:
+    places = read_json(index).get("weight_map")
+    if not isinstance(places, dict) or not places:
+        raise OnwardError(f"the index {index} needs a weight_map that gives each tensor's file")
+    for tensor, name in places.items():
+        if not isinstance(name, str) or not name.endswith(".safetensors") or "\0" in name:
+            raise OnwardError(
+                f"the index {index} must name safetensors files, and no others: "
+                f"it has {name!r:.80} for {tensor:.80}"
+            )
+    names = set(places.values())
+    # A tensor that is needed would only be missed once the others had loaded.
+    series = {_SHARD_NUMBER.sub("", name) for name in names}
+    for path in sorted(index.parent.glob("*-of-*.safetensors")):
+        is_left_out = _SHARD_NUMBER.sub("", path.name) in series and path.name not in names
+        if is_left_out and _fills_a_gap(path, places):
+            raise OnwardError(f"the index {index} leaves out the shard {path.name}")
+    return sorted(names)
+
+
+def _fills_a_gap(shard: Path, listed: Collection[str]) -> bool:
+    """An index may rightly drop others: a vision tower, a prediction layer, the last layers."""
+
+    def layers(names: Iterable[str]) -> list[int]:
+        return [int(match[1] or 0) for match in map(_ALWAYS_READ.fullmatch, names) if match]
+
+    with suppress(OSError, SafetensorError), safe_open(shard, "numpy") as file:
+        last = max(layers(listed), default=0)
+        return any(layer <= last for layer in layers(set(file.keys()).difference(listed)))
+    return False
+
+
+def _whole_shard(path: Path) -> Path:
+    """Opening it checks the header, and that the file is as long as that says."""
+    try:
+        with safe_open(path, "numpy"):
+            return path
+    except (OSError, SafetensorError) as error:
+        raise OnwardError(
+            f"cannot read {path}, which is cut short or damaged: copy or download it again "
+            f"({error})"
+        ) from None
+
+
+def _first_line(error: Exception) -> str:
+    return str(error.__cause__ or error).partition("\n")[0] or type(error).__name__
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except OSError as error:
+        raise OnwardError(f"cannot read {path}: {error.strerror}") from error
+    except (ValueError, RecursionError) as error:
+        raise OnwardError(f"cannot read {path}, which is not valid JSON: {error}") from error
+    if not isinstance(content, dict):
+        raise OnwardError(f"{path} does not hold a JSON object")
+    return content

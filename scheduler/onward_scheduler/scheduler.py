@@ -1,0 +1,246 @@
+"""The one scheduling rule: each step spends its budget on known tokens not yet computed.
+
+Prefill, chunking, decode and resuming after preemption are all that rule. Sequences that lack one
+token go first, and tenants take turns with the rest.
+"""
+
+import itertools
+from collections import Counter, deque
+
+import numpy as np
+
+from onward_protocol.arrays import ceil_div
+from onward_protocol.control import WorkerInfo
+from onward_protocol.errors import ProtocolError
+from onward_protocol.forward import ForwardInput, ForwardOutput
+from onward_protocol.requests import Finish, Progress, RequestFailure, SchedulerStats, Submit
+from onward_scheduler import results
+from onward_scheduler.batch import Batch
+from onward_scheduler.groups import add_groups
+from onward_scheduler.kv_cache_manager import KVCacheManager
+from onward_scheduler.pace import PrefillBudget
+from onward_scheduler.queues import Queues
+from onward_scheduler.sequence import Sequence
+
+Report = Progress | RequestFailure
+
+_DRAFT_ROWS = 64
+_LEAST_RETRIES = 4
+"""Of one tenant's stalled sequences, in each step."""
+_MOST_REFUSALS = 8
+"""In one step. With the cache full, trying every tenant would only cost time."""
+
+
+class Scheduler:
+    """Each batch from `schedule` is owed one call of `complete`, in order."""
+
+    def __init__(self, limits: WorkerInfo) -> None:
+        self.memory = KVCacheManager(limits)
+        self.sequences: dict[int, Sequence] = {}
+        self.in_flight: deque[Batch] = deque()
+        self._limits, self._queues, self._pace = limits, Queues(), PrefillBudget()
+        self._sampling: list[Sequence] = []
+        self._scoring: list[Sequence] = []
+        """Running for logits only. The two kinds never share a batch."""
+        self._logits_turn = False
+        self._arrivals = itertools.count()
+        self._counts = Counter[str]()
+        """Named after the fields of SchedulerStats."""
+
+    def submit(self, request: Submit) -> list[Report]:
+        try:
+            if request.request_id in self.sequences:
+                raise ProtocolError(f"request id {request.request_id} was used twice")
+            request.check(self._limits)
+        except ProtocolError as error:
+            self.cancel(request.request_id)
+            return [RequestFailure(request.request_id, str(error), request_at_fault=True)]
+        root = self.memory.roots.of(request.cache_scope)
+        sequence = Sequence(request, next(self._arrivals), root)
+        if sequence.next_row == sequence.end:
+            nothing = ForwardOutput(self._counts["steps"], tokens=np.empty(0, np.int32))
+            return [results.progress([sequence.id], [0], bytearray([Finish.LENGTH]), nothing)]
+        self.sequences[sequence.id] = sequence
+        self._queues.enqueue(sequence)
+        return []
+
+    def cancel(self, request_id: int) -> None:
+        if sequence := self.sequences.pop(request_id, None):
+            sequence.ended = True
+            if sequence.blocks:
+                self._vacate(sequence)
+                self._queues.stop(sequence)
+            else:
+                self._queues.remove(sequence)
+
+    @property
+    def is_streaming(self) -> bool:
+        return any(sequence.is_streaming for sequence in self._sampling)
+
+    def schedule(self, *, others_stream: bool = False) -> ForwardInput | None:
+        """The next batch, or None if nothing can run until a result or a request arrives.
+
+        If `others_stream`, another data rank's streams will wait for this batch too.
+        """
+        for logits_only in (self._logits_turn, not self._logits_turn):
+            if not (self._running(logits_only) or self._queues.waiting):
+                continue
+            batch = Batch(self._limits, self.memory.slots, logits_only=logits_only)
+            self._read_prompts(batch, self._decode(batch), others_stream)
+            if batch.sequences:
+                self._logits_turn = not logits_only
+                return self._launch(batch)
+        return self.schedule_empty() if self.memory.slots.vacated else None
+
+    def schedule_empty(self) -> ForwardInput:
+        return self._launch(Batch(self._limits, self.memory.slots, logits_only=True))
+
+    def complete(self, output: ForwardOutput) -> list[Report]:
+        batch = self.in_flight.popleft()
+        self._pace.learn(batch, output.times.total)
+        if (acceptance := output.acceptance) is not None:
+            self._counts["drafts"] += int(np.count_nonzero(acceptance.drafted))
+            self._counts["drafted_tokens"] += int(acceptance.drafted.sum())
+            self._counts["accepted_tokens"] += int(acceptance.accepted.sum())
+        output, failures = results.settle(batch, output, self.in_flight)
+        progress = results.deliver(batch, output)
+        finished = [] if progress is None else progress.request_ids[progress.finish > 0].tolist()
+        for request_id in finished + [failure.request_id for failure in failures]:
+            self.cancel(request_id)
+        return [report for report in (*failures, progress) if report is not None]
+
+    def stats(self) -> SchedulerStats:
+        waiting = self._queues.waiting
+        usage = self.memory.pool.used / (self._limits.num_blocks - 1)
+        return SchedulerStats(len(self.sequences) - waiting, waiting, usage, **self._counts)
+
+    def _launch(self, batch: Batch) -> ForwardInput:
+        step = batch.build(self._counts["steps"])
+        self.memory.close(batch)
+        self.in_flight.append(batch)
+        self._counts["steps"] += 1
+        return add_groups(batch, step)
+
+    def _running(self, logits_only: bool) -> list[Sequence]:
+        return self._scoring if logits_only else self._sampling
+
+    def _decode(self, batch: Batch) -> list[Sequence]:
+        """Add each running sequence that lacks one token. Returns those that lack more."""
+        running, block_size = self._running(batch.logits_only), self._limits.block_size
+        # Room for the drafts of two steps, if there are blocks to spare. A crowd drafts less.
+        ahead = 2 * min(self._limits.max_drafts, max(_DRAFT_ROWS // max(len(running), 1), 2))
+        for sequence in [s for s in running if len(s.blocks) * block_size - ahead <= s.computed]:
+            covered = len(sequence.blocks) * block_size
+            if covered >= sequence.end:
+                continue
+            needed = sequence.computed == covered
+            while needed and sequence.blocks and not self.memory.pool.available:
+                self._preempt(self._queues.first_to_yield(running))
+            if sequence.blocks and (needed or self.memory.pool.available > len(running)):
+                self.memory.grow(sequence)
+        known = [s for s in running if s.computed < len(s.tokens) and s.computed < s.end]
+        pending = [s for s in running if len(s.tokens) <= s.computed < s.end]
+        if stalled := [s for s in running if s.deferrals and s.is_stalled]:
+            known = [s for s in known if not s.is_stalled] + self._retries(stalled)
+            pending = [s for s in pending if not s.is_stalled]
+        batch.add_pending(pending[: min(batch.tokens_left, batch.rows_left)])
+        prefilling = []
+        for sequence in known:
+            if sequence.computed + 1 < len(sequence.tokens):
+                prefilling.append(sequence)
+            elif batch.has_room:
+                batch.add(sequence)
+        return prefilling
+
+    def _retries(self, stalled: list[Sequence]) -> list[Sequence]:
+        """Their rows are likely to be wasted, and would slow everyone's steps, so they take turns.
+
+        A tenant gets one more try for each of its sequences that is moving.
+        """
+        counts = Counter(sequence.tenant for sequence in stalled)
+        tries = {t: _LEAST_RETRIES + self._queues.running(t) - n for t, n in counts.items()}
+        retries = []
+        for sequence in sorted(stalled, key=lambda s: s.last_retry):
+            if tries[sequence.tenant] and sequence.computed < sequence.known:
+                tries[sequence.tenant] -= 1
+                sequence.last_retry = self._counts["steps"]
+                retries.append(sequence)
+        return retries
+
+    def _evict_stalled(self, newcomer: Sequence, batch: Batch) -> bool:
+        """A tenant that waits for its grammars must not keep a smaller one from running."""
+        running, least = self._queues.running, self._queues.running(newcomer.tenant) + 1
+        stalled = [s for s in self._sampling if s.is_stalled and running(s.tenant) > least]
+        if idle := [s for s in stalled if s not in batch.sequences]:
+            self._preempt(self._queues.first_to_yield(idle))
+        return bool(idle)
+
+    def _read_prompts(self, batch: Batch, prefilling: list[Sequence], others_stream: bool) -> None:
+        """Spend the rest of the budget on the prompts of running and waiting sequences."""
+        if not (self._queues.waiting or prefilling):
+            return
+        paced = others_stream or self.is_streaming
+        if paced:  # An encoder takes far longer than its few tokens suggest.
+            batch.media.most_images = 1
+        # A stream waits for a batch of each kind.
+        share = 0.5 if self._scoring or batch.logits_only else 1
+        heads, refusals = self._queues.heads(), 0
+        while batch.has_room:
+            if batch.bytes_left <= 0 or batch.media.is_full:
+                heads, prefilling = [], [s for s in prefilling if s.media is None]
+            if not (self.memory.slots.free or any(s.is_stalled for s in self._sampling)):
+                heads.clear()
+            if not (prefilling or heads):
+                return
+            # Images read by turns would push each other out of the worker's encoder cache.
+            begun = [s for s in prefilling if s.media and s.media.splits_image(s.computed)]
+            sequence = self._queues.next_up(begun or prefilling + heads)
+            if paced and self._pace.allowance(batch, sequence.computed, share) < 1:
+                return
+            if sequence.blocks:
+                prefilling.remove(sequence)
+            else:
+                heads.remove(sequence)
+                if not self._admit(sequence, batch):
+                    refusals += 1
+                    if refusals == _MOST_REFUSALS or self._queues.is_starving(sequence):
+                        heads.clear()
+                    continue
+                heads += self._queues.behind(sequence)
+            most = batch.tokens_left
+            if paced:
+                most = max(self._pace.allowance(batch, sequence.computed, share), 1)
+            self._queues.note_turn(sequence)
+            self.memory.note_prefill(sequence)
+            batch.add_chunk(sequence, most)
+
+    def _admit(self, sequence: Sequence, batch: Batch) -> bool:
+        # A preempted sequence has lost its slot, so it must wait to hear its last token.
+        if sequence.logits_only != batch.logits_only or sequence.delivered < sequence.next_row:
+            return False
+        if batch.would_cut(sequence):
+            return False
+        # Without a block to spare for each that generates, it would soon be preempted.
+        while not self.memory.admit(sequence, batch, spare_blocks=len(self._sampling)):
+            needed = ceil_div(sequence.known, self._limits.block_size) + len(self._sampling)
+            has_room = self.memory.slots.free and self.memory.pool.available >= needed
+            if has_room or not self._evict_stalled(sequence, batch):
+                return False
+        self._queues.start(sequence)
+        self._running(batch.logits_only).append(sequence)
+        if self._limits.stepping.caches_prefixes and not sequence.resumed:
+            self._counts["prefix_queried_tokens"] += len(sequence.tokens)
+            self._counts["prefix_hit_tokens"] += sequence.computed
+        batch.introduce(sequence)
+        return True
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self._vacate(sequence)
+        self._queues.enqueue(sequence)
+        self._queues.stop(sequence)
+        sequence.resumed, sequence.deferrals = True, 0
+        self._counts["preemptions"] += 1
+
+    def _vacate(self, sequence: Sequence) -> None:
+        self._running(sequence.logits_only).remove(sequence)
+        self.memory.release(sequence)

@@ -1,1 +1,0 @@
-"""The subcommands of `onward`. Heavy imports wait until one of them runs."""

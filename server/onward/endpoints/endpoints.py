@@ -1,0 +1,135 @@
+"""Every request that the model answers, once. HTTP, batch files and `LLM` all go by these."""
+
+from collections.abc import Callable, Coroutine, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Generic, Protocol, TypeVar
+
+from onward.endpoints.completions import chat_reply, text_reply
+from onward.endpoints.embeddings import EmbeddingReply, EmbeddingRequest, embedding_reply
+from onward.endpoints.form import FORM
+from onward.endpoints.images.painting import plan_painting
+from onward.endpoints.images.reply import stream_images
+from onward.endpoints.images.requests import EditRequest, ImageRequest
+from onward.endpoints.logits import BINARY, LogitsReply, LogitsRequest, logits_reply
+from onward.endpoints.pieces import EVENTS, Stream, json_stream
+from onward.endpoints.recommendations import (
+    RecommendationReply,
+    RecommendationRequest,
+    recommendation_reply,
+)
+from onward.endpoints.reply import Reply
+from onward.endpoints.requests import ChatRequest, CompletionRequest, QueuedRequest
+from onward.endpoints.rerank import RerankReply, RerankRequest, rerank_reply
+from onward.endpoints.schema import JSON
+from onward.engine.budget import Reservation
+from onward.generation.generation import Usage
+from onward.generation.served_model import ServedModel
+
+
+class Counted(Protocol):
+    @property
+    def usage(self) -> Usage:
+        """It grows as the model runs."""
+
+
+Body = TypeVar("Body", bound=QueuedRequest)
+Work = TypeVar("Work", bound=Counted)
+
+
+@dataclass(frozen=True)
+class Endpoint(Generic[Body, Work]):
+    path: str
+    body: type[Body]
+    prepare: Callable[[ServedModel, Body, str], Coroutine[Any, Any, Work]]
+    """For a tenant. It makes every check that needs the model, but does not run it."""
+    stream: Callable[[Work, Reservation], Stream]
+    """Reading the stream runs it."""
+    summary: str
+    reply_fields: Sequence[str]
+    """That a JSON reply always has."""
+    other_reply: str | None = None
+    """A media type."""
+    body_type: str = JSON
+
+    async def write(self, work: Work) -> bytes:
+        """The whole body at once, outside any budget."""
+        return b"".join([chunk async for chunk in self.stream(work, Reservation()).chunks])
+
+
+def _in_json(
+    work: EmbeddingReply | RerankReply | RecommendationReply, reservation: Reservation
+) -> Stream:
+    return json_stream(work.nbytes, work.fields, reservation)
+
+
+CHAT = Endpoint(
+    "/v1/chat/completions",
+    ChatRequest,
+    chat_reply,
+    Reply.stream,
+    "The next assistant message",
+    ["id", "object", "created", "model", "choices", "usage"],
+    EVENTS,
+)
+TEXT = Endpoint(
+    "/v1/completions",
+    CompletionRequest,
+    text_reply,
+    Reply.stream,
+    "A continuation of each prompt",
+    CHAT.reply_fields,
+    EVENTS,
+)
+LOGITS = Endpoint(
+    "/v1/logits",
+    LogitsRequest,
+    logits_reply,
+    LogitsReply.stream,
+    "Logits at a range of positions",
+    ["token_ids", "start"],
+    BINARY,
+)
+EMBEDDINGS = Endpoint(
+    "/v1/embeddings",
+    EmbeddingRequest,
+    embedding_reply,
+    _in_json,
+    "A vector for each input",
+    ["data", "model", "usage"],
+)
+RERANK = Endpoint(
+    "/v1/rerank",
+    RerankRequest,
+    rerank_reply,
+    _in_json,
+    "Documents by relevance to a query",
+    ["id", "model", "results", "usage"],
+)
+RECOMMENDATIONS = Endpoint(
+    "/v1/recommendations",
+    RecommendationRequest,
+    recommendation_reply,
+    _in_json,
+    "The catalogue's likeliest items",
+    ["data", "model", "usage"],
+)
+IMAGES = Endpoint(
+    "/v1/images/generations",
+    ImageRequest,
+    plan_painting,
+    stream_images,
+    "Images of a prompt",
+    ["created", "data"],
+    EVENTS,
+)
+EDITS = replace(
+    IMAGES,
+    path="/v1/images/edits",
+    body=EditRequest,
+    summary="An image, repainted where a mask is transparent",
+    body_type=FORM,
+)
+_COHERE_RERANK = replace(RERANK, path="/v2/rerank")  # Where Cohere's newer client looks.
+
+IN_BATCHES: list[Endpoint[Any, Any]] = [CHAT, TEXT, EMBEDDINGS, RERANK, RECOMMENDATIONS]
+ENDPOINTS: list[Endpoint[Any, Any]] = [*IN_BATCHES, _COHERE_RERANK, LOGITS, IMAGES, EDITS]

@@ -1,0 +1,91 @@
+"""A request for the best items of the catalogue, and its reply."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from pydantic import Field
+from pydantic_core import from_json, to_json
+
+from onward.endpoints.requests import ScoringRequest
+from onward.endpoints.schema import Items, Json
+from onward.engine.metrics import RequestMetrics
+from onward.engine.ticket import Caller
+from onward.errors import RequestError
+from onward.generation.generation import Usage
+from onward.generation.served_model import ServedModel
+from onward_protocol.control import Task
+from onward_protocol.errors import WorkerError
+from onward_protocol.recommendation import MAX_BEAMS, MAX_EXCLUDED_BYTES, CatalogueSearch
+from onward_protocol.requests import Submit
+
+MAX_EXCLUDED = 1 << 16
+_MOST_ID_BITS = 4096
+"""No catalogue has a longer number. `LLM` may be given one that the worker could not parse."""
+
+
+class RecommendationRequest(ScoringRequest):
+    prompt: str | Items[int]
+    add_special_tokens: bool = True
+    n: int = Field(10, ge=1, le=MAX_BEAMS)
+    beam_width: int | None = Field(None, ge=1, le=MAX_BEAMS)
+    exclude: Items[str | int] = Field([], max_length=MAX_EXCLUDED)
+
+    def search(self) -> CatalogueSearch:
+        if (width := self.beam_width or self.n) < self.n:
+            raise RequestError(f"beam_width must be at least n, which is {self.n}", "beam_width")
+        ids = [i for i in self.exclude if isinstance(i, str) or i.bit_length() <= _MOST_ID_BITS]
+        if len(excluded := to_json(ids)) > MAX_EXCLUDED_BYTES:
+            raise RequestError(f"exclude is over {MAX_EXCLUDED_BYTES >> 20} MiB", "exclude")
+        return CatalogueSearch(width, self.n, excluded)
+
+
+class RecommendedItem(NamedTuple):
+    id: str | int
+    score: float
+    """The sum of the logprobs of its tokens."""
+
+
+@dataclass(frozen=True)
+class RecommendationReply:
+    model: ServedModel
+    job: Submit
+    caller: Caller
+    usage: Usage
+
+    @property
+    def nbytes(self) -> int:
+        """What it holds until it has been read."""
+        return self.job.nbytes
+
+    async def items(self) -> list[RecommendedItem]:
+        """Best first."""
+        tally = RequestMetrics(self.model.metrics, 1, self.usage.prompt_tokens)
+        with self.model.engine.session(self.caller, Task.RECOMMEND) as session, tally:
+            session.submit(self.job)
+            [(ticket, output, [row], _)] = await session.receive()
+            self.usage.cached_tokens = ticket.cached_tokens or 0
+            found = output.found[row]
+            if not np.isfinite(found.scores).all():
+                raise WorkerError("the model produced a logprob that is NaN or infinite")
+            tally.finish()
+        return list(map(RecommendedItem, from_json(found.ids), found.scores.tolist()))
+
+    async def fields(self) -> Json:
+        return {
+            "object": "list",
+            "data": [item._asdict() for item in await self.items()],
+            "model": self.model.name,
+            "usage": dict.fromkeys(("prompt_tokens", "total_tokens"), self.usage.prompt_tokens),
+        }
+
+
+async def recommendation_reply(
+    model: ServedModel, body: RecommendationRequest, tenant: str = ""
+) -> RecommendationReply:
+    model.engine.check_room(tenant, Task.RECOMMEND)
+    search = body.search()
+    [prompt] = await model.encode([body.prompt], add_special_tokens=body.add_special_tokens)
+    tokens = np.array(prompt.token_ids, np.int32)
+    job = Submit(tokens, len(tokens) - 1, search=search)
+    return RecommendationReply(model, job, body.caller(tenant), Usage(len(tokens)))

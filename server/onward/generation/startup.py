@@ -1,0 +1,98 @@
+"""From a supervisor whose replica is loading to a model that is served."""
+
+import asyncio
+import math
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, closing
+from dataclasses import dataclass
+
+from onward.engine.engine import Engine
+from onward.generation.served_model import ServedModel
+from onward.inputs.images.pixels import PixelBudget
+from onward.inputs.images.processors import find_cutter
+from onward.inputs.images.reader import ImageReader
+from onward.inputs.images.sources import Sources
+from onward.inputs.tokenizer import Tokenizer
+from onward.options import ModelOptions
+from onward.replicas.supervisor import Supervisor
+from onward_protocol.errors import OnwardError
+from onward_protocol.hub.model_files import ModelFiles, read_json
+
+VERDICT_SECONDS = 120
+"""The worker finds such faults before any weights, so this only bounds the wait for a cluster."""
+_FOR_CHATS = ("chat_template", "tool_call_parser", "allowed_media_domains")
+
+
+@dataclass(frozen=True)
+class Running:
+    model: ServedModel
+    task: asyncio.Task[None]
+    """Ends, with the cause, only if no replica can start. Cancelling it fails open requests."""
+
+    async def loaded(self) -> None:
+        """Waits for the model, or raises why it cannot be served."""
+        await _loaded(self.model.engine, self.task)
+
+
+@asynccontextmanager
+async def start_model(
+    supervisor: Supervisor, options: ModelOptions, max_queued: float = math.inf
+) -> AsyncIterator[Running]:
+    """The block begins once the tokenizer has loaded, which may be before the weights have."""
+    sources = Sources(options.allowed_media_domains or ())
+    engine = Engine(supervisor, options.name, options.enable_prefix_caching, max_queued)
+    task = asyncio.create_task(engine.run())
+    try:
+        worker = supervisor.config.worker
+        try:
+            files = ModelFiles(worker.model, worker.revision, watch=supervisor.watch)
+            if reads_text := _reads_text(files, options):
+                files.require("config.json")
+                files.require("tokenizer.json")
+        except OnwardError:
+            # The worker looks for them too, and may know the cause: an adapter or an unknown model.
+            await _loaded(engine, task, VERDICT_SECONDS)
+            raise
+        tokenizer = cutter = None
+        if reads_text:
+            cutter = find_cutter(files)
+            template = options.chat_template or (processor_template(files) if cutter else None)
+            tokenizer = Tokenizer(files, template)
+        for name in () if tokenizer else _FOR_CHATS:
+            if getattr(options, name):
+                raise OnwardError(f"--{name.replace('_', '-')} has no use: this model has no chats")
+        images = ImageReader(cutter, tokenizer, sources) if cutter and tokenizer else None
+        pixels = PixelBudget(may_refuse=max_queued < math.inf)
+        model = ServedModel(
+            options.name, engine, tokenizer, options.tool_call_parser, images, pixels
+        )
+        with closing(model.grammars):
+            yield Running(model, task)
+    finally:
+        task.cancel()
+        await asyncio.wait([task])
+
+
+def _reads_text(files: ModelFiles, options: ModelOptions) -> bool:
+    """A pipeline's worker tokenizes for itself, and a recommender may know only token ids."""
+    if options.catalogue:
+        return files.find("tokenizer.json") is not None
+    return not files.is_pipeline
+
+
+def processor_template(files: ModelFiles) -> str | None:
+    """The one in tokenizer_config.json may know nothing of images."""
+    path = files.find("chat_template.json", "chat_template.jinja")
+    if path and path.suffix == ".json":
+        return str(read_json(path).get("chat_template") or "") or None
+    return str(path) if path else None
+
+
+async def _loaded(engine: Engine, task: asyncio.Task[None], timeout: float | None = None) -> None:
+    ready = asyncio.create_task(engine.ready.wait())
+    try:
+        await asyncio.wait([ready, task], timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        ready.cancel()
+    if task.done():
+        task.result()

@@ -1,0 +1,141 @@
+"""Sends a reply as fast as its client reads it, within the budget for pending replies."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from contextlib import aclosing
+
+from fastapi import Response
+from pydantic_core import to_json
+from starlette.requests import ClientDisconnect
+from starlette.types import Receive, Scope, Send
+
+from onward.endpoints.pieces import DONE, EVENTS, Stream
+from onward.engine.budget import Reservation
+from onward.engine.ticket import Caller
+from onward.http.connection import Connection
+from onward.http.record import Record
+from onward.http.responses import failure_of, while_connected
+from onward_protocol.errors import OnwardError
+
+COMMENT_SECONDS = 5
+"""Of silence in a stream of events, before a comment tells proxies that it is alive."""
+_COMMENT = b": keep-alive\n\n"
+_SHORT_TIMEOUT_SECONDS = 10
+"""With such a timeout, a stream's status waits for its first event, so that it can be a 408."""
+_SIZED_BYTES = 1 << 20
+"""A reply that ends within this many is sent whole, with a Content-Length."""
+_PROMPT_TOKEN_BYTES = 40
+
+
+class ReplyResponse(Response):
+    """Closes its stream the moment that the client leaves.
+
+    Once the status has gone, a failure is told in a last event, or else by cutting the connection.
+    """
+
+    def __init__(self, write: Callable[[Reservation], Stream], caller: Caller) -> None:
+        self._write, self._caller, self.background = write, caller, None
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with Reservation(scope["app"].state.reply_budget, self._caller.tenant) as reservation:
+            stream = self._write(reservation)
+            writer = _Writer(stream, reservation, scope, send)
+            try:
+                async with aclosing(stream.chunks):
+                    await while_connected(receive, writer.write(self._caller))
+            except (OnwardError, ClientDisconnect) as error:
+                if not writer.has_started:
+                    raise
+                failure = failure_of(error)
+                scope["state"]["record"].status = failure.status
+                if stream.media_type == EVENTS:
+                    last = b"data: %b\n\n%b" % (to_json(failure.body()), DONE)
+                    await send({"type": "http.response.body", "body": last})
+                else:
+                    scope["state"]["connection"].cut()
+
+
+class _Writer:
+    def __init__(self, stream: Stream, reservation: Reservation, scope: Scope, send: Send) -> None:
+        self.has_started = False
+        self._chunks, self._media_type = stream
+        self._reservation, self._send = reservation, send
+        self._record: Record = scope["state"]["record"]
+        self._connection: Connection = scope["state"]["connection"]
+        self._last_sent = time.monotonic()
+
+    async def write(self, caller: Caller) -> None:
+        if self._media_type != EVENTS:
+            await self._write_file(caller)
+        elif caller.timeout is not None and caller.timeout <= _SHORT_TIMEOUT_SECONDS:
+            await self._write_events(caller, least_bytes=1)
+        else:
+            comments = asyncio.create_task(self._comment())
+            try:
+                await self._write_events(caller, least_bytes=0)
+            finally:
+                comments.cancel()
+        await self._send({"type": "http.response.body"})
+
+    async def _write_file(self, caller: Caller) -> None:
+        opening, is_whole = await self._gather(caller, _SIZED_BYTES)
+        await self._start({"content-length": str(len(opening))} if is_whole else {})
+        await self._put(opening)
+        del opening
+        async for chunk in self._chunks:
+            await self._put(chunk)
+
+    async def _write_events(self, caller: Caller, least_bytes: int) -> None:
+        opening, _ = await self._gather(caller, least_bytes)
+        await self._start_events()
+        await self._put(opening)
+        async for chunk in self._chunks:
+            await self._put(chunk)
+
+    async def _gather(self, caller: Caller, least_bytes: int) -> tuple[bytes, bool]:
+        """The body's start, and whether that is all of it. The wait for room counts as time."""
+        chunks, size = [], 0
+        async with caller.in_time():
+            async for chunk in self._chunks:
+                chunks.append(chunk)
+                if (size := size + len(chunk)) >= least_bytes:
+                    return b"".join(chunks), False
+        return b"".join(chunks), True
+
+    async def _comment(self) -> None:
+        while True:
+            await asyncio.sleep(self._last_sent + COMMENT_SECONDS - time.monotonic())
+            if time.monotonic() - self._last_sent >= COMMENT_SECONDS:
+                self._last_sent = time.monotonic()
+                if not self._connection.flow.write_paused:
+                    await self._start_events()
+                    await self._send_more(_COMMENT)
+
+    async def _start_events(self) -> None:
+        if not self.has_started:
+            await self._start({"cache-control": "no-cache"})
+
+    async def _start(self, headers: dict[str, str]) -> None:
+        self.has_started = True
+        if "content-length" not in headers:
+            headers["x-accel-buffering"] = "no"
+        charset = "; charset=utf-8" if self._media_type == EVENTS else ""
+        headers["content-type"] = self._media_type + charset
+        raw = [(name.encode(), value.encode()) for name, value in headers.items()]
+        await self._send({"type": "http.response.start", "status": 200, "headers": raw})
+
+    async def _put(self, chunk: bytes) -> None:
+        """The next chunk is not made until the socket has taken this one."""
+        await self._send_more(chunk)
+        if (flow := self._connection.flow).write_paused:
+            # The transport holds a copy, and the request is kept for as long as its reply.
+            size = 2 * len(chunk) + self._record.body_bytes
+            size += _PROMPT_TOKEN_BYTES * self._record.usage.prompt_tokens
+            with self._reservation.stalled(size, self._connection.cut):
+                await flow.drain()
+        self._last_sent = time.monotonic()
+
+    async def _send_more(self, chunk: bytes) -> None:
+        message = {"type": "http.response.body", "body": chunk, "more_body": True}
+        await self._record.send_body(message)

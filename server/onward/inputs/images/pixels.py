@@ -1,0 +1,115 @@
+"""Decodes a request's images just before it runs, and bounds the memory that all media take."""
+
+import asyncio
+import math
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
+from dataclasses import replace
+from functools import partial
+from typing import TypeVar
+from weakref import WeakValueDictionary
+
+import numpy as np
+
+from onward.errors import OverloadedError
+from onward.generation.generation import (
+    MOST_OPEN_BYTES_WITH_MEDIA,
+    Generation,
+    PlacedImage,
+    Plan,
+    digest,
+)
+from onward_protocol.multimodal import Media
+
+MAX_HELD_BYTES = 2 << 30
+"""By running requests. Each keeps its media until it ends, since recovery sends them again."""
+MAX_WAITING_BYTES = 1 << 30
+"""By requests that wait for that room."""
+_LEAST_WAITING_BYTES = 1 << 20
+_THREAD_COUNT = 2
+_THREADS = ThreadPoolExecutor(_THREAD_COUNT)
+"""Each can hold an image at its full size."""
+
+Result = TypeVar("Result")
+
+
+class _Account:
+    """One tenant's. It lasts as long as a request has it."""
+
+    def __init__(self) -> None:
+        self.held = self.waiting = 0
+        self.turn, self.threads = asyncio.Lock(), asyncio.Semaphore(_THREAD_COUNT)
+
+    async def decode(self, work: Callable[[], Result]) -> Result:
+        async with self.threads:  # Other tenants wait behind no more of its images than this.
+            return await asyncio.get_running_loop().run_in_executor(_THREADS, work)
+
+
+class PixelBudget:
+    def __init__(self, *, may_refuse: bool) -> None:
+        self._most_waiting = MAX_WAITING_BYTES if may_refuse else math.inf
+        self._held = self._waiting = 0
+        self._accounts = WeakValueDictionary[str, _Account]()
+        self._freed = asyncio.Event()
+
+    @asynccontextmanager
+    async def decoded(self, plan: Plan) -> AsyncIterator[list[Generation]]:
+        """With their media."""
+        prompts = [generation.prompt for generation in plan.generations]
+        sources = sum(prompt.source_bytes for prompt in prompts)
+        pixels = sum(image.cut.nbytes for prompt in prompts for image in prompt.images)
+        further = (plan.beams.width if plan.beams else plan.n) - 1
+        copies = further * sum(prompt.media_bytes for prompt in prompts)
+        size = sources + pixels + min(copies, MOST_OPEN_BYTES_WITH_MEDIA)
+        async with self.room(plan.caller.tenant, size, sources) as account:
+            yield [await _decode(generation, account) for generation in plan.generations]
+
+    @asynccontextmanager
+    async def room(self, tenant: str, size: int, sources: int) -> AsyncIterator[_Account]:
+        """A tenant's requests wait for it in the order of their arrival, holding `sources`."""
+        account = self._accounts.setdefault(tenant, _Account())
+        await self._take(account, size, max(sources, _LEAST_WAITING_BYTES))
+        try:
+            yield account
+        finally:
+            account.held -= size
+            self._held -= size
+            self._freed.set()
+
+    async def _take(self, account: _Account, size: int, meanwhile: int) -> None:
+        if not _fits(meanwhile, account.waiting, self._most_waiting - self._waiting):
+            raise OverloadedError("too many images and prompt_embeds are waiting", 5)
+        account.waiting += meanwhile
+        self._waiting += meanwhile
+        try:
+            async with account.turn:
+                while self._held and not _fits(size, account.held, MAX_HELD_BYTES - self._held):
+                    self._freed.clear()
+                    await self._freed.wait()
+                account.held += size
+                self._held += size
+        finally:
+            account.waiting -= meanwhile
+            self._waiting -= meanwhile
+
+
+def _fits(size: int, own: int, free: float) -> bool:
+    """Nothing can be taken back, so past its first request a tenant leaves as much as it has."""
+    return free - size >= (own + size if own else 0)
+
+
+async def _decode(generation: Generation, account: _Account) -> Generation:
+    media = generation.prompt.media
+    for image in generation.prompt.images:
+        media += tuple(await account.decode(partial(to_media, image)))
+    return replace(generation, prompt=generation.prompt._replace(media=media))
+
+
+def to_media(image: PlacedImage) -> list[Media]:
+    picture, cut, offsets = image
+    inputs = map(np.asarray, cut.apply(picture.decode()))
+    return [
+        Media(offset, math.prod(cut.grid), digest(pixels), pixels=pixels)
+        for offset, pixels in zip(offsets, inputs, strict=True)
+    ]

@@ -1,0 +1,1 @@
+"""Ranks that run one model together."""

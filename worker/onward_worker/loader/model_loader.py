@@ -1,0 +1,139 @@
+"""One model's files, from which it can be built at several precisions."""
+
+import functools
+import sys
+from dataclasses import replace
+
+import torch
+from tqdm import tqdm
+
+from onward_protocol.control import LoadFormat, WorkerConfig, WorkerInfo
+from onward_protocol.errors import OnwardError
+from onward_protocol.hub.image_settings import read_image_settings
+from onward_protocol.hub.model_files import ModelFiles
+from onward_worker.kernels import ops, platforms
+from onward_worker.kernels.collectives import Ranks
+from onward_worker.kernels.operands import CacheShape
+from onward_worker.layers.attention import divide_heads
+from onward_worker.layers.expert_weights import expert_elements
+from onward_worker.loader.sizing import Sizing
+from onward_worker.models.base import Model
+from onward_worker.models.config import ModelConfig
+from onward_worker.models.decoder import Decoder
+from onward_worker.models.registry import identify
+from onward_worker.runner.states import StateTable
+from onward_worker.runner.step import TextStep
+from onward_worker.weights import formats
+from onward_worker.weights.checkpoint import (
+    Checkpoint,
+    RandomCheckpoint,
+    StoredCheckpoint,
+)
+
+_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+_DTYPES |= {"float": torch.float32, "half": torch.float16}
+
+
+class ModelLoader:
+    def __init__(
+        self, config: WorkerConfig, platform: platforms.Platform, files: ModelFiles | None = None
+    ) -> None:
+        self.worker, self.platform = config, platform
+        self.bits, self.ranks = choose_bits(config, platform), Ranks(layout=config.rank)
+        self._device = torch.device(platform.device_type)
+        self.files = files or ModelFiles(config.model, config.revision)
+        self._family, self.config = identify(self.files)
+        if not self._family.replayable:
+            fact = f"{self.config.architecture} runs through transformers' code"
+            if config.deterministic and platform.is_accelerator:
+                raise OnwardError(f"--deterministic cannot be honoured: {fact}")
+            print(f"onward: {fact}, which is slower than a family of onward's", file=sys.stderr)
+        self._dtype = choose_dtype(config.dtype, self.config.dtype)
+        if config.rank.tensor_size > 1 and not issubclass(self._family, Decoder):
+            raise OnwardError(
+                f"--tensor-parallel-size cannot divide {self.config.architecture}: "
+                "use --data-parallel-size"
+            )
+
+    @functools.cached_property
+    def checkpoint(self) -> Checkpoint:
+        """Downloads the weights, so it waits until the settings have been checked."""
+        if self.worker.load_format == LoadFormat.DUMMY:
+            return RandomCheckpoint(self._device, self._dtype)
+        quantization = self.config.quantization_config
+        return StoredCheckpoint(self.files, self._device, self._dtype, quantization)
+
+    @property
+    def elements(self) -> int:
+        """About as many as this rank loads."""
+        rank, experts = self.worker.rank, self.config.experts
+        routed = expert_elements(self.checkpoint, experts) if experts else 0
+        placed = routed + routed * rank.redundant_experts // max(experts, 1)
+        return (self.checkpoint.elements - routed) // rank.tensor_size + placed // rank.size
+
+    def build(
+        self,
+        sizing: Sizing,
+        bits: formats.WeightBits,
+        task: str = "Loading weights",
+        *,
+        with_head: bool = True,
+        drafts: bool = False,
+    ) -> Model:
+        checkpoint, total, read = self.checkpoint, self.elements, 0
+        element_bytes = bits.down / 8 if bits.down else self._dtype.itemsize
+        sizing.check_weights(total * element_bytes)
+        quiet = self.worker.rank.local_index > 0
+        with tqdm(total=total, disable=quiet, desc=task, unit="", unit_scale=True) as bar:
+
+            def on_read(count: int) -> None:
+                # A tied tensor is read twice, and random ones have no total to check beforehand.
+                nonlocal read
+                count = min(count, total - read) if total else count
+                read += count
+                bar.update(count)
+                sizing.check_weights(read * element_bytes)
+
+            checkpoint.on_read, checkpoint.bits, checkpoint.ranks = on_read, bits, self.ranks
+            if drafts:  # Its experts stay where they are.
+                fixed = replace(self.ranks.layout, balances_experts=False, redundant_experts=0)
+                checkpoint.ranks = self.ranks._replace(layout=fixed)
+            model = self._family(self.config, checkpoint, sizing.context)
+            if with_head:
+                model.load_head(checkpoint)
+            if self.config.takes_images and not drafts:
+                model.load_tower(checkpoint, read_image_settings(self.files))
+        checkpoint.on_read = lambda _: None
+        return model
+
+    def allocate_cache(self, config: ModelConfig, blocks: int) -> torch.Tensor:
+        _, own = divide_heads(config.num_attention_heads, config.kv_heads, self.ranks.tensor)
+        shape = CacheShape(config.kv_layers, own.size, config.head_size, self._dtype)
+        return ops.allocate_cache(shape, blocks, self._device)
+
+    def block_bytes(self, model: Model) -> int:
+        return self.allocate_cache(model.config, 1).nbytes
+
+    def make_step(self, model: Model, limits: WorkerInfo) -> TextStep:
+        """With a cache and states of its own."""
+        count = limits.num_states if model.state_shape[0] else 0
+        states = StateTable(count, model.state_shape, self._device)
+        return TextStep(model, self.allocate_cache(model.config, limits.num_blocks), states, limits)
+
+
+def choose_bits(config: WorkerConfig, platform: platforms.Platform) -> formats.WeightBits:
+    if config.quantization:
+        return formats.QUANTIZED[config.quantization]
+    if platform.recorded and choose_dtype(config.dtype) != torch.float32:
+        return formats.CPU_DEFAULT
+    return formats.WeightBits()
+
+
+def choose_dtype(wanted: str, stored: str | None = None) -> torch.dtype:
+    if wanted == "auto":
+        return torch.float16 if stored == "float16" else torch.bfloat16
+    if wanted not in _DTYPES:
+        raise OnwardError(
+            f"unknown dtype {wanted!r}; the supported ones are auto, {', '.join(_DTYPES)}"
+        )
+    return _DTYPES[wanted]

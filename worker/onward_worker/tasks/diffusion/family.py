@@ -1,0 +1,118 @@
+"""An image in the making, and what each family of pipelines must say of how to draw it."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from onward_protocol.arrays import U8Image
+from onward_protocol.diffusion import DiffusionInfo, DiffusionParams
+from onward_protocol.errors import WorkerError
+from onward_worker.tasks.diffusion.components import Components
+
+_LIVE_DECODER_TENSORS = 6
+
+
+class Text(NamedTuple):
+    """An encoded prompt."""
+
+    states: Tensor
+    extra: Tensor
+    """Flux's pooled vector, or PixArt's mask."""
+
+
+class Original(NamedTuple):
+    """Of an edit, as latents."""
+
+    clean: Tensor
+    noise: Tensor
+    repainted: Tensor
+
+
+@dataclass(eq=False)
+class Canvas:
+    diffusion_params: DiffusionParams
+    texts: list[Text]
+    """The prompt, and then any negative one."""
+    scheduler: Any
+    generator: torch.Generator
+    step: int
+    latents: Tensor = field(init=False)
+    original: Original | None = None
+
+    @property
+    def timestep(self) -> Tensor:
+        timestep: Tensor = self.scheduler.timesteps[self.step]
+        return timestep
+
+
+Pass = tuple[Canvas, Text]
+"""One entry of the transformer's batch."""
+
+
+class Family:
+    diffusion_info: DiffusionInfo
+    _scheduler: Any
+    _tokenizer: Any
+    """T5's."""
+
+    def __init__(self, components: Components, vae: Any) -> None:
+        self._device, self._dtype, self._vae = components.device, components.dtype, vae
+        widths = self._vae.config.block_out_channels
+        self._scale = 2 ** (len(widths) - 1)
+        """Pixels along the side of one latent."""
+        self.bytes_per_pixel = _LIVE_DECODER_TENSORS * max(widths[:2]) * self._dtype.itemsize
+        """At the peak, which comes in the decoder."""
+
+    def encode(self, prompt: str) -> Text:
+        raise NotImplementedError
+
+    def begin(self, diffusion_params: DiffusionParams, texts: list[Text]) -> Canvas:
+        scheduler = type(self._scheduler).from_config(self._scheduler.config)
+        generator = torch.Generator().manual_seed(
+            diffusion_params.seed
+        )  # The same noise on any device.
+        canvas = Canvas(
+            diffusion_params, texts, scheduler, generator, diffusion_params.skipped_steps
+        )
+        self._prepare(canvas)
+        return canvas
+
+    def predict(self, passes: list[Pass]) -> Tensor:
+        """Their latents have one shape."""
+        raise NotImplementedError
+
+    def advance(self, canvas: Canvas, prediction: Tensor) -> Tensor:
+        """The latents after this step."""
+        raise NotImplementedError
+
+    def finish(self, canvas: Canvas) -> U8Image:
+        image = check_finite(self._decode(canvas))[0]
+        levels = (image * 0.5 + 0.5).clamp(0, 1).float() * 255
+        return levels.round().byte().permute(1, 2, 0).contiguous().cpu().numpy()
+
+    def _prepare(self, canvas: Canvas) -> None:
+        """Sets its schedule and its first latents."""
+        raise NotImplementedError
+
+    def _decode(self, canvas: Canvas) -> Tensor:
+        raise NotImplementedError
+
+    def _tokenize(self, prompt: str, padding: str = "do_not_pad") -> Tensor:
+        most = self.diffusion_info.prompt_tokens
+        encoded = self._tokenizer(prompt, max_length=most, padding=padding, truncation=True)
+        return self._tensor([encoded.input_ids])
+
+    def _noise(self, canvas: Canvas, width: int, height: int) -> Tensor:
+        shape = (1, self._vae.config.latent_channels, height // self._scale, width // self._scale)
+        return torch.randn(shape, generator=canvas.generator, dtype=self._dtype).to(self._device)
+
+    def _tensor(self, values: Any) -> Tensor:
+        return torch.tensor(values, device=self._device)
+
+
+def check_finite(values: Tensor) -> Tensor:
+    if not values.isfinite().all():
+        raise WorkerError("the model produced an image that is NaN or infinite")
+    return values

@@ -1,0 +1,1 @@
+"""Text generation, with its logits processors and speculative decoding."""

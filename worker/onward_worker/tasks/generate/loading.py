@@ -1,0 +1,36 @@
+"""From a model's files to a runner that generates text."""
+
+import math
+from dataclasses import replace
+
+from onward_protocol.control import WorkerInfo
+from onward_protocol.hub.model_files import ModelFiles
+from onward_worker.loader.model_loader import ModelLoader
+from onward_worker.loader.sizing import Sizing
+from onward_worker.runner.base import Runner
+from onward_worker.tasks.generate.guidance.runner import GuidedRunner
+from onward_worker.tasks.generate.guidance.vocabulary import Vocabulary
+from onward_worker.tasks.generate.speculation.loading import Drafting
+
+
+def load_text(source: ModelLoader, draft: ModelFiles | None) -> Runner:
+    config, platform, shape = source.worker, source.platform, source.config
+    drafting = Drafting(source, draft)
+    sizing = Sizing(config, shape, platform, source.ranks.world)
+    vocabulary = Vocabulary(source.files, shape.vocab_size, shape.end_tokens)
+    drafting.fetch()
+    model = source.build(sizing, source.bits)
+    drafting.load(sizing, model)
+
+    def start(limits: WorkerInfo) -> Runner:
+        limits = replace(limits, takes_images=shape.takes_images, has_experts=bool(shape.experts))
+        step = source.make_step(model, limits)
+        runner = drafting.wrap(GuidedRunner(vocabulary, step, platform, config))
+        if model.expert_load is not None:
+            model.expert_load.zero_()  # Of the trial steps.
+        return runner
+
+    block_bytes = source.block_bytes(model) + drafting.block_bytes
+    runner = start(sizing.choose_limits(block_bytes, 4 * math.prod(model.state_shape), start))
+    vocabulary.tokenizer.result()
+    return runner

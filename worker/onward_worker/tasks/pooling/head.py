@@ -1,0 +1,70 @@
+"""What follows the pool: dense layers, normalisation, or a classifier.
+
+Products are dispatched, and so are the same in any batch. The rest is done in float64, whose last
+bits, which may depend on where in a batch a row lies, are lost in the rounding to float32.
+"""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from onward_protocol.hub.model_files import ModelFiles
+from onward_worker.kernels import ops
+from onward_worker.layers.dense import read_vector
+from onward_worker.models.base import Model
+from onward_worker.models.encoder import Encoder
+from onward_worker.tasks.pooling.recipe import Dense, Recipe
+from onward_worker.tasks.pooling.settings import ActivationName
+from onward_worker.weights.checkpoint import Checkpoint, StoredCheckpoint
+
+
+class Head:
+    def __init__(
+        self, recipe: Recipe, model: Model, checkpoint: Checkpoint, modules: dict[str, Checkpoint]
+    ) -> None:
+        self.size = model.config.hidden_size * len(recipe.modes)
+        self._stages: list[Callable[[Tensor], Tensor]] = []
+        if (activation := recipe.score_activation) and isinstance(model, Encoder):
+            hidden, last = model.classifier
+            self._add_dense(checkpoint, hidden, self.size, "Tanh", bias=True)
+            self._add_dense(checkpoint, last, 1, activation, bias=True)
+        elif activation:
+            self._add_dense(checkpoint, "score", 1, activation, bias=False)
+        for stage in recipe.stages:
+            if isinstance(stage, Dense):
+                own, dense = modules[stage.folder], stage.settings
+                shape = (dense.out_features, dense.activation_function)
+                self._add_dense(own, "linear", *shape, bias=dense.bias)
+            else:
+                self._stages.append(lambda x: functional.normalize(x.double()))
+        self.size = min(self.size, recipe.size or self.size)
+
+    def __call__(self, pooled: Tensor) -> Tensor:
+        for stage in self._stages:
+            pooled = stage(pooled).float()
+        return pooled[:, : self.size]
+
+    def _add_dense(
+        self, source: Checkpoint, name: str, outputs: int, activation: ActivationName, bias: bool
+    ) -> None:
+        matrix = source.read(f"{name}.weight", outputs, self.size).clone()
+        offsets = read_vector(source, f"{name}.bias", outputs) if bias else None
+        weight = ops.pack_weight(matrix, offsets, False, torch.float32)
+        activate = getattr(nn, activation)()
+        self._stages.append(lambda x: activate(ops.linear(x, weight).double()))
+        self.size = outputs
+
+
+def open_modules(recipe: Recipe, main: Checkpoint, files: ModelFiles) -> dict[str, Checkpoint]:
+    """The weights of the dense stages, by folder."""
+    folders = [stage.folder for stage in recipe.stages if isinstance(stage, Dense)]
+    return {folder: _module_checkpoint(files, folder, main) for folder in folders}
+
+
+def _module_checkpoint(files: ModelFiles, folder: str, main: Checkpoint) -> Checkpoint:
+    if not isinstance(main, StoredCheckpoint):
+        return main  # Random weights, of any name.
+    own = ModelFiles(str(files.require(f"{folder}/model.safetensors").parent))
+    return StoredCheckpoint(own, main.device, torch.float32)

@@ -1,0 +1,87 @@
+"""From a model's files to a pooling runner."""
+
+import math
+import sys
+from dataclasses import replace
+from functools import partial
+
+from onward_protocol.arrays import ceil_div
+from onward_protocol.control import WorkerInfo
+from onward_protocol.errors import OnwardError
+from onward_protocol.pooling import Pooling
+from onward_worker.kernels import ops
+from onward_worker.kernels.operands import CacheShape
+from onward_worker.loader.model_loader import ModelLoader
+from onward_worker.loader.sizing import OUT_OF_MEMORY, Sizing
+from onward_worker.models.config import ModelConfig
+from onward_worker.runner.states import StateTable
+from onward_worker.runner.step import TextStep
+from onward_worker.tasks.pooling.head import Head, open_modules
+from onward_worker.tasks.pooling.recipe import read_recipe
+from onward_worker.tasks.pooling.runner import PoolingRunner
+
+_CPU_STEP_OPERATIONS = 1e13
+"""A minute or two on two cores. Every other request waits for a step, and the watchdog times it."""
+_LEAST_CONTEXT = 512
+
+
+def load_pooling(source: ModelLoader) -> PoolingRunner:
+    config, platform, bits = source.worker, source.platform, source.bits
+    recipe = read_recipe(source.files, source.config)
+    context = config.max_model_len or _default_context(recipe.context, source)
+    config = replace(config, max_model_len=context)
+    sizing = Sizing(config, source.config, platform)
+    if not config.quantization:  # Arithmetic bounds a step, so the widest format costs no time.
+        bits = bits._replace(attention=bits.down, gated=bits.down)
+    modules = open_modules(recipe, source.checkpoint, source.files)
+    model = source.build(sizing, bits, with_head=False)
+    head = Head(recipe, model, source.checkpoint, modules)
+
+    # A text is whole in its step, so one layer's pages serve every layer in turn.
+    shape = model.config
+    one_layer = CacheShape(1, shape.kv_heads, shape.head_size, source.checkpoint.dtype)
+    allocate = partial(ops.allocate_cache, one_layer, device=source.checkpoint.device)
+    pooling = Pooling(head.size, recipe.score_activation is not None, recipe.text)
+    limits = replace(_limits(sizing, shape, allocate(1).nbytes), pooling=pooling)
+    if not platform.is_accelerator:
+        stretch = max(_operations(source, context) / _CPU_STEP_OPERATIONS, 1)
+        limits = replace(limits, longest_step=limits.longest_step * stretch)
+    pages = allocate(limits.num_blocks)
+    cache = pages.expand(-1, shape.kv_layers, *pages.shape[2:])
+    states = StateTable(limits.num_states, shape.state_shape, cache.device)
+    return PoolingRunner(TextStep(model, cache, states, limits), recipe, head, platform, config)
+
+
+def _limits(sizing: Sizing, shape: ModelConfig, block_bytes: int) -> WorkerInfo:
+    """Nothing is kept between steps, so the cache need only hold the two that are in flight."""
+    if state_bytes := 4 * math.prod(shape.state_shape):
+        sizing.make_room_for_states(sizing.free_bytes() // 4 // state_bytes)
+    limits = sizing.with_whole_prompts(sizing.limits(sizing.context, usable=0))
+    sequences = limits.max_num_seqs
+    usable = 2 * (ceil_div(limits.max_num_batched_tokens, limits.block_size) + sequences)
+    if usable * block_bytes > sizing.free_bytes():
+        raise OnwardError(OUT_OF_MEMORY)
+    return replace(limits, num_blocks=usable + 1, resident_blocks=usable, max_logit_rows=sequences)
+
+
+def _default_context(whole: int, source: ModelLoader) -> int:
+    if source.platform.is_accelerator:
+        return whole
+    context = whole
+    while context > _LEAST_CONTEXT and _operations(source, context) > _CPU_STEP_OPERATIONS:
+        context = max(context // 2, _LEAST_CONTEXT)
+    if context < whole:
+        print(
+            f"onward: a text is read in one step, so on a CPU the context is {context} tokens; "
+            f"--max-model-len can raise it to {whole}",
+            file=sys.stderr,
+        )
+    return context
+
+
+def _operations(source: ModelLoader, tokens: int) -> int:
+    """Roughly, for one text: the products with weights, and causal attention."""
+    model = source.config
+    weights = max(source.checkpoint.elements - model.vocab_size * model.hidden_size, 0)
+    attention = model.kv_layers * model.num_attention_heads * model.head_size
+    return 2 * tokens * (weights + attention * tokens)

@@ -1,0 +1,1 @@
+"""Checkpoint formats, and how weights are packed for the kernels."""
