@@ -1,12 +1,13 @@
 """Which family runs which checkpoint."""
 
 import functools
+import importlib
+import pkgutil
 import re
 from typing import TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from onward_protocol.discovery import classes_in
 from onward_protocol.errors import OnwardError
 from onward_protocol.hub.model_files import ModelFiles, read_json
 from onward_worker.models import families
@@ -20,9 +21,13 @@ _TASK = re.compile("(ForCausalLM|ForConditionalGeneration|ForSequenceClassificat
 
 @functools.cache
 def known_families() -> dict[str, type[Model]]:
+    """By architecture. Every file in `families` is searched, so a new one needs no entry here."""
+    files = pkgutil.iter_modules(families.__path__, f"{families.__name__}.")
     return {
         architecture: family
-        for family in classes_in(families.__name__, Model)
+        for file in files
+        for family in vars(importlib.import_module(file.name)).values()
+        if isinstance(family, type) and issubclass(family, Model)
         for architecture in vars(family).get("architectures", ())
     }
 
