@@ -4,7 +4,6 @@ import copy
 from dataclasses import replace
 
 from onward_protocol.control import Quantization, WorkerConfig
-from onward_protocol.discovery import classes_in
 from onward_protocol.errors import OnwardError
 from onward_protocol.hub.model_files import ModelFiles
 from onward_worker.loader.model_loader import ModelLoader
@@ -13,8 +12,10 @@ from onward_worker.models.base import Model
 from onward_worker.runner.base import Runner
 from onward_worker.runner.step import TextStep
 from onward_worker.runner.text import TextRunner
-from onward_worker.tasks.generate.speculation import drafters
-from onward_worker.tasks.generate.speculation.drafters.base import Drafter, Means
+from onward_worker.tasks.generate.speculation.drafters.base import Means
+from onward_worker.tasks.generate.speculation.drafters.lookup import TextDrafter
+from onward_worker.tasks.generate.speculation.drafters.model import ModelDrafter
+from onward_worker.tasks.generate.speculation.drafters.prediction import PredictionDrafter
 from onward_worker.tasks.generate.speculation.history import History
 from onward_worker.tasks.generate.speculation.speculator import Speculator
 from onward_worker.weights import formats
@@ -61,7 +62,7 @@ class Drafting:
         history = History(runner.limits)
         drafting = self._start(self._model, runner.step) if self._model else None
         means = Means(history, drafting, shares_cache=self._source is None)
-        created = (kind.create(means) for kind in classes_in(drafters.__name__, Drafter))
+        created = (kind.create(means) for kind in (TextDrafter, ModelDrafter, PredictionDrafter))
         length, end_tokens = self._target.worker.draft_length, self._target.config.end_tokens
         return Speculator(runner, history, list(filter(None, created)), length, end_tokens)
 

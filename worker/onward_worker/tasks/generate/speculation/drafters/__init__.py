@@ -1,1 +1,1 @@
-"""Sources of draft tokens. Each `Drafter` in this folder is found and offered the means."""
+"""Sources of draft tokens."""
