@@ -33,3 +33,8 @@ class OverloadedError(OnwardError):
 
 class DeadlineError(OnwardError):
     """The request has taken longer than it asked to."""
+
+
+def printable(text: str) -> str:
+    """An error's message as one line, which cannot steer a terminal."""
+    return " ".join("".join(c if c.isprintable() else " " for c in text).split())

@@ -12,7 +12,7 @@ from openai.types import Completion
 from openai.types.chat import ChatCompletion
 
 from onward import OnwardError
-from onward.endpoints.failure import Failure
+from onward.endpoints.base import Failure
 from onward.offline.batch import _model_version, run_batch
 from onward.offline.batch_input import MAX_LINE_CHARACTERS, read_lines
 from onward.offline.batch_output import open_results

@@ -11,7 +11,8 @@ from onward.endpoints.requests import CompletionRequest
 from onward.engine.ticket import SequenceState
 from onward.errors import RequestError
 from onward.generation import beams
-from onward.generation.generation import BeamSearch, Generation, Prompt, Score, TextOptions
+from onward.generation.generation import BeamSearch, Generation, Prompt, TextOptions
+from onward.generation.logprobs import Score
 from onward_protocol.multimodal import Media
 from onward_protocol.sampling import SamplerSettings
 

@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from onward import LLM
-from onward.endpoints.form import parse_form
 from onward.endpoints.images.requests import EditRequest, ImageRequest
+from onward.endpoints.multipart import parse_form
 from onward.errors import RequestError
 from onward_protocol.diffusion import DiffusionInfo
 from tests.doc_examples import ROOT, examples

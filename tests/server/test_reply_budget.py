@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from onward.endpoints.pieces import json_stream
+from onward.endpoints.base import json_stream
 from onward.engine import budget as budgets
 from onward.engine.budget import MAX_PENDING_BYTES, ReplyBudget, Reservation
 from onward.engine.ticket import Caller

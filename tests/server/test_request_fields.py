@@ -11,7 +11,6 @@ from openai import types
 from openai.types import chat, image_edit_params, image_generate_params
 
 from onward import RequestError
-from onward.endpoints import screening
 from onward.endpoints.embeddings import EmbeddingRequest
 from onward.endpoints.images.requests import EditRequest, ImageRequest
 from onward.endpoints.logits import LogitsRequest
@@ -24,8 +23,7 @@ from onward.endpoints.requests import (
     TokenizeTextRequest,
 )
 from onward.endpoints.rerank import RerankRequest
-from onward.endpoints.schema import validate
-from onward.endpoints.screening import MAX_UNKNOWN
+from onward.endpoints.schema import MAX_LOGGED, MAX_UNKNOWN, validate
 
 USER = {"role": "user", "content": "Hi"}
 TOOLS = [{"type": "function", "function": {"name": name}} for name in "abc"]
@@ -77,8 +75,8 @@ def log(monkeypatch):
     lines, logger = [], logging.Logger("test")
     logger.addHandler(handler := logging.Handler())
     handler.emit = lambda record: lines.append(record.getMessage())
-    monkeypatch.setattr(screening, "_logged", set())
-    monkeypatch.setattr(screening, "_log", logger)
+    monkeypatch.setattr("onward.endpoints.schema._logged", set())
+    monkeypatch.setattr("onward.endpoints.schema._log", logger)
     return lines
 
 
@@ -208,7 +206,7 @@ def test_the_log_is_bounded_and_holds_names_as_text(log):
     assert [line.split()[-1] for line in log] == [r'"a\n\u001b\u202e%s"', f'"{"b" * 100}"']
     for prefix in "xy":
         read(ChatRequest, **{f"{prefix}{index}": 1 for index in range(MAX_UNKNOWN)})
-    assert len(log) == screening.MAX_LOGGED
+    assert len(log) == MAX_LOGGED
     assert "no more" in log[-1]
     too_many = {f"x{index}": 1 for index in range(MAX_UNKNOWN + 1)}
     assert "unknown fields" in str(refusal(ChatRequest, too_many))

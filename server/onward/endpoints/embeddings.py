@@ -8,8 +8,7 @@ from pydantic import Field
 
 from onward.endpoints.pooling.inputs import Inputs
 from onward.endpoints.pooling.vectors import Vectors, normalize
-from onward.endpoints.requests import TruncatingRequest, one_or_many
-from onward.endpoints.schema import Items, Json
+from onward.endpoints.schema import Items, Json, TruncatingRequest, one_or_many
 from onward.endpoints.unsupported_fields import EMBEDDINGS, POOLING
 from onward.errors import RequestError
 from onward.generation.generation import Usage

@@ -13,9 +13,8 @@ from numpy.typing import NDArray
 from pydantic import Field
 from pydantic_core import to_json
 
-from onward.endpoints.pieces import Stream
-from onward.endpoints.requests import ScoringRequest
-from onward.endpoints.schema import JSON, Items, Json
+from onward.endpoints.base import Stream
+from onward.endpoints.schema import JSON, Items, Json, ScoringRequest
 from onward.engine.budget import Reservation
 from onward.errors import RequestError
 from onward.generation.generation import Usage

@@ -7,8 +7,7 @@ import numpy as np
 from pydantic import Field
 from pydantic_core import from_json, to_json
 
-from onward.endpoints.requests import ScoringRequest
-from onward.endpoints.schema import Items, Json
+from onward.endpoints.schema import Items, Json, ScoringRequest
 from onward.engine.metrics import RequestMetrics
 from onward.engine.ticket import Caller
 from onward.errors import RequestError

@@ -8,8 +8,8 @@ from functools import partial
 
 from pydantic_core import to_json
 
+from onward.endpoints.base import DONE, EVENTS, Stream, json_stream
 from onward.endpoints.formats import ChoiceWriter
-from onward.endpoints.pieces import DONE, EVENTS, Stream, json_stream
 from onward.endpoints.requests import GenerationRequest, StreamOptions
 from onward.endpoints.schema import Json
 from onward.engine.budget import Reservation

@@ -1,16 +1,14 @@
 """The request bodies: OpenAI's fields, and the extensions of vLLM and llama.cpp."""
 
-import time
 from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import Field, PrivateAttr, field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from onward.endpoints import unsupported_fields
 from onward.endpoints.constraints import ConstrainedRequest
 from onward.endpoints.messages import Conversation
-from onward.endpoints.schema import Items, ModelRequest, Schema
-from onward.engine.ticket import Caller
-from onward.errors import ContextError, RequestError
+from onward.endpoints.schema import Items, ModelRequest, Schema, TruncatingRequest, one_or_many
+from onward.errors import RequestError
 from onward_protocol.sampling import MAX_LOGPROBS
 
 MAX_PROMPTS = 1024
@@ -20,58 +18,11 @@ MAX_STOP_CHARACTERS = 1024
 MAX_BIASES = 4096
 REST_OF_CONTEXT = -1
 """As `n_predict`."""
-WHOLE_CONTEXT = -1
-"""As `truncate_prompt_tokens`."""
 
 NumLogprobs = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_CHARACTERS)]
 TokenKey = Annotated[str, Field(pattern=r"^(0|[1-9][0-9]{0,9})$")]
 Bias = Annotated[float, Field(ge=-100, le=100)]
-
-
-def one_or_many(field: str) -> Any:
-    """The validator of a list of texts and lists of token ids, where one may also stand alone."""
-
-    def listed(given: Any) -> Any:
-        is_token_ids = isinstance(given, list) and given and isinstance(given[0], int | float)
-        return [given] if isinstance(given, str) or is_token_ids else given
-
-    accepted = str | list[int] | list[str | list[int]]
-    return field_validator(field, mode="before", json_schema_input_type=accepted)(listed)
-
-
-class QueuedRequest(ModelRequest):
-    """One that waits its turn for the model."""
-
-    unsupported = unsupported_fields.ADAPTERS
-
-    priority: int = Field(0, ge=-(2**31), lt=2**31)
-    timeout: float | None = Field(None, gt=0, le=1e6)
-    cache_salt: str = Field("", max_length=1024)
-    _received: float = PrivateAttr(default_factory=time.monotonic)
-
-    def caller(self, tenant: str) -> Caller:
-        spent = time.monotonic() - self._received
-        return Caller(tenant, self.priority, self.timeout, self.cache_salt, spent)
-
-
-class ScoringRequest(QueuedRequest):
-    """One that the model answers from its own distribution after a prompt."""
-
-    unsupported = unsupported_fields.SCORING
-
-
-class TruncatingRequest(QueuedRequest):
-    truncate_prompt_tokens: int | None = Field(None, ge=WHOLE_CONTEXT)
-
-    def most_prompt_tokens(self, context: int, reserved: int = 0) -> int | None:
-        """None if prompts are not to be cut. -1 leaves `reserved` tokens of the context free."""
-        most, param = self.truncate_prompt_tokens, "truncate_prompt_tokens"
-        if most == 0:
-            raise RequestError(f"a {param} of 0 would leave the prompt empty", param)
-        if most and most > context:
-            raise ContextError(context, f"{param} is {most!s:.20}", param)
-        return context - reserved if most == WHOLE_CONTEXT else most
 
 
 class StreamOptions(Schema):

@@ -12,8 +12,8 @@ import numpy as np
 
 from onward.engine.session import RequestStream
 from onward.engine.ticket import SequenceState
-from onward.generation.choice import read_score
-from onward.generation.generation import MOST_OPEN_BYTES_WITH_MEDIA, BeamSearch, Generation, Score
+from onward.generation.generation import MOST_OPEN_BYTES_WITH_MEDIA, BeamSearch, Generation
+from onward.generation.logprobs import Score, read_score
 from onward_protocol.beams import beam_step, best
 from onward_protocol.sampling import SamplerSettings
 

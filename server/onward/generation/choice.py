@@ -4,12 +4,11 @@ import hashlib
 from dataclasses import replace
 
 from onward.engine.ticket import Rows
-from onward.generation.generation import Delta, Generation, Prompt, Score, ScoredToken
-from onward.generation.prompt_logprobs import LOWEST_LOGPROB, PromptLogprobs
+from onward.generation.generation import Delta, Generation, Prompt, ScoredToken
+from onward.generation.logprobs import PromptLogprobs, Score, read_score
 from onward.inputs.detokenizer import Detokenizer
 from onward.inputs.tokenizer import Tokenizer
 from onward.structured.parser import OutputParser
-from onward_protocol.forward import ForwardOutput
 from onward_protocol.requests import Submit
 from onward_protocol.sampling import NO_LOGPROBS
 
@@ -129,12 +128,3 @@ class Choice:
         token_bytes = self._tokenizer.token_bytes
         top = [(token_bytes(other), value) for other, value in score.top[: self._num_logprobs]]
         self._scores.append(ScoredToken(token_bytes(token), offset, score.logprob, top))
-
-
-def read_score(output: ForwardOutput, row: int, alternatives: int) -> Score:
-    logprobs = output.logprobs
-    assert logprobs is not None
-    tokens = logprobs.top_tokens[row, :alternatives].tolist()
-    values = [max(v, LOWEST_LOGPROB) for v in logprobs.top_logprobs[row, :alternatives].tolist()]
-    chosen = max(logprobs.chosen.item(row), LOWEST_LOGPROB)
-    return Score(chosen, list(zip(tokens, values, strict=True)))

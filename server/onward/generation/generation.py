@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onward.engine.ticket import Caller
-from onward.generation.prompt_logprobs import PromptLogprobs
+from onward.generation.logprobs import PromptLogprobs
 from onward.inputs.images.picture import Picture
 from onward.inputs.images.processors import Cut
 from onward.structured.form import OutputSpec
@@ -110,12 +110,6 @@ class Plan:
     n: int
     caller: Caller
     beams: BeamSearch | None = None
-
-
-class Score(NamedTuple):
-    logprob: float
-    top: list[tuple[int, float]]
-    """The likeliest tokens at this position, with their logprobs."""
 
 
 class ScoredToken(NamedTuple):

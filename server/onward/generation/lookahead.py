@@ -10,7 +10,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from onward.generation.choice import Choice
-from onward.generation.generation import Generation, Plan, Score
+from onward.generation.generation import Generation, Plan
+from onward.generation.logprobs import Score
 from onward.generation.served_model import ServedModel
 from onward.inputs.tokenizer import Tokenizer
 from onward.structured.form import OutputSpec

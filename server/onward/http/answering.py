@@ -4,7 +4,7 @@ from functools import partial
 
 from fastapi import Request, Response
 
-from onward.endpoints.endpoints import Body, Endpoint, Work
+from onward.endpoints.base import Body, Endpoint, Work
 from onward.http.reading import read_request
 from onward.http.responses import while_connected
 from onward.http.writing import ReplyResponse

@@ -13,7 +13,7 @@ import httptools
 from pydantic_core import to_json
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
-from onward.endpoints.failure import Failure
+from onward.endpoints.base import Failure
 
 PATIENCE_SECONDS = 75
 """For a whole request to arrive."""

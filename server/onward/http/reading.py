@@ -7,7 +7,7 @@ from typing import TypeVar
 from fastapi import Request
 from starlette.exceptions import HTTPException
 
-from onward.endpoints.form import parse_form
+from onward.endpoints.multipart import parse_form
 from onward.endpoints.schema import JSON, Json, ModelRequest, parse_json, validate
 from onward.errors import OverloadedError, RequestError
 from onward.generation.served_model import ServedModel

@@ -10,7 +10,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive
 
-from onward.endpoints.failure import Failure
+from onward.endpoints.base import Failure
 from onward.endpoints.schema import JSON
 from onward.errors import OverloadedError
 

@@ -8,7 +8,8 @@ from fastapi import Request, Response
 from pydantic import BaseModel
 
 from onward.endpoints import requests
-from onward.endpoints.endpoints import ENDPOINTS, Endpoint
+from onward.endpoints.base import Endpoint
+from onward.endpoints.registry import ENDPOINTS
 from onward.endpoints.schema import JSON
 from onward.http import models, probes, tokens
 from onward.http.answering import answer

@@ -5,7 +5,7 @@ from functools import partial
 
 from fastapi import Request, Response
 
-from onward.endpoints.pieces import json_stream
+from onward.endpoints.base import json_stream
 from onward.endpoints.requests import DetokenizeRequest, TokenizeChatRequest, TokenizeTextRequest
 from onward.endpoints.schema import JSON, Json, validate
 from onward.engine.ticket import Caller

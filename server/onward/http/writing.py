@@ -10,7 +10,7 @@ from pydantic_core import to_json
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from onward.endpoints.pieces import DONE, EVENTS, Stream
+from onward.endpoints.base import DONE, EVENTS, Stream
 from onward.engine.budget import Reservation
 from onward.engine.ticket import Caller
 from onward.http.connection import Connection

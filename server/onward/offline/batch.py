@@ -10,9 +10,8 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from onward.cli.bench.stream import printable
-from onward.endpoints.failure import Failure
-from onward.errors import UnavailableError
+from onward.endpoints.base import Failure
+from onward.errors import UnavailableError, printable
 from onward.generation.served_model import ServedModel
 from onward.offline.batch_input import Line, read_lines
 from onward.offline.batch_output import Results, open_results

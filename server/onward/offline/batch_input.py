@@ -7,7 +7,8 @@ from typing import Any, NamedTuple, TextIO
 
 from pydantic_core import to_json
 
-from onward.endpoints.endpoints import IN_BATCHES, Endpoint
+from onward.endpoints.base import Endpoint
+from onward.endpoints.registry import IN_BATCHES
 from onward.endpoints.schema import Json, ModelRequest, Schema, parse_json, validate
 from onward.errors import RequestError, UnknownModelError
 from onward.offline.requests import whole_request

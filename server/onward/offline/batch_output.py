@@ -12,7 +12,7 @@ from typing import IO
 
 from pydantic_core import from_json, to_json
 
-from onward.endpoints.failure import Failure
+from onward.endpoints.base import Failure
 from onward.endpoints.schema import Json
 from onward.offline.batch_input import ID_PREFIX, Line
 from onward_protocol.errors import OnwardError

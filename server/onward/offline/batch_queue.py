@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from pydantic_core import from_json, to_json
 
-from onward.endpoints.failure import Failure
+from onward.endpoints.base import Failure
 from onward.errors import RequestError
 from onward.offline.batch_input import Line
 

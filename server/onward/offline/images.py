@@ -7,8 +7,8 @@ from pathlib import Path
 
 from PIL import Image
 
-from onward.endpoints.endpoints import EDITS, IMAGES
 from onward.endpoints.images.painting import Painting
+from onward.endpoints.registry import EDITS, IMAGES
 from onward.errors import RequestError
 from onward.offline.methods import Method
 

@@ -12,8 +12,8 @@ from PIL.Image import Image
 from pydantic import TypeAdapter, ValidationError
 from tqdm import tqdm
 
+from onward.endpoints.base import Work
 from onward.endpoints.embeddings import EmbeddingReply
-from onward.endpoints.endpoints import Work
 from onward.endpoints.recommendations import RecommendationReply, RecommendedItem
 from onward.endpoints.reply import Reply
 from onward.endpoints.rerank import RerankReply

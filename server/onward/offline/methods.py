@@ -9,11 +9,10 @@ from typing import Any, Generic
 
 import numpy as np
 
-from onward.endpoints import endpoints
-from onward.endpoints.endpoints import Endpoint, Work
+from onward.endpoints import registry
+from onward.endpoints.base import Endpoint, Work
 from onward.endpoints.requests import REST_OF_CONTEXT
-from onward.endpoints.schema import Json
-from onward.endpoints.screening import screen_of
+from onward.endpoints.schema import Json, screen_of
 from onward.errors import RequestError
 from onward.generation.served_model import ServedModel
 from onward.offline.requests import as_json, whole_request
@@ -84,10 +83,10 @@ def _saved(rows: Any) -> str:
     return base64.b64encode(file.getbuffer()).decode()
 
 
-GENERATE = Method(endpoints.TEXT, _text_fields)
-CHAT = Method(endpoints.CHAT, _chat_fields, "messages", part=dict)
-LOGITS = Method(endpoints.LOGITS, lambda prompt: {"prompt": _unwrap(prompt)})
-EMBED = Method(endpoints.EMBEDDINGS, lambda prompt: {"input": [_unwrap(prompt)]})
-RECOMMEND = Method(endpoints.RECOMMENDATIONS, lambda prompt: {"prompt": _unwrap(prompt)})
-SCORE = Method(endpoints.RERANK, dict, "documents")
+GENERATE = Method(registry.TEXT, _text_fields)
+CHAT = Method(registry.CHAT, _chat_fields, "messages", part=dict)
+LOGITS = Method(registry.LOGITS, lambda prompt: {"prompt": _unwrap(prompt)})
+EMBED = Method(registry.EMBEDDINGS, lambda prompt: {"input": [_unwrap(prompt)]})
+RECOMMEND = Method(registry.RECOMMENDATIONS, lambda prompt: {"prompt": _unwrap(prompt)})
+SCORE = Method(registry.RERANK, dict, "documents")
 """Its one prompt has a query and documents."""

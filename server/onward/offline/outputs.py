@@ -9,7 +9,7 @@ from onward.endpoints.logits import LogitsReply
 from onward.endpoints.reply import Reply
 from onward.endpoints.schema import Json
 from onward.generation.generation import Delta, ScoredToken
-from onward.generation.prompt_logprobs import Candidates
+from onward.generation.logprobs import Candidates
 from onward_protocol.arrays import F32, F32Matrix, I32Matrix
 
 

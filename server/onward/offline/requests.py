@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic_core import to_json, to_jsonable_python
 
-from onward.endpoints.endpoints import Body
+from onward.endpoints.base import Body
 from onward.endpoints.schema import Json, validate
 from onward.errors import RequestError
 

@@ -13,7 +13,8 @@ import aiohttp
 from yarl import URL
 
 from onward.cli.bench.prompts import Prompt
-from onward.cli.bench.stream import Failure, Piece, Reply, error_message, parse_stream, printable
+from onward.cli.bench.stream import Failure, Piece, Reply, error_message, parse_stream
+from onward.errors import printable
 from onward_protocol.errors import OnwardError
 
 STREAMED = {"stream": True, "stream_options": {"include_usage": True}}

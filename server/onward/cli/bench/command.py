@@ -92,7 +92,7 @@ def bench(
     from onward.cli.bench.dataset import read_prompts
     from onward.cli.bench.prompts import Prompt, as_text, generate_prompts
     from onward.cli.bench.report import print_summary, summarize
-    from onward.cli.bench.stream import printable
+    from onward.errors import printable
 
     percentiles = _percentiles(metric_percentiles)
     if result_filename and not result_filename.parent.is_dir():

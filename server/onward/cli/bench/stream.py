@@ -5,6 +5,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from onward.errors import printable
+
 Piece = tuple[float, bytes]
 """Bytes of a response, with the seconds from sending the request to their arrival."""
 
@@ -59,11 +61,6 @@ def error_message(body: bytes) -> str:
     except (ValueError, KeyError, TypeError, RecursionError):
         text = body.decode(errors="replace")
     return printable(text[:_CAUSE_LENGTH])
-
-
-def printable(text: str) -> str:
-    """A server's words must not steer the terminal."""
-    return " ".join("".join(c if c.isprintable() else " " for c in text).split())
 
 
 def _has_output(choice: dict[str, Any]) -> bool:

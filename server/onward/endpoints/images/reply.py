@@ -10,8 +10,8 @@ from io import BytesIO
 from PIL import Image
 from pydantic_core import to_json
 
+from onward.endpoints.base import EVENTS, Stream, json_stream
 from onward.endpoints.images.painting import Painting, Stage
-from onward.endpoints.pieces import EVENTS, Stream, json_stream
 from onward.endpoints.schema import Json
 from onward.engine.budget import Reservation
 from onward.offload import offload

@@ -7,7 +7,7 @@ from typing import Literal
 
 from pydantic import ConfigDict, Field
 
-from onward.endpoints.requests import QueuedRequest
+from onward.endpoints.schema import QueuedRequest
 from onward.endpoints.unsupported_fields import IMAGES
 from onward.errors import RequestError
 from onward.inputs.images.processors import Size

@@ -1,14 +1,31 @@
-"""The logprobs of a prompt's tokens, as vLLM reports them."""
+"""The logprobs of generated tokens and of a prompt's, and compact ways to keep them."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
+from onward_protocol.forward import ForwardOutput
 from onward_protocol.sampling import Logprobs
 
 LOWEST_LOGPROB = -9999.0
 """Stands for minus infinity, which JSON lacks."""
+
+
+class Score(NamedTuple):
+    logprob: float
+    top: list[tuple[int, float]]
+    """The likeliest tokens at this position, with their logprobs."""
+
+
+def read_score(output: ForwardOutput, row: int, alternatives: int) -> Score:
+    logprobs = output.logprobs
+    assert logprobs is not None
+    tokens = logprobs.top_tokens[row, :alternatives].tolist()
+    values = [max(v, LOWEST_LOGPROB) for v in logprobs.top_logprobs[row, :alternatives].tolist()]
+    chosen = max(logprobs.chosen.item(row), LOWEST_LOGPROB)
+    return Score(chosen, list(zip(tokens, values, strict=True)))
 
 
 @dataclass(frozen=True, slots=True)

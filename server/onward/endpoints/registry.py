@@ -1,59 +1,25 @@
 """Every request that the model answers, once. HTTP, batch files and `LLM` all go by these."""
 
-from collections.abc import Callable, Coroutine, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, Generic, Protocol, TypeVar
+from dataclasses import replace
+from typing import Any
 
+from onward.endpoints.base import EVENTS, Endpoint, Stream, json_stream
 from onward.endpoints.completions import chat_reply, text_reply
 from onward.endpoints.embeddings import EmbeddingReply, EmbeddingRequest, embedding_reply
-from onward.endpoints.form import FORM
 from onward.endpoints.images.painting import plan_painting
 from onward.endpoints.images.reply import stream_images
 from onward.endpoints.images.requests import EditRequest, ImageRequest
 from onward.endpoints.logits import BINARY, LogitsReply, LogitsRequest, logits_reply
-from onward.endpoints.pieces import EVENTS, Stream, json_stream
+from onward.endpoints.multipart import FORM
 from onward.endpoints.recommendations import (
     RecommendationReply,
     RecommendationRequest,
     recommendation_reply,
 )
 from onward.endpoints.reply import Reply
-from onward.endpoints.requests import ChatRequest, CompletionRequest, QueuedRequest
+from onward.endpoints.requests import ChatRequest, CompletionRequest
 from onward.endpoints.rerank import RerankReply, RerankRequest, rerank_reply
-from onward.endpoints.schema import JSON
 from onward.engine.budget import Reservation
-from onward.generation.generation import Usage
-from onward.generation.served_model import ServedModel
-
-
-class Counted(Protocol):
-    @property
-    def usage(self) -> Usage:
-        """It grows as the model runs."""
-
-
-Body = TypeVar("Body", bound=QueuedRequest)
-Work = TypeVar("Work", bound=Counted)
-
-
-@dataclass(frozen=True)
-class Endpoint(Generic[Body, Work]):
-    path: str
-    body: type[Body]
-    prepare: Callable[[ServedModel, Body, str], Coroutine[Any, Any, Work]]
-    """For a tenant. It makes every check that needs the model, but does not run it."""
-    stream: Callable[[Work, Reservation], Stream]
-    """Reading the stream runs it."""
-    summary: str
-    reply_fields: Sequence[str]
-    """That a JSON reply always has."""
-    other_reply: str | None = None
-    """A media type."""
-    body_type: str = JSON
-
-    async def write(self, work: Work) -> bytes:
-        """The whole body at once, outside any budget."""
-        return b"".join([chunk async for chunk in self.stream(work, Reservation()).chunks])
 
 
 def _in_json(
