@@ -11,6 +11,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import psutil
+import pytest
 
 from tests.launch import Server, wait_for
 
@@ -28,9 +29,11 @@ main()
 """`ray`, told its address. It alone cannot run under RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0."""
 
 
-def namespaces_allowed():
+def _require_namespaces():
+    assert shutil.which("ip"), "these tests need iproute2"
     trial = ["unshare", *_OWN_SPACES, "ip", "link", "add", "type", "veth"]
-    return shutil.which("unshare") and not subprocess.run(trial, capture_output=True).returncode
+    if subprocess.run(trial, capture_output=True).returncode:
+        pytest.skip("this system does not allow namespaces")
 
 
 class Node:
@@ -100,6 +103,12 @@ class Node:
                     found.append(process)
         return found
 
+    def forget_servers(self):
+        """Waits until earlier servers' processes have ended, and removes the keys that they had."""
+        wait_for(lambda: not self.processes("onward-"))
+        for keys in self.folder.glob("keys-*"):
+            keys.unlink()
+
     @contextmanager
     def entered(self):
         """Sockets that this thread makes meanwhile are on the node's network."""
@@ -134,12 +143,22 @@ class Node:
 class Cluster(ExitStack):
     """The head has a bridge, and each other node a cable to it. No node has a route out."""
 
+    def __init__(self, size):
+        super().__init__()
+        self._size, self.nodes = size, []
+
     def __enter__(self):
+        _require_namespaces()
         self._folder = self.enter_context(tempfile.TemporaryDirectory(prefix="n"))
-        self.nodes = []
+        try:
+            for _ in range(self._size):
+                self._add(cpus=2)
+        except BaseException:
+            self.close()
+            raise
         return self
 
-    def add(self, cpus):
+    def _add(self, cpus):
         node = Node(len(self.nodes) + 1, self._folder)
         self.callback(node.close)
         self.nodes.append(node)
@@ -158,7 +177,6 @@ class Cluster(ExitStack):
             node.start_ray(cpus, "--head", "--include-dashboard=false", "--no-monitor")
         else:
             node.start_ray(cpus, f"--address={HEAD}")
-        return node
 
     def partition(self, node, *, healed=False):
         """Its link stays up, and its packets vanish."""

@@ -1,4 +1,4 @@
-"""A real Ray cluster of two nodes, in namespaces. The tests follow one server, in order."""
+"""A real Ray cluster of two nodes, in namespaces."""
 
 import json
 import shutil
@@ -7,15 +7,18 @@ import sys
 import pytest
 
 from tests.checkpoints import flip_one_bit, save_tiny_llama
-from tests.cluster.nodes import HEAD, Cluster, namespaces_allowed
+from tests.cluster.nodes import HEAD, Cluster
 from tests.launch import Command, wait_for
+
+pytestmark = pytest.mark.slow
 
 RESTARTS = "onward:replica_restarts_total"
 LONG = {"max_tokens": 250, "temperature": 0.9, "extra": {"ignore_eos": True}}
+TWO_RANKS = ("--tensor-parallel-size", 2, "--speculate", "off")
 PROMPTS = ["Hello", "Once upon a time", "def main():"]
 FAILING_REPLICA = """
 import asyncio
-from onward.replicas.ray import keeper, placement
+from onward.replicas.ray import actor, placement
 from onward.options import ModelOptions
 from onward.replicas.replica import Replica
 {setup}
@@ -32,17 +35,16 @@ def model(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def cluster():
-    if not namespaces_allowed():
-        pytest.skip("this needs iproute2, and the right to make namespaces")
-    with Cluster() as nodes:
-        nodes.add(cpus=2)
-        nodes.add(cpus=2)
+    """For the tests that leave its network whole."""
+    with Cluster(size=2) as nodes:
         yield nodes
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def server(cluster, model):
-    with cluster.nodes[0].serve(model, "--tensor-parallel-size", 2, "--speculate", "off") as served:
+    for node in cluster.nodes:
+        node.forget_servers()
+    with cluster.nodes[0].serve(model, *TWO_RANKS) as served:
         yield served
 
 
@@ -50,14 +52,14 @@ def server(cluster, model):
     ("setup", "size", "cause"),
     [
         (
-            "keeper.TO_WORKER.version = 'old'",
+            "actor.TO_WORKER.version = 'old'",
             1,
             "but the server has onward 0.1.0 with protocol old",
         ),
         (
             "def newer(self): ...\n"
-            "newer.__module__, newer.__qualname__ = keeper.__name__, 'Keeper.newer'\n"
-            "keeper.Keeper.newer = newer",
+            "newer.__module__, newer.__qualname__ = actor.__name__, 'ProcessActor.newer'\n"
+            "actor.ProcessActor.newer = newer",
             1,
             "every node needs onward 0.1.0",
         ),
@@ -69,7 +71,6 @@ def server(cluster, model):
     ],
     ids=["another protocol", "another release", "too few nodes"],
 )
-@pytest.mark.slow
 def test_a_cluster_that_cannot_serve_is_explained(cluster, model, setup, size, cause):
     program = FAILING_REPLICA.format(setup=setup, model=model, address=HEAD, size=size)
     output = cluster.nodes[0].run(sys.executable, "-c", program)
@@ -77,7 +78,6 @@ def test_a_cluster_that_cannot_serve_is_explained(cluster, model, setup, size, c
     assert cause in output
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("flag", ["--tensor-parallel-size", "--data-parallel-size"])
 def test_a_node_whose_copy_differs_in_one_bit_is_refused(cluster, model, tmp_path, flag):
     head, other = cluster.nodes
@@ -91,8 +91,6 @@ def test_a_node_whose_copy_differs_in_one_bit_is_refused(cluster, model, tmp_pat
             assert command.process.wait(60) == 1
     finally:
         other.run("umount", shared)
-        for keys in [file for node in cluster.nodes for file in node.folder.glob("keys-*")]:
-            keys.unlink()
 
 
 def test_each_node_has_a_rank_and_no_secret_is_on_show(cluster, server):
@@ -109,7 +107,21 @@ def test_each_node_has_a_rank_and_no_secret_is_on_show(cluster, server):
     assert not any(secret in text for secret in secrets for text in shown)
 
 
-def test_streams_outlive_a_partition(cluster, server):
+@pytest.fixture
+def own_cluster(request):
+    with Cluster(size=request.param) as nodes:
+        yield nodes
+
+
+@pytest.fixture
+def own_server(own_cluster, model):
+    with own_cluster.nodes[0].serve(model, *TWO_RANKS) as served:
+        yield served
+
+
+@pytest.mark.parametrize("own_cluster", [2], indirect=True)
+def test_streams_outlive_a_partition(own_cluster, own_server):
+    cluster, server = own_cluster, own_server
     head, other = cluster.nodes
 
     def start():
@@ -131,17 +143,22 @@ def test_streams_outlive_a_partition(cluster, server):
     wait_for(lambda: not other.processes("onward-") and not list(other.temporary.glob("onward-*")))
 
 
-@pytest.mark.slow
-def test_a_deadlocked_rank_is_found_while_its_peer_spins(cluster, server):
-    expected = server.complete("Hello", max_tokens=5).choices[0].text
-    (cluster.nodes[0].folder / "deadlock").touch()
-    assert server.complete("Hello", max_tokens=5).choices[0].text == expected
-    assert "is frozen, and the other ranks wait for it" in server.output()
+@pytest.mark.parametrize(
+    ("own_cluster", "cause"),
+    [(1, "is frozen, and the other ranks wait for it"), (2, "is frozen")],
+    indirect=["own_cluster"],
+    ids=["its peer spins in shared memory", "its peer waits on the network"],
+)
+def test_a_deadlocked_rank_is_found(own_cluster, own_server, cause):
+    expected = own_server.complete("Hello", max_tokens=5).choices[0].text
+    (own_cluster.nodes[0].folder / "deadlock").touch()
+    assert own_server.complete("Hello", max_tokens=5).choices[0].text == expected
+    assert cause in own_server.output()
 
 
 def test_nothing_outlives_a_killed_server(cluster, server):
     head = cluster.nodes[0]
     head.processes("onward-worker")[0].suspend()
     server.own.kill()
-    wait_for(lambda: not head.processes("onward-") and not head.processes("ray::Keeper"))
+    wait_for(lambda: not head.processes("onward-") and not head.processes("ray::ProcessActor"))
     wait_for(lambda: not list(head.temporary.glob("onward-*")))

@@ -15,10 +15,7 @@ import yaml
 from tests.doc_examples import ROOT
 from tests.launch import wait_for
 
-pytestmark = pytest.mark.skipif(
-    not (shutil.which("prometheus") and shutil.which("promtool")),
-    reason="needs prometheus and promtool: apt-get install prometheus",
-)
+pytestmark = pytest.mark.slow
 
 FOLDER = ROOT / "deploy" / "prometheus"
 DASHBOARD = json.loads((ROOT / "deploy" / "grafana" / "dashboard.json").read_text())

@@ -4,7 +4,6 @@ import gzip
 import http.client
 import json
 import random
-import shutil
 import socket
 import ssl
 import subprocess
@@ -97,7 +96,7 @@ def test_an_offer_to_upgrade_is_passed_over_however_the_bytes_come(wire, offer, 
         assert is_answered(read(wire))
 
 
-@pytest.mark.skipif(not shutil.which("java"), reason="needs Java")
+@pytest.mark.slow
 def test_javas_default_client(keyed, tmp_path):
     (tmp_path / "Post.java").write_text(JAVA)
     printed = subprocess.check_output(["java", tmp_path / "Post.java", keyed.url + PATH])

@@ -67,7 +67,7 @@ def test_route(count, routing):
 
 
 @pytest.mark.parametrize(("bits", "tolerance"), [(None, 1e-4), (10, 0.1)])
-@settings(max_examples=16)
+@settings(max_examples=25)
 @given(
     tokens=st.sampled_from([*range(12), 140, 300]),
     width=st.sampled_from([40, 64, 400]),

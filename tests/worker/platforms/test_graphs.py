@@ -98,7 +98,7 @@ def test_generation_through_padded_graphs_equals_eager(toy, runners):
 def test_short_chunks_replay_as_decode_rows_and_sample_as_single_steps_do(toy, runners):
     graphs, eager = runners
 
-    @settings(max_examples=8)
+    @settings(max_examples=12)
     @given(st.lists(st.tuples(st.integers(1, 40), st.integers(1, 5)), min_size=1, max_size=5))
     def check(sequences):
         cached, counts = (ints(column) for column in zip(*sequences, strict=True))
