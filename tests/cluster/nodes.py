@@ -178,7 +178,6 @@ class Cluster(ExitStack):
         else:
             node.start_ray(cpus, f"--address={HEAD}")
 
-    def partition(self, node, *, healed=False):
+    def partition(self, node):
         """Its link stays up, and its packets vanish."""
-        setting = "master lan" if healed else "nomaster"
-        self.nodes[0].ip(f"link set to{self.nodes.index(node) + 1} {setting}")
+        self.nodes[0].ip(f"link set to{self.nodes.index(node) + 1} nomaster")
