@@ -7,7 +7,7 @@ from collections.abc import Callable
 import typer
 
 from onward_protocol.errors import OnwardError
-from onward_protocol.process import report
+from onward_protocol.runtime.process import report
 
 
 def run_command(command: Callable[..., None]) -> None:

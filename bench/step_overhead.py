@@ -12,8 +12,9 @@ from time import perf_counter_ns
 import numpy as np
 import typer
 
-from onward_protocol.control import Transport, WorkerInfo
+from onward_protocol.control import Transport
 from onward_protocol.forward import ForwardInput, ForwardOutput, ForwardType
+from onward_protocol.limits import WorkerInfo
 from onward_protocol.requests import Submit
 from onward_protocol.sampling import SamplerSettings
 from onward_protocol.transport.client import WorkerClient

@@ -19,7 +19,6 @@ import psutil
 import uvloop
 
 from onward import cli
-from onward_protocol import process
 from onward_protocol.forward import ForwardOutput
 from onward_protocol.requests import (
     TO_SCHEDULER,
@@ -29,6 +28,7 @@ from onward_protocol.requests import (
     SchedulerStats,
     Submit,
 )
+from onward_protocol.runtime import process
 from onward_protocol.transport.client import WorkerClient
 from onward_scheduler.server_link import ServerLink
 

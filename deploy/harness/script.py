@@ -11,8 +11,8 @@ import typer
 import uvloop
 from typer import Argument, Option
 
-from onward_protocol import process
 from onward_protocol.errors import OnwardError
+from onward_protocol.runtime import process
 
 Model = Annotated[str, Argument(help="A Hugging Face Hub name, or a folder.")]
 ServeFlags = Annotated[list[str] | None, Argument(help="After --, flags for onward serve.")]

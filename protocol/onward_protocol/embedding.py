@@ -1,20 +1,13 @@
 """What a model reads besides token ids and images: ready embeddings and recurrent states."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from onward_protocol.arrays import I32, F32Matrix
-from onward_protocol.bounds import BatchGroup, check_range
 from onward_protocol.errors import ProtocolError
+from onward_protocol.limits import BatchGroup, BatchShape, WorkerInfo, check_range
 from onward_protocol.sampling import SAMPLE
-
-if TYPE_CHECKING:
-    from onward_protocol.control import WorkerInfo
-    from onward_protocol.forward import ForwardInput
 
 PADDING_STATE = 0
 """Serves made-up sequences, and never holds a real one's state."""
@@ -63,8 +56,8 @@ class EmbeddingInput(BatchGroup):
     second_texts: I32 | None = None
     """Per sequence: the position at which the second text of a pair begins, or 0."""
 
-    def check(self, batch: ForwardInput, limits: WorkerInfo) -> None:
-        sequences, tokens = batch.meta.num_sequences, len(batch.token_ids)
+    def check(self, batch: BatchShape, limits: WorkerInfo) -> None:
+        sequences, tokens = batch.num_sequences, batch.num_tokens
         if (inputs := self.inputs) is not None:
             count = min(len(inputs.token_indices), tokens)
             check_range("token_indices", inputs.token_indices, count, 0, tokens - 1)

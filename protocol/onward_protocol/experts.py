@@ -1,17 +1,10 @@
 """Ranks that share experts, and how the load on them is evened out."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from onward_protocol.arrays import I32, I32Matrix
-from onward_protocol.bounds import BatchGroup, check_range
 from onward_protocol.errors import ProtocolError
-
-if TYPE_CHECKING:
-    from onward_protocol.control import WorkerInfo
-    from onward_protocol.forward import ForwardInput
+from onward_protocol.limits import BatchGroup, BatchShape, WorkerInfo, check_range
 
 NO_LAYER = -1
 
@@ -23,7 +16,7 @@ class ParallelInput(BatchGroup):
     token_counts: I32
     """By data rank. One with none gets an empty batch."""
 
-    def check(self, batch: ForwardInput, limits: WorkerInfo) -> None:
+    def check(self, batch: BatchShape, limits: WorkerInfo) -> None:
         counts = self.token_counts
         check_range("token_counts", counts, len(counts), 0, limits.max_num_batched_tokens)
 
@@ -40,7 +33,7 @@ class ExpertInput(BatchGroup):
     placement: I32 | None = None
     """Of that layer: the expert in each place. The ranks hold even runs of the places."""
 
-    def check(self, batch: ForwardInput, limits: WorkerInfo) -> None:
+    def check(self, batch: BatchShape, limits: WorkerInfo) -> None:
         """The layer itself checks a placement."""
         if not limits.has_experts:
             raise ProtocolError("this model has no experts")

@@ -1,43 +1,32 @@
 """One model step: what a worker is asked to run, and what it answers.
 
-Whoever builds a batch by hand finds its groups and their constants here.
+A group that serves one feature is defined in that feature's file, with its check.
 """
 
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from enum import IntEnum
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from onward_protocol.arrays import I32, F32Matrix, I32Matrix, ceil_div
-from onward_protocol.bounds import BatchGroup, check_limit, check_range
 from onward_protocol.diffusion import Diffusion, DiffusionOutput
 from onward_protocol.embedding import EmbeddingInput, States
 from onward_protocol.errors import ProtocolError
 from onward_protocol.experts import ExpertInput, ParallelInput
 from onward_protocol.guidance import Guidance
-from onward_protocol.multimodal import Multimodal
-from onward_protocol.recommendation import Found, Recommendation
-from onward_protocol.sampling import DEAD_END as DEAD_END
-from onward_protocol.sampling import DEFERRED as DEFERRED
-from onward_protocol.sampling import MAX_LOGPROBS as MAX_LOGPROBS
-from onward_protocol.sampling import NO_LOGPROBS as NO_LOGPROBS
-from onward_protocol.sampling import NOT_FINITE as NOT_FINITE
-from onward_protocol.sampling import SAMPLE as SAMPLE
+from onward_protocol.limits import BatchGroup, BatchShape, WorkerInfo, check_limit, check_range
+from onward_protocol.multimodal import Multimodal, check_position_offsets
+from onward_protocol.recommendation import Recommendation, RecommendedItems
 from onward_protocol.sampling import Logprobs, Sampling
-from onward_protocol.selection import MAX_SELECTED as MAX_SELECTED
 from onward_protocol.selection import Selected, Selection
-from onward_protocol.speculation import Acceptance, Speculation
-
-if TYPE_CHECKING:
-    from onward_protocol.control import WorkerInfo
 
 PADDING_BLOCK = 0
 """Fills out block tables, and never holds a sequence's tokens."""
 PENDING = -1
 """As a sequence's first token id: the token that the worker last sampled for its slot."""
+MAX_DRAFTS = 15
 
 
 class ForwardType(IntEnum):
@@ -91,13 +80,40 @@ class BlockCopy(BatchGroup):
     sources: I32
     destinations: I32
 
-    def check(self, batch: "ForwardInput", limits: "WorkerInfo") -> None:
+    def check(self, batch: BatchShape, limits: WorkerInfo) -> None:
         copies = len(self.sources)
         check_limit("block copies", copies, limits.max_num_seqs)
         check_range("sources", self.sources, copies, 1, limits.num_blocks - 1)
         check_range("destinations", self.destinations, copies, 1, limits.num_blocks - 1)
         if len(set(self.destinations.tolist()) - set(self.sources.tolist())) < copies:
             raise ProtocolError("destinations repeats a block, or overlaps sources")
+
+
+@dataclass(frozen=True, slots=True)
+class Speculation(BatchGroup):
+    """Lets the worker advance a decoding sequence by more than one token.
+
+    The scheduler hears of that a step late, so a PENDING token's position and cached length are
+    the least that they can be. The worker's slot table has the true ones.
+    """
+
+    reach: I32
+    """Per sequence: its blocks cover every position below this, and none beyond is wanted."""
+    admitted: I32
+    """The sequences that are new to their slots."""
+    prefix_ids: I32
+    """Their cached tokens, end to end, which drafters would otherwise never see."""
+
+    def check(self, batch: BatchShape, limits: WorkerInfo) -> None:
+        sequences, admitted = batch.num_sequences, self.admitted
+        if batch.logits_only or not limits.max_drafts:
+            raise ProtocolError("speculation needs a sampled batch and a worker that speculates")
+        check_range("reach", self.reach, sequences, 1, limits.max_model_len)
+        if np.count_nonzero(self.reach < batch.cached_lens + batch.query_lens):
+            raise ProtocolError("reach is less than a sequence's length")
+        check_range("admitted", admitted, min(len(admitted), sequences), 0, sequences - 1)
+        cached = int(batch.cached_lens[admitted].sum()) if len(admitted) else 0
+        check_range("prefix_ids", self.prefix_ids, cached, 0, limits.vocab_size - 1)
 
 
 @dataclass(frozen=True, slots=True)
@@ -155,6 +171,80 @@ class ForwardInput:
         )
 
 
+_fields_of = operator.attrgetter(*(field.name for field in fields(ForwardInput)))
+
+
+def validate(batch: ForwardInput, limits: WorkerInfo) -> None:
+    """Raise ProtocolError, naming the field, unless the batch is consistent and within limits.
+
+    Kernels trust every index that passes.
+    """
+    shape = _check_lengths(batch, limits)
+    _check_tokens(batch, shape.num_tokens, limits)
+    for value in _fields_of(batch):
+        if isinstance(value, BatchGroup):
+            value.check(shape, limits)
+    lengths = shape.query_lens + shape.cached_lens
+    _check_blocks(batch, batch.speculation.reach if batch.speculation else lengths, limits)
+
+
+def _check_lengths(batch: ForwardInput, limits: WorkerInfo) -> BatchShape:
+    attention, sequences = batch.attention, batch.meta.num_sequences
+    check_limit("sequences", sequences, limits.max_num_seqs)
+    check_range("query_lens", attention.query_lens, sequences, 0, limits.max_model_len)
+    check_range("cached_lens", attention.cached_lens, sequences, 0, limits.max_model_len)
+    check_range("logit_rows", batch.logit_rows, sequences, 0, limits.max_model_len)
+    described = BatchMeta.describe(batch.meta.batch_id, attention)
+    if batch.meta != described:
+        raise ProtocolError(f"meta disagrees with the lengths, which give {described}")
+    check_limit("tokens in one sequence", described.max_kv_len, limits.max_model_len)
+    # A stopped sequence may ask for one row, and gets zeros.
+    if np.count_nonzero(batch.logit_rows > np.maximum(attention.query_lens, 1)):
+        raise ProtocolError("logit_rows exceeds a sequence's query length")
+    tokens, rows = int(attention.query_lens.sum()), int(batch.logit_rows.sum())
+    check_limit("logit rows", rows, limits.max_logit_rows)
+    check_limit("tokens", tokens, limits.max_num_batched_tokens)
+    lengths = (attention.query_lens, attention.cached_lens, batch.logit_rows)
+    return BatchShape(sequences, tokens, rows, described.max_query_len, *lengths, batch.logits_only)
+
+
+def _check_tokens(batch: ForwardInput, tokens: int, limits: WorkerInfo) -> None:
+    query_lens = batch.attention.query_lens
+    check_range("positions", batch.positions, tokens, 0, limits.max_model_len - 1)
+    lowest = 0 if batch.logits_only else PENDING
+    check_range("token_ids", batch.token_ids, tokens, lowest, limits.vocab_size - 1)
+    if batch.meta.max_query_len > 1:
+        pending = batch.token_ids == PENDING
+        pending[(query_lens.cumsum() - query_lens)[query_lens > 0]] = False
+        if np.count_nonzero(pending):
+            raise ProtocolError("token_ids may be pending (-1) only at the start of a sequence")
+    if batch.position_offsets is not None:
+        check_position_offsets(batch.position_offsets, batch.positions, limits)
+
+
+def _check_blocks(batch: ForwardInput, lengths: I32, limits: WorkerInfo) -> None:
+    tables = batch.attention.block_tables
+    check_range("block_tables", tables, batch.meta.num_sequences, 0, limits.num_blocks - 1)
+    longest = lengths.item(lengths.argmax()) if len(lengths) else 0
+    if tables.shape[1] * limits.block_size < longest:
+        raise ProtocolError(f"block_tables is too narrow for {longest} tokens")
+    check_limit("block_tables columns", tables.shape[1], limits.max_model_len)
+    padding = tables == PADDING_BLOCK
+    if np.count_nonzero(padding):
+        first = padding.argmax(axis=1)
+        short = first * limits.block_size < lengths
+        if np.count_nonzero(short & padding[np.arange(len(first)), first]):
+            raise ProtocolError("block_tables puts a sequence's tokens in the padding block, 0")
+
+
+@dataclass(frozen=True, slots=True)
+class Acceptance:
+    """One entry per sequence. Each accepted draft adds a row to those that it asked for."""
+
+    drafted: I32
+    accepted: I32
+
+
 @dataclass(frozen=True, slots=True)
 class StepTimes:
     """The seconds that a step took in the worker."""
@@ -180,9 +270,9 @@ class ForwardOutput:
     preloaded: bool = False
     """Whether every rank is ready to activate the layer to preload."""
     times: StepTimes = field(default=StepTimes(), compare=False)
-    found: tuple[Found, ...] = ()
+    recommendations: tuple[RecommendedItems, ...] = ()
     """One for each search."""
-    drawn: tuple[DiffusionOutput, ...] = ()
+    images: tuple[DiffusionOutput, ...] = ()
 
     @property
     def has_faults(self) -> bool:

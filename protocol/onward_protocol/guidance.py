@@ -1,20 +1,21 @@
-"""Rules that make a sample depend on the tokens before it: penalties, biases and grammars."""
-
-from __future__ import annotations
+"""Logits processors (penalties, biases, grammars), whose state the worker keeps by slot."""
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from onward_protocol.arrays import F32, I32, U8
-from onward_protocol.bounds import BatchGroup, RequestPart, check_limit, check_range, check_value
 from onward_protocol.errors import ProtocolError
-
-if TYPE_CHECKING:
-    from onward_protocol.control import WorkerInfo
-    from onward_protocol.forward import ForwardInput
-    from onward_protocol.requests import Submit
+from onward_protocol.limits import (
+    BatchGroup,
+    BatchShape,
+    RequestPart,
+    RequestShape,
+    WorkerInfo,
+    check_limit,
+    check_range,
+    check_value,
+)
 
 MAX_GRAMMAR_BYTES = 4 << 20
 _STRONGEST = 1000.0
@@ -52,9 +53,9 @@ class LogitsProcessors(RequestPart):
         )
         return sum(array.nbytes for array in arrays if array is not None)
 
-    def check(self, request: Submit, limits: WorkerInfo) -> None:
-        if request.sampling is None:
-            raise ProtocolError("rules need sampling")
+    def check(self, request: RequestShape, limits: WorkerInfo) -> None:
+        if request.logits_only:
+            raise ProtocolError("logits processors need sampling")
         self.check_values(limits)
 
     def check_values(self, limits: WorkerInfo) -> None:
@@ -75,10 +76,10 @@ class LogitsProcessors(RequestPart):
 
 @dataclass(frozen=True, slots=True)
 class GuideStart:
-    """A sequence with rules that is new to its slot, where the worker then keeps them."""
+    """A sequence that is new to its slot, where the worker then keeps its logits processors."""
 
     sequence: int
-    rules: LogitsProcessors
+    logits_processors: LogitsProcessors
     prefix_ids: I32
     """Its cached tokens."""
     tenant: int = 0
@@ -88,21 +89,21 @@ class GuideStart:
 @dataclass(frozen=True, slots=True)
 class Guidance(BatchGroup):
     sequences: I32
-    """Those of the batch that have rules, in order."""
+    """Those of the batch that have logits processors, in order."""
     starts: tuple[GuideStart, ...] = ()
     vacated: I32 = field(default_factory=lambda: np.empty(0, np.int32))
     """Slots whose sequences have left, so that the worker can free what it kept for them."""
 
-    def check(self, batch: ForwardInput, limits: WorkerInfo) -> None:
-        sequences, guided, attention = batch.meta.num_sequences, self.sequences, batch.attention
+    def check(self, batch: BatchShape, limits: WorkerInfo) -> None:
+        sequences, guided = batch.num_sequences, self.sequences
         if batch.logits_only and (len(guided) or self.starts):
             raise ProtocolError("guidance needs a sampled batch")
         check_range("guidance.sequences", guided, min(len(guided), sequences), 0, sequences - 1)
-        if np.count_nonzero(guided[1:] <= guided[:-1]) or not attention.query_lens[guided].all():
+        if np.count_nonzero(guided[1:] <= guided[:-1]) or not batch.query_lens[guided].all():
             raise ProtocolError("guidance.sequences must rise, and name no stopped sequence")
         for start in self.starts:
             if not 0 <= start.sequence < sequences:
                 raise ProtocolError(f"guidance starts sequence {start.sequence}, of {sequences}")
-            cached = attention.cached_lens.item(start.sequence)
+            cached = batch.cached_lens.item(start.sequence)
             check_range("prefix_ids", start.prefix_ids, cached, 0, limits.vocab_size - 1)
-            start.rules.check_values(limits)
+            start.logits_processors.check_values(limits)

@@ -1,21 +1,19 @@
-"""Images in a prompt, and the share of them that a step reads."""
-
-from __future__ import annotations
+"""Images in a prompt, and the share of them that a step carries."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from onward_protocol.arrays import I32, F32Matrix, I32Matrix, U8Image
-from onward_protocol.bounds import BatchGroup, check_limit, check_range
 from onward_protocol.embedding import check_rows
 from onward_protocol.errors import ProtocolError
-
-if TYPE_CHECKING:
-    from onward_protocol.control import WorkerInfo
-    from onward_protocol.forward import ForwardInput
-    from onward_protocol.requests import Submit
+from onward_protocol.limits import (
+    BatchGroup,
+    BatchShape,
+    WorkerInfo,
+    check_limit,
+    check_range,
+)
 
 MAX_IMAGE_BYTES = 40 << 20
 """Of one encoder input. With the rest of its batch, it must fit in a frame."""
@@ -52,14 +50,13 @@ class ImageItem:
 class Multimodal(BatchGroup):
     images: tuple[ImageItem, ...]
 
-    def check(self, batch: ForwardInput, limits: WorkerInfo) -> None:
-        attention = batch.attention
+    def check(self, batch: BatchShape, limits: WorkerInfo) -> None:
         for item in self.images:
             _check_pixels(item.pixels, limits)
-            if not 0 <= item.sequence < batch.meta.num_sequences:
+            if not 0 <= item.sequence < batch.num_sequences:
                 raise ProtocolError(f"an image names sequence {item.sequence}, which is not there")
-            start = attention.cached_lens.item(item.sequence)
-            stop = start + attention.query_lens.item(item.sequence)
+            start = batch.cached_lens.item(item.sequence)
+            stop = start + batch.query_lens.item(item.sequence)
             if item.offset < 0 or max(item.offset, start) >= min(item.offset + item.length, stop):
                 raise ProtocolError("an image has none of its tokens in this step")
 
@@ -71,9 +68,11 @@ def check_position_offsets(offsets: I32Matrix, positions: I32, limits: WorkerInf
     check_range("a rotary position", rotary, len(positions), 0, limits.max_model_len - 1)
 
 
-def check_prompt_media(request: Submit, limits: WorkerInfo) -> None:
-    end, length = 0, len(request.prompt)
-    for media in request.media:
+def check_prompt_media(
+    items: tuple[Media, ...], offsets: I32Matrix | None, length: int, limits: WorkerInfo
+) -> None:
+    end = 0
+    for media in items:
         if not end <= media.offset < media.offset + media.length <= length:
             raise ProtocolError("media must lie within the prompt, in order")
         end = media.offset + media.length
@@ -83,7 +82,7 @@ def check_prompt_media(request: Submit, limits: WorkerInfo) -> None:
             check_rows(media.embeddings, media.length, limits)
         else:
             raise ProtocolError("media are embeddings, or an image that some text follows")
-    if (offsets := request.position_offsets) is not None:
+    if offsets is not None:
         check_position_offsets(offsets, np.arange(len(offsets), dtype=np.int32), limits)
         if not len(offsets) or offsets[-1].max() > 0:
             raise ProtocolError("position_offsets must end with a row that is not positive")

@@ -1,30 +1,23 @@
 """A beam search over a catalogue, which the worker runs in the step that ends a prompt."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from onward_protocol.arrays import F32
-from onward_protocol.bounds import BatchGroup, RequestPart, check_limit, check_value
 from onward_protocol.errors import ProtocolError
-
-if TYPE_CHECKING:
-    from onward_protocol.control import WorkerInfo
-    from onward_protocol.forward import ForwardInput
-    from onward_protocol.requests import Submit
+from onward_protocol.limits import (
+    BatchGroup,
+    BatchShape,
+    RequestPart,
+    RequestShape,
+    WorkerInfo,
+    check_limit,
+    check_value,
+)
 
 MAX_BEAMS = 512
 MAX_EXCLUDED_BYTES = 1 << 20
 _EXCLUDED_BYTES_PER_ROW = 4096
 """So that a step's exclusions fit in a frame."""
-
-
-@dataclass(frozen=True, slots=True)
-class Recommender:
-    """A worker that answers each prompt with items."""
-
-    items: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,8 +32,8 @@ class CatalogueSearch(RequestPart):
     def row_cost(self) -> int:
         return max(self.width, len(self.excluded) // _EXCLUDED_BYTES_PER_ROW)
 
-    def check(self, request: Submit, limits: WorkerInfo) -> None:
-        if request.sampling or request.query or request.first_row < len(request.prompt) - 1:
+    def check(self, request: RequestShape, limits: WorkerInfo) -> None:
+        if request.num_parts > 1 or request.prompt_rows > 1:
             raise ProtocolError("a search has one row, and neither tokens nor logits")
         self.check_values()
 
@@ -57,20 +50,20 @@ class Recommendation(BatchGroup):
     searches: tuple[CatalogueSearch, ...]
     """One for each sequence whose prompt ends in this step, which asks for one row."""
 
-    def check(self, batch: ForwardInput, limits: WorkerInfo) -> None:
+    def check(self, batch: BatchShape, limits: WorkerInfo) -> None:
         if limits.recommender is None:
             raise ProtocolError("this worker has no catalogue")
         rows = batch.logit_rows
-        if not batch.logits_only or rows.max(initial=0) > 1 or rows.sum() != len(self.searches):
+        if not batch.logits_only or rows.max(initial=0) > 1 or batch.num_rows != len(self.searches):
             raise ProtocolError("searches need a logits-only batch, with one row for each")
-        if not batch.attention.query_lens[rows > 0].all():
+        if not batch.query_lens[rows > 0].all():
             raise ProtocolError("a search names a stopped sequence")
         for search in self.searches:
             search.check_values()
 
 
 @dataclass(frozen=True, slots=True)
-class Found:
+class RecommendedItems:
     """Best first."""
 
     ids: bytes

@@ -5,14 +5,14 @@ from enum import IntEnum
 from typing import get_args
 
 from onward_protocol.arrays import I32, I64, U8, F32Matrix, I32Matrix
-from onward_protocol.bounds import RequestPart, check_value
 from onward_protocol.codec import Codec
-from onward_protocol.control import Task, Transport, WorkerInfo
+from onward_protocol.control import Transport
 from onward_protocol.diffusion import DiffusionParams
 from onward_protocol.errors import ProtocolError
 from onward_protocol.experts import ExpertLoad
 from onward_protocol.forward import ForwardOutput
 from onward_protocol.guidance import LogitsProcessors
+from onward_protocol.limits import RequestPart, RequestShape, Task, WorkerInfo, check_value
 from onward_protocol.multimodal import Media, check_prompt_media
 from onward_protocol.parallel import Rank
 from onward_protocol.recommendation import CatalogueSearch
@@ -42,10 +42,10 @@ class Submit:
     first_row: int
     """The first position whose logits matter: the prompt's last, unless the prompt is scored."""
     sampling: SamplerSettings | None = None
-    rules: LogitsProcessors | None = None
+    logits_processors: LogitsProcessors | None = None
     query: LogitQuery | None = None
     search: CatalogueSearch | None = None
-    diffusion_params: DiffusionParams | None = None
+    diffusion: DiffusionParams | None = None
     media: tuple[Media, ...] = ()
     """In order."""
     position_offsets: I32Matrix | None = None
@@ -84,17 +84,20 @@ class Submit:
         check_value("the prompt's length", len(prompt), 1, limits.max_model_len)
         check_value("first_row", self.first_row, 0, last)
         check_value("second_text", self.second_text, 0, last)
-        if limits.task not in self._tasks():
+        parts, prompt_rows = self.parts, len(prompt) - self.first_row
+        shape = RequestShape(len(prompt), prompt_rows, len(parts), self.sampling is None)
+        if limits.task not in self._tasks(shape):
             raise ProtocolError(f"the request is not for a model that gives {limits.task}")
-        check_prompt_media(self, limits)
-        for part in self.parts:
-            part.check(self, limits)
+        if self.media or self.position_offsets is not None:
+            check_prompt_media(self.media, self.position_offsets, len(prompt), limits)
+        for part in parts:
+            part.check(shape, limits)
 
-    def _tasks(self) -> list[Task]:
+    def _tasks(self, shape: RequestShape) -> list[Task]:
         """Those of the models that could answer it."""
-        if self.diffusion_params or self.search:
-            return [Task.DRAW if self.diffusion_params else Task.RECOMMEND]
-        if self.parts or self.first_row < len(self.prompt) - 1:
+        if self.diffusion or self.search:
+            return [Task.DIFFUSION if self.diffusion else Task.RECOMMEND]
+        if shape.num_parts or shape.prompt_rows > 1:
             return [Task.GENERATE]
         return [Task.GENERATE, Task.POOL]
 
@@ -113,7 +116,7 @@ class Finish(IntEnum):
 
 @dataclass(frozen=True, slots=True)
 class PrefillStart:
-    """The next step reads these prompts. A request's first position is how much was cached."""
+    """The next step prefills these prompts. A request's first position is how much was cached."""
 
     request_ids: I64
     positions: I32

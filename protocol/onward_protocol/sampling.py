@@ -1,23 +1,23 @@
-"""How tokens are drawn: for a request, for a batch, and the scores that come back."""
-
-from __future__ import annotations
+"""How tokens are sampled: for a request, for a batch, and the scores that come back."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from onward_protocol.arrays import F32, I32, I64, F32Matrix, I32Matrix
-from onward_protocol.bounds import BatchGroup, RequestPart, check_range, check_value
 from onward_protocol.errors import ProtocolError
-
-if TYPE_CHECKING:
-    from onward_protocol.control import WorkerInfo
-    from onward_protocol.forward import ForwardInput
-    from onward_protocol.requests import Submit
+from onward_protocol.limits import (
+    BatchGroup,
+    BatchShape,
+    RequestPart,
+    RequestShape,
+    WorkerInfo,
+    check_range,
+    check_value,
+)
 
 SAMPLE = -1
-"""As a row's target: draw a token instead of scoring a given one."""
+"""As a row's target: sample a token instead of scoring a given one."""
 NOT_FINITE = -1
 """As a row's output token: its logits were NaN or infinite."""
 NOT_FINITE_REASON = "the model produced logits that are NaN or infinite"
@@ -50,8 +50,8 @@ class SamplerSettings(RequestPart):
     num_logprobs: int = NO_LOGPROBS
     stop_token_ids: tuple[int, ...] = ()
 
-    def check(self, request: Submit, limits: WorkerInfo) -> None:
-        check_value("max_tokens", self.max_tokens, 0, limits.max_model_len - len(request.prompt))
+    def check(self, request: RequestShape, limits: WorkerInfo) -> None:
+        check_value("max_tokens", self.max_tokens, 0, limits.max_model_len - request.prompt_len)
         for name, (_, low, high) in SETTINGS.items():
             check_value(name, getattr(self, name), low, high)
 
@@ -73,15 +73,15 @@ class Sampling(BatchGroup):
     num_logprobs: I32
     """How many alternatives to report beside the token's own logprob, or NO_LOGPROBS."""
 
-    def check(self, batch: ForwardInput, limits: WorkerInfo) -> None:
-        sequences, rows = batch.meta.num_sequences, batch.logit_rows
-        check_range("targets", self.targets, int(rows.sum()), SAMPLE, limits.vocab_size - 1)
+    def check(self, batch: BatchShape, limits: WorkerInfo) -> None:
+        sequences, rows = batch.num_sequences, batch.logit_rows
+        check_range("targets", self.targets, batch.num_rows, SAMPLE, limits.vocab_size - 1)
         check_range("slots", self.slots, sequences, 0, limits.max_num_seqs - 1)
         for name, (_, low, high) in SETTINGS.items():
             check_range(name, getattr(self, name), sequences, low, high)
         if np.count_nonzero(np.bincount(self.slots)) < sequences:
             raise ProtocolError("slots names one slot twice")
-        if batch.meta.max_query_len > 1:
+        if batch.max_query_len > 1:
             sampled = self.targets == SAMPLE
             sampled[(rows.cumsum() - 1)[rows > 0]] = False
             if np.count_nonzero(sampled):

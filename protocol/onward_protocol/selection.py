@@ -1,20 +1,20 @@
 """A few values from each row of logits, instead of the whole."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from onward_protocol.arrays import F32, I32, F32Matrix, I32Matrix
-from onward_protocol.bounds import BatchGroup, RequestPart, check_limit, check_range
 from onward_protocol.errors import ProtocolError
-
-if TYPE_CHECKING:
-    from onward_protocol.control import WorkerInfo
-    from onward_protocol.forward import ForwardInput
-    from onward_protocol.requests import Submit
+from onward_protocol.limits import (
+    BatchGroup,
+    BatchShape,
+    RequestPart,
+    RequestShape,
+    WorkerInfo,
+    check_limit,
+    check_range,
+)
 
 MAX_SELECTED = 1024
 
@@ -27,10 +27,10 @@ class LogitQuery(RequestPart):
     picks: I32Matrix
     """Tokens whose logits are wanted: at least a row for each, the last for the prompt's last."""
 
-    def check(self, request: Submit, limits: WorkerInfo) -> None:
-        if request.sampling is not None:
+    def check(self, request: RequestShape, limits: WorkerInfo) -> None:
+        if not request.logits_only:
             raise ProtocolError("a logit query excludes sampling")
-        rows = len(request.prompt) - request.first_row
+        rows = request.prompt_rows
         _check(np.full(rows, self.top_k), self.picks[-rows:], rows, limits)
 
 
@@ -44,10 +44,10 @@ class Selection(BatchGroup):
     whole_rows: bool = False
     """Whether the rows themselves are wanted too."""
 
-    def check(self, batch: ForwardInput, limits: WorkerInfo) -> None:
+    def check(self, batch: BatchShape, limits: WorkerInfo) -> None:
         if not batch.logits_only:
             raise ProtocolError("selection needs a logits-only batch")
-        _check(self.top_k, self.picks, int(batch.logit_rows.sum()), limits)
+        _check(self.top_k, self.picks, batch.num_rows, limits)
 
 
 @dataclass(frozen=True, slots=True)

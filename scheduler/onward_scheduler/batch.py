@@ -6,8 +6,8 @@ from array import array
 import numpy as np
 
 from onward_protocol.arrays import I32
-from onward_protocol.control import WorkerInfo
 from onward_protocol.forward import PENDING, AttentionInput, BatchMeta, ForwardInput
+from onward_protocol.limits import WorkerInfo
 from onward_protocol.requests import PrefillStart
 from onward_protocol.sampling import SAMPLE
 from onward_scheduler.media import StepMedia
@@ -62,7 +62,7 @@ class Batch:
 
     def would_cut(self, sequence: Sequence) -> bool:
         """Whether it is a prompt that must stay whole, and has to wait for another step."""
-        most = self.limits.stepping.whole_prompts_up_to
+        most = self.limits.batching.whole_prompts_up_to
         spent = len(self._token_ids)
         return most is not None and spent > 0 and spent + len(sequence.tokens) > most
 
@@ -75,7 +75,7 @@ class Batch:
                 self.bytes_left -= max(part.nbytes, _LEAST_PART_BYTES)
 
     def add_chunk(self, sequence: Sequence, most_tokens: int) -> None:
-        start, longest = sequence.computed, self.limits.stepping.longest_chunk
+        start, longest = sequence.computed, self.limits.batching.longest_chunk
         to_saves = (point - start for point in sequence.save_points)
         self.add(sequence, min(most_tokens, longest, self.tokens_left, *to_saves))
         self.chunks.append(range(start, sequence.computed))
@@ -115,7 +115,7 @@ class Batch:
         sequence.next_row += rows
         self.tokens_left -= count
         # After a crash, an image's first steps have no rows, and take as long as ever.
-        self.rows_left -= (count if sequence.request.diffusion_params else rows) * sequence.row_cost
+        self.rows_left -= (count if sequence.request.diffusion else rows) * sequence.row_cost
         self.sequences.append(sequence)
         self.row_counts.append(rows)
         self._slots.append(sequence.slot)

@@ -7,7 +7,7 @@ even while a batch in flight still uses it.
 from collections import OrderedDict
 
 from onward_protocol.arrays import ceil_div
-from onward_protocol.control import WorkerInfo
+from onward_protocol.limits import WorkerInfo
 from onward_scheduler.prefix_cache import CachedBlock
 from onward_scheduler.sequence import Sequence
 

@@ -4,9 +4,9 @@ from dataclasses import fields, replace
 
 import numpy as np
 
-from onward_protocol.control import WorkerInfo
 from onward_protocol.experts import ExpertLoad, ParallelInput
 from onward_protocol.forward import ForwardInput, ForwardOutput
+from onward_protocol.limits import WorkerInfo
 from onward_protocol.parallel import Rank
 from onward_protocol.requests import PrefillStart, RequestFailure, SchedulerStats, Submit
 from onward_scheduler.experts import ExpertKeeper

@@ -10,13 +10,12 @@ import numpy as np
 from onward_protocol.arrays import I32Matrix
 from onward_protocol.diffusion import Diffusion, DiffusionStart
 from onward_protocol.embedding import EmbeddingInput, StateCopy, States
-from onward_protocol.forward import BlockCopy, ForwardInput
+from onward_protocol.forward import BlockCopy, ForwardInput, Speculation
 from onward_protocol.guidance import Guidance, GuideStart
 from onward_protocol.multimodal import Multimodal
 from onward_protocol.recommendation import Recommendation
 from onward_protocol.sampling import SAMPLE
 from onward_protocol.selection import Selection
-from onward_protocol.speculation import Speculation
 from onward_scheduler.batch import Batch, int32
 from onward_scheduler.sequence import Sequence
 
@@ -59,7 +58,7 @@ def guidance(batch: Batch, _: ForwardInput) -> Guidance | None:
     starts = [
         GuideStart(index, rules, int32(prefix), hash(batch.sequences[index].tenant))
         for index, prefix in batch.newcomers.items()
-        if (rules := batch.sequences[index].request.rules)
+        if (rules := batch.sequences[index].request.logits_processors)
     ]
     return Guidance(guided.astype(np.int32), tuple(starts), int32(vacated))
 
@@ -125,9 +124,9 @@ def recommendation(batch: Batch, _: ForwardInput) -> Recommendation | None:
 
 @_fills
 def diffusion(batch: Batch, _: ForwardInput) -> Diffusion | None:
-    if not batch.limits.diffusion_info:
+    if not batch.limits.diffusion:
         return None
-    drawings = {index: batch.sequences[index].request.diffusion_params for index in batch.newcomers}
+    drawings = {index: batch.sequences[index].request.diffusion for index in batch.newcomers}
     starts = [
         DiffusionStart(index, diffusion_params)
         for index, diffusion_params in drawings.items()

@@ -1,7 +1,7 @@
 """Gives sequences their slots and blocks, reusing what the prefix cache holds."""
 
 from onward_protocol.arrays import ceil_div
-from onward_protocol.control import WorkerInfo
+from onward_protocol.limits import WorkerInfo
 from onward_scheduler.batch import Batch
 from onward_scheduler.block_pool import BlockPool
 from onward_scheduler.prefix_cache import CachedBlock, Roots, longest_match
@@ -17,7 +17,7 @@ class KVCacheManager:
         self.pool, self.roots = BlockPool(limits), Roots()
         self.slots = SlotTable(limits)
         self._block_size = limits.block_size
-        self._caches_prefixes = limits.stepping.caches_prefixes
+        self._caches_prefixes = limits.batching.caches_prefixes
         self._saved = SavedStates(limits) if limits.num_states and self._caches_prefixes else None
         self._prefilling: list[Sequence] = []
         self._upcoming: set[tuple[CachedBlock, bytes]] = set()

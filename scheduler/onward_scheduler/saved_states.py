@@ -7,7 +7,7 @@ prompt that shares them. The worker runs batches in order, so no saved state nee
 
 from collections import OrderedDict
 
-from onward_protocol.control import WorkerInfo
+from onward_protocol.limits import WorkerInfo
 from onward_scheduler.batch import Batch
 from onward_scheduler.prefix_cache import CachedBlock
 from onward_scheduler.sequence import Sequence

@@ -10,9 +10,9 @@ from collections import Counter, deque
 import numpy as np
 
 from onward_protocol.arrays import ceil_div
-from onward_protocol.control import WorkerInfo
 from onward_protocol.errors import ProtocolError
 from onward_protocol.forward import ForwardInput, ForwardOutput
+from onward_protocol.limits import WorkerInfo
 from onward_protocol.requests import Finish, Progress, RequestFailure, SchedulerStats, Submit
 from onward_scheduler import results
 from onward_scheduler.batch import Batch
@@ -228,7 +228,7 @@ class Scheduler:
                 return False
         self._queues.start(sequence)
         self._running(batch.logits_only).append(sequence)
-        if self._limits.stepping.caches_prefixes and not sequence.resumed:
+        if self._limits.batching.caches_prefixes and not sequence.resumed:
             self._counts["prefix_queried_tokens"] += len(sequence.tokens)
             self._counts["prefix_hit_tokens"] += sequence.computed
         batch.introduce(sequence)

@@ -9,7 +9,7 @@ from onward_protocol.errors import OnwardError
 from onward_protocol.experts import ExpertLoad
 from onward_protocol.hub.file_watch import first_difference
 from onward_protocol.requests import TO_SCHEDULER, SchedulerConfig, Submit
-from onward_protocol.transport.ranks_client import RanksClient, receive_all
+from onward_protocol.transport.client import RanksClient, receive_all
 from onward_scheduler.dp_scheduler import DPScheduler
 from onward_scheduler.scheduler import Report
 from onward_scheduler.server_link import ServerLink
@@ -68,7 +68,7 @@ class Steps:
         return bool(self._launches)
 
     def launch(self) -> None:
-        while len(self._launches) < self._workers[0].info.stepping.batches_in_flight:
+        while len(self._launches) < self._workers[0].info.batching.batches_in_flight:
             started = time.perf_counter()
             if not (batches := self._scheduler.schedule()):
                 return

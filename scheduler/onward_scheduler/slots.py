@@ -3,8 +3,8 @@
 import numpy as np
 
 from onward_protocol.arrays import I32, ceil_div
-from onward_protocol.control import WorkerInfo
 from onward_protocol.forward import PADDING_BLOCK
+from onward_protocol.limits import WorkerInfo
 from onward_protocol.sampling import SETTINGS, Sampling
 from onward_scheduler.sequence import Sequence
 
@@ -26,7 +26,7 @@ class SlotTable:
     def assign(self, sequence: Sequence) -> None:
         sequence.slot = self.free.pop()
         self.write_blocks(sequence)
-        self.has_rules[sequence.slot] = sequence.request.rules is not None
+        self.has_rules[sequence.slot] = sequence.request.logits_processors is not None
         if (sampling := sequence.request.sampling) is not None:
             for name, column in self._settings.items():
                 column[sequence.slot] = getattr(sampling, name)
@@ -39,7 +39,7 @@ class SlotTable:
     def vacate(self, sequence: Sequence) -> None:
         self.block_tables[sequence.slot, : len(sequence.blocks)] = PADDING_BLOCK
         self.free.append(sequence.slot)
-        if (rules := sequence.request.rules) and rules.grammar is not None:
+        if (rules := sequence.request.logits_processors) and rules.grammar is not None:
             self.vacated.append(sequence.slot)
 
     def sampling(self, slots: I32, targets: I32) -> Sampling:

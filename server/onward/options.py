@@ -9,8 +9,8 @@ from onward.replicas.replica import ReplicaConfig
 from onward.structured.formats import TOOL_FORMATS
 from onward_protocol.control import LoadFormat, Quantization, RunnerKind, Transport, WorkerConfig
 from onward_protocol.errors import OnwardError
+from onward_protocol.forward import MAX_DRAFTS
 from onward_protocol.parallel import Rank
-from onward_protocol.speculation import MAX_DRAFTS
 
 _DEFAULT = WorkerConfig(model="", address="")
 _COUNTS = ("max_model_len", "max_num_seqs", "max_num_batched_tokens", "kv_cache_memory_bytes")

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as npst
 
 from onward_protocol import control, requests
-from onward_protocol.control import WorkerInfo
 from onward_protocol.forward import PENDING, AttentionInput, BatchMeta, BlockCopy, ForwardInput
+from onward_protocol.limits import WorkerInfo
 from onward_protocol.sampling import NO_LOGPROBS, SAMPLE, Sampling
 
 seeded = settings(derandomize=True, deadline=None, max_examples=30)

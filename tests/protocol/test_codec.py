@@ -11,9 +11,8 @@ from onward_protocol.arrays import ALIGNMENT, I32, U8, F32Matrix
 from onward_protocol.codec import Codec, adopt
 from onward_protocol.control import TO_WORKER, WorkerConfig
 from onward_protocol.errors import ProtocolError
-from onward_protocol.forward import ForwardInput, ForwardOutput
+from onward_protocol.forward import ForwardInput, ForwardOutput, validate
 from onward_protocol.requests import SchedulerConfig
-from onward_protocol.validation import validate
 from tests.protocol.messages import (
     CHANNELS,
     LIMITS,

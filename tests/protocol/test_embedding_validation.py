@@ -6,8 +6,8 @@ import pytest
 from onward_protocol.embedding import EmbeddingInput, InputEmbeddings, StateCopy, States
 from onward_protocol.errors import ProtocolError
 from onward_protocol.experts import ExpertInput
+from onward_protocol.forward import validate
 from onward_protocol.multimodal import ImageItem, Multimodal
-from onward_protocol.validation import validate
 from tests.protocol.messages import LIMITS, altered, ints, mixed_batch
 
 ABLE = dataclasses.replace(LIMITS, hidden_size=2, takes_images=True, has_experts=True, num_states=7)

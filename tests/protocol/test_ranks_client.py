@@ -7,7 +7,7 @@ import pytest
 
 from onward_protocol.errors import WorkerError
 from onward_protocol.forward import ForwardOutput
-from onward_protocol.transport.ranks_client import receive_all
+from onward_protocol.transport.client import receive_all
 
 
 def answering(*tokens):

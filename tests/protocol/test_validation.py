@@ -5,10 +5,9 @@ import pytest
 from hypothesis import given
 
 from onward_protocol.errors import ProtocolError
-from onward_protocol.forward import AttentionInput, BatchMeta, ForwardInput, ForwardType
+from onward_protocol.forward import AttentionInput, BatchMeta, ForwardInput, ForwardType, validate
 from onward_protocol.guidance import Guidance, GuideStart, LogitsProcessors
 from onward_protocol.selection import Selection
-from onward_protocol.validation import validate
 from tests.protocol.messages import (
     LIMITS,
     altered,

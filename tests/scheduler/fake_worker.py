@@ -4,11 +4,10 @@ import zlib
 
 import numpy as np
 
-from onward_protocol.control import WorkerInfo
-from onward_protocol.forward import PENDING, ForwardOutput
+from onward_protocol.forward import PENDING, ForwardOutput, validate
+from onward_protocol.limits import WorkerInfo
 from onward_protocol.requests import Finish, Progress, RequestFailure, Submit
 from onward_protocol.sampling import DEFERRED, NOT_FINITE, SAMPLE, Logprobs, SamplerSettings
-from onward_protocol.validation import validate
 
 VOCAB_SIZE = 6
 POISON = 5

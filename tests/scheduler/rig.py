@@ -15,7 +15,7 @@ class Rig:
             (SpeculatingWorker if info.max_drafts else FakeWorker)(info),
             Inbox(),
         )
-        self.batches, self.queue, self.depth = [], deque(), info.stepping.batches_in_flight
+        self.batches, self.queue, self.depth = [], deque(), info.batching.batches_in_flight
 
     def submit(self, *requests):
         for request in requests:

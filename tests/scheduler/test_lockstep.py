@@ -7,8 +7,8 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from onward_protocol.control import Stepping
 from onward_protocol.experts import NO_LAYER, ExpertLoad
+from onward_protocol.limits import BatchingLimits
 from onward_protocol.parallel import Rank
 from onward_scheduler.balancing import Balancer, improve, rank_loads
 from onward_scheduler.dp_scheduler import DPScheduler
@@ -53,7 +53,7 @@ def test_ranks_step_together_while_their_experts_are_balanced():
     assert "data rank 2" in scheduler.submit(replace(requests[0], data_rank=2))[0].reason
     assert scheduler.stats().waiting == 3
     while True:
-        while len(queue) < Stepping().batches_in_flight and (batches := scheduler.schedule()):
+        while len(queue) < BatchingLimits().batches_in_flight and (batches := scheduler.schedule()):
             queue.append(batches)
         if not queue:
             break

@@ -8,7 +8,6 @@ import psutil
 import pytest
 import zmq
 
-from onward_protocol import process
 from onward_protocol.control import BatchFailure, Transport
 from onward_protocol.forward import PENDING, ForwardInput
 from onward_protocol.requests import (
@@ -20,6 +19,7 @@ from onward_protocol.requests import (
     SchedulerStats,
     StageTimes,
 )
+from onward_protocol.runtime import process
 from onward_protocol.transport.endpoint import WorkerEndpoint
 from tests.scheduler.fake_worker import FakeWorker, Inbox, generate, limits, logits, undisturbed
 

@@ -17,7 +17,7 @@ from onward import LLM
 from onward.endpoints.images.requests import EditRequest, ImageRequest
 from onward.endpoints.multipart import parse_form
 from onward.errors import RequestError
-from onward_protocol.diffusion import DiffusionInfo
+from onward_protocol.limits import DiffusionInfo
 from tests.doc_examples import ROOT, examples
 from tests.launch import Server, wait_for
 from tests.pipelines import difference, load_reference, save_flux, save_pixart

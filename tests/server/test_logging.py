@@ -16,7 +16,7 @@ import pytest
 from onward_protocol import WorkerClient
 from tests.launch import ONWARD, wait_for
 
-PROTECT = "import os, sys; from onward_protocol import logs; logs.protect(1, 2)\n"
+PROTECT = "import os, sys; from onward_protocol.runtime import logs; logs.protect(1, 2)\n"
 CLOSING = ["sh", "-c", 'exec "$@" >&- 2>&-', "sh"]
 NOISE = """
 import subprocess, traceback, warnings, tqdm

@@ -100,12 +100,12 @@ def looking_choice(model, name):
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_call_that_follows_some_prose_is_made_without_it(tiny_model, name):
     (choice, tokenizer), tool_format = looking_choice(tiny_model, name), TOOL_FORMATS[name]
-    assert choice.job(0).rules is choice.generation.free_rules
+    assert choice.job(0).logits_processors is choice.generation.free_rules
     call = tool_format.opener * tool_format.bare + tool_format.write("get_weather", {})
     for token in tokenizer.encode(f"Let me look.\n{call}", add_special_tokens=False):
         choice.add(token, None)
     assert (choice.starts_again, choice.take().text) == (True, "")
-    assert choice.job(0).rules is choice.generation.call_rules
+    assert choice.job(0).logits_processors is choice.generation.call_rules
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -132,4 +132,4 @@ def test_a_call_that_has_opened_when_the_tokens_run_out_is_made(tiny_model, name
     for token in tokenizer.encode(text, add_special_tokens=False):
         choice.add(token, None)
     choice.finish("length")
-    assert (choice.job(0).rules is choice.generation.call_rules) == calls
+    assert (choice.job(0).logits_processors is choice.generation.call_rules) == calls

@@ -14,7 +14,7 @@ from onward.endpoints.pooling.inputs import MAX_TOKENS, Inputs
 from onward.generation.served_model import ServedModel
 from onward.inputs.tokenizer import Tokenizer
 from onward_protocol.hub.model_files import ModelFiles
-from onward_protocol.pooling import Pooling
+from onward_protocol.limits import Pooling
 
 WORDS = ["[UNK]", "<s>", "</s>", "a", "b"]
 START, END = ("<s>", 1), ("</s>", 2)

@@ -19,8 +19,8 @@ from onward.options import ModelOptions
 from onward.replicas import supervisor
 from onward.replicas.child import ProcessStatus
 from onward.replicas.replica import ReplicaLost
-from onward_protocol.control import Stepping
 from onward_protocol.errors import WorkerError
+from onward_protocol.limits import BatchingLimits
 from onward_protocol.multimodal import Media
 from onward_protocol.requests import SchedulerStats
 from tests.scheduler.fake_worker import generate, limits, undisturbed
@@ -101,7 +101,7 @@ def test_choices_and_beams_stay_together_while_there_are_slots():
 @pytest.mark.parametrize("pools", [False, True])
 def test_the_prompts_of_one_request_spread(pools):
     """With no cache, even those that are the same."""
-    places = places_of(2, replace(ROOMY, stepping=Stepping(caches_prefixes=not pools)))
+    places = places_of(2, replace(ROOMY, batching=BatchingLimits(caches_prefixes=not pools)))
     router, route = Router(), None
     for index in range(10):
         route = router.open(request(text(0 if pools else index, 200)), places, route)

@@ -14,8 +14,7 @@ from tqdm import tqdm
 from onward_protocol.control import Transport, WorkerConfig
 from onward_protocol.experts import ExpertLoad
 from onward_protocol.requests import Progress, RequestFailure, Submit
-from onward_protocol.transport.client import WorkerClient
-from onward_protocol.transport.ranks_client import RanksClient
+from onward_protocol.transport.client import RanksClient, WorkerClient
 from onward_scheduler.dp_scheduler import DPScheduler
 from onward_scheduler.service import Steps
 from onward_worker import service

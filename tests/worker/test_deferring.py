@@ -50,7 +50,7 @@ def step(guides, position, rows):
 
 @pytest.mark.parametrize("drafts", [0, 2])
 def test_ranks_do_not_take_turns_at_being_late(drafts):
-    start = Mock(rules=LogitsProcessors(1), prefix_ids=np.empty(0, np.int32))
+    start = Mock(logits_processors=LogitsProcessors(1), prefix_ids=np.empty(0, np.int32))
     guides = [Guide(start, None, None) for _ in range(2)]
     guides[0].grammar, guides[1].grammar = SlowGrammar([]), SlowGrammar(None)
     for _ in range(3 if drafts else 2):

@@ -18,10 +18,10 @@ from onward.endpoints.images.requests import ImageRequest
 from onward.errors import RequestError
 from onward_protocol.control import FROM_WORKER, TO_WORKER, WorkerConfig
 from onward_protocol.errors import OnwardError
+from onward_protocol.forward import validate
 from onward_protocol.hub.model_files import ModelFiles
 from onward_protocol.requests import Progress, Submit
 from onward_protocol.transport.endpoint import MAX_HEADER_BYTES
-from onward_protocol.validation import validate
 from onward_scheduler.scheduler import Scheduler
 from onward_worker import host
 from onward_worker.kernels import dispatch, platforms
@@ -48,7 +48,7 @@ class Studio:
 
     def submit(self, fields, first_row=0, **changes):
         diffusion_params = replace(
-            ImageRequest(**fields).diffusion_params(self.limits.diffusion_info), **changes
+            ImageRequest(**fields).diffusion_params(self.limits.diffusion), **changes
         )
         steps, number = (
             np.zeros(diffusion_params.steps - diffusion_params.skipped_steps, np.int32),
@@ -56,7 +56,7 @@ class Studio:
         )
         self.rows.append(0)
         assert not self.scheduler.submit(
-            Submit(steps, first_row, diffusion_params=diffusion_params, request_id=number)
+            Submit(steps, first_row, diffusion=diffusion_params, request_id=number)
         )
         return number
 
@@ -75,7 +75,7 @@ class Studio:
             numbers = report.request_ids.repeat(report.row_counts).tolist()
             for number in numbers:
                 self.rows[number] += 1
-            self.results |= {numbers[drawn.row]: drawn for drawn in output.drawn}
+            self.results |= {numbers[drawn.row]: drawn for drawn in output.images}
         return True
 
     def finish(self, *numbers):
@@ -282,7 +282,7 @@ def test_a_checkpoint_in_the_style_of_the_first_pixart_loads(folders, tmp_path):
     expected = load_reference(saved, dtype=torch.float32)(**fields)
     assert difference(studio.draw(fields), expected) <= 2
 
-    diffusion_info, tokenizer = studio.limits.diffusion_info, studio.runner._family._tokenizer
+    diffusion_info, tokenizer = studio.limits.diffusion, studio.runner._family._tokenizer
     diffusion_params = ImageRequest(**fields, guidance=1).diffusion_params(diffusion_info)
     assert count_tokens(diffusion_info, diffusion_params) == len(
         tokenizer("an éclair,  猫").input_ids

@@ -17,7 +17,7 @@ from onward_protocol.errors import OnwardError, WorkerError
 from onward_protocol.experts import NO_LAYER, ExpertInput
 from onward_protocol.hub.model_files import ModelFiles
 from onward_protocol.parallel import Rank
-from onward_protocol.transport.ranks_client import receive_all
+from onward_protocol.transport.client import receive_all
 from onward_worker.layers.expert_weights import ExpertReader
 from tests.scheduler.fake_worker import generate
 from tests.worker.agreement import PROMPTS, expected_logits

@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 
 from onward_protocol.control import TO_WORKER, WorkerConfig
 from onward_protocol.errors import ProtocolError
+from onward_protocol.forward import validate
 from onward_protocol.guidance import LogitsProcessors
 from onward_protocol.requests import Submit
 from onward_protocol.sampling import SamplerSettings
 from onward_protocol.selection import LogitQuery
-from onward_protocol.validation import validate
 from onward_scheduler.scheduler import Scheduler
 from onward_worker.kernels import platforms
 from onward_worker.tasks.loading import load_runner

@@ -17,11 +17,11 @@ from llguidance import LLMatcher, LLTokenizer
 from onward_protocol import ForwardInput
 from onward_protocol.control import WorkerConfig
 from onward_protocol.errors import ProtocolError
+from onward_protocol.forward import validate
 from onward_protocol.guidance import Guidance, LogitsProcessors
 from onward_protocol.requests import Progress, Submit
 from onward_protocol.sampling import SamplerSettings
 from onward_protocol.selection import LogitQuery
-from onward_protocol.validation import validate
 from onward_scheduler.scheduler import Scheduler
 from onward_worker.kernels import ops
 from onward_worker.tasks.generate.guidance import matching
@@ -93,7 +93,7 @@ def logits_of(runner, tokens):
 def check_against_reference(runner, tokenizer, request, rows):
     prompt, generated = request.prompt.tolist(), tokens_of(rows)
     assert len(generated) == NEW_TOKENS or generated[-1] == EOS
-    rules = request.rules or LogitsProcessors(len(prompt))
+    rules = request.logits_processors or LogitsProcessors(len(prompt))
     matcher = rules.grammar is not None and LLMatcher(tokenizer, rules.grammar.tobytes().decode())
     raw = logits_of(runner, prompt + generated[:-1])[len(prompt) - 1 :]
     for step, (logits, token) in enumerate(zip(raw.clone(), generated, strict=True)):

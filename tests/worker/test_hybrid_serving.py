@@ -10,12 +10,13 @@ import numpy as np
 import pytest
 from llguidance import LLMatcher
 
-from onward_protocol.control import Stepping, WorkerConfig
+from onward_protocol.control import WorkerConfig
 from onward_protocol.errors import ProtocolError
+from onward_protocol.forward import validate
 from onward_protocol.guidance import LogitsProcessors
+from onward_protocol.limits import BatchingLimits
 from onward_protocol.requests import Progress, Submit
 from onward_protocol.sampling import DEFERRED, SamplerSettings
-from onward_protocol.validation import validate
 from onward_scheduler.scheduler import Scheduler
 from onward_worker.tasks.generate.guidance.guide import Guide
 from onward_worker.tasks.generate.speculation.chains import Chain
@@ -50,7 +51,7 @@ class Served:
         assert not self.scheduler.submit(request)
 
     def step(self):
-        while len(self.batches) < Stepping().batches_in_flight and (
+        while len(self.batches) < BatchingLimits().batches_in_flight and (
             batch := self.scheduler.schedule()
         ):
             validate(batch, self.limits)

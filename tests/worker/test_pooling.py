@@ -174,7 +174,7 @@ def test_the_context_follows_the_model_and_fits_in_a_step(tmp_path):
     assert load(folder).limits.max_model_len == 50
     runner = load(folder, max_model_len=128, max_num_batched_tokens=16)
     limits = runner.limits
-    assert (limits.max_num_batched_tokens, limits.stepping.whole_prompts_up_to) == (128, 16)
+    assert (limits.max_num_batched_tokens, limits.batching.whole_prompts_up_to) == (128, 16)
     assert np.isfinite(vectors(runner, [[5] * 128], [0])).all()
     assert vectors(runner, [], []).shape == (0, 64)
     for cached, rows in (([1], [1]), ([0], [2])):

@@ -10,9 +10,9 @@ from torch import nn
 from transformers import Glm4MoeConfig, Glm4MoeForCausalLM
 
 from onward_protocol.control import WorkerConfig
+from onward_protocol.forward import validate
 from onward_protocol.hub.model_files import ModelFiles
 from onward_protocol.parallel import Rank
-from onward_protocol.validation import validate
 from onward_worker.tasks.generate.speculation.drafters.prediction import PredictionDrafter
 from onward_worker.tasks.loading import load_runner
 from tests.checkpoints import SMOL_135M, TINY_LLAMA

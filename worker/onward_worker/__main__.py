@@ -5,8 +5,8 @@ import os
 
 from setproctitle import setproctitle
 
-from onward_protocol import logs, process
 from onward_protocol.control import WorkerConfig
+from onward_protocol.runtime import logs, process
 from onward_worker import host
 
 

@@ -11,9 +11,10 @@ from typing import Any
 
 import torch
 
-from onward_protocol.control import BatchFailure, WorkerConfig, WorkerInfo
+from onward_protocol.control import BatchFailure, WorkerConfig
 from onward_protocol.errors import ProtocolError
 from onward_protocol.forward import ForwardInput, ForwardOutput, StepTimes
+from onward_protocol.limits import WorkerInfo
 from onward_protocol.transport.endpoint import WorkerEndpoint
 from onward_worker import host
 from onward_worker.kernels import platforms

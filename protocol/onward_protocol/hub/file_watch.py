@@ -10,19 +10,13 @@ from pathlib import Path
 import xxhash
 
 from onward_protocol.errors import OnwardError
+from onward_protocol.limits import FileDigest
 
 _CHUNK_BYTES = 4 << 20
 """Each chunk waits for the GIL, so they are few."""
 _THREADS = 4
 
 _Stamp = tuple[int, int, int, int]
-
-
-@dataclass(frozen=True, slots=True)
-class FileDigest:
-    name: str
-    """For messages, and the same on every node."""
-    digest: str
 
 
 @dataclass

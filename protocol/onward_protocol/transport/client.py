@@ -1,26 +1,22 @@
 """The sending end of a worker's channel, for the scheduler and for users' programs alike."""
 
+import os
 import socket
 import uuid
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import Self, TypeVar
 
+import numpy as np
 import zmq
 from zmq.utils.monitor import recv_monitor_message
 
 from onward_protocol.codec import MAX_FRAME_BYTES, Payload, adopt
-from onward_protocol.control import (
-    FROM_WORKER,
-    TO_WORKER,
-    BatchFailure,
-    Hello,
-    Transport,
-    WorkerInfo,
-)
+from onward_protocol.control import FROM_WORKER, TO_WORKER, BatchFailure, Hello, Transport
 from onward_protocol.errors import OnwardError, ProtocolError, WorkerError
 from onward_protocol.forward import ForwardInput, ForwardOutput
+from onward_protocol.limits import WorkerInfo
 from onward_protocol.transport import curve, ring
 from onward_protocol.transport.socket_paths import short_address, short_path
 
@@ -33,6 +29,32 @@ _HANDSHAKES = (
     | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
     | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
 )
+
+
+class Ring:
+    """A sender's shared memory. Workers that are sent the same batches can share it."""
+
+    def __init__(self) -> None:
+        self._slots: list[memoryview] = []
+        self._descriptor: int | None = None
+        self._last_written: Payload | None = None
+
+    def descriptor(self) -> int:
+        """To hand to workers, until `close`."""
+        if self._descriptor is None:
+            self._descriptor = ring.create_ring()
+            self._slots = ring.map_ring(self._descriptor)
+        return self._descriptor
+
+    def write(self, slot: int, payload: Payload) -> None:
+        if payload is not self._last_written:
+            payload.write(self._slots[slot])
+            self._last_written = payload
+
+    def close(self) -> None:
+        """The slots stay mapped for as long as this object lives."""
+        if self._descriptor is not None:
+            os.close(self._descriptor)
 
 
 class WorkerClient:
@@ -48,7 +70,7 @@ class WorkerClient:
         address: str,
         transport: str | None = None,
         timeout: float | None = 300.0,
-        shared_ring: ring.Ring | None = None,
+        shared_ring: Ring | None = None,
         key: str | None = None,
     ) -> None:
         if not address.startswith(("ipc://", "tcp://")):
@@ -57,7 +79,7 @@ class WorkerClient:
         self._address, self._timeout = address, timeout
         self._sent = self._answered = self._last_relayed = 0
         self._early: deque[Reply] = deque()
-        self._ring: ring.Ring | None = None
+        self._ring: Ring | None = None
         self._held = ExitStack()
         self._handover = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         identity = uuid.uuid4().hex.encode()
@@ -74,9 +96,7 @@ class WorkerClient:
             self.info = _expect(WorkerInfo, self._read())
             if shared_memory:
                 with ExitStack() as own:
-                    self._share_ring(
-                        identity, shared_ring or own.enter_context(closing(ring.Ring()))
-                    )
+                    self._share_ring(identity, shared_ring or own.enter_context(closing(Ring())))
 
     def forward(self, batch: ForwardInput) -> ForwardOutput:
         self.send(batch)
@@ -182,7 +202,7 @@ class WorkerClient:
                 f"the worker and its client need the same {curve.KEY_VARIABLE}"
             )
 
-    def _share_ring(self, identity: bytes, slots: ring.Ring) -> None:
+    def _share_ring(self, identity: bytes, slots: Ring) -> None:
         """The worker keeps the ring mapped for as long as the handover socket stays open."""
         self._handover.settimeout(self._timeout)
         self._handover.connect(short_path(ring.handover_path(self._address), self._held))
@@ -190,6 +210,53 @@ class WorkerClient:
         self._ring = slots
         if not self._handover.recv(1):
             raise WorkerError("the worker refused the shared-memory ring")
+
+
+class RanksClient:
+    """Sends every batch to all the tensor ranks of one model.
+
+    Those on this host read it from the same slot. At most `ring.SLOTS` batches may be in flight.
+    """
+
+    def __init__(self, addresses: Sequence[str], transport: Transport) -> None:
+        with closing(Ring()) as shared:
+            self.ranks = [
+                WorkerClient(
+                    address, transport if address.startswith("ipc://") else None, None, shared
+                )
+                for address in addresses
+            ]
+        self.info = self.ranks[0].info
+
+    def send(self, batch: ForwardInput) -> None:
+        encoded = TO_WORKER.encode(batch)
+        for rank in self.ranks:
+            rank.send_encoded(*encoded)
+
+
+def receive_all(clients: Sequence[RanksClient]) -> list[ForwardOutput]:
+    """Each client's answer, once all ranks have answered.
+
+    They are read as they come: the others would wait for ever on one that has failed.
+    """
+    outputs: dict[WorkerClient, ForwardOutput] = {}
+    while waiting := [rank for client in clients for rank in client.ranks if rank not in outputs]:
+        if len(waiting) > 1:
+            ready = dict(zmq.zmq_poll([(rank.socket, zmq.POLLIN) for rank in waiting]))
+            waiting = [rank for rank in waiting if rank.socket in ready]
+        outputs |= {rank: rank.receive() for rank in waiting}
+    return [_agreed(*(outputs[rank] for rank in client.ranks)) for client in clients]
+
+
+def _agreed(first: ForwardOutput, *others: ForwardOutput) -> ForwardOutput:
+    for index, other in enumerate(others, 1):
+        if other.batch_id != first.batch_id:
+            # A connection that was reset and made again may have dropped one.
+            raise WorkerError("the ranks answered different batches")
+        if not np.array_equal(np.asarray(other.tokens), np.asarray(first.tokens)):
+            # Each goes on from its own, so the text would turn to nonsense.
+            raise WorkerError(f"tensor ranks 0 and {index} sampled different tokens")
+    return first
 
 
 def _expect(kind: type[Answer], reply: Reply) -> Answer:

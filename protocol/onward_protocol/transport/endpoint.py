@@ -10,12 +10,12 @@ from typing import NamedTuple
 import zmq
 
 from onward_protocol.codec import MAX_FRAME_BYTES, Buffer
-from onward_protocol.control import FROM_WORKER, TO_WORKER, BatchFailure, Hello, WorkerInfo
+from onward_protocol.control import FROM_WORKER, TO_WORKER, BatchFailure, Hello
 from onward_protocol.errors import OnwardError, ProtocolError
-from onward_protocol.forward import ForwardInput, ForwardOutput
+from onward_protocol.forward import ForwardInput, ForwardOutput, validate
+from onward_protocol.limits import WorkerInfo
 from onward_protocol.transport import curve, ring
 from onward_protocol.transport.socket_paths import short_address, short_path
-from onward_protocol.validation import validate
 
 MAX_HEADER_BYTES = 64 << 10
 _MOST_CLIENTS = 1 << 16

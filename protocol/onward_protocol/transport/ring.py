@@ -4,7 +4,6 @@ import fcntl
 import mmap
 import os
 
-from onward_protocol.codec import Payload
 from onward_protocol.errors import OnwardError, ProtocolError
 
 SLOTS = 4
@@ -12,33 +11,7 @@ SLOT_BYTES = 1 << 20
 _RING_BYTES = SLOTS * SLOT_BYTES
 
 
-class Ring:
-    """The sender's end. Workers that are sent the same batches can share one."""
-
-    def __init__(self) -> None:
-        self._slots: list[memoryview] = []
-        self._descriptor: int | None = None
-        self._last_written: Payload | None = None
-
-    def descriptor(self) -> int:
-        """To hand to workers, until `close`."""
-        if self._descriptor is None:
-            self._descriptor = _create_ring()
-            self._slots = map_ring(self._descriptor)
-        return self._descriptor
-
-    def write(self, slot: int, payload: Payload) -> None:
-        if payload is not self._last_written:
-            payload.write(self._slots[slot])
-            self._last_written = payload
-
-    def close(self) -> None:
-        """The slots stay mapped for as long as this object lives."""
-        if self._descriptor is not None:
-            os.close(self._descriptor)
-
-
-def _create_ring() -> int:
+def create_ring() -> int:
     """A descriptor for a new ring, with every page reserved so that no write can fault."""
     descriptor = os.memfd_create("onward-ring", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
     try:

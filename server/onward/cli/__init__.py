@@ -18,8 +18,8 @@ from onward.cli.serve import serve
 from onward.cli.talk import chat, generate
 from onward.cli.worker import doctor, worker
 from onward.inputs.auto_tokenizer import shut_out_torch
-from onward_protocol import logs, process
 from onward_protocol.errors import OnwardError
+from onward_protocol.runtime import logs, process
 
 
 def _spread_groups(command: Callable[..., None]) -> Callable[..., None]:

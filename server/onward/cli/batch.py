@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from onward.options import ModelOptions
-from onward_protocol import logs
+from onward_protocol.runtime import logs
 
 
 def batch(

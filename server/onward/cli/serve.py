@@ -10,8 +10,8 @@ from typer import Option
 from onward.http.listener import listen
 from onward.options import ModelOptions
 from onward.replicas.supervisor import Supervisor
-from onward_protocol import logs
 from onward_protocol.errors import OnwardError
+from onward_protocol.runtime import logs
 
 _KEY_VARIABLES = ["ONWARD_API_KEY", "VLLM_API_KEY"]
 """A deployment that moves from vLLM must not lose its key unnoticed."""

@@ -14,7 +14,7 @@ from typer import Argument, Option
 from onward.errors import ContextError, RequestError
 from onward.options import ModelOptions
 from onward.replicas.supervisor import Supervisor
-from onward_protocol import logs
+from onward_protocol.runtime import logs
 
 if TYPE_CHECKING:
     from onward.offline.llm import Stream

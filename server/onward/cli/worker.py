@@ -7,8 +7,8 @@ from typing import Annotated
 from typer import Option
 
 from onward.options import Deterministic, Device, Dtype, WorkerOptions
-from onward_protocol import process
 from onward_protocol.control import DoctorConfig
+from onward_protocol.runtime import process
 from onward_protocol.transport.curve import KEY_VARIABLE
 
 

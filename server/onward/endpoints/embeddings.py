@@ -15,7 +15,7 @@ from onward.generation.generation import Usage
 from onward.generation.served_model import ServedModel
 from onward.offload import offload
 from onward_protocol.arrays import F32, F32Matrix
-from onward_protocol.control import Task
+from onward_protocol.limits import Task
 
 MAX_INPUTS = 2048
 

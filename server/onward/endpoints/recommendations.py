@@ -13,8 +13,8 @@ from onward.engine.ticket import Caller
 from onward.errors import RequestError
 from onward.generation.generation import Usage
 from onward.generation.served_model import ServedModel
-from onward_protocol.control import Task
 from onward_protocol.errors import WorkerError
+from onward_protocol.limits import Task
 from onward_protocol.recommendation import MAX_BEAMS, MAX_EXCLUDED_BYTES, CatalogueSearch
 from onward_protocol.requests import Submit
 
@@ -64,7 +64,7 @@ class RecommendationReply:
             session.submit(self.job)
             [(ticket, output, [row], _)] = await session.receive()
             self.usage.cached_tokens = ticket.cached_tokens or 0
-            found = output.found[row]
+            found = output.recommendations[row]
             if not np.isfinite(found.scores).all():
                 raise WorkerError("the model produced a logprob that is NaN or infinite")
             tally.finish()

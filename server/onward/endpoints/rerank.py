@@ -13,7 +13,7 @@ from onward.endpoints.unsupported_fields import RERANK, never
 from onward.generation.served_model import ServedModel
 from onward.offload import offload
 from onward_protocol.arrays import F32
-from onward_protocol.control import Task
+from onward_protocol.limits import Task
 from onward_protocol.requests import Submit
 
 _DOCUMENT_PROMPTS = ("document", "passage", "corpus")

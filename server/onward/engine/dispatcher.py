@@ -12,8 +12,8 @@ from onward.engine.session import RequestStream
 from onward.engine.ticket import Rows, SequenceState
 from onward.errors import RequestError
 from onward.replicas.replica import Replica, ReplicaLost
-from onward_protocol.control import WorkerInfo
 from onward_protocol.errors import OnwardError, WorkerError
+from onward_protocol.limits import WorkerInfo
 from onward_protocol.requests import Cancel, PrefillStart, Progress, RequestFailure
 
 

@@ -16,9 +16,9 @@ from onward.engine.ticket import Caller
 from onward.errors import OverloadedError, RequestError, UnavailableError
 from onward.replicas.replica import Replica, ReplicaLost
 from onward.replicas.supervisor import Supervisor
-from onward_protocol.control import Task, WorkerInfo
 from onward_protocol.errors import OnwardError
 from onward_protocol.experts import ExpertLoad
+from onward_protocol.limits import Task, WorkerInfo
 from onward_protocol.requests import FromScheduler, SchedulerStats, StageTimes
 
 _ROOM_FOR_LIGHT_TENANTS = 8192
@@ -29,13 +29,13 @@ _WHERE_TO_ASK = {
     Task.GENERATE: "/v1/chat/completions, /v1/completions or /v1/logits",
     Task.POOL: "/v1/embeddings or /v1/rerank (in Python, embed or score)",
     Task.RECOMMEND: "/v1/recommendations (in Python, recommend)",
-    Task.DRAW: "/v1/images/generations or /v1/images/edits (in Python, draw)",
+    Task.DIFFUSION: "/v1/images/generations or /v1/images/edits (in Python, draw)",
 }
 _WHAT_TO_SERVE = {
     Task.GENERATE: "a language model, with --runner generate and no --catalogue",
     Task.POOL: "a model made for them, or a language model with --runner pooling",
     Task.RECOMMEND: "a model with --catalogue",
-    Task.DRAW: "a diffusers pipeline",
+    Task.DIFFUSION: "a diffusers pipeline",
 }
 
 _log = logging.getLogger("onward")

@@ -8,7 +8,7 @@ import numpy as np
 
 from onward.engine.prefixes import Prefix, SeenPrefixes, longest_among, prefixes_of
 from onward_protocol.arrays import I32
-from onward_protocol.control import WorkerInfo
+from onward_protocol.limits import WorkerInfo
 from onward_protocol.requests import Submit
 
 _SEQUENCE_LOAD = 32
@@ -46,7 +46,7 @@ class Router:
 
     def open(self, request: Submit, places: list[Place], previous: Route | None = None) -> Route:
         """`previous` is the latest route of the same session."""
-        caches = places[0].limits.stepping.caches_prefixes
+        caches = places[0].limits.batching.caches_prefixes
         prefixes = prefixes_of(request) if caches else []
         if previous and caches and _follows(request, previous, places):
             place, stem = previous.place, previous.stem

@@ -85,7 +85,7 @@ class LookingChoice(Choice):
             prompt=np.append(job.prompt, np.array(self._kept, np.int32)),
             first_row=job.first_row + len(self._kept),
             sampling=replace(job.sampling, max_tokens=job.sampling.max_tokens - len(self._kept)),
-            rules=self._rules or self._undecided.free_rules,
+            logits_processors=self._rules or self._undecided.free_rules,
         )
 
     def add(self, token: int, score: Score | None) -> None:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import psutil
 
-from onward_protocol import logs, process
+from onward_protocol.runtime import logs, process
 
 _HALTED = (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
 

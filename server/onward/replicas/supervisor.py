@@ -11,9 +11,9 @@ from typing import NoReturn, Protocol, Self
 from onward.replicas.catalogue import keep_catalogue
 from onward.replicas.replica import CHECK_SECONDS, Replica, ReplicaConfig, ReplicaLost
 from onward.replicas.watchdog import Watchdog
-from onward_protocol.control import WorkerInfo
 from onward_protocol.errors import OnwardError
 from onward_protocol.hub.file_watch import FileWatch, first_difference
+from onward_protocol.limits import WorkerInfo
 from onward_protocol.requests import FromScheduler
 
 _BACKOFF_SECONDS = (0, 0.5, 1, 2, 4, 30)

@@ -6,7 +6,7 @@ from enum import Enum, auto
 
 from onward.replicas.child import ProcessStatus
 from onward.replicas.replica import CHECK_SECONDS, ReplicaLost
-from onward_protocol.control import WorkerInfo
+from onward_protocol.limits import WorkerInfo
 from onward_protocol.requests import FromScheduler, SchedulerStats
 
 _STOPPED_SECONDS = 2

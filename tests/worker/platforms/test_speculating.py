@@ -8,9 +8,9 @@ import pytest
 from transformers import LlamaConfig
 
 from onward_protocol.control import BatchFailure, WorkerConfig
+from onward_protocol.forward import validate
 from onward_protocol.requests import Submit
 from onward_protocol.sampling import SamplerSettings
-from onward_protocol.validation import validate
 from onward_scheduler.scheduler import Scheduler
 from onward_worker import service
 from onward_worker.runner.graphs import Graphs

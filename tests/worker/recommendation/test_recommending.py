@@ -11,9 +11,8 @@ from safetensors.torch import load_file, save_file
 
 from onward_protocol import ForwardInput
 from onward_protocol.errors import OnwardError, ProtocolError
-from onward_protocol.forward import BlockCopy
+from onward_protocol.forward import BlockCopy, validate
 from onward_protocol.recommendation import CatalogueSearch, Recommendation
-from onward_protocol.validation import validate
 from onward_worker.kernels.operands import BLOCK_SIZE
 from tests.checkpoints import SMOL_135M, save_tiny
 from tests.worker.batches import block_tables, ints, load, make_batch
@@ -78,7 +77,10 @@ def answer(runner, batch, widths):
     group = Recommendation(tuple(CatalogueSearch(width, width) for width in widths))
     batch = dataclasses.replace(batch, recommendation=group)
     validate(batch, runner.limits)
-    return [(json.loads(found.ids), found.scores.tolist()) for found in runner.run(batch).found]
+    return [
+        (json.loads(found.ids), found.scores.tolist())
+        for found in runner.run(batch).recommendations
+    ]
 
 
 def recommend(runner, prompts, widths):
@@ -154,7 +156,7 @@ def test_an_answer_does_not_depend_on_its_batch(models, start, kind):
 def test_an_answer_does_not_depend_on_chunks_or_cached_pages(models, start):
     runner, (prompt, _, other) = start(models["llama"]), PROMPTS
     whole, tables = recommend(runner, [prompt], [20]), block_tables([150, 150])
-    assert runner.run(make_batch([prompt[:70]], [0], tables[:1], [0])).found == ()
+    assert runner.run(make_batch([prompt[:70]], [0], tables[:1], [0])).recommendations == ()
     beside = make_batch([other, prompt[70:]], [0, 70], tables[::-1], [0, 1])
     assert answer(runner, beside, [20]) == whole
     shared = np.append(tables[0, :4], tables[1, 4])

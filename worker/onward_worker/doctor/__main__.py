@@ -1,7 +1,7 @@
 """The doctor's process."""
 
-from onward_protocol import process
 from onward_protocol.control import DoctorConfig
+from onward_protocol.runtime import process
 from onward_worker.__main__ import sleep_when_idle
 
 

@@ -7,10 +7,11 @@ from dataclasses import replace
 import torch
 from tqdm import tqdm
 
-from onward_protocol.control import LoadFormat, WorkerConfig, WorkerInfo
+from onward_protocol.control import LoadFormat, WorkerConfig
 from onward_protocol.errors import OnwardError
 from onward_protocol.hub.image_settings import read_image_settings
 from onward_protocol.hub.model_files import ModelFiles
+from onward_protocol.limits import WorkerInfo
 from onward_worker.kernels import ops, platforms
 from onward_worker.kernels.collectives import Ranks
 from onward_worker.kernels.operands import CacheShape

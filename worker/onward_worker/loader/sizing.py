@@ -8,8 +8,9 @@ from dataclasses import replace
 import torch
 
 from onward_protocol.arrays import ceil_div
-from onward_protocol.control import Stepping, WorkerConfig, WorkerInfo
+from onward_protocol.control import WorkerConfig
 from onward_protocol.errors import OnwardError
+from onward_protocol.limits import BatchingLimits, WorkerInfo
 from onward_worker import host
 from onward_worker.kernels.collectives import RankGroup
 from onward_worker.kernels.operands import BLOCK_SIZE
@@ -104,9 +105,9 @@ class Sizing:
 
     def with_whole_prompts(self, limits: WorkerInfo) -> WorkerInfo:
         """For a model that must read each prompt in one step."""
-        stepping = Stepping(caches_prefixes=False, whole_prompts_up_to=self._step_tokens)
+        batching = BatchingLimits(caches_prefixes=False, whole_prompts_up_to=self._step_tokens)
         tokens = max(self._step_tokens, limits.max_model_len)
-        return replace(limits, stepping=stepping, max_num_batched_tokens=tokens)
+        return replace(limits, batching=batching, max_num_batched_tokens=tokens)
 
     def make_room_for_states(self, affordable: int) -> None:
         saved = max(min(affordable // 4, _MOST_SAVED_STATES), 1)

@@ -3,8 +3,8 @@
 from typing import Any, NamedTuple, Self
 
 from onward_protocol.arrays import F32Matrix
-from onward_protocol.control import WorkerInfo
 from onward_protocol.forward import ForwardInput, ForwardOutput
+from onward_protocol.limits import WorkerInfo
 from onward_worker.kernels.platforms import Platform
 
 

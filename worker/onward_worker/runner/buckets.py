@@ -4,7 +4,6 @@ import dataclasses
 
 import numpy as np
 
-from onward_protocol.control import WorkerInfo
 from onward_protocol.embedding import PADDING_STATE, EmbeddingInput, States
 from onward_protocol.forward import (
     PADDING_BLOCK,
@@ -13,6 +12,7 @@ from onward_protocol.forward import (
     ForwardInput,
     ForwardType,
 )
+from onward_protocol.limits import WorkerInfo
 from onward_protocol.sampling import Sampling
 from onward_worker.runner import derive
 

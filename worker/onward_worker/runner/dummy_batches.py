@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from onward_protocol.arrays import ceil_div
-from onward_protocol.control import WorkerInfo
 from onward_protocol.embedding import PADDING_STATE, EmbeddingInput, States
 from onward_protocol.forward import (
     PADDING_BLOCK,
@@ -15,6 +14,7 @@ from onward_protocol.forward import (
     BlockCopy,
     ForwardInput,
 )
+from onward_protocol.limits import WorkerInfo
 
 
 def batch(

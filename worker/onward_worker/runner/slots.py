@@ -7,8 +7,8 @@ without knowing it.
 import numpy as np
 import torch
 
-from onward_protocol.control import WorkerInfo
 from onward_protocol.forward import PENDING, ForwardInput
+from onward_protocol.limits import WorkerInfo
 from onward_protocol.sampling import SAMPLE
 from onward_worker.kernels import layout
 from onward_worker.runner import buckets, derive

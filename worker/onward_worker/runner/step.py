@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from onward_protocol.arrays import I32
-from onward_protocol.control import WorkerInfo
 from onward_protocol.errors import ProtocolError
 from onward_protocol.forward import BlockCopy, ForwardInput
+from onward_protocol.limits import WorkerInfo
 from onward_worker.kernels import layout, ops
 from onward_worker.kernels.collectives import DPMetadata
 from onward_worker.kernels.operands import RowLogprobs, SamplingRows

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from onward_protocol.arrays import aligned, ceil_div
-from onward_protocol.control import WorkerInfo
 from onward_protocol.forward import ForwardInput
+from onward_protocol.limits import WorkerInfo
 from onward_worker.kernels.layout import Arrays
 from onward_worker.kernels.platforms import Platform
 from onward_worker.layers.context import StepTensors

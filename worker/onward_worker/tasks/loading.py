@@ -4,11 +4,12 @@ import sys
 import time
 from dataclasses import replace
 
-from onward_protocol.control import Pins, RunnerKind, Task, WorkerConfig
+from onward_protocol.control import RunnerKind, WorkerConfig
 from onward_protocol.errors import OnwardError
 from onward_protocol.hub.file_watch import FileWatch
 from onward_protocol.hub.image_settings import read_image_settings
 from onward_protocol.hub.model_files import ModelFiles
+from onward_protocol.limits import Pins, Task
 from onward_worker.distributed import rendezvous
 from onward_worker.kernels import dispatch, platforms
 from onward_worker.loader.model_loader import ModelLoader

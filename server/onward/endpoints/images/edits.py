@@ -8,7 +8,8 @@ from PIL import Image
 from onward.endpoints.images.requests import EditRequest
 from onward.errors import RequestError
 from onward.inputs.images.picture import Picture
-from onward_protocol.diffusion import REPAINTED, DiffusionInfo, DiffusionParams
+from onward_protocol.diffusion import MASK_THRESHOLD, DiffusionParams
+from onward_protocol.limits import DiffusionInfo
 
 _WHOLE_IMAGE_STRENGTH = 0.6
 """At 1, nothing of it would be left."""
@@ -38,7 +39,7 @@ class Edit:
         size, steps = (diffusion_params.width, diffusion_params.height), diffusion_params.steps
         layers = [i.resize(size, Image.Resampling.LANCZOS) for i in (self._image.decode(), holes)]
         original = np.dstack([np.asarray(layer) for layer in layers])
-        if original[:: self._stride, :: self._stride, 3].max() < REPAINTED:
+        if original[:: self._stride, :: self._stride, 3].max() < MASK_THRESHOLD:
             least = f"{self._stride} pixels across"
             raise RequestError(f"the transparent areas are too thin: make one {least}", "mask")
         skipped = min(int(steps - steps * strength), steps - 1)

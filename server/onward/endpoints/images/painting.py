@@ -18,9 +18,9 @@ from onward.generation.generation import Usage
 from onward.generation.served_model import ServedModel
 from onward.offload import offload
 from onward_protocol.arrays import U8Image
-from onward_protocol.control import Task
 from onward_protocol.diffusion import DiffusionParams
 from onward_protocol.errors import WorkerError
+from onward_protocol.limits import Task
 from onward_protocol.requests import Submit
 
 
@@ -55,14 +55,12 @@ class Painting:
                 await self._admit(self.edit, stack) if self.edit else self.diffusion_params
             )
             steps, done = diffusion_params.steps - diffusion_params.skipped_steps, [0] * self.body.n
-            session = self.model.engine.session(self.body.caller(self.tenant), Task.DRAW)
+            session = self.model.engine.session(self.body.caller(self.tenant), Task.DIFFUSION)
             stack.enter_context(session)
             stack.enter_context(tally)
             for image in range(self.body.n):
                 own = replace(diffusion_params, seed=self.seed(image))
-                running[
-                    session.submit(Submit(np.zeros(steps, np.int32), 0, diffusion_params=own))
-                ] = image
+                running[session.submit(Submit(np.zeros(steps, np.int32), 0, diffusion=own))] = image
                 if self.edit:
                     await asyncio.sleep(0)  # Copying the original held the event loop.
             while running:
@@ -89,8 +87,8 @@ class Painting:
 
 
 async def plan_painting(model: ServedModel, body: ImageRequest, tenant: str = "") -> Painting:
-    model.engine.check_room(tenant, Task.DRAW)
-    diffusion_info, edit = model.engine.limits().diffusion_info, None
+    model.engine.check_room(tenant, Task.DIFFUSION)
+    diffusion_info, edit = model.engine.limits().diffusion, None
     assert diffusion_info is not None
     if isinstance(body, EditRequest):
         if not diffusion_info.mask_stride:
@@ -106,7 +104,7 @@ async def plan_painting(model: ServedModel, body: ImageRequest, tenant: str = ""
 
 
 def _pixels(rows: Rows) -> U8Image | None:
-    drawn = next((drawn for drawn in rows.output.drawn if drawn.row in rows.span), None)
+    drawn = next((drawn for drawn in rows.output.images if drawn.row in rows.span), None)
     if drawn and drawn.fault:
         raise WorkerError(drawn.fault)
     return drawn.pixels if drawn else None

@@ -5,7 +5,8 @@ from functools import lru_cache
 from tokenizers import Tokenizer
 
 from onward.errors import RequestError
-from onward_protocol.diffusion import DiffusionInfo, DiffusionParams
+from onward_protocol.diffusion import DiffusionParams
+from onward_protocol.limits import DiffusionInfo
 
 
 def count_tokens(diffusion_info: DiffusionInfo, diffusion_params: DiffusionParams) -> int:

@@ -11,8 +11,9 @@ from onward.endpoints.schema import QueuedRequest
 from onward.endpoints.unsupported_fields import IMAGES
 from onward.errors import RequestError
 from onward.inputs.images.processors import Size
-from onward_protocol.diffusion import MAX_DENOISING_STEPS, MAX_SIDE, DiffusionInfo, DiffusionParams
+from onward_protocol.diffusion import DiffusionParams
 from onward_protocol.errors import ProtocolError
+from onward_protocol.limits import MAX_DENOISING_STEPS, MAX_SIDE, DiffusionInfo
 
 MAX_IMAGES = 10
 MAX_PROMPT_CHARACTERS = 32_000

@@ -11,8 +11,8 @@ from onward.engine.ticket import Caller, SequenceState
 from onward.generation.generation import Usage
 from onward.generation.served_model import ServedModel
 from onward_protocol.arrays import F32Matrix
-from onward_protocol.control import Task
 from onward_protocol.errors import WorkerError
+from onward_protocol.limits import Task
 from onward_protocol.requests import Submit
 
 _STEPS_AHEAD = 4
@@ -33,7 +33,7 @@ class Vectors:
         engine = self.model.engine
         tally = RequestMetrics(engine.metrics, len(self.jobs), self.usage.prompt_tokens)
         limits, waiting = engine.limits(), deque(enumerate(self.jobs))
-        step_tokens = limits.stepping.whole_prompts_up_to
+        step_tokens = limits.batching.whole_prompts_up_to
         assert limits.pooling is not None
         assert step_tokens is not None
         vectors = np.empty((len(self.jobs), limits.pooling.size), np.float32)

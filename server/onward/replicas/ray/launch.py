@@ -14,9 +14,10 @@ from onward.replicas.ray import network
 from onward.replicas.ray.actor import ProcessActor, Site, version
 from onward.replicas.ray.placement import Cluster, Placement
 from onward.replicas.replica import ReplicaConfig, ReplicaLost
-from onward_protocol.control import Pins, WorkerConfig
+from onward_protocol.control import WorkerConfig
 from onward_protocol.errors import OnwardError
 from onward_protocol.hub.model_files import ModelFiles
+from onward_protocol.limits import Pins
 from onward_protocol.requests import SchedulerConfig
 from onward_protocol.transport import curve
 

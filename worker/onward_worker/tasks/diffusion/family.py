@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from onward_protocol.arrays import U8Image
-from onward_protocol.diffusion import DiffusionInfo, DiffusionParams
+from onward_protocol.diffusion import DiffusionParams
 from onward_protocol.errors import WorkerError
+from onward_protocol.limits import DiffusionInfo
 from onward_worker.tasks.diffusion.components import Components
 
 _LIVE_DECODER_TENSORS = 6

@@ -6,8 +6,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from onward_protocol.arrays import U8Image
-from onward_protocol.diffusion import REPAINTED, DiffusionInfo
+from onward_protocol.diffusion import MASK_THRESHOLD
 from onward_protocol.errors import OnwardError
+from onward_protocol.limits import DiffusionInfo
 from onward_worker.tasks.diffusion.components import Components
 from onward_worker.tasks.diffusion.family import Canvas, Family, Original, Pass, Text
 
@@ -98,7 +99,7 @@ class Flux(Family):
         spread = self._vae.encode((colours / 255 * 2 - 1).to(self._dtype)).latent_dist
         sample, vae = spread.sample(canvas.generator), self._vae.config
         noise = self._noise(canvas, canvas.diffusion_params.width, canvas.diffusion_params.height)
-        repainted = mask[..., :: self._scale, :: self._scale] >= REPAINTED
+        repainted = mask[..., :: self._scale, :: self._scale] >= MASK_THRESHOLD
         return Original((sample - vae.shift_factor) * vae.scaling_factor, noise, repainted)
 
     def _decode(self, canvas: Canvas) -> Tensor:

@@ -3,10 +3,16 @@
 from dataclasses import replace
 from importlib.util import find_spec
 
-from onward_protocol.control import Quantization, Stepping, WorkerConfig, WorkerInfo
-from onward_protocol.diffusion import MAX_AREA, MAX_DENOISING_STEPS, TOKEN_PIXELS
+from onward_protocol.control import Quantization, WorkerConfig
 from onward_protocol.errors import OnwardError
 from onward_protocol.hub.model_files import ModelFiles
+from onward_protocol.limits import (
+    MAX_AREA,
+    MAX_DENOISING_STEPS,
+    TOKEN_PIXELS,
+    BatchingLimits,
+    WorkerInfo,
+)
 from onward_worker import host
 from onward_worker.kernels.platforms import Platform
 from onward_worker.runner.base import Runner
@@ -59,8 +65,8 @@ def load_painter(config: WorkerConfig, platform: Platform, files: ModelFiles) ->
         max_num_batched_tokens=config.max_num_seqs,
         max_logit_rows=tokens,
         longest_step=600 + operations / slowest,
-        stepping=Stepping(caches_prefixes=False, longest_chunk=1, batches_in_flight=1),
-        diffusion_info=replace(family.diffusion_info, max_area=max_area),
+        batching=BatchingLimits(caches_prefixes=False, longest_chunk=1, batches_in_flight=1),
+        diffusion=replace(family.diffusion_info, max_area=max_area),
     )
     return DiffusionRunner(family, limits, platform, config)
 

@@ -7,7 +7,7 @@ from diffusers.pipelines.pixart_alpha import pipeline_pixart_sigma as sigma
 from torch import Tensor
 from torch.nn import functional
 
-from onward_protocol.diffusion import MAX_DENOISING_STEPS, DiffusionInfo
+from onward_protocol.limits import MAX_DENOISING_STEPS, DiffusionInfo
 from onward_worker.tasks.diffusion.components import Components
 from onward_worker.tasks.diffusion.family import Canvas, Family, Pass, Text
 

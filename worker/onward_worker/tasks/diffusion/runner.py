@@ -7,10 +7,11 @@ from contextlib import contextmanager, nullcontext, suppress
 
 from torch import Tensor
 
-from onward_protocol.control import WorkerConfig, WorkerInfo
+from onward_protocol.control import WorkerConfig
 from onward_protocol.diffusion import Diffusion, DiffusionOutput, DiffusionParams
 from onward_protocol.errors import ProtocolError, WorkerError
 from onward_protocol.forward import ForwardInput, ForwardOutput
+from onward_protocol.limits import WorkerInfo
 from onward_worker.kernels.platforms import Platform
 from onward_worker.loader.sizing import is_out_of_memory
 from onward_worker.runner.base import Launched, Runner
@@ -34,14 +35,14 @@ class DiffusionRunner(Runner):
 
     @property
     def summary(self) -> str:
-        assert self.limits.diffusion_info is not None
-        return f"it draws images of up to {self.limits.diffusion_info.max_area:,} pixels"
+        assert self.limits.diffusion is not None
+        return f"it draws images of up to {self.limits.diffusion.max_area:,} pixels"
 
     def launch(self, batch: ForwardInput) -> Launched:
         group = self._check(batch)
         slots, texts = group.slots.tolist(), {b"": self._empty_text}
         for start in group.starts:
-            self._begin(slots[start.sequence], start.diffusion_params, texts)
+            self._begin(slots[start.sequence], start.params, texts)
         alike = defaultdict[object, list[int]](list)
         for slot in filter(self._canvases.__contains__, slots):
             alike[self._canvases[slot].latents.shape if self._batches else slot].append(slot)
@@ -49,7 +50,7 @@ class DiffusionRunner(Runner):
             self._step(together)
         reported = group.slots[batch.logit_rows > 0].tolist()
         drawn = tuple(filter(None, map(self._report, range(len(reported)), reported)))
-        return Launched.on(self._platform, ForwardOutput(batch.meta.batch_id, drawn=drawn))
+        return Launched.on(self._platform, ForwardOutput(batch.meta.batch_id, images=drawn))
 
     def _check(self, batch: ForwardInput) -> Diffusion:
         if (group := batch.diffusion) is None:

@@ -3,8 +3,8 @@
 import math
 from dataclasses import replace
 
-from onward_protocol.control import WorkerInfo
 from onward_protocol.hub.model_files import ModelFiles
+from onward_protocol.limits import WorkerInfo
 from onward_worker.loader.model_loader import ModelLoader
 from onward_worker.loader.sizing import Sizing
 from onward_worker.runner.base import Runner

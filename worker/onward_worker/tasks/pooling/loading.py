@@ -6,9 +6,8 @@ from dataclasses import replace
 from functools import partial
 
 from onward_protocol.arrays import ceil_div
-from onward_protocol.control import WorkerInfo
 from onward_protocol.errors import OnwardError
-from onward_protocol.pooling import Pooling
+from onward_protocol.limits import Pooling, WorkerInfo
 from onward_worker.kernels import ops
 from onward_worker.kernels.operands import CacheShape
 from onward_worker.loader.model_loader import ModelLoader

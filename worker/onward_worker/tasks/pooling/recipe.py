@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field
 
 from onward_protocol.hub.model_files import ModelFiles
-from onward_protocol.pooling import NamedPrompt, TextRules
+from onward_protocol.limits import NamedPrompt, TextPreprocessing
 from onward_worker.models.config import ModelConfig
 from onward_worker.models.encoder import EncoderConfig
 from onward_worker.models.registry import unsupported
@@ -29,7 +29,7 @@ class Normalize:
 class Recipe:
     context: int
     modes: list[Mode]
-    text: TextRules
+    text: TextPreprocessing
     stages: list[Dense | Normalize] = field(default_factory=list)
     size: int | None = None
     """If the vector is cut short."""
@@ -64,7 +64,9 @@ def read_recipe(files: ModelFiles, config: ModelConfig) -> Recipe:
     longest = transformer.max_seq_length or tokenizer.model_max_length
     prompts = tuple(NamedPrompt(name, text or "") for name, text in whole.prompts.items())
     default = whole.prompts.get(whole.default_prompt_name or "") or ""
-    text = TextRules(transformer.do_lower_case, prompts, default, not pooling.include_prompt)
+    text = TextPreprocessing(
+        transformer.do_lower_case, prompts, default, not pooling.include_prompt
+    )
     context = math.floor(min(longest, config.max_position_embeddings))
     recipe = Recipe(context, pooling.pooling_mode, text, size=whole.truncate_dim)
 

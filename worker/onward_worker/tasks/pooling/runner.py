@@ -6,9 +6,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from onward_protocol.arrays import I32
-from onward_protocol.control import WorkerConfig, WorkerInfo
+from onward_protocol.control import WorkerConfig
 from onward_protocol.errors import ProtocolError
 from onward_protocol.forward import ForwardInput, ForwardOutput
+from onward_protocol.limits import WorkerInfo
 from onward_worker.kernels.platforms import Platform
 from onward_worker.runner import dummy_batches
 from onward_worker.runner.base import Launched, Runner

@@ -5,10 +5,10 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from onward_protocol.control import WorkerInfo
 from onward_protocol.errors import OnwardError
 from onward_protocol.hub.file_watch import FileWatch
-from onward_protocol.recommendation import MAX_BEAMS, Recommender
+from onward_protocol.limits import Recommender, WorkerInfo
+from onward_protocol.recommendation import MAX_BEAMS
 from onward_worker.loader.model_loader import ModelLoader
 from onward_worker.loader.sizing import Sizing
 from onward_worker.models.config import DecoderConfig, ModelConfig

@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 from onward_protocol.arrays import I32, ceil_div
-from onward_protocol.control import WorkerConfig, WorkerInfo
+from onward_protocol.control import WorkerConfig
 from onward_protocol.errors import ProtocolError
 from onward_protocol.forward import ForwardInput, ForwardOutput
+from onward_protocol.limits import WorkerInfo
 from onward_worker.kernels.ops.beam_ops import NO_SLOT
 from onward_worker.kernels.platforms import Platform
 from onward_worker.models.base import Model
@@ -78,7 +79,9 @@ class RecommendationRunner(Runner):
             tokens = np.concatenate([first[sequence] for sequence in group])
             self._search({s: searches[s] for s in group}, tokens, batch.meta.num_sequences)
         found = tuple(beams.found() for beams in searches.values())
-        return Launched.on(self._platform, ForwardOutput(batch.meta.batch_id, found=found))
+        return Launched.on(
+            self._platform, ForwardOutput(batch.meta.batch_id, recommendations=found)
+        )
 
     def _search(self, searches: Searches, tokens: I32, sequences: int) -> None:
         """From each beam's first token to the end."""
@@ -109,7 +112,7 @@ class RecommendationRunner(Runner):
         unanswered = batch.recommendation is None and batch.logit_rows.any()
         if unanswered or any((batch.sampling, batch.selection, inputs)):
             raise ProtocolError("this worker only answers prompts of tokens with recommendations")
-        if not self.limits.stepping.caches_prefixes and batch.attention.cached_lens.any():
+        if not self.limits.batching.caches_prefixes and batch.attention.cached_lens.any():
             raise ProtocolError("this model's encoder needs each prompt whole in its step")
 
 

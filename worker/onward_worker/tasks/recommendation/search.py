@@ -10,7 +10,7 @@ from pydantic_core import to_json
 from onward_protocol.arrays import F32, I32
 from onward_protocol.beams import Indices, beam_step, best
 from onward_protocol.errors import ProtocolError
-from onward_protocol.recommendation import CatalogueSearch, Found
+from onward_protocol.recommendation import CatalogueSearch, RecommendedItems
 from onward_worker.tasks.recommendation.catalogue import Catalogue
 from onward_worker.tasks.recommendation.trie import Nodes
 
@@ -61,9 +61,9 @@ class Beams:
         self._branch(longer.take(kept))
         return chosen
 
-    def found(self) -> Found:
+    def found(self) -> RecommendedItems:
         if self._failed:
-            return Found(b"[null]", np.full(1, np.nan, np.float32))
+            return RecommendedItems(b"[null]", np.full(1, np.nan, np.float32))
         excluded = set(self._excluded.tolist())
         items = (
             (self._catalogue.id_at(place), score)
@@ -72,7 +72,7 @@ class Beams:
             if place not in excluded
         )
         scores = dict(islice(items, self._search.count))
-        return Found(to_json(list(scores)), np.array(list(scores.values()), np.float32))
+        return RecommendedItems(to_json(list(scores)), np.array(list(scores.values()), np.float32))
 
     def _branch(self, nodes: Nodes) -> None:
         beams, tokens, children = self._trie.children(nodes, self._length)

@@ -9,8 +9,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from onward_protocol.arrays import F32, I32, I32Matrix
-from onward_protocol.control import WorkerConfig, WorkerInfo
+from onward_protocol.control import WorkerConfig
 from onward_protocol.forward import ForwardInput
+from onward_protocol.limits import WorkerInfo
 from onward_worker.kernels import layout, ops
 from onward_worker.kernels.collectives import DPMetadata
 from onward_worker.kernels.platforms import Platform

@@ -17,7 +17,7 @@ from onward_worker.tasks.generate.guidance.vocabulary import Vocabulary, as_mask
 
 class Guide:
     def __init__(self, start: GuideStart, vocabulary: Vocabulary, budget: Budget) -> None:
-        rules = start.rules
+        rules = start.logits_processors
         self.penalties, self.grammar = Penalties(rules), None
         if rules.grammar is not None:
             self.grammar = Grammar(rules.grammar.tobytes(), rules.stop_tokens, vocabulary, budget)

@@ -4,8 +4,8 @@ import mmap
 
 import numpy as np
 
-from onward_protocol.control import WorkerInfo
 from onward_protocol.forward import PENDING, ForwardInput, ForwardOutput
+from onward_protocol.limits import WorkerInfo
 from onward_protocol.sampling import SAMPLE
 
 _TOKEN_BYTES = 4

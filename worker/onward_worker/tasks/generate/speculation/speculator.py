@@ -9,9 +9,15 @@ import numpy as np
 
 from onward_protocol.arrays import I32
 from onward_protocol.errors import ProtocolError
-from onward_protocol.forward import PENDING, BatchMeta, ForwardInput, ForwardOutput
+from onward_protocol.forward import (
+    MAX_DRAFTS,
+    PENDING,
+    Acceptance,
+    BatchMeta,
+    ForwardInput,
+    ForwardOutput,
+)
 from onward_protocol.sampling import SAMPLE
-from onward_protocol.speculation import MAX_DRAFTS, Acceptance
 from onward_worker.runner.base import Launched, Runner
 from onward_worker.runner.text import TextRunner
 from onward_worker.tasks.generate.speculation.chains import Chain, Span, chunks

@@ -11,9 +11,8 @@ import numpy as np
 
 from onward_protocol.arrays import F32, I32, F32Matrix
 from onward_protocol.embedding import EmbeddingInput, InputEmbeddings
-from onward_protocol.forward import ForwardInput
+from onward_protocol.forward import MAX_DRAFTS, ForwardInput
 from onward_protocol.sampling import SAMPLE
-from onward_protocol.speculation import MAX_DRAFTS
 from onward_worker.runner.base import Launched
 from onward_worker.runner.text import TextRunner
 from onward_worker.tasks.generate.speculation.chains import Chain, Span, chunks

@@ -1,0 +1,1 @@
+"""What the processes have in common: how they start and end, and where their logs go."""
