@@ -1,9 +1,9 @@
 """Functions, and a way to join the parts of an answer, for the tests of tools."""
 
 from onward.structured.parser import OutputParser
-from onward.structured.tool_format import Function
+from onward.structured.tool_format import ToolSpec
 
-WEATHER = Function(
+WEATHER = ToolSpec(
     "get_weather",
     {
         "type": "object",
@@ -16,7 +16,7 @@ WEATHER = Function(
     },
     strict=True,
 )
-PLAN = Function(
+PLAN = ToolSpec(
     "plan",
     {
         "type": "object",
@@ -37,7 +37,7 @@ PLAN = Function(
     },
     strict=True,
 )
-NOW = Function("now", {}, strict=True)
+NOW = ToolSpec("now", {}, strict=True)
 FUNCTIONS = [WEATHER, PLAN, NOW]
 
 

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from onward.structured.form import Constraint, OutputSpec, ToolUse
+from onward.structured.chat_format import Constraint, OutputSpec, ToolUse
 from onward.structured.formats import TOOL_FORMATS
 from onward.structured.parser import OutputParser
 from tests.server.answers import FUNCTIONS, parse

@@ -11,8 +11,9 @@ from onward.endpoints.requests import CompletionRequest
 from onward.engine.ticket import SequenceState
 from onward.errors import RequestError
 from onward.generation import beams
-from onward.generation.generation import BeamSearch, Generation, Prompt, TextOptions
+from onward.generation.generation import BeamSearch, Generation, TextOptions
 from onward.generation.logprobs import Score
+from onward.inputs.prompt import Prompt
 from onward_protocol.multimodal import Media
 from onward_protocol.sampling import SamplerSettings
 
@@ -31,7 +32,7 @@ def test_only_so_many_beams_are_in_flight(monkeypatch):
     async def receive():
         return [(running.pop(), None, [0], 0)]
 
-    prompt = Prompt([0], media=(Media(0, 1, "", embeddings=rows),))
+    prompt = Prompt([0], media=(Media(0, 1, "", embeddings=rows),), media_bytes=rows.nbytes)
     generation = Generation(prompt, SamplerSettings(max_tokens=2, seed=0), None, TextOptions())
     session = SimpleNamespace(submit=submit, receive=receive)
     best = asyncio.run(beams.Search(session, generation, BeamSearch(8, 1)).best())

@@ -96,7 +96,7 @@ def test_arguments_that_a_model_got_wrong_are_accepted_back(dialect_of):
 def test_the_end_of_the_prompt_says_whether_the_model_thinks(dialect_of):
     def thinking(chat_format, render, **kwargs):
         prompt = render([{"role": "user", "content": "<think>"}], **kwargs)
-        return chat_format.answer_form(prompt, None, None).thinking
+        return chat_format.output_spec(prompt, None, None).thinking
 
     ending = "|{% if on %}<think>\n{% elif on is false %}<think></think>\n\n{% endif %}"
     thinker = dialect_of(template_with(HERMES, ending))

@@ -15,9 +15,7 @@ from onward.errors import RequestError
 from onward.inputs.prompt_embeds import read_embeds
 
 LIMITS = SimpleNamespace(hidden_size=4, max_model_len=300, vocab_size=10)
-MODEL = SimpleNamespace(
-    engine=SimpleNamespace(limits=lambda: LIMITS), tokenizer=SimpleNamespace(stop_token_ids={2})
-)
+TOKENIZER = SimpleNamespace(stop_token_ids={2})
 ROWS = torch.randn(300, 4, generator=torch.Generator().manual_seed(0))
 
 
@@ -28,7 +26,7 @@ def saved(value):
 
 
 def read(content):
-    [media] = read_embeds(MODEL, base64.b64encode(content).decode()).media
+    [media] = read_embeds(base64.b64encode(content).decode(), LIMITS, TOKENIZER).media
     return media.embeddings
 
 

@@ -7,7 +7,7 @@ from contextlib import closing
 
 import pytest
 
-from onward.structured.form import Constraint, OutputSpec
+from onward.structured.chat_format import Constraint, OutputSpec
 from onward.structured.grammar import compiler
 from onward.structured.grammar.compiler import GrammarCompiler
 

@@ -14,12 +14,13 @@ from hypothesis import strategies as st
 from llguidance import LLMatcher, LLTokenizer
 from tokenizers import AddedToken, Tokenizer
 
+from onward.endpoints.constraints import check_size
 from onward.errors import RequestError
-from onward.structured.form import Constraint, OutputSpec, ToolUse, check_size
+from onward.structured.chat_format import Constraint, OutputSpec, ToolUse
 from onward.structured.formats import TOOL_FORMATS
 from onward.structured.grammar.checker import checked_grammar, verdict
 from onward.structured.grammar.compiler import GrammarCompiler
-from onward.structured.tool_format import Function
+from onward.structured.tool_format import ToolSpec
 from onward_protocol.hub.model_files import ModelFiles
 from tests.checkpoints import SMOL_135M
 from tests.server.answers import FUNCTIONS, WEATHER, parse
@@ -145,7 +146,7 @@ def test_an_argument_that_cannot_be_enforced_is_left_out_or_refused(vocabulary):
     schema = {
         "properties": {"word": {"type": "string", "pattern": r"(.)\1"}} | LISTS_A["properties"]
     }
-    optional, needed = Function("say", schema, False), schema | {"required": ["word"]}
+    optional, needed = ToolSpec("say", schema, False), schema | {"required": ["word"]}
     for arguments in ({"a": 1}, {"word": "ab"}):
         call = TOOL_FORMATS["hermes"].write("say", arguments)
         assert vocabulary.accepts(calling("hermes", [optional]), call) == ("a" in arguments)
@@ -214,7 +215,7 @@ VALUES = st.recursive(
 @given(schema=schemas_of(VALUES), name=st.sampled_from(FORMATS), strict=st.booleans())
 def test_a_malformed_schema_gets_a_verdict_and_cannot_break_the_parser(schema, name, strict):
     for parameters in (schema, schema | {"properties": {"city": schema}}):
-        form = calling(name, [Function("f", parameters, strict)])
+        form = calling(name, [ToolSpec("f", parameters, strict)])
         for each in (form, constrained("json", parameters)):
             assert verdict(json.dumps(each, default=vars)).keys() & {"grammar", "message"}
         [(_, arguments)] = parse(form, TOOL_FORMATS[name].write("f", {"city": "Paris"}))[2]
@@ -259,7 +260,7 @@ def test_look_ahead_and_huge_bounds_are_enforced(vocabulary, name, strict):
         "b": {"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1},
         "c": {"type": "number", "minimum": 0, "maximum": 1.7976931348623157e308},
     }
-    form = calling(name, [Function("f", {"properties": properties}, strict)])
+    form = calling(name, [ToolSpec("f", {"properties": properties}, strict)])
     good = {"a": "foo", "b": -5, "c": 1}
     for change in ({}, {"a": "xfoo"}, {"b": 2**63}, {"c": -1}):
         call = TOOL_FORMATS[name].write("f", good | change)

@@ -16,15 +16,14 @@ from hypothesis import strategies as st
 from PIL import Image, ImageOps
 from transformers import Idefics3ImageProcessorPil, Qwen2VLImageProcessorPil
 
-from onward.engine.ticket import Caller
 from onward.errors import OverloadedError, RequestError
-from onward.generation.generation import Generation, PlacedImage, Plan, Prompt
 from onward.inputs.images import pixels, sources
 from onward.inputs.images.containers import MAX_PARTS, bare_jpeg, bare_png
 from onward.inputs.images.picture import Picture
 from onward.inputs.images.pixels import PixelBudget
 from onward.inputs.images.processors import MAX_GRID_TOKENS, Grid, Tiles
 from onward.inputs.images.sources import Sources
+from onward.inputs.prompt import PlacedImage, Prompt
 from onward_protocol.errors import OnwardError
 from tests.image_models import file_of, picture
 
@@ -49,12 +48,14 @@ def test_tiles_are_those_of_transformers(size, edge, low):
     given = {"size": {"longest_edge": edge}, "max_image_size": {"longest_edge": 32}}
     processor = Idefics3ImageProcessorPil(**given, **RAW, do_image_splitting=not low)
     tower = {"vision_config": {"image_size": 32, "patch_size": 4}}
-    cut = Tiles.model_validate(given | tower).cut(size, "<image>", low_detail=low)
-    tiles = np.stack(cut.apply(image := picture(*size)))
+    layout = Tiles.model_validate(given | tower).lay_out(size, "<image>", low_detail=low)
+    tiles = np.stack(layout.apply(image := picture(*size)))
     expected = processor(image, return_row_col_info=True)
     np.testing.assert_array_equal(tiles.transpose(0, 3, 1, 2), expected.pixel_values[0])
-    assert cut.nbytes == tiles.nbytes
-    assert not cut.boxes or f"<row_{expected.rows[0][0]}_col_{expected.cols[0][0]}>" in cut.text
+    assert layout.nbytes == tiles.nbytes
+    assert (
+        not layout.boxes or f"<row_{expected.rows[0][0]}_col_{expected.cols[0][0]}>" in layout.text
+    )
 
 
 @settings(max_examples=60)
@@ -62,17 +63,19 @@ def test_tiles_are_those_of_transformers(size, edge, low):
 def test_a_grid_is_that_of_transformers(size):
     given = {"min_pixels": 3136, "max_pixels": 20_000}
     processor, image = Qwen2VLImageProcessorPil(**given, **RAW), picture(*size)
-    [whole] = Grid.model_validate(given).cut(size, "", low_detail=False).apply(image)
+    [whole] = Grid.model_validate(given).lay_out(size, "", low_detail=False).apply(image)
     ours, expected = processor(whole, do_resize=False), processor(image)
     np.testing.assert_array_equal(ours.image_grid_thw, expected.image_grid_thw)
     np.testing.assert_array_equal(ours.pixel_values, expected.pixel_values)
 
 
 def test_a_grid_is_bounded_whatever_the_checkpoint_allows():
-    cutter = Grid.model_validate({"max_pixels": 12_845_056})
-    assert cutter.cut((1920, 1080), "", low_detail=False).grid == (69, 39)
+    processor = Grid.model_validate({"max_pixels": 12_845_056})
+    assert processor.lay_out((1920, 1080), "", low_detail=False).grid == (69, 39)
     for low, most in ((False, MAX_GRID_TOKENS), (True, 256)):
-        assert 0.9 * most < np.prod(cutter.cut((8000, 6000), "", low_detail=low).grid) <= most
+        assert (
+            0.9 * most < np.prod(processor.lay_out((8000, 6000), "", low_detail=low).grid) <= most
+        )
 
 
 @pytest.mark.parametrize("kind", ["PNG", "JPEG", "WEBP"])
@@ -278,21 +281,19 @@ def test_a_listed_domain_is_one_host(domain):
         Sources([domain])
 
 
-def plan_of(tenant="", n=1, **fields):
-    return Plan([Generation(Prompt([0], **fields), None, None, None)], n, Caller(tenant))
-
-
 def test_requests_wait_for_room_for_their_pixels(monkeypatch):
-    cut = Grid().cut(SMALL.size, "", low_detail=False)
-    plan = plan_of(n=2, images=(PlacedImage(Picture(0, PNG), cut, [0]),))
-    monkeypatch.setattr(pixels, "MAX_HELD_BYTES", 8 * cut.nbytes)
+    layout = Grid().lay_out(SMALL.size, "", low_detail=False)
+    prompt = Prompt(
+        [0], images=(PlacedImage(Picture(0, PNG), layout, [0]),), media_bytes=layout.nbytes
+    )
+    monkeypatch.setattr(pixels, "MAX_HELD_BYTES", 8 * layout.nbytes)
     monkeypatch.setattr(pixels, "MAX_WAITING_BYTES", 6 << 20)
 
     async def run():
         budget, holding, full = PixelBudget(may_refuse=True), [], asyncio.Barrier(2)
 
         async def hold():
-            async with budget.decoded(plan) as ready:
+            async with budget.decoded([prompt], 2, "") as ready:
                 holding.append(ready)
                 await full.wait()
                 assert len(holding) <= 2
@@ -312,8 +313,8 @@ def test_a_tenant_that_never_lets_go_leaves_room_for_others():
         budget, admitted = PixelBudget(may_refuse=True), []
 
         async def hold(tenant):
-            plan = plan_of(tenant, source_bytes=pixels.MAX_HELD_BYTES // 16)
-            await stack.enter_async_context(budget.decoded(plan))
+            prompt = Prompt([0], source_bytes=pixels.MAX_HELD_BYTES // 16)
+            await stack.enter_async_context(budget.decoded([prompt], 1, tenant))
             admitted.append(tenant)
 
         async with AsyncExitStack() as stack:

@@ -18,13 +18,13 @@ from jsonschema import Draft7Validator, Draft202012Validator
 from pydantic import BaseModel, Field, StringConstraints, create_model
 
 from onward.errors import RequestError
-from onward.structured.form import OutputSpec, ToolUse
+from onward.structured.chat_format import OutputSpec, ToolUse
 from onward.structured.formats import TOOL_FORMATS
 from onward.structured.grammar.checker import checked_grammar
 from onward.structured.grammar.enforcing import enforced_function
 from onward.structured.grammar.json_schema.branches import Branches
 from onward.structured.grammar.json_schema.document import Document
-from onward.structured.tool_format import Function
+from onward.structured.tool_format import ToolSpec
 from tests.server.walks import TOKENIZER, Answers, LLMatcher
 
 STRING, INTEGER = {"type": "string"}, {"type": "integer"}
@@ -206,7 +206,7 @@ def test_keywords_that_llguidance_lacks_or_loosens(schema, good, bad):
 @pytest.mark.parametrize("name", ["hermes", "qwen3_xml", "llama3_json"])
 @pytest.mark.parametrize("strict", [False, True])
 def test_a_required_call_follows_the_schema_of_an_optional_in_zod_3(name, strict):
-    function = Function("f", record(v={"anyOf": [{"not": {}}, {"enum": ["a"]}]}), strict)
+    function = ToolSpec("f", record(v={"anyOf": [{"not": {}}, {"enum": ["a"]}]}), strict)
     form = OutputSpec(tool_use=ToolUse([function], True, False), tool_format=name)
     for value in ("a", "b", 1):
         matcher = LLMatcher(TOKENIZER, checked_grammar(form), log_level=0)
@@ -226,11 +226,11 @@ def test_a_listed_name_cannot_be_respelled_to_escape_its_schema(name, others):
 
 def test_formats_tell_options_apart_where_nothing_else_does_unless_strict():
     schema = record(v={"oneOf": [STRING | {"format": "ipv4"}, STRING | {"format": "date"}]})
-    answers = Answers(enforced_function(Function("f", schema, False), True).parameters)
+    answers = Answers(enforced_function(ToolSpec("f", schema, False), True).parameters)
     values = ["10.0.0.1", "2024-01-01", "a"]
     assert [{"v": value} in answers for value in values] == [True, True, False]
     with pytest.raises(RequestError, match="oneOf at #/properties/v"):
-        enforced_function(Function("f", schema, True), True)
+        enforced_function(ToolSpec("f", schema, True), True)
 
 
 @pytest.mark.parametrize(

@@ -6,12 +6,13 @@ import shutil
 import pytest
 from pydantic import BaseModel
 
-from onward.generation.generation import Prompt, TextOptions
+from onward.generation.generation import TextOptions
 from onward.generation.lookahead import MOST_LOOKAHEAD_TOKENS, Undecided, create_choice
+from onward.inputs.prompt import Prompt
 from onward.inputs.tokenizer import Tokenizer
-from onward.structured.form import OutputSpec, ToolUse
+from onward.structured.chat_format import OutputSpec, ToolUse
 from onward.structured.formats import TOOL_FORMATS
-from onward.structured.tool_format import Function
+from onward.structured.tool_format import ToolSpec
 from onward_protocol.guidance import LogitsProcessors
 from onward_protocol.hub.model_files import ModelFiles
 from onward_protocol.sampling import SamplerSettings
@@ -89,7 +90,7 @@ def test_reasoning_is_kept_and_is_what_it_would_be_with_no_constraint(tiny_model
 
 def looking_choice(model, name):
     tokenizer = Tokenizer(ModelFiles(str(model)))
-    use = ToolUse([Function("get_weather", CITY, strict=False)], required=False, parallel=True)
+    use = ToolUse([ToolSpec("get_weather", CITY, strict=False)], required=False, parallel=True)
     own = Prompt([1]), SamplerSettings(max_tokens=99, seed=0), LogitsProcessors(1), TextOptions()
     generation = Undecided(
         *own, OutputSpec(None, use, name), LogitsProcessors(1), LogitsProcessors(1)

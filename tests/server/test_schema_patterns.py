@@ -8,11 +8,11 @@ import re
 import pytest
 
 from onward.errors import RequestError
-from onward.structured.form import OutputSpec, ToolUse
+from onward.structured.chat_format import OutputSpec, ToolUse
 from onward.structured.grammar.checker import verdict
 from onward.structured.grammar.json_schema import strings
 from onward.structured.grammar.json_schema.regexes import parse
-from onward.structured.tool_format import Function
+from onward.structured.tool_format import ToolSpec
 from tests.server.walks import Answers
 
 EMAIL = (
@@ -51,7 +51,7 @@ def test_tools_share_the_work_on_a_pattern(monkeypatch):
     parsed = []
     monkeypatch.setattr(strings, "parse", lambda source: parsed.append(source) or parse(source))
     schema = {"type": "object", "properties": {"to": {"type": "string", "pattern": EMAIL}}}
-    tools = ToolUse([Function(f"f{n}", schema, True) for n in range(20)], True, True)
+    tools = ToolUse([ToolSpec(f"f{n}", schema, True) for n in range(20)], True, True)
     for _ in range(2):
         assert "grammar" in verdict(json.dumps(OutputSpec(tool_use=tools), default=vars))
     assert parsed == [EMAIL] * 2

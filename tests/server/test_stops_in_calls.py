@@ -3,16 +3,17 @@
 import pytest
 
 from onward.generation.choice import Choice
-from onward.generation.generation import Generation, Prompt, TextOptions
+from onward.generation.generation import Generation, TextOptions
+from onward.inputs.prompt import Prompt
 from onward.inputs.tokenizer import Tokenizer
-from onward.structured.form import OutputSpec, ToolUse
+from onward.structured.chat_format import OutputSpec, ToolUse
 from onward.structured.formats import TOOL_FORMATS
 from onward.structured.parser import OutputParser
-from onward.structured.tool_format import Function
+from onward.structured.tool_format import ToolSpec
 from onward_protocol.hub.model_files import ModelFiles
 from onward_protocol.sampling import SamplerSettings
 
-USE = ToolUse([Function("f", {}, strict=False)], required=False, parallel=True)
+USE = ToolUse([ToolSpec("f", {}, strict=False)], required=False, parallel=True)
 
 
 @pytest.fixture(scope="module")

@@ -11,10 +11,8 @@ from tokenizers import Tokenizer as Backend
 from transformers import AutoTokenizer
 
 from onward.errors import RequestError
-from onward.inputs import turn_cache
-from onward.inputs.detokenizer import Detokenizer
 from onward.inputs.generation_config import read_defaults
-from onward.inputs.tokenizer import Tokenizer
+from onward.inputs.tokenizer import Detokenizer, Tokenizer, TurnCache
 from onward_protocol.errors import OnwardError
 from onward_protocol.hub.model_files import ModelFiles
 
@@ -121,8 +119,8 @@ def test_a_turn_is_tokenized_once_for_each_scope_until_it_is_evicted(monkeypatch
         encoded.extend(texts)
         return [list(text.encode()) for text in texts]
 
-    monkeypatch.setattr(turn_cache, "_MOST_BYTES", 1000)
-    encoded, cache = [], turn_cache.TurnCache(encode_each)
+    monkeypatch.setattr("onward.inputs.tokenizer._TURN_CACHE_BYTES", 1000)
+    encoded, cache = [], TurnCache(encode_each)
     for turns, scope in [("ab", "x"), ("abca", "x"), ("c", "y"), ("bc", "x"), ("a", "x")]:
         assert cache.encode(list(turns), scope) == list(turns.encode())
     assert "".join(encoded) == "abc" + "c" + "a"

@@ -5,9 +5,9 @@ import json
 import jsonschema
 import pytest
 
-from onward.structured.form import Constraint
+from onward.structured.chat_format import Constraint
 from onward.structured.formats import TOOL_FORMATS
-from onward.structured.tool_format import Function
+from onward.structured.tool_format import ToolSpec
 from tests.server.answers import parse
 from tests.server.test_grammars import Vocabulary, calling
 
@@ -26,7 +26,7 @@ def taking(value, **rest):
 
 
 def form_of(schema, *, strict=True, **rest):
-    return calling("qwen3_xml", [Function("f", schema, strict)], **{"required": False} | rest)
+    return calling("qwen3_xml", [ToolSpec("f", schema, strict)], **{"required": False} | rest)
 
 
 def arguments_in(form, text):

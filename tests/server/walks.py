@@ -6,7 +6,7 @@ import random
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
-from onward.structured.form import Constraint, OutputSpec
+from onward.structured.chat_format import Constraint, OutputSpec
 from onward.structured.grammar.checker import _Bytes, checked_grammar
 from onward.structured.grammar.enforcing import sets_in
 from onward.structured.parts import Parts

@@ -13,7 +13,7 @@ from onward.endpoints.messages import Conversation
 from onward.generation.served_model import ServedModel
 from onward.generation.startup import processor_template
 from onward.inputs.images.pixels import to_media
-from onward.inputs.images.processors import find_cutter
+from onward.inputs.images.processors import find_image_processor
 from onward.inputs.images.reader import ImageReader
 from onward.inputs.images.sources import Sources
 from onward.inputs.tokenizer import Tokenizer
@@ -37,7 +37,7 @@ NEWER_SMOLVLM = partial(save_tiny_smolvlm, kind=transformers.SmolVLMForCondition
 def prompts_of(folder):
     files, limits = ModelFiles(folder), SimpleNamespace(max_model_len=1024, vocab_size=49280)
     tokenizer = Tokenizer(files, processor_template(files))
-    images = ImageReader(find_cutter(files), tokenizer, Sources([]))
+    images = ImageReader(find_image_processor(files), tokenizer, Sources([]))
     engine = SimpleNamespace(metrics=None, limits=lambda: limits)
     model = ServedModel("tiny", engine, tokenizer, images=images)
     for turns in CHATS:

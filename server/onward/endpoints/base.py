@@ -1,12 +1,13 @@
 """What every API shares: how it is declared, how its reply is streamed, and how it fails."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Iterator, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Iterator
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, Protocol, Self, TypeVar
 
 from pydantic_core import to_json
 
+from onward.endpoints.reply_schemas import ResponseSchema
 from onward.endpoints.schema import JSON, Json, QueuedRequest
 from onward.engine.budget import Reservation
 from onward.errors import (
@@ -61,8 +62,7 @@ class Endpoint(Generic[Body, Work]):
     stream: Callable[[Work, Reservation], Stream]
     """Reading the stream runs it."""
     summary: str
-    reply_fields: Sequence[str]
-    """That a JSON reply always has."""
+    reply: type[ResponseSchema]
     other_reply: str | None = None
     """A media type."""
     body_type: str = JSON

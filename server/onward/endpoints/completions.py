@@ -8,12 +8,12 @@ from onward.endpoints.reply import Reply
 from onward.endpoints.requests import ChatRequest, CompletionRequest, GenerationRequest
 from onward.errors import RequestError
 from onward.generation.answer import Answer
-from onward.generation.generation import Prompt
 from onward.generation.lookahead import with_lookahead
 from onward.generation.served_model import ServedModel
+from onward.inputs.prompt import Prompt
 from onward.inputs.prompt_embeds import read_embeds
 from onward.offload import offload
-from onward.structured.form import OutputSpec
+from onward.structured.chat_format import OutputSpec
 from onward_protocol.sampling import NO_LOGPROBS
 
 DEFAULT_COMPLETION_TOKENS = 16
@@ -24,7 +24,12 @@ async def text_reply(model: ServedModel, body: CompletionRequest, tenant: str = 
     model.engine.check_room(tenant)  # Before the cost of tokenizing.
     embeds, keep = body.prompt_embeds, _most_prompt_tokens(model, body)
     size, special = sum(map(len, embeds)), body.add_special_tokens
-    prompts = await offload(size, lambda: [read_embeds(model, text, keep) for text in embeds])
+    prompts = await offload(
+        size,
+        lambda: [
+            read_embeds(text, model.engine.limits(), model.tokenizer, keep) for text in embeds
+        ],
+    )
     prompts += await model.encode(body.prompt, add_special_tokens=special, keep_last=keep)
     num_logprobs = NO_LOGPROBS if body.logprobs is None else body.logprobs
     if body.echo:
@@ -54,7 +59,7 @@ async def chat_reply(model: ServedModel, body: ChatRequest, tenant: str = "") ->
     scope, keep = model.engine.cache_scope(body.caller(tenant)), _most_prompt_tokens(model, body)
     prompt = await model.encode_chat(body.chat(), scope, keep_last=keep)
     _check_prompt_logprobs(body, [prompt])
-    form = model.chat_format.answer_form(prompt.text or "", body.constraint(), body.tool_use())
+    form = model.chat_format.output_spec(prompt.text or "", body.constraint(), body.tool_use())
     if body.effort() == "none" and form.thinking == "begun":
         message = "reasoning_effort is none, but the chat template makes this model think"
         raise RequestError(message, "reasoning_effort")

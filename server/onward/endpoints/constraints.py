@@ -1,5 +1,6 @@
 """The fields that constrain an answer's content: OpenAI's, vLLM's and llama.cpp's."""
 
+import json
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field, ValidationInfo, field_validator
@@ -8,7 +9,10 @@ from pydantic_core import from_json
 from onward.endpoints.schema import Items, Json, Schema
 from onward.endpoints.unsupported_fields import SCHEMA_KEYWORDS, never, renamed, unless
 from onward.errors import RequestError
-from onward.structured.form import Constraint, check_size
+from onward.structured.chat_format import Constraint
+
+MAX_CHARACTERS = 1 << 20
+MAX_NESTING = 64
 
 _ANY_OBJECT = {"type": "object"}
 
@@ -100,3 +104,18 @@ class ConstrainedRequest(Schema):
             case [only]:
                 return only
         return None
+
+
+def check_size(value: Any, param: str) -> None:
+    """Raises RequestError if this JSON value is past a limit, without going through all of it."""
+    level, size = [value], 0
+    for _ in range(MAX_NESTING + 1):
+        containers = [entry for entry in level if isinstance(entry, dict | list)]
+        size += sum(map(len, containers))
+        if not containers or size > MAX_CHARACTERS // 2:
+            break
+        level = [e for c in containers for e in (c.values() if isinstance(c, dict) else c)]
+    else:
+        raise RequestError(f"{param} is nested more than {MAX_NESTING} levels deep", param)
+    if containers or len(json.dumps(value, ensure_ascii=False)) > MAX_CHARACTERS:
+        raise RequestError(f"{param} is longer than {MAX_CHARACTERS} characters as JSON", param)

@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 from onward.endpoints.schema import Json
 from onward.generation.generation import Delta, Generation, ScoredToken
-from onward.structured.form import OutputSpec
+from onward.structured.chat_format import OutputSpec
 from onward.structured.parser import OutputParser
 from onward.structured.parts import CallPiece, Parts
 from onward.structured.repeats import RepeatFilter

@@ -8,10 +8,11 @@ import numpy as np
 
 from onward.endpoints.requests import REST_OF_CONTEXT, ChatRequest, GenerationRequest
 from onward.errors import ContextError, RequestError
-from onward.generation.generation import BeamSearch, Generation, Plan, Prompt, TextOptions
+from onward.generation.generation import BeamSearch, Generation, Plan, TextOptions
 from onward.generation.served_model import ServedModel
+from onward.inputs.prompt import Prompt
 from onward.offload import offload
-from onward.structured.form import OutputSpec
+from onward.structured.chat_format import OutputSpec
 from onward.structured.repeats import Sets
 from onward_protocol.arrays import I32
 from onward_protocol.guidance import LogitsProcessors

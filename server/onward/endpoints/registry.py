@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+from onward.endpoints import reply_schemas
 from onward.endpoints.base import EVENTS, Endpoint, Stream, json_stream
 from onward.endpoints.completions import chat_reply, text_reply
 from onward.endpoints.embeddings import EmbeddingReply, EmbeddingRequest, embedding_reply
@@ -34,7 +35,7 @@ CHAT = Endpoint(
     chat_reply,
     Reply.stream,
     "The next assistant message",
-    ["id", "object", "created", "model", "choices", "usage"],
+    reply_schemas.ChatResponse,
     EVENTS,
 )
 TEXT = Endpoint(
@@ -43,7 +44,7 @@ TEXT = Endpoint(
     text_reply,
     Reply.stream,
     "A continuation of each prompt",
-    CHAT.reply_fields,
+    reply_schemas.CompletionResponse,
     EVENTS,
 )
 LOGITS = Endpoint(
@@ -52,7 +53,7 @@ LOGITS = Endpoint(
     logits_reply,
     LogitsReply.stream,
     "Logits at a range of positions",
-    ["token_ids", "start"],
+    reply_schemas.LogitsResponse,
     BINARY,
 )
 EMBEDDINGS = Endpoint(
@@ -61,7 +62,7 @@ EMBEDDINGS = Endpoint(
     embedding_reply,
     _in_json,
     "A vector for each input",
-    ["data", "model", "usage"],
+    reply_schemas.EmbeddingResponse,
 )
 RERANK = Endpoint(
     "/v1/rerank",
@@ -69,7 +70,7 @@ RERANK = Endpoint(
     rerank_reply,
     _in_json,
     "Documents by relevance to a query",
-    ["id", "model", "results", "usage"],
+    reply_schemas.RerankResponse,
 )
 RECOMMENDATIONS = Endpoint(
     "/v1/recommendations",
@@ -77,7 +78,7 @@ RECOMMENDATIONS = Endpoint(
     recommendation_reply,
     _in_json,
     "The catalogue's likeliest items",
-    ["data", "model", "usage"],
+    reply_schemas.RecommendationResponse,
 )
 IMAGES = Endpoint(
     "/v1/images/generations",
@@ -85,7 +86,7 @@ IMAGES = Endpoint(
     plan_painting,
     stream_images,
     "Images of a prompt",
-    ["created", "data"],
+    reply_schemas.ImageResponse,
     EVENTS,
 )
 EDITS = replace(

@@ -4,11 +4,12 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, field_validator, model_validator
 
+from onward.endpoints.constraints import check_size
 from onward.endpoints.schema import Items, Json, Schema
 from onward.endpoints.unsupported_fields import SCHEMA_KEYWORDS, never, renamed, unless
 from onward.errors import RequestError
-from onward.structured.form import ToolUse, check_size
-from onward.structured.tool_format import Function
+from onward.structured.chat_format import ToolUse
+from onward.structured.tool_format import ToolSpec
 
 MAX_TOOLS = 512
 _CHOICE_TYPES = ("function", "allowed_tools")
@@ -91,7 +92,7 @@ class ToolRequest(Schema):
 
     def tool_use(self) -> ToolUse | None:
         choice, offered = self.tool_choice, [tool.function for tool in self._callable()]
-        functions = [Function(f.name, f.parameters, f.strict) for f in offered]
+        functions = [ToolSpec(f.name, f.parameters, f.strict) for f in offered]
         if isinstance(choice, NamedChoice):
             return ToolUse(functions, required=True, parallel=False)
         mode = choice.allowed_tools.mode if isinstance(choice, AllowedChoice) else choice

@@ -13,10 +13,11 @@ from onward.engine.session import RequestStream
 from onward.engine.ticket import SequenceState
 from onward.generation.beams import Search
 from onward.generation.choice import Choice
-from onward.generation.generation import MOST_OPEN_BYTES_WITH_MEDIA, BeamSearch, Delta, Plan, Usage
+from onward.generation.generation import BeamSearch, Delta, Plan, Usage
 from onward.generation.lookahead import LookingChoice, create_choice
 from onward.generation.packing import PackedChoice
 from onward.generation.served_model import ServedModel
+from onward.inputs.prompt import MOST_OPEN_BYTES_WITH_MEDIA
 from onward.offload import offload
 
 _MOST_OPEN_BYTES = 8 << 20
@@ -81,9 +82,14 @@ class Answer:
 
     async def _admit_media(self, stack: AsyncExitStack) -> Plan:
         """They count against the budget until the stack closes."""
-        caller, started = self.plan.caller, time.monotonic()
+        plan, caller, started = self.plan, self.plan.caller, time.monotonic()
+        sequences = plan.beams.width if plan.beams else plan.n
+        decoded = self.model.pixels.decoded(
+            [g.prompt for g in plan.generations], sequences, caller.tenant
+        )
         async with caller.in_time():
-            generations = await stack.enter_async_context(self.model.pixels.decoded(self.plan))
+            prompts = await stack.enter_async_context(decoded)
+        generations = [replace(g, prompt=p) for g, p in zip(plan.generations, prompts, strict=True)]
         caller = replace(caller, spent=caller.spent + time.monotonic() - started)
         return replace(self.plan, generations=generations, caller=caller)
 

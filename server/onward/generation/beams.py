@@ -12,8 +12,9 @@ import numpy as np
 
 from onward.engine.session import RequestStream
 from onward.engine.ticket import SequenceState
-from onward.generation.generation import MOST_OPEN_BYTES_WITH_MEDIA, BeamSearch, Generation
+from onward.generation.generation import BeamSearch, Generation, submit_of
 from onward.generation.logprobs import Score, read_score
+from onward.inputs.prompt import MOST_OPEN_BYTES_WITH_MEDIA
 from onward_protocol.beams import beam_step, best
 from onward_protocol.sampling import SamplerSettings
 
@@ -56,7 +57,7 @@ class Search:
     def _submit(self, beam: Beam) -> SequenceState:
         prompt = self._generation.prompt
         last = len(prompt.token_ids) + len(beam.tokens) - 1
-        ticket = self._session.submit(prompt.job(beam.tokens, last, self._sampling))
+        ticket = self._session.submit(submit_of(prompt, beam.tokens, last, self._sampling))
         self._open[ticket] = beam
         return ticket
 

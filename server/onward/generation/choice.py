@@ -4,10 +4,10 @@ import hashlib
 from dataclasses import replace
 
 from onward.engine.ticket import Rows
-from onward.generation.generation import Delta, Generation, Prompt, ScoredToken
+from onward.generation.generation import Delta, Generation, ScoredToken, submit_of
 from onward.generation.logprobs import PromptLogprobs, Score, read_score
-from onward.inputs.detokenizer import Detokenizer
-from onward.inputs.tokenizer import Tokenizer
+from onward.inputs.prompt import Prompt
+from onward.inputs.tokenizer import Detokenizer, Tokenizer
 from onward.structured.parser import OutputParser
 from onward_protocol.requests import Submit
 from onward_protocol.sampling import NO_LOGPROBS
@@ -50,7 +50,7 @@ class Choice:
             digest = hashlib.sha256(b"%d %d" % (sampling.seed, draw)).digest()
             sampling = replace(sampling, seed=int.from_bytes(digest[:8], signed=True))
         first_row = len(prompt.token_ids) - 1 - self._prompt_rows
-        return prompt.job([], first_row, sampling, self.generation.rules)
+        return submit_of(prompt, [], first_row, sampling, self.generation.rules)
 
     def advance(self, rows: Rows) -> None:
         _, output, span, finish = rows

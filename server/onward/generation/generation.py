@@ -1,70 +1,33 @@
 """What a request asks the model to generate, and the parts in which its answer comes."""
 
-import hashlib
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from onward.engine.ticket import Caller
 from onward.generation.logprobs import PromptLogprobs
-from onward.inputs.images.picture import Picture
-from onward.inputs.images.processors import Cut
-from onward.structured.form import OutputSpec
+from onward.inputs.prompt import Prompt
+from onward.structured.chat_format import OutputSpec
 from onward.structured.repeats import Sets
-from onward_protocol.arrays import I32Matrix
 from onward_protocol.guidance import LogitsProcessors
-from onward_protocol.multimodal import Media
 from onward_protocol.requests import Submit
 from onward_protocol.sampling import NO_LOGPROBS, SamplerSettings
 
-MOST_OPEN_BYTES_WITH_MEDIA = 128 << 20
-"""Each job takes a copy of its media, so past this a request's other jobs wait."""
 
-
-class PlacedImage(NamedTuple):
-    picture: Picture
-    cut: Cut
-    offsets: list[int]
-    """Of the first token of each encoder input."""
-
-
-class Prompt(NamedTuple):
-    token_ids: list[int]
-    text: str | None = None
-    images: tuple[PlacedImage, ...] = ()
-    media: tuple[Media, ...] = ()
-    """Ready embeddings, or the images once they have been decoded."""
-    position_offsets: I32Matrix | None = None
-    source_bytes: int = 0
-    """What its files or embeddings take, before any image is decoded."""
-
-    @property
-    def media_bytes(self) -> int:
-        """In each of its jobs."""
-        rows = sum(m.embeddings.nbytes for m in self.media if m.embeddings is not None)
-        return rows + sum(image.cut.nbytes for image in self.images)
-
-    def job(
-        self,
-        more: list[int],
-        first_row: int,
-        sampling: SamplerSettings,
-        rules: LogitsProcessors | None = None,
-    ) -> Submit:
-        """For the prompt with `more` tokens after it."""
-        token_ids, offsets = np.array(self.token_ids + more, np.int32), self.position_offsets
-        return Submit(
-            token_ids, first_row, sampling, rules, media=self.media, position_offsets=offsets
-        )
-
-
-def digest(content: NDArray[Any]) -> str:
-    state = hashlib.sha256(f"{content.dtype}{content.shape}".encode())
-    state.update(content.data)
-    return state.hexdigest()
+def submit_of(
+    prompt: Prompt,
+    more: list[int],
+    first_row: int,
+    sampling: SamplerSettings,
+    rules: LogitsProcessors | None = None,
+) -> Submit:
+    """For the prompt with `more` tokens after it."""
+    token_ids, offsets = np.array(prompt.token_ids + more, np.int32), prompt.position_offsets
+    return Submit(
+        token_ids, first_row, sampling, rules, media=prompt.media, position_offsets=offsets
+    )
 
 
 @dataclass(frozen=True, slots=True)

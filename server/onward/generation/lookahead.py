@@ -14,7 +14,7 @@ from onward.generation.generation import Generation, Plan
 from onward.generation.logprobs import Score
 from onward.generation.served_model import ServedModel
 from onward.inputs.tokenizer import Tokenizer
-from onward.structured.form import OutputSpec
+from onward.structured.chat_format import OutputSpec
 from onward.structured.formats import TOOL_FORMATS
 from onward.structured.parser import OutputParser
 from onward_protocol.guidance import LogitsProcessors

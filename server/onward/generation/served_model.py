@@ -5,12 +5,11 @@ from typing import Any, NamedTuple
 
 from onward.engine.engine import Engine
 from onward.errors import ContextError, RequestError, UnknownModelError
-from onward.generation.generation import Prompt
 from onward.inputs.chat_template import image_order
-from onward.inputs.frame import NO_FRAME
 from onward.inputs.images.pixels import PixelBudget
-from onward.inputs.images.reader import ImageLink, ImageReader, Planned
-from onward.inputs.tokenizer import Tokenizer
+from onward.inputs.images.reader import ImageLink, ImageReader, PlannedImage
+from onward.inputs.prompt import Prompt
+from onward.inputs.tokenizer import NO_FRAME, Tokenizer
 from onward.offload import offload, size_of
 from onward.structured.chat_format import ChatFormat, with_thinking_switch
 from onward.structured.grammar.compiler import GrammarCompiler
@@ -91,7 +90,7 @@ class ServedModel:
         self, chat: Chat, scope: str = "", *, must_fit: bool = True, keep_last: int | None = None
     ) -> Prompt:
         """Its images are not decoded yet. With a `scope`, the tokens of its turns are kept."""
-        reader, images = self._images, list[Planned]()
+        reader, images = self._images, list[PlannedImage]()
         if chat.images:
             if reader is None:
                 message = f"image_url is not supported: {self.name} takes no images"

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from onward.engine.engine import Engine
 from onward.generation.served_model import ServedModel
 from onward.inputs.images.pixels import PixelBudget
-from onward.inputs.images.processors import find_cutter
+from onward.inputs.images.processors import find_image_processor
 from onward.inputs.images.reader import ImageReader
 from onward.inputs.images.sources import Sources
 from onward.inputs.tokenizer import Tokenizer
@@ -53,15 +53,15 @@ async def start_model(
             # The worker looks for them too, and may know the cause: an adapter or an unknown model.
             await _loaded(engine, task, VERDICT_SECONDS)
             raise
-        tokenizer = cutter = None
+        tokenizer = processor = None
         if reads_text:
-            cutter = find_cutter(files)
-            template = options.chat_template or (processor_template(files) if cutter else None)
+            processor = find_image_processor(files)
+            template = options.chat_template or (processor_template(files) if processor else None)
             tokenizer = Tokenizer(files, template)
         for name in () if tokenizer else _FOR_CHATS:
             if getattr(options, name):
                 raise OnwardError(f"--{name.replace('_', '-')} has no use: this model has no chats")
-        images = ImageReader(cutter, tokenizer, sources) if cutter and tokenizer else None
+        images = ImageReader(processor, tokenizer, sources) if processor and tokenizer else None
         pixels = PixelBudget(may_refuse=max_queued < math.inf)
         model = ServedModel(
             options.name, engine, tokenizer, options.tool_call_parser, images, pixels

@@ -35,7 +35,13 @@ class Route(NamedTuple):
 
 
 def _route(to: Endpoint[Any, Any]) -> Route:
-    about = (to.summary, to.reply_fields, [to.body], to.other_reply, to.body_type)
+    about = (
+        to.summary,
+        [n for n, f in to.reply.model_fields.items() if f.is_required()],
+        [to.body],
+        to.other_reply,
+        to.body_type,
+    )
     return Route(to.path, partial(answer, to), *about)
 
 

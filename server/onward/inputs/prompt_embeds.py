@@ -11,8 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onward.errors import ContextError, RequestError
-from onward.generation.generation import Prompt, digest
-from onward.generation.served_model import ServedModel
+from onward.inputs.prompt import Prompt, digest
+from onward.inputs.tokenizer import Tokenizer
+from onward_protocol.control import WorkerInfo
 from onward_protocol.multimodal import Media
 
 _PARAM = "prompt_embeds"
@@ -26,7 +27,9 @@ _MOST_ZIP_ENTRIES = 1000
 _BOOKKEEPING = {"PROTO", "FRAME", "BINPUT", "BINGET"}
 
 
-def read_embeds(model: ServedModel, text: str, keep_last: int | None = None) -> Prompt:
+def read_embeds(
+    text: str, limits: WorkerInfo, tokenizer: Tokenizer, keep_last: int | None = None
+) -> Prompt:
     try:
         content = base64.b64decode(text, validate=True)
         is_numpy = content.startswith(np.lib.format.MAGIC_PREFIX)
@@ -34,7 +37,7 @@ def read_embeds(model: ServedModel, text: str, keep_last: int | None = None) -> 
     except Exception as error:  # Four parsers take part, and each fails in several ways.
         message = f"{_PARAM} is not base64 of a saved tensor: {error!s:.200}"
         raise RequestError(message, _PARAM) from error
-    limits, shape = model.engine.limits(), matrix.shape
+    shape = matrix.shape
     if matrix.ndim == 3 and len(matrix) == 1:
         matrix = matrix[0]
     if matrix.dtype.kind != "f":
@@ -49,12 +52,15 @@ def read_embeds(model: ServedModel, text: str, keep_last: int | None = None) -> 
         rows = np.array(matrix, np.float32, order="C")  # A view would keep its whole storage.
     if not np.isfinite(rows).all():
         raise RequestError(f"{_PARAM} holds a value that is NaN or infinite", _PARAM)
-    # No answer goes on past a stop token, so no drafter takes this one for the start of a phrase.
-    placeholder = min(
-        (t for t in model.tokenizer.stop_token_ids if t < limits.vocab_size), default=0
-    )
+    # No output goes on past a stop token, so no drafter takes this one for the start of a phrase.
+    placeholder = min((t for t in tokenizer.stop_token_ids if t < limits.vocab_size), default=0)
     media = Media(0, len(rows), digest(rows), embeddings=rows)
-    return Prompt([placeholder] * len(rows), media=(media,), source_bytes=len(text) + rows.nbytes)
+    return Prompt(
+        [placeholder] * len(rows),
+        media=(media,),
+        source_bytes=len(text) + rows.nbytes,
+        media_bytes=rows.nbytes,
+    )
 
 
 def _read_torch(content: bytes) -> NDArray[Any]:

@@ -1,8 +1,8 @@
 """Finds the calls in generated text, whether in the answer or at the end of its reasoning."""
 
-from onward.structured.form import OutputSpec
+from onward.structured.chat_format import OutputSpec
 from onward.structured.formats import TOOL_FORMATS
-from onward.structured.parts import Calls
+from onward.structured.parts import CallCollector
 from onward.structured.scanner import SPACES, Scanner, Sink, Waits, discard
 
 
@@ -12,7 +12,7 @@ def checks_early_calls(form: OutputSpec) -> bool:
 
 
 class CallReader:
-    def __init__(self, form: OutputSpec, scanner: Scanner, calls: Calls) -> None:
+    def __init__(self, form: OutputSpec, scanner: Scanner, calls: CallCollector) -> None:
         self.in_call = False
         """Whether the text so far ends in what has opened as a call."""
         self.in_body = False
@@ -56,7 +56,7 @@ class CallReader:
         """Whether a body and a closer come next. If not, what was read is prose."""
         scanner, tool_format = self._scanner, self._format
         scanner.record()
-        if (yield from tool_format.read_body(scanner, self._functions, Calls())):
+        if (yield from tool_format.read_body(scanner, self._functions, CallCollector())):
             yield from scanner.spaces(discard)
             if (yield from scanner.take(tool_format.closer)):
                 scanner.unread(scanner.recorded())
@@ -72,7 +72,7 @@ class Thoughts:
         self.draft = ""
         """The text of the last drafted calls."""
         self._reasoning, self._scanner = reasoning, Scanner()
-        self.reader = CallReader(form, self._scanner, Calls())
+        self.reader = CallReader(form, self._scanner, CallCollector())
         self._held: list[str] = []
         self._is_cut = False
         self._reading = self._read()

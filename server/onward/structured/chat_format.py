@@ -5,14 +5,22 @@ What the template cannot render is written into the messages as plain text.
 
 import json
 import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from itertools import groupby, pairwise
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from onward.errors import RequestError
-from onward.inputs.chat_template import ChatTemplate
-from onward.inputs.turns import Message, rearrangements
-from onward.structured.form import END_THINK, THINK, Constraint, OutputSpec, Thinking, ToolUse
 from onward.structured.formats import TOOL_FORMATS
+from onward.structured.tool_format import ToolSpec
+
+if TYPE_CHECKING:  # The grammar checker's process needs only `OutputSpec`.
+    from onward.inputs.chat_template import ChatTemplate
+
+THINK, END_THINK, AFTER_THINKING = "<think>", "</think>", "\n\n"
+
+Thinking = Literal["never", "may", "begun"]
+Message = dict[str, Any]
 
 _INSTRUCTIONS = """You can call these functions:
 
@@ -31,8 +39,53 @@ _TOOL = {
 _CALL: dict[str, Any] = {"name": "probe_call", "arguments": {"key": "value"}}
 
 
+@dataclass(frozen=True)
+class Constraint:
+    """What the content must match."""
+
+    kind: Literal["json", "regex", "choice", "grammar"]
+    value: Any
+    param: str
+    """The field of the request that it came from."""
+
+
+@dataclass(frozen=True)
+class ToolUse:
+    functions: list[ToolSpec]
+    """Those that may be called."""
+    required: bool
+    parallel: bool
+
+
+@dataclass(frozen=True)
+class OutputSpec:
+    """What one request's output may be: all that its parser and its grammar depend on."""
+
+    constraint: Constraint | None = None
+    tool_use: ToolUse | None = None
+    tool_format: str = "hermes"
+    thinking: Thinking = "never"
+    marker_ids: dict[str, int] = field(default_factory=dict)
+    """For the markers that have a token of their own."""
+
+    @property
+    def must_call(self) -> bool:
+        return self.tool_use is not None and self.tool_use.required
+
+    @property
+    def needs_grammar(self) -> bool:
+        if not (use := self.tool_use):
+            return self.constraint is not None
+        strict = any(function.strict for function in use.functions)
+        return bool(self.constraint or use.required or strict or not use.parallel)
+
+    @property
+    def needs_parser(self) -> bool:
+        return self.tool_use is not None or self.thinking != "never"
+
+
 class ChatFormat:
-    def __init__(self, template: ChatTemplate, tool_format: str | None) -> None:
+    def __init__(self, template: "ChatTemplate", tool_format: str | None) -> None:
         self._template = template
         call = {"id": "123456789", "type": "function", "function": _CALL}
         calling: Message = {"role": "assistant", "content": "", "tool_calls": [call]}
@@ -69,7 +122,7 @@ class ChatFormat:
             messages, tools = self._spell_out_tools(messages, tools), None
         return self._arrange(messages, bool(tools)), tools
 
-    def answer_form(
+    def output_spec(
         self, prompt: str, constraint: Constraint | None, tool_use: ToolUse | None
     ) -> OutputSpec:
         thinking: Thinking = "may"
@@ -161,3 +214,54 @@ def _split_calls(message: Message) -> list[Message]:
 
 def _squeeze(text: str) -> str:
     return "".join(text.split())
+
+
+def rearrangements(messages: list[Message], has_system_role: bool) -> Iterator[list[Message]]:
+    """For templates that want one system message, and then roles that alternate.
+
+    Each goes further than the last. A chat that is in order has none.
+    """
+    is_in_order = has_system_role and messages[-1]["role"] != "system"
+    for step in (_one_system_message, _no_neighbours, _user_first):
+        if (changed := step(messages)) != messages:
+            is_in_order = False
+            yield (messages := changed)
+    # Some templates show the system message only as a part of a user's turn.
+    if not is_in_order and (changed := _no_system_message(messages)) != messages:
+        yield changed
+
+
+def _one_system_message(messages: list[Message]) -> list[Message]:
+    system = [message for message in messages if message["role"] == "system"]
+    others = [message for message in messages if message["role"] != "system"]
+    return [_merge(system), *others] if system else others
+
+
+def _no_neighbours(messages: list[Message]) -> list[Message]:
+    merged: list[Message] = []
+    for role, group in groupby(messages, lambda message: message["role"]):
+        neighbours = list(group)
+        merged += neighbours if role == "tool" else [_merge(neighbours)]
+    return merged
+
+
+def _user_first(messages: list[Message]) -> list[Message]:
+    """Many chats open with the assistant's greeting."""
+    at = int(messages[0]["role"] == "system")
+    if [message["role"] for message in messages[at : at + 1]] != ["assistant"]:
+        return messages
+    return [*messages[:at], {"role": "user", "content": ""}, *messages[at:]]
+
+
+def _no_system_message(messages: list[Message]) -> list[Message]:
+    return _no_neighbours([m | {"role": "user"} if m["role"] == "system" else m for m in messages])
+
+
+def _merge(messages: list[Message]) -> Message:
+    merged = dict(messages[0])
+    for key in ("content", "reasoning", "reasoning_content"):
+        if texts := [message[key] for message in messages if message.get(key)]:
+            merged[key] = "\n\n".join(texts)
+    if calls := [call for message in messages for call in message.get("tool_calls", ())]:
+        merged["tool_calls"] = calls
+    return merged

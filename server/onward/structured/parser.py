@@ -1,9 +1,9 @@
 """Sorts generated text into reasoning, content and calls, as it arrives."""
 
 from onward.structured.calls import CallReader, Thoughts, checks_early_calls
-from onward.structured.form import AFTER_THINKING, END_THINK, THINK, OutputSpec
+from onward.structured.chat_format import AFTER_THINKING, END_THINK, THINK, OutputSpec
 from onward.structured.formats import TOOL_FORMATS
-from onward.structured.parts import Calls, Parts, Prose
+from onward.structured.parts import CallCollector, Parts, Prose
 from onward.structured.scanner import Scanner, Waits, discard
 
 
@@ -14,7 +14,7 @@ class OutputParser:
         self.is_cut = False
         """Whether the whole text ended in the middle of a call, or before one that it owed."""
         self._form, self._scanner = form, Scanner()
-        self._reasoning, self._content, self._calls = Prose(), Prose(), Calls()
+        self._reasoning, self._content, self._calls = Prose(), Prose(), CallCollector()
         self._call_reader = CallReader(form, self._scanner, self._calls)
         self._thoughts = None
         if form.tool_use and (checks_early_calls(form) or not form.needs_grammar):

@@ -47,7 +47,7 @@ class Prose:
         return text
 
 
-class Calls:
+class CallCollector:
     def __init__(self) -> None:
         self.count = 0
         self._pieces: list[tuple[CallPiece, list[str]]] = []

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from onward.structured.grammar.lark import Lark
-from onward.structured.parts import Calls
+from onward.structured.parts import CallCollector
 from onward.structured.scanner import Scanner, Waits
 
 
 @dataclass(frozen=True)
-class Function:
+class ToolSpec:
     name: str
     parameters: dict[str, Any]
     """The JSON schema of its arguments."""
@@ -20,8 +20,6 @@ class Function:
 class ToolFormat(ABC):
     """A call is an opener, a body and a closer. A format writes, reads and constrains the body."""
 
-    names: tuple[str, ...] = ()
-    """Those that `--tool-call-parser` takes for it, here and in vLLM."""
     opener = "<tool_call>"
     closer = "</tool_call>"
     padding = "\n"
@@ -46,10 +44,10 @@ class ToolFormat(ABC):
 
     @abstractmethod
     def read_body(
-        self, scanner: Scanner, functions: dict[str, Function], calls: Calls
+        self, scanner: Scanner, functions: dict[str, ToolSpec], calls: CallCollector
     ) -> Waits[bool]:
         """Whether the text is a call."""
 
     @abstractmethod
-    def body_rule(self, lark: Lark, function: Function, schema: dict[str, Any]) -> str:
+    def body_rule(self, lark: Lark, function: ToolSpec, schema: dict[str, Any]) -> str:
         """`schema` is the one to enforce, in place of the function's own."""

@@ -6,7 +6,7 @@ import numpy as np
 
 from onward.errors import ContextError, RequestError
 from onward.generation.served_model import ServedModel
-from onward.inputs.frame import NO_FRAME, Frame
+from onward.inputs.tokenizer import NO_FRAME, Frame
 from onward_protocol.requests import Submit
 
 MAX_TOKENS = 1 << 21

@@ -5,7 +5,6 @@ import math
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
-from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 from weakref import WeakValueDictionary
@@ -13,13 +12,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from onward.errors import OverloadedError
-from onward.generation.generation import (
-    MOST_OPEN_BYTES_WITH_MEDIA,
-    Generation,
-    PlacedImage,
-    Plan,
-    digest,
-)
+from onward.inputs.prompt import MOST_OPEN_BYTES_WITH_MEDIA, PlacedImage, Prompt, digest
 from onward_protocol.multimodal import Media
 
 MAX_HELD_BYTES = 2 << 30
@@ -34,7 +27,7 @@ _THREADS = ThreadPoolExecutor(_THREAD_COUNT)
 Result = TypeVar("Result")
 
 
-class _Account:
+class _TenantPixels:
     """One tenant's. It lasts as long as a request has it."""
 
     def __init__(self) -> None:
@@ -50,25 +43,25 @@ class PixelBudget:
     def __init__(self, *, may_refuse: bool) -> None:
         self._most_waiting = MAX_WAITING_BYTES if may_refuse else math.inf
         self._held = self._waiting = 0
-        self._accounts = WeakValueDictionary[str, _Account]()
+        self._accounts = WeakValueDictionary[str, _TenantPixels]()
         self._freed = asyncio.Event()
 
     @asynccontextmanager
-    async def decoded(self, plan: Plan) -> AsyncIterator[list[Generation]]:
-        """With their media."""
-        prompts = [generation.prompt for generation in plan.generations]
+    async def decoded(
+        self, prompts: list[Prompt], sequences: int, tenant: str
+    ) -> AsyncIterator[list[Prompt]]:
+        """With their media, for this many sequences of each."""
         sources = sum(prompt.source_bytes for prompt in prompts)
-        pixels = sum(image.cut.nbytes for prompt in prompts for image in prompt.images)
-        further = (plan.beams.width if plan.beams else plan.n) - 1
-        copies = further * sum(prompt.media_bytes for prompt in prompts)
+        pixels = sum(image.layout.nbytes for prompt in prompts for image in prompt.images)
+        copies = (sequences - 1) * sum(prompt.media_bytes for prompt in prompts)
         size = sources + pixels + min(copies, MOST_OPEN_BYTES_WITH_MEDIA)
-        async with self.room(plan.caller.tenant, size, sources) as account:
-            yield [await _decode(generation, account) for generation in plan.generations]
+        async with self.room(tenant, size, sources) as account:
+            yield [await _decode(prompt, account) for prompt in prompts]
 
     @asynccontextmanager
-    async def room(self, tenant: str, size: int, sources: int) -> AsyncIterator[_Account]:
+    async def room(self, tenant: str, size: int, sources: int) -> AsyncIterator[_TenantPixels]:
         """A tenant's requests wait for it in the order of their arrival, holding `sources`."""
-        account = self._accounts.setdefault(tenant, _Account())
+        account = self._accounts.setdefault(tenant, _TenantPixels())
         await self._take(account, size, max(sources, _LEAST_WAITING_BYTES))
         try:
             yield account
@@ -77,7 +70,7 @@ class PixelBudget:
             self._held -= size
             self._freed.set()
 
-    async def _take(self, account: _Account, size: int, meanwhile: int) -> None:
+    async def _take(self, account: _TenantPixels, size: int, meanwhile: int) -> None:
         if not _fits(meanwhile, account.waiting, self._most_waiting - self._waiting):
             raise OverloadedError("too many images and prompt_embeds are waiting", 5)
         account.waiting += meanwhile
@@ -99,17 +92,17 @@ def _fits(size: int, own: int, free: float) -> bool:
     return free - size >= (own + size if own else 0)
 
 
-async def _decode(generation: Generation, account: _Account) -> Generation:
-    media = generation.prompt.media
-    for image in generation.prompt.images:
+async def _decode(prompt: Prompt, account: _TenantPixels) -> Prompt:
+    media = prompt.media
+    for image in prompt.images:
         media += tuple(await account.decode(partial(to_media, image)))
-    return replace(generation, prompt=generation.prompt._replace(media=media))
+    return prompt._replace(media=media)
 
 
 def to_media(image: PlacedImage) -> list[Media]:
-    picture, cut, offsets = image
-    inputs = map(np.asarray, cut.apply(picture.decode()))
+    picture, layout, offsets = image
+    inputs = map(np.asarray, layout.apply(picture.decode()))
     return [
-        Media(offset, math.prod(cut.grid), digest(pixels), pixels=pixels)
+        Media(offset, math.prod(layout.grid), digest(pixels), pixels=pixels)
         for offset, pixels in zip(offsets, inputs, strict=True)
     ]

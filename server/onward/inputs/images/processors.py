@@ -1,4 +1,4 @@
-"""How each family cuts an image into encoder inputs, exactly as transformers' processor does.
+"""How each family turns an image into encoder inputs, exactly as transformers' processor does.
 
 That processor imports torch, and needs the pixels before it can count tokens.
 """
@@ -32,7 +32,9 @@ Size = tuple[int, int]
 Box = tuple[int, int, int, int]
 
 
-class Cut(NamedTuple):
+class ImageLayout(NamedTuple):
+    """How one image is resized and tiled, known from its size alone."""
+
     sizes: list[Size]
     """The image is resized to each in turn."""
     boxes: list[Box]
@@ -74,7 +76,7 @@ class ImageProcessor(BaseModel):
     do_resize: Literal[True] = True
 
     @abstractmethod
-    def cut(self, size: Size, token: str, *, low_detail: bool) -> Cut: ...
+    def lay_out(self, size: Size, token: str, *, low_detail: bool) -> ImageLayout: ...
 
 
 class Tiles(ImageProcessor):
@@ -99,7 +101,7 @@ class Tiles(ImageProcessor):
             raise ValueError(f"size.longest_edge is over {_LONGEST_TILED_EDGE}")
         return self
 
-    def cut(self, size: Size, token: str, *, low_detail: bool) -> Cut:
+    def lay_out(self, size: Size, token: str, *, low_detail: bool) -> ImageLayout:
         side, fence = self.side, "<fake_token_around_image>"
         scaled = _stretch(size, self.longest_edge, multiple=2)
         sizes, boxes, text = [scaled], [], ""
@@ -114,7 +116,7 @@ class Tiles(ImageProcessor):
             text += "\n"
         text += f"{fence}<global-img>{token}{fence}"
         tokens = side // self.patch // self.scale_factor
-        return Cut([*sizes, (side, side)], boxes, text, (tokens, tokens), self.resample)
+        return ImageLayout([*sizes, (side, side)], boxes, text, (tokens, tokens), self.resample)
 
 
 def _stretch(size: Size, longest: int, multiple: int) -> Size:
@@ -138,7 +140,7 @@ class Grid(ImageProcessor):
     patch: int = _setting(14, "vision_config.patch_size")
     merge: int = _setting(2, "vision_config.spatial_merge_size")
 
-    def cut(self, size: Size, token: str, *, low_detail: bool) -> Cut:
+    def lay_out(self, size: Size, token: str, *, low_detail: bool) -> ImageLayout:
         unit, area = self.patch * self.merge, math.prod(size)
         most = min(self.most, unit**2 * (LOW_DETAIL_TOKENS if low_detail else MAX_GRID_TOKENS))
         least = min(self.least, most)
@@ -147,10 +149,10 @@ class Grid(ImageProcessor):
             across, down = (max(int(length / math.sqrt(area / most) / unit), 1) for length in size)
         elif across * down * unit**2 < least:
             across, down = (math.ceil(length * math.sqrt(least / area) / unit) for length in size)
-        return Cut([(across * unit, down * unit)], [], token, (across, down), self.resample)
+        return ImageLayout([(across * unit, down * unit)], [], token, (across, down), self.resample)
 
 
-def find_cutter(files: ModelFiles) -> ImageProcessor | None:
+def find_image_processor(files: ModelFiles) -> ImageProcessor | None:
     """None for a model that takes no images."""
     config = read_json(files.require("config.json"))
     name = next(iter(config.get("architectures") or ()), None)

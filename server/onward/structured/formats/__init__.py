@@ -1,8 +1,13 @@
-"""The formats of tool calls. Those of every file here are found."""
+"""The formats of tool calls. A chat template gets the first that it is seen to write."""
 
+from onward.structured.formats.json_calls import Hermes, Llama3
+from onward.structured.formats.xml_calls import QwenXml
 from onward.structured.tool_format import ToolFormat
-from onward_protocol.discovery import classes_in
 
 TOOL_FORMATS: dict[str, ToolFormat] = {
-    name: kind() for kind in classes_in(__name__, ToolFormat) for name in kind.names
+    "hermes": Hermes(),
+    "llama3_json": Llama3(),
+    "qwen3_xml": QwenXml(),
+    "qwen3_coder": QwenXml(),
 }
+"""By the names that `--tool-call-parser` takes, here and in vLLM."""

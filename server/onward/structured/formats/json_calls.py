@@ -6,9 +6,9 @@ from typing import Any
 
 from onward.structured.grammar.json_schema.rewriting import moved
 from onward.structured.grammar.lark import Lark
-from onward.structured.parts import Calls
+from onward.structured.parts import CallCollector
 from onward.structured.scanner import Scanner, Waits, discard
-from onward.structured.tool_format import Function, ToolFormat
+from onward.structured.tool_format import ToolFormat, ToolSpec
 
 _HEAD = re.compile(
     r'\{\s*(?:"type"\s*:\s*"function"\s*,\s*)?'
@@ -19,7 +19,6 @@ _HEAD = re.compile(
 class Hermes(ToolFormat):
     """`<tool_call>{"name": "f", "arguments": {"x": 1}}</tool_call>`"""
 
-    names = ("hermes",)
     arguments_key = "arguments"
     body_hint = '{"name":'
 
@@ -27,7 +26,7 @@ class Hermes(ToolFormat):
         return json.dumps({"name": name, self.arguments_key: arguments}, ensure_ascii=False)
 
     def read_body(
-        self, scanner: Scanner, functions: dict[str, Function], calls: Calls
+        self, scanner: Scanner, functions: dict[str, ToolSpec], calls: CallCollector
     ) -> Waits[bool]:
         if not (yield from scanner.take("{")):
             return False
@@ -42,7 +41,7 @@ class Hermes(ToolFormat):
             yield from scanner.close_braces(2, body.append)
         return _read_whole("".join(body), functions, calls)
 
-    def body_rule(self, lark: Lark, function: Function, schema: dict[str, Any]) -> str:
+    def body_rule(self, lark: Lark, function: ToolSpec, schema: dict[str, Any]) -> str:
         arguments = moved(schema, f"/properties/{self.arguments_key}")
         properties = {"name": {"const": function.name}, self.arguments_key: arguments}
         call = {"type": "object", "properties": properties, "required": list(properties)}
@@ -52,14 +51,13 @@ class Hermes(ToolFormat):
 class Llama3(Hermes):
     """`{"name": "f", "parameters": {"x": 1}}`"""
 
-    names = ("llama3_json",)
     arguments_key = "parameters"
     body_hint = ""
     opener, closer, padding, separator = "<|python_tag|>", "", "", "; "
     bare = one_call_per_message = True
 
 
-def _read_whole(body: str, functions: dict[str, Function], calls: Calls) -> bool:
+def _read_whole(body: str, functions: dict[str, ToolSpec], calls: CallCollector) -> bool:
     """Reads a call that cannot be streamed: its name comes last, or it has no arguments."""
     try:
         call = json.loads(body)

@@ -5,9 +5,9 @@ from typing import Any
 from onward.structured.formats.xml_grammar import ParameterRules
 from onward.structured.formats.xml_values import END_PARAMETER, Parameters, Value, quote
 from onward.structured.grammar.lark import Lark, literal
-from onward.structured.parts import Calls
+from onward.structured.parts import CallCollector
 from onward.structured.scanner import Scanner, Sink, Waits, discard
-from onward.structured.tool_format import Function, ToolFormat
+from onward.structured.tool_format import ToolFormat, ToolSpec
 
 _VALUE_ENDS = (f"\n{END_PARAMETER}", END_PARAMETER)
 
@@ -15,7 +15,6 @@ _VALUE_ENDS = (f"\n{END_PARAMETER}", END_PARAMETER)
 class QwenXml(ToolFormat):
     """`<tool_call><function=f><parameter=x>1</parameter></function></tool_call>`"""
 
-    names = ("qwen3_xml", "qwen3_coder")
     body_opener = "<function="
 
     def write_body(self, name: str, arguments: dict[str, Any]) -> str:
@@ -23,7 +22,7 @@ class QwenXml(ToolFormat):
         return f"<function={name}>\n{parameters}</function>"
 
     def read_body(
-        self, scanner: Scanner, functions: dict[str, Function], calls: Calls
+        self, scanner: Scanner, functions: dict[str, ToolSpec], calls: CallCollector
     ) -> Waits[bool]:
         if not (yield from scanner.take(self.body_opener)):
             return False
@@ -45,7 +44,7 @@ class QwenXml(ToolFormat):
             arguments("}")
         return True
 
-    def body_rule(self, lark: Lark, function: Function, schema: dict[str, Any]) -> str:
+    def body_rule(self, lark: Lark, function: ToolSpec, schema: dict[str, Any]) -> str:
         start, parameters = literal(f"{function.name}>\n"), ParameterRules(lark, function, schema)
         return lark.rule(f"{start} {parameters.rule()} {literal('</function>')}")
 

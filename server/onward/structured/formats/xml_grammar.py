@@ -13,7 +13,7 @@ from onward.structured.formats.xml_values import (
 from onward.structured.grammar.json_schema.document import Schema
 from onward.structured.grammar.json_schema.pruning import DEFINITIONS
 from onward.structured.grammar.lark import ANY_TEXT, Lark, literal
-from onward.structured.tool_format import Function
+from onward.structured.tool_format import ToolSpec
 
 _END = literal(f"\n{END_PARAMETER}\n")
 _SPACES = r"[ \t\r\n]*"
@@ -32,7 +32,7 @@ _READ_AS = {
 
 
 class ParameterRules:
-    def __init__(self, lark: Lark, function: Function, enforced: Schema) -> None:
+    def __init__(self, lark: Lark, function: ToolSpec, enforced: Schema) -> None:
         self._lark, self._name, self._root = lark, function.name, enforced
         self._parameters = Parameters(function.parameters)
 

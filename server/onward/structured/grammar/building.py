@@ -5,7 +5,7 @@ from llguidance.gbnf_to_lark import any_to_lark
 
 from onward.errors import RequestError
 from onward.structured.calls import checks_early_calls
-from onward.structured.form import (
+from onward.structured.chat_format import (
     AFTER_THINKING,
     END_THINK,
     THINK,
@@ -25,7 +25,9 @@ _REASONING = rf"/[ \t\r\n]*{THINK}(?s:.*)/"
 def answer_rule(lark: Lark, form: OutputSpec) -> str:
     """With a constraint, the answer is content unless it must call. See answers/lookahead.py."""
     answer = _content(lark, form.constraint) if form.constraint and not form.must_call else ""
-    calls = _Calls(lark, form.tool_use, TOOL_FORMATS[form.tool_format]) if form.tool_use else None
+    calls = (
+        _CallRules(lark, form.tool_use, TOOL_FORMATS[form.tool_format]) if form.tool_use else None
+    )
     if calls and not answer:
         answer = calls.alone() if form.must_call else calls.after_text(form.thinking == "may")
     if form.thinking == "never":
@@ -55,7 +57,7 @@ def _content(lark: Lark, constraint: Constraint) -> str:
     return lark.grammar(source, param)
 
 
-class _Calls:
+class _CallRules:
     """The rules for calls, by what comes before them."""
 
     def __init__(self, lark: Lark, use: ToolUse, form: ToolFormat) -> None:

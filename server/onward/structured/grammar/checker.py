@@ -16,13 +16,13 @@ from typing import Any
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
 from onward.errors import RequestError
-from onward.structured.form import Constraint, OutputSpec, ToolUse
+from onward.structured.chat_format import Constraint, OutputSpec, ToolUse
 from onward.structured.grammar.building import answer_rule
 from onward.structured.grammar.compiler import MAX_MEMORY, MAX_SECONDS
 from onward.structured.grammar.enforcing import sets_in
 from onward.structured.grammar.json_schema.strings import forget_patterns
 from onward.structured.grammar.lark import Lark, Part
-from onward.structured.tool_format import Function
+from onward.structured.tool_format import ToolSpec
 from onward_protocol.guidance import MAX_GRAMMAR_BYTES
 
 _STACK_BYTES = 2 << 20  # Less than a thread of the worker has.
@@ -80,7 +80,7 @@ def _read_form(fields: dict[str, Any]) -> OutputSpec:
         fields["constraint"] = Constraint(**constraint)
     if use := fields["tool_use"]:
         fields["tool_use"] = ToolUse(
-            **use | {"functions": [Function(**f) for f in use["functions"]]}
+            **use | {"functions": [ToolSpec(**f) for f in use["functions"]]}
         )
     return OutputSpec(**fields)
 

@@ -18,7 +18,7 @@ from weakref import WeakValueDictionary
 import psutil
 
 from onward.errors import RequestError
-from onward.structured.form import OutputSpec
+from onward.structured.chat_format import OutputSpec
 from onward.structured.repeats import Sets
 from onward_protocol.errors import OnwardError
 

@@ -3,16 +3,16 @@
 from dataclasses import replace
 
 from onward.errors import RequestError
-from onward.structured.form import OutputSpec
+from onward.structured.chat_format import OutputSpec
 from onward.structured.grammar.json_schema.branches import KEYWORDS
 from onward.structured.grammar.json_schema.document import Schema, SchemaError
 from onward.structured.grammar.json_schema.pruning import subschemas
 from onward.structured.grammar.json_schema.rewriting import rewritten
 from onward.structured.repeats import CONTENT, Sets
-from onward.structured.tool_format import Function
+from onward.structured.tool_format import ToolSpec
 
 
-def enforced_function(function: Function, required: bool) -> Function:
+def enforced_function(function: ToolSpec, required: bool) -> ToolSpec:
     """A schema that is not strict is enforced only where the model is made to call."""
     if not (function.strict or required):
         return replace(function, parameters={"type": "object", "additionalProperties": True})
