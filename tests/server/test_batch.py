@@ -192,12 +192,30 @@ def test_answers_from_before_a_file_changed_are_not_kept(source, target, tmp_pat
         run_batch(options, source, target)
 
 
-def test_answers_that_name_no_model_version_are_kept(source, target):
-    answer_all(source, target)
-    older = [{k: v for k, v in r.items() if k != "model_version"} for r in records(target)]
-    target.write_text("".join(json.dumps(r, separators=(",", ":")) + "\n" for r in older))
+def test_an_earlier_release_s_output_is_kept_whole(source, target):
+    """Byte for byte as it was written, with the shorter form of version."""
+    record = (
+        '{"id":"ID","custom_id":"%s","response":{"status_code":200,"request_id":"ID","body":{}},'
+        '"error":null,"model_version":"e3b0c44298fc1c14"}\n'
+    )
+    hashes = {
+        "a": "fde2af36eea17a76682cc523da8ddd34",
+        "b": "5849cad5828e03eb5d10b4cf0ff6bf1a",
+        "c": "f86823d292a527f777bdccf6ef039ab4",
+    }
+    written = "".join(record.replace("ID", f"batch_req_onward_{h}") % n for n, h in hashes.items())
+    target.write_text(written)
     run_batch(NO_MODEL, source, target)
-    assert records(target) == older
+    assert target.read_text() == written
+
+
+def test_an_output_with_no_model_version_is_left_alone(source, target):
+    answer_all(source, target)
+    bare = [{k: v for k, v in r.items() if k != "model_version"} for r in records(target)]
+    target.write_text("".join(json.dumps(r, separators=(",", ":")) + "\n" for r in bare))
+    with pytest.raises(OnwardError, match=r"line 1 of .* has no model_version"):
+        run_batch(NO_MODEL, source, target)
+    assert records(target) == bare
 
 
 def test_a_run_is_known_by_what_decides_its_answers(source, target):

@@ -114,9 +114,9 @@ def _conversation(
         # These take a while, in which the worker is already loading.
         from onward.endpoints.requests import GenerationRequest
         from onward.endpoints.schema import validate
-        from onward.offline.background import Background
         from onward.offline.methods import CHAT
         from onward.offline.outputs import streamed_outputs
+        from onward.offline.runtime import BackgroundModel
 
         def answer(messages: list[dict[str, str]]) -> "Stream":
             reply = background.call(lambda: CHAT.prepare(background.model, messages, fields))
@@ -124,7 +124,7 @@ def _conversation(
 
         fields = asdict(sampling)
         validate(GenerationRequest, fields)  # A bad flag need not wait for the model.
-        with closing(Background(options, supervisor)) as background:
+        with closing(BackgroundModel(options, supervisor)) as background:
             yield _Conversation(answer, system)
 
 

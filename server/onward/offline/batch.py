@@ -1,4 +1,4 @@
-"""Answers a file of requests."""
+"""Runs a file of requests, or what an earlier run has left of it."""
 
 import asyncio
 import hashlib
@@ -13,10 +13,9 @@ from tqdm import tqdm
 from onward.endpoints.base import Failure
 from onward.errors import UnavailableError, printable
 from onward.generation.served_model import ServedModel
-from onward.offline.batch_input import Line, read_lines
-from onward.offline.batch_output import Results, open_results
-from onward.offline.batch_queue import BatchQueue
-from onward.offline.running import for_each, loaded_model
+from onward.offline.batch_input import BatchQueue, Line, read_lines
+from onward.offline.batch_output import ResultWriter, open_results
+from onward.offline.runtime import for_each, loaded_model
 from onward.options import ModelOptions
 from onward.replicas.catalogue import catalogue_version
 from onward_protocol.errors import OnwardError
@@ -41,7 +40,7 @@ def run_batch(options: ModelOptions, source: Path, target: Path) -> None:
             _fill(queue, source, options)
             watch = FileWatch()
             with open_results(target, queue.claim, _model_version(options, watch)) as results:
-                failed = _Run(queue, results, watch).finish(options)
+                failed = _BatchRun(queue, results, watch).finish(options)
     except OSError as error:
         raise OnwardError(f"cannot use {error.filename or target}: {error.strerror}") from None
     except sqlite3.OperationalError as error:
@@ -81,8 +80,8 @@ def _model_version(options: ModelOptions, watch: FileWatch | None = None) -> str
     return f"{commit[:16]}{fingerprint(paths)[:16]}{items[:16]}-{whole[:16]}"
 
 
-class _Run:
-    def __init__(self, queue: BatchQueue, results: Results, watch: FileWatch) -> None:
+class _BatchRun:
+    def __init__(self, queue: BatchQueue, results: ResultWriter, watch: FileWatch) -> None:
         self._queue, self._results, self._watch, self._failed = queue, results, watch, 0
 
     def finish(self, options: ModelOptions) -> int:
@@ -92,13 +91,13 @@ class _Run:
         if earlier := self._queue.total - self._queue.waiting - self._failed:
             _say(f"keeping {earlier} answers from an earlier run")
         if self._queue.waiting:
-            asyncio.run(self._answer_all(options))
+            asyncio.run(self._run_lines(options))
         return self._failed
 
-    async def _answer_all(self, options: ModelOptions) -> None:
-        async def answer(line: Line) -> None:
+    async def _run_lines(self, options: ModelOptions) -> None:
+        async def run_line(line: Line) -> None:
             try:
-                self._results.add(line, await _answer(model, line))
+                self._results.add(line, await _response_body(model, line))
             except UnavailableError:
                 raise  # No later line could succeed.
             except OnwardError as error:
@@ -110,7 +109,7 @@ class _Run:
         async with loaded_model(options) as model:
             self._watch.digests()  # Raises unless what has loaded is what the version names.
             with tqdm(total=total, initial=done, unit="request", mininterval=interval) as bar:
-                await for_each(model, self._queue.requests(), answer)
+                await for_each(model, self._queue.requests(), run_line)
 
     def _fail(self, line: Line, failure: Failure) -> None:
         self._results.add_failure(line, failure)
@@ -121,7 +120,7 @@ class _Run:
             _say("further failures are only in the output")
 
 
-async def _answer(model: ServedModel, line: Line) -> bytes:
+async def _response_body(model: ServedModel, line: Line) -> bytes:
     endpoint, body = line.request()
     return await endpoint.write(await endpoint.prepare(model, body, ""))
 

@@ -1,13 +1,14 @@
-"""Reads a file in OpenAI's batch format, and checks all that can be checked with no model."""
+"""Reads a file in OpenAI's batch format into a queue, with every check that needs no model."""
 
 import hashlib
+import sqlite3
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
-from pydantic_core import to_json
+from pydantic_core import from_json, to_json
 
-from onward.endpoints.base import Endpoint
+from onward.endpoints.base import Endpoint, Failure
 from onward.endpoints.registry import IN_BATCHES
 from onward.endpoints.schema import Json, ModelRequest, Schema, parse_json, validate
 from onward.errors import RequestError, UnknownModelError
@@ -20,7 +21,7 @@ ID_PREFIX = "batch_req_onward_"
 _ENDPOINTS = {endpoint.path: endpoint for endpoint in IN_BATCHES}
 
 
-class _Envelope(Schema):
+class _BatchRequest(Schema):
     custom_id: str
     method: str = "POST"
     url: str
@@ -36,12 +37,53 @@ class Line(NamedTuple):
 
     def request(self) -> tuple[Endpoint[Any, Any], ModelRequest]:
         """Raises RequestError."""
-        envelope = validate(_Envelope, parse_json(self.content, "the line"))
-        if envelope.method.upper() != "POST":
+        request = validate(_BatchRequest, parse_json(self.content, "the line"))
+        if request.method.upper() != "POST":
             raise RequestError("method must be POST", "method")
-        if not (endpoint := _ENDPOINTS.get(envelope.url.strip().lower())):
+        if not (endpoint := _ENDPOINTS.get(request.url.strip().lower())):
             raise RequestError(f"url must be {' or '.join(_ENDPOINTS)}", "url")
-        return endpoint, whole_request(endpoint.body, envelope.body)
+        return endpoint, whole_request(endpoint.body, request.body)
+
+
+class BatchQueue:
+    """The lines, in a temporary database on disk, so that memory does not grow with them."""
+
+    def __init__(self) -> None:
+        self.total = self.waiting = 0
+        self._database = sqlite3.connect("")  # SQLite unlinks the file as soon as it is made.
+        self._database.executescript("""
+            CREATE TABLE requests(number INTEGER PRIMARY KEY, id UNIQUE, custom_id UNIQUE, content);
+            CREATE TABLE refusals(number INTEGER PRIMARY KEY, id, custom_id, failure);
+        """)
+
+    def add(self, line: Line, fault: RequestError | None) -> None:
+        self.total += 1
+        query = "SELECT number FROM requests WHERE custom_id = ?"
+        for (first,) in self._database.execute(query, [line.custom_id]):
+            fault = RequestError(f"line {first} has the same custom_id", "custom_id")
+            line = line._replace(custom_id=None)  # Or else it would hide that line's result.
+        if fault:
+            row = line._replace(content=to_json(Failure.of(fault)))
+            self._database.execute("INSERT INTO refusals VALUES (?, ?, ?, ?)", row)
+        else:
+            self._database.execute("INSERT INTO requests VALUES (?, ?, ?, ?)", line)
+            self.waiting += 1
+
+    def claim(self, line_id: str) -> bool:
+        """Takes out a request that already has its answer. False if there is no such request."""
+        found = self._database.execute("DELETE FROM requests WHERE id = ?", [line_id]).rowcount
+        self.waiting -= found
+        return bool(found)
+
+    def requests(self) -> Iterator[Line]:
+        return map(Line._make, self._database.execute("SELECT * FROM requests ORDER BY number"))
+
+    def refusals(self) -> Iterator[tuple[Line, Failure]]:
+        for row in self._database.execute("SELECT * FROM refusals ORDER BY number"):
+            yield Line(*row), Failure(*from_json(row[-1]))
+
+    def close(self) -> None:
+        self._database.close()
 
 
 def read_lines(path: Path, options: ModelOptions) -> Iterator[tuple[Line, RequestError | None]]:
@@ -91,7 +133,7 @@ def _id(identity: bytes, content: bytes) -> str:
 
 
 def _identity(options: ModelOptions) -> bytes:
-    """What decides the answers, as opposed to their speed."""
+    """What decides the responses, as opposed to their speed."""
     model = Path(options.model).resolve() if Path(options.model).is_dir() else options.model
     weights = [options.revision or "main", options.dtype, options.quantization, options.load_format]
     texts = [options.chat_template, options.tool_call_parser, options.max_model_len]

@@ -20,7 +20,7 @@ from onward_protocol.errors import OnwardError
 _OPENING = b'{"id":"' + ID_PREFIX.encode()
 
 
-class Results:
+class ResultWriter:
     def __init__(self, file: IO[bytes], version: str) -> None:
         self._file, self._version = file, to_json(version)
 
@@ -43,12 +43,12 @@ class Results:
 
 
 @contextmanager
-def open_results(path: Path, claim: Callable[[str], bool], version: str) -> Iterator[Results]:
-    """Keeps the answers that the file holds, and drops failures and a half-written last line.
+def open_results(path: Path, claim: Callable[[str], bool], version: str) -> Iterator[ResultWriter]:
+    """Keeps the file's successes, and drops its failures and a half-written last line.
 
-    `claim` is given each answer's id. Unless it accepts them all, and none is from another
-    `version` of the model, the file is left as it was. Older answers have only the part of
-    the version before its dash.
+    `claim` is given the id of each success. Unless it accepts them all, and all are from this
+    `version` of the model, the file is left as it was. An earlier release wrote only the part
+    of the version before its dash.
     """
     if path.exists() and not path.is_file():
         raise OnwardError(f"cannot write {path}: it is not a regular file")
@@ -56,14 +56,17 @@ def open_results(path: Path, claim: Callable[[str], bool], version: str) -> Iter
         file: IO[bytes] = _locked(files.enter_context(path.open("a+b")), path)
         is_whole, versions = True, (version, version.partition("-")[0])
         for number, record in _records(file, path):
-            if (answer := _answer(record)) and not claim(str(answer.get("id"))):
-                raise _unrelated(path, number, "answers another request, or used another model")
-            if answer and answer.get("model_version", version) not in versions:
-                raise _unrelated(path, number, "was answered before the model's files changed")
-            is_whole &= bool(answer) and record.endswith(b"\n")
+            if success := _success(record):
+                if not claim(str(success.get("id"))):
+                    raise _unrelated(path, number, "answers another request, or used another model")
+                if "model_version" not in success:
+                    raise _unrelated(path, number, "has no model_version")
+                if success["model_version"] not in versions:
+                    raise _unrelated(path, number, "was answered before the model's files changed")
+            is_whole &= bool(success) and record.endswith(b"\n")
         if not is_whole:
-            file = _replace_with_answers(file, path.resolve(), files)
-        yield Results(file, version)
+            file = _keep_successes(file, path.resolve(), files)
+        yield ResultWriter(file, version)
 
 
 def _locked(file: IO[bytes], path: Path) -> IO[bytes]:
@@ -85,20 +88,20 @@ def _records(file: IO[bytes], path: Path) -> Iterator[tuple[int, bytes]]:
         yield number, start if start.endswith(b"\n") else start + file.readline()
 
 
-def _answer(record: bytes) -> Json | None:
+def _success(record: bytes) -> Json | None:
     with suppress(ValueError):
         fields: Json = from_json(record)
         return None if fields.get("error") else fields
     return None
 
 
-def _replace_with_answers(old: IO[bytes], path: Path, files: ExitStack) -> IO[bytes]:
+def _keep_successes(old: IO[bytes], path: Path, files: ExitStack) -> IO[bytes]:
     """The old file stays whole until the new one is."""
     descriptor, name = mkstemp(dir=path.parent, prefix=".onward-")
     files.callback(Path(name).unlink, missing_ok=True)
     new = files.enter_context(os.fdopen(descriptor, "wb"))
-    answers = (record for _, record in _records(old, path) if _answer(record))
-    _locked(new, path).writelines(record.rstrip() + b"\n" for record in answers)
+    successes = (record for _, record in _records(old, path) if _success(record))
+    _locked(new, path).writelines(record.rstrip() + b"\n" for record in successes)
     new.flush()
     os.fsync(new)
     shutil.copymode(path, name)

@@ -19,7 +19,6 @@ from onward.endpoints.reply import Reply
 from onward.endpoints.rerank import RerankReply
 from onward.endpoints.schema import Json
 from onward.errors import RequestError
-from onward.offline.background import Background
 from onward.offline.images import ImageFile, drawing_with, whole_images
 from onward.offline.methods import CHAT, EMBED, GENERATE, LOGITS, RECOMMEND, SCORE, Method
 from onward.offline.outputs import (
@@ -31,7 +30,7 @@ from onward.offline.outputs import (
     whole_output,
 )
 from onward.offline.requests import Params, as_json, fields_for_each
-from onward.offline.running import for_each
+from onward.offline.runtime import BackgroundModel, for_each
 from onward.options import ModelOptions
 from onward_protocol.arrays import F32, F32Matrix
 from onward_protocol.errors import OnwardError
@@ -49,7 +48,7 @@ class LLM:
     """
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
-        self._background = Background(_read_options(options | {"model": model}))
+        self._background = BackgroundModel(_read_options(options | {"model": model}))
         self._model = self._background.model
         self._finalizer = weakref.finalize(self, self._background.close)
 

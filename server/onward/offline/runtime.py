@@ -1,26 +1,57 @@
-"""A model on an event loop in a thread of its own, for callers that block."""
+"""A model with no server around it: loading it, keeping it full, and blocking on it."""
 
 import asyncio
 import threading
-from collections.abc import AsyncGenerator, Callable, Coroutine, Generator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, Generator, Iterable
 from concurrent.futures import CancelledError, Future
-from contextlib import AsyncExitStack, closing, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, closing, nullcontext, suppress
 from typing import Any, TypeVar
 from weakref import WeakSet
 
 from onward.errors import UnavailableError
-from onward.offline.running import loaded_model
+from onward.generation.served_model import ServedModel
+from onward.generation.startup import start_model
 from onward.options import ModelOptions
 from onward.replicas.supervisor import Supervisor
 
 _CLOSED = "this LLM is closed"
 
+Item = TypeVar("Item")
 Result = TypeVar("Result")
 Work = Callable[[], Coroutine[Any, Any, Result]]
 
 
-class Background:
-    """Any thread may use it. The constructor returns once the model has loaded."""
+@asynccontextmanager
+async def loaded_model(
+    options: ModelOptions, started: Supervisor | None = None
+) -> AsyncIterator[ServedModel]:
+    with nullcontext(started) if started else Supervisor(options.replica_config()) as supervisor:
+        async with start_model(supervisor, options) as running:
+            # Requests raise the cause if it ends, so asyncio need not log it as well.
+            running.task.add_done_callback(lambda task: task.cancelled() or task.exception())
+            await running.loaded()
+            yield running.model
+
+
+async def for_each(
+    model: ServedModel, items: Iterable[Item], work: Callable[[Item], Coroutine[Any, Any, None]]
+) -> None:
+    """Works on enough items to fill a step and to refill it. A failure cancels the rest."""
+    room = asyncio.Semaphore(2 * model.engine.limits().max_num_seqs)
+    try:
+        async with asyncio.TaskGroup() as group:
+            for item in items:
+                await room.acquire()
+                group.create_task(work(item)).add_done_callback(lambda _: room.release())
+    except ExceptionGroup as failures:
+        raise failures.exceptions[0] from None
+
+
+class BackgroundModel:
+    """A model on an event loop in a thread of its own, which any other thread may call.
+
+    The constructor returns once the model has loaded.
+    """
 
     def __init__(self, options: ModelOptions, started: Supervisor | None = None) -> None:
         self._loop, self._cleanup = asyncio.new_event_loop(), AsyncExitStack()
