@@ -15,7 +15,7 @@ import pytest
 import uvicorn
 from starlette.responses import PlainTextResponse
 
-from onward.http import connection
+from onward.http.server import Connection
 from tests.launch import ONWARD, Server, wait_for
 
 ENDLESS = {"max_tokens": 8000, "extra": {"ignore_eos": True}}
@@ -92,14 +92,14 @@ def test_unfinished_uploads_are_bounded_for_each_tenant(guarded):
 
 
 def test_only_a_client_that_owes_a_request_is_timed_out(monkeypatch):
-    monkeypatch.setattr(connection, "PATIENCE_SECONDS", 0.3)
+    monkeypatch.setattr("onward.http.server.REQUEST_TIMEOUT_SECONDS", 0.3)
 
     async def slow(scope, receive, send):
         await asyncio.sleep(0.6)
         await PlainTextResponse("done")(scope, receive, send)
 
     async def main():
-        config = uvicorn.Config(slow, http=connection.Connection, lifespan="off", log_config=None)
+        config = uvicorn.Config(slow, http=Connection, lifespan="off", log_config=None)
         config.timeout_keep_alive = 0.1
         server, listener = uvicorn.Server(config), socket.create_server(("127.0.0.1", 0))
         serving = asyncio.create_task(server.serve([listener]))

@@ -11,6 +11,8 @@ import jsonschema
 import openai
 import pytest
 
+from onward.endpoints.multipart import FORM
+from onward.http.routes import ROUTES
 from tests.checkpoints import save_tiny_llama
 from tests.launch import Server, wait_for
 
@@ -37,12 +39,12 @@ def log_line(server, request_id):
 
 
 def test_the_model_supplies_defaults_and_eos_tokens(small):
-    def answer(**extra):
+    def reply(**extra):
         return small.chat("Hi", temperature=None, extra=extra).choices[0]
 
-    assert answer() == answer(temperature=0, repetition_penalty=0.2, max_tokens=5)
-    assert answer() != answer(repetition_penalty=1) != answer(repetition_penalty=1, top_k=0)
-    assert answer(logit_bias={9: 100}, repetition_penalty=1).finish_reason == "stop"
+    assert reply() == reply(temperature=0, repetition_penalty=0.2, max_tokens=5)
+    assert reply() != reply(repetition_penalty=1) != reply(repetition_penalty=1, top_k=0)
+    assert reply(logit_bias={9: 100}, repetition_penalty=1).finish_reason == "stop"
 
 
 def test_template_variables_are_text(small, reference_tokenizer):
@@ -56,15 +58,15 @@ def test_a_request_has_an_id_and_one_log_line_without_its_prompt(small):
         response = small.http.post(path, json=body, headers={"x-request-id": given})
         return response.headers["x-request-id"]
 
-    assert post("/v1/completions", "job-7", prompt="secret", max_tokens=2, n=2) == "job-7"
+    assert post("/v1/completions", "req-7", prompt="secret", max_tokens=2, n=2) == "req-7"
     counts = "prompt_tokens=1 cached_tokens=0 completion_tokens=4"
-    assert f"path=/v1/completions outcome=200 {counts} seconds=" in log_line(small, "job-7")
+    assert f"path=/v1/completions outcome=200 {counts} seconds=" in log_line(small, "req-7")
     for unsafe in ("secret outcome=200", "secret" * 30, ""):
         assert "outcome=400" in log_line(small, post("/v1/logits", unsafe, secret="secret"))
     assert "path=- outcome=404" in log_line(small, post("/a%0Asecret", ""))
     forbidden = small.http.get("/v1/models", headers={"origin": "http://page.invalid"})
     assert "outcome=403" in log_line(small, forbidden.headers["x-request-id"])
-    assert small.output().count("job-7") == 1
+    assert small.output().count("req-7") == 1
     assert "secret" not in small.output()
 
 
@@ -125,6 +127,26 @@ def test_the_schema_admits_what_the_server_does(small):
         is_served = small.http.post("/v1/chat/completions", json=body).is_success
         assert jsonschema.Draft202012Validator(schema).is_valid(body) == is_served, fields
         assert is_served == (fields in fine)
+
+
+def test_the_document_describes_every_route_and_its_replies(small):
+    document = small.http.get("/openapi.json").json()
+    assert len(document["paths"]) == len(ROUTES)
+    assert document["paths"]["/v1/models"]["get"]["security"] == [{"apiKey": []}, {}]
+    assert document["paths"]["/health"]["get"]["security"] == [{}]
+    assert [*document["paths"]["/v1/images/edits"]["post"]["requestBody"]["content"]] == [FORM]
+    bodies = {path: {"prompt": "Hi"} for path in ("/v1/completions", "/v1/logits", "/tokenize")}
+    bodies["/v1/chat/completions"] = {"messages": [{"role": "user", "content": "Hi"}]}
+    bodies["/detokenize"] = {"tokens": [1]}
+    for path, body in bodies.items():
+        responses = document["paths"][path]["post"]["responses"]
+        for status, sent in {"200": body, "default": {}}.items():
+            schema = responses[status]["content"]["application/json"]["schema"]
+            jsonschema.validate(small.http.post(path, json=sent).json(), document | schema)
+
+
+def test_no_page_loads_from_a_cdn(small):
+    assert {small.http.get(path).status_code for path in ("/docs", "/redoc")} == {404}
 
 
 def test_schemathesis_finds_no_server_error(small, tmp_path):

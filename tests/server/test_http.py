@@ -17,7 +17,7 @@ import httpx
 import pytest
 from urllib3.response import zstd
 
-from onward.http.listener import listen
+from onward.cli.serve import listen
 from tests.launch import Server, wait_for
 
 PATH = "/v1/completions"

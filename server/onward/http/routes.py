@@ -1,70 +1,172 @@
-"""Every path: its handler, and what `/openapi.json` says of it."""
+"""Every route, and the handlers of those that do not run the model."""
 
-from collections.abc import Awaitable, Callable, Sequence
+import time
+from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import Any, NamedTuple
+from types import UnionType
+from typing import Literal, NamedTuple
 
 from fastapi import Request, Response
-from pydantic import BaseModel
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
-from onward.endpoints import requests
-from onward.endpoints.base import Endpoint
+from onward.endpoints.base import json_stream
 from onward.endpoints.registry import ENDPOINTS
-from onward.endpoints.schema import JSON
-from onward.http import models, probes, tokens
-from onward.http.answering import answer
+from onward.endpoints.reply_schemas import ResponseSchema
+from onward.endpoints.requests import DetokenizeRequest, TokenizeChatRequest, TokenizeTextRequest
+from onward.endpoints.schema import JSON, Json, ModelRequest, validate
+from onward.engine.ticket import Caller
+from onward.generation.served_model import ServedModel
+from onward.http.request import read_body, read_request, run_endpoint, served_model
+from onward.http.response import ReplyResponse, json_response
+from onward.http.server import plain_path
+from onward.offload import offload
+
+_TOKEN_BYTES = 48
+"""As a number in a list, and as text."""
+_STARTED = int(time.time())
 
 
 class Route(NamedTuple):
     path: str
     handler: Callable[[Request], Awaitable[Response]]
     summary: str
-    reply_fields: Sequence[str]
-    """That a JSON reply always has."""
-    bodies: Sequence[type[BaseModel]] = ()
-    """Alternatives. With any, the method is POST."""
+    reply: type[ResponseSchema] | None
+    body: type[ModelRequest] | UnionType | None = None
+    """The handler reads it. With one, the method is POST."""
+    body_type: str = JSON
     other_reply: str | None = None
     """A media type."""
-    body_type: str = JSON
-    is_public: bool = False
+    is_probe: bool = False
     """Whether it needs no API key, and is left out of the log."""
 
     @property
     def method(self) -> str:
-        return "POST" if self.bodies else "GET"
+        return "POST" if self.body else "GET"
 
 
-def _route(to: Endpoint[Any, Any]) -> Route:
-    about = (
-        to.summary,
-        [n for n, f in to.reply.model_fields.items() if f.is_required()],
-        [to.body],
-        to.other_reply,
-        to.body_type,
-    )
-    return Route(to.path, partial(answer, to), *about)
+class TokenizeResponse(ResponseSchema):
+    count: int
+    max_model_len: int
+    tokens: list[int]
+    token_strs: list[str] | None
+
+
+class DetokenizeResponse(ResponseSchema):
+    prompt: str
+
+
+class ModelCard(ResponseSchema):
+    id: str
+    object: Literal["model"]
+    created: int
+    owned_by: str
+    max_model_len: int
+
+
+class ModelList(ResponseSchema):
+    object: Literal["list"]
+    data: list[ModelCard]
+
+
+class HealthResponse(ResponseSchema):
+    status: Literal["ok"]
+
+
+async def tokenize(request: Request) -> Response:
+    """In vLLM's shape. The text need not fit the context."""
+    model, body = served_model(request), await read_body(request, _validate_tokenize, JSON)
+    model.check_name(body.model)
+    tokenizer, context = model.tokenizer, model.engine.limits().max_model_len
+    if isinstance(body, TokenizeChatRequest):
+        prompt = await model.encode_chat(body.chat(), must_fit=False)
+    else:
+        special = body.add_special_tokens
+        [prompt] = await model.encode([body.prompt], add_special_tokens=special, must_fit=False)
+    tokens = prompt.token_ids
+
+    async def describe() -> Json:
+        pieces = map(tokenizer.piece, tokens) if body.return_token_strs else None
+        sizes = {"count": len(tokens), "max_model_len": context}
+        return sizes | {"tokens": tokens, "token_strs": pieces}
+
+    return _respond(request, len(tokens), describe)
+
+
+async def detokenize(request: Request) -> Response:
+    model, body = await read_request(request, DetokenizeRequest)
+
+    def describe() -> Json:
+        model.check_token_ids(body.tokens, "tokens")
+        return {"prompt": model.tokenizer.decode(body.tokens)}
+
+    return _respond(request, len(body.tokens), partial(offload, len(body.tokens), describe))
+
+
+def _respond(request: Request, tokens: int, describe: Callable[[], Awaitable[Json]]) -> Response:
+    write = partial(json_stream, tokens * _TOKEN_BYTES, describe)
+    return ReplyResponse(write, Caller(request.state.tenant))
+
+
+def _validate_tokenize(fields: Json) -> TokenizeTextRequest | TokenizeChatRequest:
+    if fields.get("messages") is None:
+        return validate(TokenizeTextRequest, fields)
+    return validate(TokenizeChatRequest, fields)
+
+
+async def list_models(request: Request) -> Response:
+    return json_response({"object": "list", "data": [_describe_model(served_model(request))]})
+
+
+async def show_model(request: Request) -> Response:
+    model, name = served_model(request), request.path_params["name"]
+    if plain_path(name) != plain_path(model.name):  # A folder's name loses slashes in a path.
+        model.check_name(name)
+    return json_response(_describe_model(model))
+
+
+def _describe_model(model: ServedModel) -> Json:
+    return {
+        "id": model.name,
+        "object": "model",
+        "created": _STARTED,
+        "owned_by": "onward",
+        "max_model_len": model.engine.limits().context,
+    }
+
+
+async def health(request: Request) -> Response:
+    served_model(request).engine.check_health()
+    return json_response({"status": "ok"})
+
+
+async def liveness(_: Request) -> Response:
+    """A server that cannot recover exits."""
+    return json_response({"status": "ok"})
+
+
+async def metrics(request: Request) -> Response:
+    text = generate_latest(served_model(request).metrics.registry)
+    return Response(text, media_type=CONTENT_TYPE_LATEST)
 
 
 ROUTES = [
-    *map(_route, ENDPOINTS),
+    *(
+        Route(
+            e.path, partial(run_endpoint, e), e.summary, e.reply, e.body, e.body_type, e.other_reply
+        )
+        for e in ENDPOINTS
+    ),
     Route(
         "/tokenize",
-        tokens.tokenize,
+        tokenize,
         "The tokens of a text or a chat",
-        ["count", "tokens"],
-        [requests.TokenizeTextRequest, requests.TokenizeChatRequest],
+        TokenizeResponse,
+        TokenizeTextRequest | TokenizeChatRequest,
     ),
-    Route(
-        "/detokenize",
-        tokens.detokenize,
-        "The text of tokens",
-        ["prompt"],
-        [requests.DetokenizeRequest],
-    ),
-    Route("/v1/models", models.list_models, "The served model", ["object", "data"]),
-    Route("/v1/models/{name:path}", models.show_model, "One model", ["id", "max_model_len"]),
-    Route("/health", probes.health, "Whether the server is serving", ["status"], is_public=True),
-    Route("/health/live", probes.liveness, "Whether it can recover", ["status"], is_public=True),
-    Route("/metrics", probes.metrics, "Prometheus metrics", [], (), "text/plain", is_public=True),
+    Route("/detokenize", detokenize, "The text of tokens", DetokenizeResponse, DetokenizeRequest),
+    Route("/v1/models", list_models, "The served model", ModelList),
+    Route("/v1/models/{name:path}", show_model, "One model", ModelCard),
+    Route("/health", health, "Whether the server is serving", HealthResponse, is_probe=True),
+    Route("/health/live", liveness, "Whether it can recover", HealthResponse, is_probe=True),
+    Route("/metrics", metrics, "Prometheus metrics", None, other_reply="text/plain", is_probe=True),
 ]
-PUBLIC_PATHS = frozenset(route.path for route in ROUTES if route.is_public)

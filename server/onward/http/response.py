@@ -1,23 +1,29 @@
-"""Sends a reply as fast as its client reads it, within the budget for pending replies."""
+"""Writes replies: as fast as the client reads, within the budget, and only while it listens."""
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine, Mapping
 from contextlib import aclosing
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 from fastapi import Response
 from pydantic_core import to_json
+from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from onward.endpoints.base import DONE, EVENTS, Stream
+from onward.endpoints.base import DONE, EVENTS, Failure, Stream
+from onward.endpoints.schema import JSON
 from onward.engine.budget import Reservation
 from onward.engine.ticket import Caller
-from onward.http.connection import Connection
-from onward.http.record import Record
-from onward.http.responses import failure_of, while_connected
+from onward.errors import OverloadedError
+from onward.generation.generation import Usage
+from onward.http.server import Connection
 from onward_protocol.errors import OnwardError
 
+_CLIENT_LEFT = Failure(499, "the client closed the connection")
+"""Only logs and metrics see it. The number is nginx's."""
 COMMENT_SECONDS = 5
 """Of silence in a stream of events, before a comment tells proxies that it is alive."""
 _COMMENT = b": keep-alive\n\n"
@@ -27,11 +33,69 @@ _SIZED_BYTES = 1 << 20
 """A reply that ends within this many is sent whole, with a Content-Length."""
 _PROMPT_TOKEN_BYTES = 40
 
+Result = TypeVar("Result")
+
+
+@dataclass
+class RequestContext:
+    """What the layers that handle one request tell each other: `request.state.context`."""
+
+    send_body: Send
+    """The HTTP server's own. A stream uses it to skip the layers that only look at headers."""
+    status: int = 500
+    """That of the response, or of a failure after the response began."""
+    usage: Usage = field(default_factory=Usage)
+    body_bytes: int = 0
+
+
+def json_response(
+    content: object, status: int = 200, headers: Mapping[str, str] | None = None
+) -> Response:
+    return Response(to_json(content), status, headers, JSON)
+
+
+def failure_of(error: Exception) -> Failure:
+    match error:
+        case HTTPException():
+            return Failure(error.status_code, error.detail)
+        case ClientDisconnect():
+            return _CLIENT_LEFT
+    return Failure.of(error)
+
+
+def error_response(error: Exception) -> Response:
+    failure, headers = failure_of(error), None
+    match error:
+        case HTTPException():
+            headers = error.headers
+        case OverloadedError():
+            headers = {"retry-after": str(error.retry_seconds)}
+    return json_response(failure.body(), failure.status, headers)
+
+
+async def while_connected(receive: Receive, work: Coroutine[Any, Any, Result]) -> Result:
+    """Cancels the work, and raises ClientDisconnect, if the client leaves first."""
+
+    async def watch() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        task.cancel()
+
+    task, watcher = asyncio.create_task(work), asyncio.create_task(watch())
+    try:
+        return await task
+    except asyncio.CancelledError:
+        if watcher.done():
+            raise ClientDisconnect from None
+        raise
+    finally:
+        watcher.cancel()
+
 
 class ReplyResponse(Response):
     """Closes its stream the moment that the client leaves.
 
-    Once the status has gone, a failure is told in a last event, or else by cutting the connection.
+    Once the status has gone, a failure is told in a last event, or else by a connection reset.
     """
 
     def __init__(self, write: Callable[[Reservation], Stream], caller: Caller) -> None:
@@ -40,7 +104,7 @@ class ReplyResponse(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with Reservation(scope["app"].state.reply_budget, self._caller.tenant) as reservation:
             stream = self._write(reservation)
-            writer = _Writer(stream, reservation, scope, send)
+            writer = _ReplyWriter(stream, reservation, scope, send)
             try:
                 async with aclosing(stream.chunks):
                     await while_connected(receive, writer.write(self._caller))
@@ -48,26 +112,26 @@ class ReplyResponse(Response):
                 if not writer.has_started:
                     raise
                 failure = failure_of(error)
-                scope["state"]["record"].status = failure.status
+                scope["state"]["context"].status = failure.status
                 if stream.media_type == EVENTS:
                     last = b"data: %b\n\n%b" % (to_json(failure.body()), DONE)
                     await send({"type": "http.response.body", "body": last})
                 else:
-                    scope["state"]["connection"].cut()
+                    scope["state"]["connection"].reset()
 
 
-class _Writer:
+class _ReplyWriter:
     def __init__(self, stream: Stream, reservation: Reservation, scope: Scope, send: Send) -> None:
         self.has_started = False
         self._chunks, self._media_type = stream
         self._reservation, self._send = reservation, send
-        self._record: Record = scope["state"]["record"]
+        self._context: RequestContext = scope["state"]["context"]
         self._connection: Connection = scope["state"]["connection"]
         self._last_sent = time.monotonic()
 
     async def write(self, caller: Caller) -> None:
         if self._media_type != EVENTS:
-            await self._write_file(caller)
+            await self._write_body(caller)
         elif caller.timeout is not None and caller.timeout <= _SHORT_TIMEOUT_SECONDS:
             await self._write_events(caller, least_bytes=1)
         else:
@@ -78,7 +142,7 @@ class _Writer:
                 comments.cancel()
         await self._send({"type": "http.response.body"})
 
-    async def _write_file(self, caller: Caller) -> None:
+    async def _write_body(self, caller: Caller) -> None:
         opening, is_whole = await self._gather(caller, _SIZED_BYTES)
         await self._start({"content-length": str(len(opening))} if is_whole else {})
         await self._put(opening)
@@ -130,12 +194,12 @@ class _Writer:
         await self._send_more(chunk)
         if (flow := self._connection.flow).write_paused:
             # The transport holds a copy, and the request is kept for as long as its reply.
-            size = 2 * len(chunk) + self._record.body_bytes
-            size += _PROMPT_TOKEN_BYTES * self._record.usage.prompt_tokens
-            with self._reservation.stalled(size, self._connection.cut):
+            size = 2 * len(chunk) + self._context.body_bytes
+            size += _PROMPT_TOKEN_BYTES * self._context.usage.prompt_tokens
+            with self._reservation.stalled(size, self._connection.reset):
                 await flow.drain()
         self._last_sent = time.monotonic()
 
     async def _send_more(self, chunk: bytes) -> None:
         message = {"type": "http.response.body", "body": chunk, "more_body": True}
-        await self._record.send_body(message)
+        await self._context.send_body(message)

@@ -1,21 +1,33 @@
-"""A client's connection: the limits that hold before it has shown a key, and what uvicorn lacks."""
+"""Runs uvicorn, adding a drain at shutdown and the limits that hold before any key is shown."""
 
 import asyncio
+import gc
 import logging
 import resource
 import socket
 import struct
 from collections import deque
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
 from http import HTTPStatus
+from types import FrameType
 from typing import Any
 
 import httptools
+import uvicorn
 from pydantic_core import to_json
+from starlette.types import ASGIApp
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 from onward.endpoints.base import Failure
+from onward.generation.served_model import ServedModel
+from onward.generation.startup import Running
 
-PATIENCE_SECONDS = 75
+_GRACE_SECONDS = 3
+_IDLE_MARGIN_SECONDS = 20
+_DRAIN_POLL_SECONDS = 0.05
+
+REQUEST_TIMEOUT_SECONDS = 75
 """For a whole request to arrive."""
 IDLE_SECONDS = 620
 """A pool should be the one to close an idle connection, and load balancers wait up to 600 s."""
@@ -29,13 +41,93 @@ _SETTINGS, _GOAWAY, _HTTP_1_1_REQUIRED = 0x4, 0x7, 0xD
 _log = logging.getLogger("onward")
 
 
+async def serve(
+    listener: socket.socket,
+    starting: AbstractAsyncContextManager[Running],
+    create_app: Callable[[ServedModel], ASGIApp],
+    drain_seconds: float,
+) -> None:
+    """Returns after a signal. Raises OnwardError if the model cannot be served."""
+    async with starting as running:
+        server = _HttpServer(create_app(running.model), running, drain_seconds)
+        gc.freeze()  # Or else each full collection would walk every imported module.
+        # A step allocates a few objects for each open stream, and frees them all soon after. At the
+        # default threshold of 700, collecting in between takes a tenth of the process's time.
+        # Older generations follow soon, or the cycles that long requests leave would pile up.
+        gc.set_threshold(20_000, 1, 1)
+        announcement = asyncio.create_task(_announce(running, listener))
+        await server.serve([listener])
+        announcement.cancel()
+        if not running.task.cancelled():
+            running.task.result()
+
+
+class _HttpServer(uvicorn.Server):
+    def __init__(self, app: ASGIApp, running: Running, drain_seconds: float) -> None:
+        config = uvicorn.Config(
+            app,
+            http=Connection,
+            ws="none",
+            lifespan="off",
+            log_level="warning",
+            access_log=False,
+            proxy_headers=False,
+            timeout_keep_alive=IDLE_SECONDS,
+            headers=[("keep-alive", f"timeout={IDLE_SECONDS - _IDLE_MARGIN_SECONDS}")],
+        )
+        super().__init__(config)
+        self._running, self._drain_seconds = running, drain_seconds
+        self._loop, self._grace = asyncio.get_running_loop(), float(_GRACE_SECONDS)
+        self._draining: asyncio.Task[None] | None = None
+        running.task.add_done_callback(lambda _: setattr(self, "should_exit", True))
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        self._loop.call_soon_threadsafe(self._on_signal)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        # uvicorn's own deadline would cancel the handlers, and log a traceback for each.
+        self._loop.call_later(self._grace, self._drop_stalled_clients)
+        await super().shutdown(sockets)
+
+    def _on_signal(self) -> None:
+        if self._draining is None:
+            self._running.model.engine.drain()
+            self._draining = asyncio.create_task(self._drain())
+        else:
+            self._grace = 0.1  # Enough to tell clients that are reading.
+            self._loop.call_later(2 * self._grace, self._drop_stalled_clients)
+            self._running.task.cancel()
+
+    async def _drain(self) -> None:
+        """The port stays open meanwhile, so that probes and late clients hear why."""
+        deadline, requests = self._loop.time() + self._drain_seconds, self.server_state.tasks
+        if requests:
+            _log.info("draining %d requests; a second signal stops at once", len(requests))
+        while requests and self._loop.time() < deadline:
+            await asyncio.sleep(_DRAIN_POLL_SECONDS)
+        self._running.task.cancel()
+
+    def _drop_stalled_clients(self) -> None:
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
+
+
+async def _announce(running: Running, listener: socket.socket) -> None:
+    model = running.model
+    await model.engine.ready.wait()
+    host, port, *_ = listener.getsockname()
+    url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    context = model.engine.limits().context
+    _log.info("serving %s at %s/v1 with a context of %d tokens", model.name, url, context)
+
+
 def plain_path(path: str) -> str:
     """Without doubled or trailing slashes, which come of joining a base URL to a path."""
     return "/" + "/".join(filter(None, path.split("/")))
 
 
 class Connection(HttpToolsProtocol):
-    """Handlers find it as `request.state.connection`."""
+    """One client's. Handlers find it as `request.state.connection`."""
 
     _deadline: asyncio.TimerHandle | None = None
     _header_bytes = 0
@@ -53,8 +145,8 @@ class Connection(HttpToolsProtocol):
         self._end_requests()
         super().connection_lost(exc)
 
-    def cut(self) -> None:
-        """With a reset, which drops what is unsent and which no client takes for a reply's end."""
+    def reset(self) -> None:
+        """Drops what is unsent. No client takes a reset for the end of a reply."""
         if not self.transport.is_closing():
             own = self.transport.get_extra_info("socket")
             own.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
@@ -131,7 +223,7 @@ class Connection(HttpToolsProtocol):
     def _set_deadline(self) -> None:
         """Unless one is set, or it is the client that waits for us."""
         if self._deadline is None and (self.cycle is None or self.cycle.response_complete):
-            self._deadline = self.loop.call_later(PATIENCE_SECONDS, self.transport.close)
+            self._deadline = self.loop.call_later(REQUEST_TIMEOUT_SECONDS, self.transport.close)
 
     def _clear_deadline(self) -> None:
         if self._deadline is not None:
