@@ -9,8 +9,8 @@ import pytest
 
 from onward_protocol.guidance import LogitsProcessors
 from onward_protocol.sampling import DEFERRED, SAMPLE
-from onward_worker.tasks.generate.guidance.guide import Guide
-from onward_worker.tasks.generate.guidance.steering import Steering
+from onward_worker.tasks.generate.guidance.processors import ProcessorState
+from onward_worker.tasks.generate.guidance.sampler import LogitsEdits
 
 
 class SlowGrammar:
@@ -33,28 +33,26 @@ class SlowGrammar:
         return generated.tolist() == self.asked
 
 
-def step(guides, position, rows):
+def step(states, position, rows):
     """Returns the first row's target."""
-    steerings = [Steering(np.full(rows, SAMPLE, np.int32)) for _ in guides]
-    for (guide, steering), row in itertools.product(
-        zip(guides, steerings, strict=True), range(rows)
-    ):
-        guide.follow(position + row, [7])
-        steering.add(row, guide, deadline=0)
-    least = np.min([steering.targets for steering in steerings], axis=0)
-    for guide, steering in zip(guides, steerings, strict=True):
-        steering.agree(Mock(least=lambda _: least))
-        guide.grammar.finish()
+    all_edits = [LogitsEdits(np.full(rows, SAMPLE, np.int32)) for _ in states]
+    for (state, edits), row in itertools.product(zip(states, all_edits, strict=True), range(rows)):
+        state.follow(position + row, [7])
+        edits.add(row, state, deadline=0)
+    least = np.min([edits.targets for edits in all_edits], axis=0)
+    for state, edits in zip(states, all_edits, strict=True):
+        edits.agree(Mock(least=lambda _: least))
+        state.grammar.finish()
     return least[0]
 
 
 @pytest.mark.parametrize("drafts", [0, 2])
 def test_ranks_do_not_take_turns_at_being_late(drafts):
     start = Mock(logits_processors=LogitsProcessors(1), prefix_ids=np.empty(0, np.int32))
-    guides = [Guide(start, None, None) for _ in range(2)]
-    guides[0].grammar, guides[1].grammar = SlowGrammar([]), SlowGrammar(None)
+    states = [ProcessorState(start, None, None) for _ in range(2)]
+    states[0].grammar, states[1].grammar = SlowGrammar([]), SlowGrammar(None)
     for _ in range(3 if drafts else 2):
-        if step(guides, 0, 1 + drafts) != DEFERRED:
+        if step(states, 0, 1 + drafts) != DEFERRED:
             return
-        assert step(guides, 1, 1) == DEFERRED  # It was already in flight.
+        assert step(states, 1, 1) == DEFERRED  # It was already in flight.
     pytest.fail("the row is deferred again and again")

@@ -13,8 +13,7 @@ from onward_protocol import OnwardError
 from onward_protocol.control import WorkerConfig
 from onward_protocol.hub.model_files import ModelFiles
 from onward_worker.models.registry import identify
-from onward_worker.tasks.generate.guidance.budget import Budget
-from onward_worker.tasks.generate.guidance.grammar import Grammar
+from onward_worker.tasks.generate.guidance.masks import GrammarBudget, GrammarMasks
 from onward_worker.tasks.generate.guidance.vocabulary import Vocabulary
 from onward_worker.tasks.loading import load_runner
 from tests.checkpoints import SMOL_135M, TINY_LLAMA, rewrite_config, save_tiny
@@ -152,7 +151,7 @@ def test_a_grammar_allows_only_the_tokens_that_the_model_has_rows_for():
     """Gemma 3's tokenizer has more. So may the tokens that stop a request."""
     vocabulary = Vocabulary(ModelFiles(SMOL_135M), 1001, frozenset({2}))
     source = LLMatcher.grammar_from_regex("[a-z ]*").encode()
-    grammar = Grammar(source, ints([2, 4000]), vocabulary, Budget(vocabulary))
+    grammar = GrammarMasks(source, ints([2, 4000]), vocabulary, GrammarBudget(vocabulary))
     mask = grammar.mask_after(ints([])).result()
     allowed = np.unpackbits(mask.view(np.uint8), bitorder="little").nonzero()[0]
     assert allowed[0] == 2

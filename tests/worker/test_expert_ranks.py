@@ -125,7 +125,7 @@ def test_experts_that_cannot_be_read_stay_where_they_are(tmp_path, monkeypatch, 
     preload = ExpertInput(False, 1, placement=np.array([4, 1, 0, 2, 3], np.int32))
     for _ in range(4):
         output = runner.run(replace(batch, experts=preload))
-        runner._moves._thread.submit(int).result()
+        runner._rebalancer._thread.submit(int).result()
         assert not output.preloaded
         np.testing.assert_array_equal(output.logits, logits)
     assert capsys.readouterr().err.count("the disk is gone") == 1

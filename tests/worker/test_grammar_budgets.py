@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from onward_protocol.hub.model_files import ModelFiles
-from onward_worker.tasks.generate.guidance import budget, matching
-from onward_worker.tasks.generate.guidance.budget import Budget
-from onward_worker.tasks.generate.guidance.grammar import Grammar
+from onward_worker.tasks.generate.guidance import masks as budget
+from onward_worker.tasks.generate.guidance import matching
+from onward_worker.tasks.generate.guidance.masks import GrammarBudget, GrammarMasks
 from onward_worker.tasks.generate.guidance.vocabulary import Vocabulary
 from tests.checkpoints import SMOL_135M
 from tests.worker.batches import ints
@@ -20,12 +20,12 @@ def vocabulary():
 
 
 def follow(pattern, vocabulary, share, padding=0):
-    return Grammar(f"start: /{pattern}/{' ' * padding}".encode(), ints([2]), vocabulary, share)
+    return GrammarMasks(f"start: /{pattern}/{' ' * padding}".encode(), ints([2]), vocabulary, share)
 
 
 def test_large_grammars_take_turns_and_small_ones_pass(vocabulary, monkeypatch):
     monkeypatch.setattr(budget, "_MOST_BYTES", 0)
-    share = Budget(vocabulary)
+    share = GrammarBudget(vocabulary)
     large = [follow(letter, vocabulary, share, padding=100_000) for letter in "abc"]
     jobs = [grammar.mask_after(ints([])) for grammar in large]
     assert follow("d", vocabulary, share).mask_after(ints([])).result(60).any()
@@ -39,7 +39,7 @@ def test_large_grammars_take_turns_and_small_ones_pass(vocabulary, monkeypatch):
 def test_growing_grammars_stay_within_the_budget_and_keep_their_masks(vocabulary, monkeypatch):
     monkeypatch.setattr(budget, "_MOST_BYTES", most := 1 << 20)
     monkeypatch.setattr(matching, "_MEASURE_EVERY_SECONDS", -1)
-    pattern, share = "[a-z ]*a[a-z ]{200}", Budget(vocabulary)
+    pattern, share = "[a-z ]*a[a-z ]{200}", GrammarBudget(vocabulary)
     grammars = [follow(pattern, vocabulary, share, padding) for padding in range(3)]
     tokens = vocabulary.tokenizer.result().tokenize_str("a banana and a papaya at a bazaar " * 3)
     for length in range(len(tokens)):
@@ -60,10 +60,12 @@ def test_a_tenant_cannot_take_every_thread_and_its_jobs_end_with_it(vocabulary, 
         return compile_now(tokenizer, source, **options)
 
     monkeypatch.setattr(matching, "LLMatcher", compile_slowly)
-    share = Budget(vocabulary)
+    share = GrammarBudget(vocabulary)
     grammars = [follow(f"slow{index}", vocabulary, share) for index in range(100)]
     jobs = [grammar.mask_after(ints([])) for grammar in grammars]
-    assert follow("yes", vocabulary, Budget(vocabulary)).mask_after(ints([])).result(30).any()
+    assert (
+        follow("yes", vocabulary, GrammarBudget(vocabulary)).mask_after(ints([])).result(30).any()
+    )
     for grammar in grammars:
         grammar.close()
     share.settle()

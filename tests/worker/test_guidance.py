@@ -150,7 +150,7 @@ def crowd(seed):
 def test_rules_give_the_reference_tokens(runners, tokenizer, monkeypatch, drafts, slow):
     if slow:  # Every mask is made in the background, and nothing waits for it.
         for name in ("MASK", "LONE_MASK", "PATIENCE", "LONE_PATIENCE"):
-            monkeypatch.setattr(f"onward_worker.tasks.generate.guidance.runner._{name}_SECONDS", 0)
+            monkeypatch.setattr(f"onward_worker.tasks.generate.guidance.sampler._{name}_SECONDS", 0)
     requests = crowd(drafts + slow)
     served = serve(runners[drafts], requests)
     for each in requests:

@@ -18,7 +18,7 @@ from onward_protocol.limits import BatchingLimits
 from onward_protocol.requests import Progress, Submit
 from onward_protocol.sampling import DEFERRED, SamplerSettings
 from onward_scheduler.scheduler import Scheduler
-from onward_worker.tasks.generate.guidance.guide import Guide
+from onward_worker.tasks.generate.guidance.processors import ProcessorState
 from onward_worker.tasks.generate.speculation.chains import Chain
 from onward_worker.tasks.generate.speculation.drafters.lookup import TextDrafter
 from onward_worker.tasks.generate.speculation.drafters.model import ModelDrafter
@@ -140,7 +140,7 @@ def crowd(runners, drafts, seed):
 @pytest.fixture
 def seen(runners, monkeypatch):
     """Defers a grammar's rows at random, and counts those and the fate of each draft."""
-    counts, rng, mask, settle = Counter(), random.Random(0), Guide.mask, Chain.settle
+    counts, rng, mask, settle = Counter(), random.Random(0), ProcessorState.mask, Chain.settle
 
     def mask_or_defer(guide, _):
         if guide._deferred_length is None and rng.random() < 0.1:
@@ -155,7 +155,7 @@ def seen(runners, monkeypatch):
             counts[TextDrafter if len(odds) == 1 else ModelDrafter, index < accepted] += 1
         return accepted
 
-    monkeypatch.setattr(Guide, "mask", mask_or_defer)
+    monkeypatch.setattr(ProcessorState, "mask", mask_or_defer)
     monkeypatch.setattr(Chain, "settle", count_drafts)
     # Left alone, the drafter with the better record would make every draft.
     monkeypatch.setattr(ModelDrafter, "chance", lambda *_: rng.choice([0.01, 1]))

@@ -22,7 +22,7 @@ from onward_worker.loader import sizing
 from onward_worker.runner.base import Launched, Runner
 from onward_worker.tasks.loading import load_runner
 
-Answer = Launched | WorkerInfo | BatchFailure
+_Pending = Launched | WorkerInfo | BatchFailure
 
 
 def serve(config: WorkerConfig) -> None:
@@ -34,14 +34,14 @@ def serve(config: WorkerConfig) -> None:
         gc.freeze()
         if config.standalone:
             print(f"onward: listening on {config.address}", file=sys.stderr)
-        owed: deque[tuple[bytes, Answer, float]] = deque()
+        in_flight: deque[tuple[bytes, _Pending, float]] = deque()
         last_answered = 0.0
         # A signal that comes just as ZeroMQ starts to wait is acted on only when the wait ends.
         most_ms = 1000 if config.standalone else None
 
         def answer_oldest() -> None:
             nonlocal last_answered
-            client, answer, started = owed.popleft()
+            client, answer, started = in_flight.popleft()
             started = max(started, last_answered)
             reply = _timed(answer, started) if isinstance(answer, Launched) else answer
             if config.rank.tensor_rank and isinstance(reply, ForwardOutput):
@@ -53,16 +53,16 @@ def serve(config: WorkerConfig) -> None:
         while True:
             # While a step runs, watch both the device and the socket: the next batch usually
             # arrives meanwhile, and must be launched before this one ends.
-            if delivery := endpoint.receive(runner.limits, wait=not owed, most_ms=most_ms):
+            if delivery := endpoint.receive(runner.limits, wait=not in_flight, most_ms=most_ms):
                 client, message = delivery
                 if isinstance(message, ForwardInput):
-                    while owed and runner.will_wait(message):
+                    while in_flight and runner.will_wait(message):
                         answer_oldest()
                     started = time.perf_counter()
-                    owed.append((client, _launch(runner, message, runtime), started))
+                    in_flight.append((client, _launch(runner, message, runtime), started))
                 else:
-                    owed.append((client, message, 0))
-            while len(owed) > 1 or (owed and _is_ready(owed[0][1])):
+                    in_flight.append((client, message, 0))
+            while len(in_flight) > 1 or (in_flight and _is_ready(in_flight[0][1])):
                 answer_oldest()
 
 
@@ -81,9 +81,11 @@ def _launch(runner: Runner, batch: ForwardInput, runtime: Any) -> Launched | Bat
 
 def _timed(launched: Launched, started: float) -> ForwardOutput:
     output = launched.wait()
-    times = StepTimes(launched.draft_seconds, launched.guide_seconds, time.perf_counter() - started)
+    times = StepTimes(
+        launched.draft_seconds, launched.guidance_seconds, time.perf_counter() - started
+    )
     return dataclasses.replace(output, times=times)
 
 
-def _is_ready(answer: Answer) -> bool:
+def _is_ready(answer: _Pending) -> bool:
     return not isinstance(answer, Launched) or answer.is_done()

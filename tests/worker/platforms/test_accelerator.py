@@ -16,7 +16,7 @@ from onward_protocol.forward import PENDING
 from onward_worker import service
 from onward_worker.kernels import ops, platforms
 from onward_worker.loader import sizing
-from onward_worker.runner.tensors import StagedBuffer
+from onward_worker.runner.buffers import StagedBuffer
 from tests.worker.batches import block_tables, load, make_batch, sampled
 
 OPTIONS = {"device": "toy", "max_num_seqs": 256, "max_num_batched_tokens": 4, "dtype": "float32"}

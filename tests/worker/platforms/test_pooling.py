@@ -8,7 +8,7 @@ from transformers import BertConfig
 
 from onward_protocol import ForwardInput
 from onward_worker.kernels import platforms
-from onward_worker.runner.tensors import StagedBuffer
+from onward_worker.runner.buffers import StagedBuffer
 from tests.checkpoints import TINY_LLAMA
 from tests.sentence_files import add_modules
 from tests.worker.batches import load

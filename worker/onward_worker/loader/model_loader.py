@@ -11,7 +11,6 @@ from onward_protocol.control import LoadFormat, WorkerConfig
 from onward_protocol.errors import OnwardError
 from onward_protocol.hub.image_settings import read_image_settings
 from onward_protocol.hub.model_files import ModelFiles
-from onward_protocol.limits import WorkerInfo
 from onward_worker.kernels import ops, platforms
 from onward_worker.kernels.collectives import Ranks
 from onward_worker.kernels.operands import CacheShape
@@ -22,8 +21,6 @@ from onward_worker.models.base import Model
 from onward_worker.models.config import ModelConfig
 from onward_worker.models.decoder import Decoder
 from onward_worker.models.registry import identify
-from onward_worker.runner.states import StateTable
-from onward_worker.runner.step import TextStep
 from onward_worker.weights import formats
 from onward_worker.weights.checkpoint import (
     Checkpoint,
@@ -114,12 +111,6 @@ class ModelLoader:
 
     def block_bytes(self, model: Model) -> int:
         return self.allocate_cache(model.config, 1).nbytes
-
-    def make_step(self, model: Model, limits: WorkerInfo) -> TextStep:
-        """With a cache and states of its own."""
-        count = limits.num_states if model.state_shape[0] else 0
-        states = StateTable(count, model.state_shape, self._device)
-        return TextStep(model, self.allocate_cache(model.config, limits.num_blocks), states, limits)
 
 
 def choose_bits(config: WorkerConfig, platform: platforms.Platform) -> formats.WeightBits:

@@ -1,1 +1,1 @@
-"""Turns a `ForwardInput` into tensors, runs the step, and builds the `ForwardOutput`."""
+"""What the tasks' runners share: the step, its buffers, and graphs."""

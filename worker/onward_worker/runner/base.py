@@ -16,7 +16,7 @@ class Launched(NamedTuple):
     hidden: F32Matrix | None = None
     """A row for each token, if the model shows them."""
     draft_seconds: float = 0.0
-    guide_seconds: float = 0.0
+    guidance_seconds: float = 0.0
 
     @classmethod
     def on(cls, platform: Platform, output: ForwardOutput, hidden: F32Matrix | None = None) -> Self:

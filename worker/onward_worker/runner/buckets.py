@@ -13,8 +13,8 @@ from onward_protocol.forward import (
     ForwardType,
 )
 from onward_protocol.limits import WorkerInfo
-from onward_protocol.sampling import Sampling
-from onward_worker.runner import derive
+from onward_protocol.sampling import SETTINGS, Sampling
+from onward_worker.runner.dummy_batches import IDLE
 
 _LARGEST = 512
 """Beyond this the device is busy for longer than Python takes to launch the step."""
@@ -62,8 +62,8 @@ def as_decode(batch: ForwardInput, size: int, first_spare_slot: int) -> ForwardI
     if (group := batch.sampling) is not None:
         slots = first_spare_slot + np.arange(size, dtype=np.int32)
         slots[firsts] = group.slots  # Only a first token can be pending.
-        own = derive.settings(group, sequence)
-        settings = {name: pad(values, getattr(derive.IDLE, name)) for name, values in own.items()}
+        own = {name: getattr(group, name)[sequence] for name in SETTINGS}
+        settings = {name: pad(values, getattr(IDLE, name)) for name, values in own.items()}
         sampling = Sampling(targets=pad(group.targets), slots=slots, **settings)
     states = States(pad(batch.states.ids[sequence], PADDING_STATE))
     offsets = batch.position_offsets

@@ -1,4 +1,4 @@
-"""Made-up batches that compile kernels and reach the peak of memory before any request does."""
+"""Dummy batches, which compile kernels and reach the peak of memory before any request does."""
 
 import dataclasses
 from collections.abc import Iterator, Sequence
@@ -15,6 +15,10 @@ from onward_protocol.forward import (
     ForwardInput,
 )
 from onward_protocol.limits import WorkerInfo
+from onward_protocol.sampling import SETTINGS, SamplerSettings, Sampling
+
+IDLE = SamplerSettings(max_tokens=0, seed=0)
+"""The settings of a sequence that asks for nothing."""
 
 
 def batch(
@@ -30,9 +34,19 @@ def batch(
     return ForwardInput(zeros, zeros, np.array(rows, np.int32), meta, attention, embedding=group)
 
 
+def idle_sampling(sequences: int, rows: int) -> Sampling:
+    """Scores token 0 and asks for nothing, so that a logits-only batch runs the same step."""
+    idle = {
+        name: np.full(sequences, getattr(IDLE, name), kind) for name, (kind, *_) in SETTINGS.items()
+    }
+    return Sampling(
+        targets=np.zeros(rows, np.int32), slots=np.arange(sequences, dtype=np.int32), **idle
+    )
+
+
 def warm_up_batches(limits: WorkerInfo) -> Iterator[ForwardInput]:
     """The largest step first; then each kind of step, at sizes that double."""
-    yield _fullest(limits)
+    yield largest_batch(limits)
     context, budget = limits.max_model_len, limits.max_num_batched_tokens
     for count in (2**power for power in range(min(context - 1, budget).bit_length())):
         # A sequence that asks for no logits keeps its batch away from the graphs.
@@ -47,7 +61,7 @@ def warm_up_batches(limits: WorkerInfo) -> Iterator[ForwardInput]:
     yield dataclasses.replace(batch([1], [0], [0], limits.block_size), block_copy=copy)
 
 
-def _fullest(limits: WorkerInfo) -> ForwardInput:
+def largest_batch(limits: WorkerInfo) -> ForwardInput:
     """The whole budget of tokens and of logit rows, in chunks at the end of the context."""
     context = limits.max_model_len
     tokens = min(limits.max_num_batched_tokens, limits.max_num_seqs * context)

@@ -1,4 +1,4 @@
-"""Decode steps from a device's graphs."""
+"""Decode steps replayed from a device's graphs, such as CUDA graphs."""
 
 import bisect
 import dataclasses
@@ -14,8 +14,8 @@ from onward_protocol.forward import ForwardInput
 from onward_worker.kernels import layout, ops
 from onward_worker.kernels.platforms import Platform
 from onward_worker.runner import buckets, dummy_batches
+from onward_worker.runner.buffers import StepBuffer
 from onward_worker.runner.step import StepResult, TextStep
-from onward_worker.runner.tensors import StepBuffer
 
 _PORTABLE_GRAPH_CONTEXT = 1024
 """Portable attention gathers the graph's whole context for every row, however short."""
@@ -45,7 +45,7 @@ class Graphs:
             self._context = min(self._context, _PORTABLE_GRAPH_CONTEXT)
         self._runtime, self._pool = platform.runtime, platform.runtime.graph_pool_handle()
         self._graph_class = getattr(platform.runtime, str(platform.graph_class))
-        buffer.load(step.arrays(largest := self._stand_in(sizes[-1])))
+        buffer.load(step.arrays(largest := self._dummy_batch(sizes[-1])))
         # Shared, or every graph would keep its own rows of the whole vocabulary.
         self._logits = step(buffer.live(largest)).logits
         # Largest first: the others then fit in the memory that it has taken from the pool.
@@ -53,13 +53,12 @@ class Graphs:
         self._graphs = {size: self._capture(size) for size in progress}
 
     def run(self, batch: ForwardInput) -> StepResult | None:
-        """None if the batch fits no graph."""
+        """None if the batch fits no graph. It must have no input embeds."""
         tokens = len(batch.token_ids)
         fits = tokens <= self._sizes[-1] and batch.meta.max_kv_len <= self._context
         # The rows of one chunk cannot advance a recurrent state side by side.
         in_turn = self._step.limits.num_states and batch.meta.max_query_len > 1
-        given = len(self._step.feed.token_indices)
-        if in_turn or given or not (fits and buckets.can_decode(batch)):
+        if in_turn or not (fits and buckets.can_decode(batch)):
             return None
         size = self._sizes[bisect.bisect_left(self._sizes, tokens)]
         self._buffer.load(self._padded_arrays(batch, size))
@@ -70,16 +69,16 @@ class Graphs:
         return result
 
     def _padded_arrays(self, batch: ForwardInput, size: int) -> layout.Arrays:
-        slots = self._step.slots
-        arrays = self._step.arrays(buckets.as_decode(batch, size, slots.first_spare))
+        table = self._step.tokens
+        arrays = self._step.arrays(buckets.as_decode(batch, size, table.first_spare))
         if batch.meta.max_query_len > 1:
             # A chunk's first row reads the sequence's slot, but its last row must write it.
             packed = layout.packing(batch.attention.query_lens, batch.logit_rows)
-            cells = slots.cells(batch, packed)["sample_cells"]
-            arrays["sample_cells"] = np.append(cells, np.full(size - len(cells), slots.nowhere))
+            cells = table.cells(batch, packed)["sample_cells"]
+            arrays["sample_cells"] = np.append(cells, np.full(size - len(cells), table.nowhere))
         return arrays
 
-    def _stand_in(self, size: int) -> ForwardInput:
+    def _dummy_batch(self, size: int) -> ForwardInput:
         """Kernels plan for the longest context that the graph will meet."""
         batch = dummy_batches.batch(
             [1] * size, [0] * size, [1] * size, self._step.limits.block_size
@@ -87,7 +86,7 @@ class Graphs:
         return dataclasses.replace(batch, meta=buckets.decode_meta(0, size, self._context))
 
     def _capture(self, size: int) -> tuple[Any, StepResult]:
-        batch = self._stand_in(size)
+        batch = self._dummy_batch(size)
         self._buffer.load(self._step.arrays(batch))
         tensors = self._buffer.any_context(batch)
         self._step.forward(tensors)  # Kernels compile now, which a capture would not allow.

@@ -5,42 +5,40 @@ from collections.abc import Iterator
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
+from onward_protocol.arrays import I32
 from onward_protocol.errors import ProtocolError
 from onward_protocol.forward import ForwardInput
 from onward_protocol.multimodal import ImageItem
 from onward_worker.models.base import Model
-from onward_worker.runner.tensors import StepBuffer
+from onward_worker.runner.buffers import StepBuffer
 
 CACHED_IMAGE_TOKENS = 16_384
-_NONE = np.zeros(0, np.int32)
 
 
 class InputEmbeds:
-    """Makes them before the step, which then only puts `rows` at `token_indices`."""
+    """Makes them before the step, which then only puts `rows` in their tokens' places."""
 
     def __init__(self, model: Model, most_tokens: int, device: torch.device) -> None:
         self.rows = torch.empty(most_tokens, model.config.hidden_size, device=device)
-        self.token_indices: NDArray[np.int32] = _NONE
         self._model = model
         self._encoded: OrderedDict[int, Tensor] = OrderedDict()
         """By key, least recently used first."""
         self._encoded_tokens = 0
 
-    def load(self, batch: ForwardInput, buffer: StepBuffer) -> None:
-        self.token_indices = _NONE
+    def load(self, batch: ForwardInput, buffer: StepBuffer) -> I32:
+        """Fills `rows`, and returns the index of the token that each one replaces."""
+        token_indices = np.zeros(0, np.int32)
         for indices, rows in self._parts(batch, buffer):
-            place = self.rows[len(self.token_indices) :][: len(indices)]
+            place = self.rows[len(token_indices) :][: len(indices)]
             if len(place) < len(indices):
                 raise ProtocolError("images and input embeddings overlap")
             place.copy_(rows)
-            self.token_indices = np.append(self.token_indices, indices)
+            token_indices = np.append(token_indices, indices)
+        return token_indices
 
-    def _parts(
-        self, batch: ForwardInput, buffer: StepBuffer
-    ) -> Iterator[tuple[NDArray[np.int32], Tensor]]:
+    def _parts(self, batch: ForwardInput, buffer: StepBuffer) -> Iterator[tuple[I32, Tensor]]:
         if batch.embedding is not None and (inputs := batch.embedding.inputs) is not None:
             token_ids = buffer.upload(batch.token_ids[inputs.token_indices].clip(0))
             rows = buffer.upload(inputs.rows.copy())

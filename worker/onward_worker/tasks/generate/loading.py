@@ -8,8 +8,9 @@ from onward_protocol.limits import WorkerInfo
 from onward_worker.loader.model_loader import ModelLoader
 from onward_worker.loader.sizing import Sizing
 from onward_worker.runner.base import Runner
-from onward_worker.tasks.generate.guidance.runner import GuidedRunner
+from onward_worker.runner.step import TextStep
 from onward_worker.tasks.generate.guidance.vocabulary import Vocabulary
+from onward_worker.tasks.generate.runner import TextRunner
 from onward_worker.tasks.generate.speculation.loading import Drafting
 
 
@@ -24,10 +25,10 @@ def load_text(source: ModelLoader, draft: ModelFiles | None) -> Runner:
 
     def start(limits: WorkerInfo) -> Runner:
         limits = replace(limits, takes_images=shape.takes_images, has_experts=bool(shape.experts))
-        step = source.make_step(model, limits)
-        runner = drafting.wrap(GuidedRunner(vocabulary, step, platform, config))
+        step = TextStep(model, source.allocate_cache(model.config, limits.num_blocks), limits)
+        runner = drafting.wrap(TextRunner(step, platform, config, vocabulary))
         if model.expert_load is not None:
-            model.expert_load.zero_()  # Of the trial steps.
+            model.expert_load.zero_()  # Of the dummy batches.
         return runner
 
     block_bytes = source.block_bytes(model) + drafting.block_bytes

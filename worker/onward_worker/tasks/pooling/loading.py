@@ -13,7 +13,6 @@ from onward_worker.kernels.operands import CacheShape
 from onward_worker.loader.model_loader import ModelLoader
 from onward_worker.loader.sizing import OUT_OF_MEMORY, Sizing
 from onward_worker.models.config import ModelConfig
-from onward_worker.runner.states import StateTable
 from onward_worker.runner.step import TextStep
 from onward_worker.tasks.pooling.head import Head, open_modules
 from onward_worker.tasks.pooling.recipe import read_recipe
@@ -47,8 +46,7 @@ def load_pooling(source: ModelLoader) -> PoolingRunner:
         limits = replace(limits, longest_step=limits.longest_step * stretch)
     pages = allocate(limits.num_blocks)
     cache = pages.expand(-1, shape.kv_layers, *pages.shape[2:])
-    states = StateTable(limits.num_states, shape.state_shape, cache.device)
-    return PoolingRunner(TextStep(model, cache, states, limits), recipe, head, platform, config)
+    return PoolingRunner(TextStep(model, cache, limits), recipe, head, platform, config)
 
 
 def _limits(sizing: Sizing, shape: ModelConfig, block_bytes: int) -> WorkerInfo:

@@ -13,9 +13,8 @@ from onward_protocol.limits import WorkerInfo
 from onward_worker.kernels.platforms import Platform
 from onward_worker.runner import dummy_batches
 from onward_worker.runner.base import Launched, Runner
-from onward_worker.runner.executors import Executor, records
+from onward_worker.runner.buffers import StepExecutor, is_recorded, make_buffer
 from onward_worker.runner.step import TextStep
-from onward_worker.runner.tensors import make_buffer
 from onward_worker.tasks.pooling.head import Head
 from onward_worker.tasks.pooling.recipe import Recipe
 from onward_worker.tasks.pooling.settings import Mode
@@ -31,7 +30,9 @@ class PoolingRunner(Runner):
         # Where one row of each text is wanted, the last layer finishes only those.
         self._reads_all_rows = model.shows_hidden = recipe.modes not in (["cls"], ["lasttoken"])
         self._buffer = make_buffer(limits, step.cache.device, platform)
-        self._read = Executor(step.read, self._buffer, records(model, platform, config)).run
+        self._read = StepExecutor(
+            step.hidden_states, self._buffer, is_recorded(model, platform, config)
+        ).run
         for lens in _trial_lengths(limits) if platform.is_accelerator else [[1]]:
             self.run(dummy_batches.batch(lens, [0] * len(lens), [1] * len(lens), limits.block_size))
 

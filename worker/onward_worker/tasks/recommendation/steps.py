@@ -17,8 +17,7 @@ from onward_worker.kernels.collectives import DPMetadata
 from onward_worker.kernels.platforms import Platform
 from onward_worker.layers.context import Context, StepTensors
 from onward_worker.models.base import Model
-from onward_worker.runner.executors import Executor, records
-from onward_worker.runner.tensors import StepBuffer, make_buffer
+from onward_worker.runner.buffers import StepBuffer, StepExecutor, is_recorded, make_buffer
 
 _NONE = np.zeros(0, np.int32)
 
@@ -53,9 +52,9 @@ class Steps:
         rows = max(limits.max_num_seqs, len(lineage))
         roomy = replace(limits, max_num_batched_tokens=tokens, max_logit_rows=rows)
         self.buffer = make_buffer(roomy, cache.device, platform)
-        self._recorded = records(model, platform, config)
-        self._read = Executor(self._prompts, self.buffer, self._recorded).run
-        self._extend = Executor(self._round, self.buffer, self._recorded).run
+        self._recorded = is_recorded(model, platform, config)
+        self._read = StepExecutor(self._prompts, self.buffer, self._recorded).run
+        self._extend = StepExecutor(self._round, self.buffer, self._recorded).run
 
     def read(self, batch: ForwardInput) -> Scored | None:
         """An encoder scores nothing."""

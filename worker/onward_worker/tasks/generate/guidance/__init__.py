@@ -1,1 +1,1 @@
-"""Penalties, biases and grammars, which steer a sample by the tokens before it."""
+"""Logits processors: penalties, biases and grammars, which depend on the tokens before."""

@@ -43,7 +43,7 @@ class PastLimit(Exception):
     """The lexer could not make a mask, or has done too much work to be trusted."""
 
 
-class _Parser:
+class _GrammarCursor:
     """One sequence's place in a grammar."""
 
     def __init__(self, start: LLMatcher) -> None:
@@ -70,7 +70,7 @@ class _Parser:
 class _Lexer:
     def __init__(self, start: LLMatcher, limits: LLParserLimits) -> None:
         self.start, self.limits = start, limits
-        self.parsers: dict[Hashable, _Parser] = {}
+        self.parsers: dict[Hashable, _GrammarCursor] = {}
         self.fuel, self.unmeasured_seconds = _work(start)[1], 0.0
 
 
@@ -156,7 +156,7 @@ class CompiledGrammar:
         self, lexer: _Lexer, sequence: Hashable, tokens: I32, stops: I32, *, decides: bool
     ) -> I32 | None:
         started, is_new = time.thread_time(), sequence not in lexer.parsers
-        parser = lexer.parsers.get(sequence) or _Parser(lexer.start)
+        parser = lexer.parsers.get(sequence) or _GrammarCursor(lexer.start)
         lexer.parsers[sequence], matcher = parser, parser.matcher
         has_read = parser.move_to(tokens)
         bits = matcher.compute_bitmask()  # Only this tells a spent lexer from a refused token.

@@ -6,8 +6,8 @@ import time
 
 import numpy as np
 
-from onward_worker.runner import derive, dummy_batches
-from onward_worker.runner.text import TextRunner
+from onward_worker.runner import dummy_batches
+from onward_worker.tasks.generate.runner import TextRunner
 
 _LEARNING_RATE = 0.05
 _LARGEST_SURPRISE = 0.3
@@ -71,7 +71,7 @@ def _time(runner: TextRunner, rows: int) -> tuple[float, float]:
     sequences = min(rows, runner.limits.max_num_seqs) if runner.overlaps else 1
     lens = [(rows + index) // sequences for index in range(sequences)]
     batch = dummy_batches.batch(lens, [0] * sequences, lens, runner.limits.block_size)
-    group = derive.idle_sampling(sequences, rows)  # Or whole rows of logits would come back.
+    group = dummy_batches.idle_sampling(sequences, rows)  # Or whole rows of logits would come back.
     # Equal tokens would all choose the same experts.
     tokens = np.linspace(0, runner.limits.vocab_size, rows, endpoint=False, dtype=np.int32)
     batch = dataclasses.replace(batch, token_ids=tokens, sampling=group)

@@ -1,6 +1,5 @@
 """Chooses and loads the model that drafts for another."""
 
-import copy
 from dataclasses import replace
 
 from onward_protocol.control import Quantization, WorkerConfig
@@ -11,7 +10,7 @@ from onward_worker.loader.sizing import Sizing
 from onward_worker.models.base import Model
 from onward_worker.runner.base import Runner
 from onward_worker.runner.step import TextStep
-from onward_worker.runner.text import TextRunner
+from onward_worker.tasks.generate.runner import TextRunner
 from onward_worker.tasks.generate.speculation.drafters.base import Means
 from onward_worker.tasks.generate.speculation.drafters.lookup import TextDrafter
 from onward_worker.tasks.generate.speculation.drafters.model import ModelDrafter
@@ -69,14 +68,14 @@ class Drafting:
     def _start(self, model: Model, target: TextStep) -> TextRunner:
         platform, config = self._target.platform, self._target.worker
         if self._source:
-            step = self._source.make_step(model, target.limits)
+            cache = self._source.allocate_cache(model.config, target.limits.num_blocks)
+            step = TextStep(model, cache, target.limits)
         else:
-            states = copy.copy(target.states)
-            states.settles = False
+            states = target.states.for_drafts() if target.states else None
             # It never reads a prompt, so its buffers can be small.
             rows = min(target.limits.max_num_batched_tokens, _COPY_ROWS)
             limits = replace(target.limits, max_num_batched_tokens=rows, max_logit_rows=rows)
-            step = TextStep(model, target.cache, states, limits)
+            step = TextStep(model, target.cache, limits, states)
         if model.lookahead and platform.is_accelerator:
             config = replace(config, enforce_eager=True)  # No graph takes input embeddings.
         return TextRunner(step, platform, config)

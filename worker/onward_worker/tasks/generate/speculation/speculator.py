@@ -19,7 +19,7 @@ from onward_protocol.forward import (
 )
 from onward_protocol.sampling import SAMPLE
 from onward_worker.runner.base import Launched, Runner
-from onward_worker.runner.text import TextRunner
+from onward_worker.tasks.generate.runner import TextRunner
 from onward_worker.tasks.generate.speculation.chains import Chain, Span, chunks
 from onward_worker.tasks.generate.speculation.costs import StepCosts
 from onward_worker.tasks.generate.speculation.drafters.base import Drafter

@@ -5,7 +5,7 @@ from typing import ClassVar, NamedTuple, Self
 
 from onward_protocol.forward import ForwardInput
 from onward_worker.runner.base import Launched
-from onward_worker.runner.text import TextRunner
+from onward_worker.tasks.generate.runner import TextRunner
 from onward_worker.tasks.generate.speculation.chains import Chain
 from onward_worker.tasks.generate.speculation.history import History
 

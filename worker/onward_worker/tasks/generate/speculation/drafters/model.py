@@ -7,7 +7,7 @@ from typing import Self
 
 from onward_protocol.forward import ForwardInput
 from onward_worker.runner.base import Launched
-from onward_worker.runner.text import TextRunner
+from onward_worker.tasks.generate.runner import TextRunner
 from onward_worker.tasks.generate.speculation.chains import Chain, Span, chunks
 from onward_worker.tasks.generate.speculation.costs import StepCosts
 from onward_worker.tasks.generate.speculation.drafters.base import Drafter, Means

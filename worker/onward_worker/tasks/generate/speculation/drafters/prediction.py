@@ -14,7 +14,7 @@ from onward_protocol.embedding import EmbeddingInput, InputEmbeddings
 from onward_protocol.forward import MAX_DRAFTS, ForwardInput
 from onward_protocol.sampling import SAMPLE
 from onward_worker.runner.base import Launched
-from onward_worker.runner.text import TextRunner
+from onward_worker.tasks.generate.runner import TextRunner
 from onward_worker.tasks.generate.speculation.chains import Chain, Span, chunks
 from onward_worker.tasks.generate.speculation.drafters.base import Means
 from onward_worker.tasks.generate.speculation.drafters.model import ModelDrafter

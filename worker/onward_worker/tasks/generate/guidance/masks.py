@@ -1,15 +1,21 @@
-"""One tenant's share of the time and memory that grammars take. Past it, the tenant waits."""
+"""Decides when and where grammar masks are made: in the step if quick, or else on a thread.
+
+Each tenant has a budget of time and memory. Past it, only that tenant waits.
+"""
 
 import threading
 import time
 from collections.abc import Callable, Hashable
 from concurrent.futures import Future
+from functools import partial
 from typing import NamedTuple
+
+import numpy as np
 
 from onward_protocol.arrays import I32
 from onward_worker import host
-from onward_worker.tasks.generate.guidance.matching import CompiledGrammar
-from onward_worker.tasks.generate.guidance.vocabulary import Vocabulary
+from onward_worker.tasks.generate.guidance.matching import CompiledGrammar, PastLimit
+from onward_worker.tasks.generate.guidance.vocabulary import Vocabulary, as_mask
 
 _MOST_THREADS = 4
 _MOST_BYTES = 256 << 20
@@ -22,14 +28,20 @@ _SECONDS_PER_SOURCE_BYTE = 1e-6
 
 MaskJob = Future[I32 | None]
 
+_SLOW_SECONDS = 0.005
+_DECAY = 0.8
 
-class _Task(NamedTuple):
+
+class _QueuedMask(NamedTuple):
     compute: Callable[[], I32 | None]
     job: MaskJob
 
 
-class Budget:
-    """The oldest sequences get memory first, so every tensor rank lets the same one go on."""
+class GrammarBudget:
+    """One tenant's share of the time and memory that grammars take.
+
+    The oldest sequences get memory first, so every tensor rank lets the same one go on.
+    """
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self.step_seconds = 0.0
@@ -40,7 +52,7 @@ class Budget:
         self._vocabulary, self._lock = vocabulary, threading.RLock()
         self._sequences: dict[Hashable, CompiledGrammar] = {}
         self._grammars: dict[bytes, CompiledGrammar] = {}
-        self._tasks: dict[CompiledGrammar, dict[Hashable, _Task]] = {}
+        self._tasks: dict[CompiledGrammar, dict[Hashable, _QueuedMask]] = {}
         self._seconds: dict[CompiledGrammar, float] = {}
         self._used = self._peak = 0
         self._has_changed = self._has_left = False
@@ -68,7 +80,7 @@ class Budget:
         """The sequence's last job must be done or cancelled."""
         with self._lock:
             tasks = self._tasks.setdefault(self._sequences[sequence], {})
-            task = tasks[sequence] = _Task(compute, Future())
+            task = tasks[sequence] = _QueuedMask(compute, Future())
             self.settle()
             return task.job
 
@@ -108,7 +120,7 @@ class Budget:
         self.waiting, self._has_changed = waiting, False
         self._used, self._peak = used, max(self._peak, used)
 
-    def _next_turn(self) -> tuple[CompiledGrammar, _Task] | None:
+    def _next_turn(self) -> tuple[CompiledGrammar, _QueuedMask] | None:
         """The grammar that has had the least time goes first, so a cheap one passes costly ones."""
         for grammar in sorted(self._tasks.keys() - self.running, key=self._seconds.__getitem__):
             tasks = self._tasks[grammar]
@@ -119,7 +131,7 @@ class Budget:
                 del self._tasks[grammar]
         return None
 
-    def _run(self, grammar: CompiledGrammar, task: _Task) -> None:
+    def _run(self, grammar: CompiledGrammar, task: _QueuedMask) -> None:
         started = time.thread_time()
         try:
             with grammar.lock:
@@ -135,3 +147,85 @@ class Budget:
                 self._peak = max(self._peak, grammar.nbytes)
                 grammar.keep_only(())
             self.settle()
+
+
+class GrammarMasks:
+    """One sequence's masks. Whatever is slow runs beside the steps, not in them."""
+
+    def __init__(
+        self, source: bytes, stop_tokens: I32, vocabulary: Vocabulary, budget: GrammarBudget
+    ) -> None:
+        self._budget, self._key = budget, object()
+        self.compiled = budget.join(self._key, source)
+        self._stops = as_mask(stop_tokens, vocabulary.words)
+        self._recent_seconds = 0.0
+        self._asked: I32 | None = None
+        self._job: MaskJob | None = None
+
+    def prepare(self, generated: I32) -> None:
+        """Starts to compile and to catch up, so that it overlaps the prefill."""
+        if not self.compiled.is_quick(self._key, generated):
+            self._start(generated)
+
+    def mask_after(self, generated: I32) -> MaskJob:
+        """A bit for each token, or None if no token may follow.
+
+        While a job for other tokens is still running, returns that one: ask again once it is done.
+        """
+        if (job := self._job) and (job.running() or (job.done() and self.has_asked(generated))):
+            return job
+        if self._is_quick(generated) and (made := self._make_now(generated)):
+            return made
+        if job and not job.cancelled() and (self.has_asked(generated) or not _is_over(job)):
+            return job
+        return self._start(generated)
+
+    def has_asked(self, generated: I32) -> bool:
+        return self._asked is not None and np.array_equal(generated, self._asked)
+
+    def close(self) -> None:
+        if self._job:
+            self._job.cancel()
+        self._budget.leave(self._key)
+
+    def _is_quick(self, generated: I32) -> bool:
+        budget = self._budget
+        if budget.step_seconds <= 0 or self._key in budget.waiting:
+            return False
+        is_slow = self._recent_seconds > _SLOW_SECONDS
+        return not is_slow and self.compiled.is_quick(self._key, generated)
+
+    def _make_now(self, generated: I32) -> MaskJob | None:
+        started, compiled = time.monotonic(), self.compiled
+        has_lock = compiled.lock.acquire(timeout=self._budget.step_seconds)
+        try:
+            if not has_lock or (self._job and not _is_over(self._job)):
+                return None
+            mask = self._timed(compiled.cached_mask, generated)
+        except PastLimit:
+            return None
+        finally:
+            if has_lock:
+                compiled.lock.release()
+            self._budget.step_seconds -= time.monotonic() - started
+        self._asked, self._job = generated, Future()
+        self._job.set_result(mask)
+        return self._job
+
+    def _start(self, generated: I32) -> MaskJob:
+        compute = partial(self._timed, self.compiled.mask, generated)
+        self._asked, self._job = generated, self._budget.submit(self._key, compute)
+        return self._job
+
+    def _timed(self, make: Callable[[object, I32, I32], I32 | None], generated: I32) -> I32 | None:
+        started, was_ready = time.thread_time(), self.compiled.is_quick(self._key, generated)
+        mask = make(self._key, generated, self._stops)
+        if was_ready:  # Compiling and catching up say nothing of the next mask.
+            seconds = time.thread_time() - started
+            self._recent_seconds = max(seconds, _DECAY * self._recent_seconds)
+        return mask
+
+
+def _is_over(job: MaskJob) -> bool:
+    """One that has not begun is cancelled."""
+    return job.done() or job.cancel()

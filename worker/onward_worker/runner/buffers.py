@@ -4,18 +4,20 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from onward_protocol.arrays import aligned, ceil_div
+from onward_protocol.control import WorkerConfig
 from onward_protocol.forward import ForwardInput
 from onward_protocol.limits import WorkerInfo
 from onward_worker.kernels.layout import Arrays
 from onward_worker.kernels.platforms import Platform
 from onward_worker.layers.context import StepTensors
+from onward_worker.models.base import Model
 from onward_worker.runner.buckets import most_sequences
 
 if TYPE_CHECKING:
@@ -161,3 +163,25 @@ def _assemble(batch: ForwardInput, tensors: dict[str, Tensor]) -> StepTensors:
 
     step: StepTensors = fill(StepTensors)
     return step
+
+
+def is_recorded(model: Model, platform: Platform, config: WorkerConfig) -> bool:
+    return platform.recorded and model.replayable and not config.enforce_eager
+
+
+class StepExecutor(Generic[Result]):
+    """Runs a function of the buffer's tensors: from the kernels' recording, or else eagerly."""
+
+    def __init__(
+        self, function: Callable[[StepTensors], Result], buffer: StepBuffer, recorded: bool
+    ) -> None:
+        """One recording serves every batch, with no padding."""
+        self._function, self._buffer = function, buffer
+        self.recording = buffer.record(function) if recorded else None
+
+    def run(self, batch: ForwardInput, arrays: Arrays) -> Result:
+        """Starts the step. The result may be overwritten by the next."""
+        self._buffer.load(arrays)
+        if self.recording:
+            return self.recording.replay()
+        return self._function(self._buffer.live(batch))

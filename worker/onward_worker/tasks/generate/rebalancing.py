@@ -1,4 +1,4 @@
-"""Reports the experts' load, and moves them between steps once a thread has packed them."""
+"""Reports the experts' load, and moves them between steps once a thread has packed them (EPLB)."""
 
 import sys
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -11,13 +11,13 @@ from onward_protocol.forward import ForwardOutput
 from onward_worker.kernels.platforms import Platform
 from onward_worker.layers.expert_weights import Stacks
 from onward_worker.models.base import Model
-from onward_worker.runner.tensors import StepBuffer
+from onward_worker.runner.buffers import StepBuffer
 
 _FAILED, _RUNNING, _READY = range(3)
 """The least of the ranks' states is that of all."""
 
 
-class ExpertMoves:
+class ExpertRebalancer:
     def __init__(self, model: Model, platform: Platform) -> None:
         self._layers, self._load, self._ranks = model.expert_layers, model.expert_load, model.ranks
         self._platform, self._thread = platform, ThreadPoolExecutor(1)
@@ -33,10 +33,10 @@ class ExpertMoves:
             output = replace(output, expert_load=buffer.fetch(load.clone(), len(load)))
             load.zero_()
         if group.placement is not None:
-            output = replace(output, preloaded=self.follow(group, group.placement))
+            output = replace(output, preloaded=self._move(group, group.placement))
         return output
 
-    def follow(self, group: ExpertInput, placement: I32) -> bool:
+    def _move(self, group: ExpertInput, placement: I32) -> bool:
         """Returns whether every rank has finished with the layer to preload."""
         activates = group.layer_to_activate != NO_LAYER
         index = group.layer_to_activate if activates else group.layer_to_preload
