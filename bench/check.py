@@ -1,4 +1,4 @@
-"""Checks onward with tools that others wrote. docs/bench.md describes each check."""
+"""Checks onward with tools that others wrote. docs/performance.md describes each check."""
 
 from enum import StrEnum
 from pathlib import Path

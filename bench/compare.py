@@ -1,4 +1,4 @@
-"""Runs onward and its peers side by side. docs/bench.md describes the method."""
+"""Runs onward and its peers side by side. docs/performance.md describes the method."""
 
 import json
 import shlex

@@ -1,6 +1,6 @@
 """Times images through HTTP beside the diffusers pipeline, and checks that they agree.
 
-docs/diffusion.md describes the method.
+docs/performance.md describes the method.
 """
 
 import base64

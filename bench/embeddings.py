@@ -1,6 +1,6 @@
 """Times embeddings beside sentence-transformers and ONNX Runtime, and checks that they agree.
 
-docs/embeddings.md describes the method.
+docs/performance.md describes the method.
 """
 
 import base64

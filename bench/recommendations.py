@@ -1,6 +1,6 @@
 """Times recommendations beside transformers' constrained beam search, and a catalogue's load.
 
-docs/recommendations.md describes the method.
+docs/performance.md describes the method.
 """
 
 import json

@@ -22,7 +22,7 @@ from tests.doc_examples import ROOT, examples
 from tests.launch import Server, wait_for
 from tests.pipelines import difference, load_reference, save_flux, save_pixart
 
-PAGE = "docs/diffusion.md"
+PAGE = "docs/guides/diffusion.md"
 CONTEXT = 24
 CAT = {"prompt": "A cat.", "size": "48x32", "seed": 1, "steps": 3}
 ENDLESS = CAT | {"size": "256x256", "steps": 1000}

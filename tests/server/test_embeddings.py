@@ -24,7 +24,7 @@ from tests.sentence_files import add_modules
 
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
-PAGE = "docs/embeddings.md"
+PAGE = "docs/guides/embeddings.md"
 QUERY = "How many people live in Berlin?"
 TEXTS = [
     "Berlin is well known for its museums.",

@@ -1,4 +1,4 @@
-"""The examples in docs/python.md run."""
+"""The examples in docs/guides/python.md run."""
 
 import re
 import subprocess
@@ -10,7 +10,7 @@ from tests.checkpoints import SMOL_135M, SMOL_360M
 from tests.doc_examples import examples, run_example
 from tests.launch import ONWARD
 
-PAGE = "docs/python.md"
+PAGE = "docs/guides/python.md"
 
 
 def test_the_script_needs_no_guard_and_no_closing(tmp_path, monkeypatch):

@@ -23,7 +23,7 @@ from tests.checkpoints import save_tiny_llama
 from tests.doc_examples import ROOT, examples, run_example
 from tests.launch import Command, Server, wait_for
 
-PAGE, PATH = "docs/recommendations.md", "/v1/recommendations"
+PAGE, PATH = "docs/guides/recommendations.md", "/v1/recommendations"
 HISTORY, BROKEN_TOKEN = list(range(100, 140)), 7
 _rng = random.Random(0)
 ITEMS = {

@@ -11,10 +11,10 @@ from tests.checkpoints import SMOL_360M
 from tests.doc_examples import ROOT, examples, run_example
 from tests.launch import ONWARD
 
-PAGE = "docs/server.md"
+PAGE = "docs/reference/server.md"
 EXAMPLES = [
     (code, language)
-    for page in (PAGE, "docs/api.md", "README.md")
+    for page in (PAGE, "docs/reference/api.md", "README.md")
     for language in ("python", "bash")
     for code in examples(page, language)
 ]
@@ -27,7 +27,7 @@ def test_example(server, code, language):
 
 
 def test_request_fields_are_listed():
-    pages = "".join(path.read_text() for path in (ROOT / "docs").glob("*.md"))
+    pages = "".join(path.read_text() for path in (ROOT / "docs").rglob("*.md"))
     kinds = (ChatRequest, CompletionRequest, LogitsRequest, TokenizeTextRequest)
     fields = {name for kind in kinds for name in kind.model_fields}
     assert {name for name in fields if not re.search(f'`"?{name}\\b', pages)} == set()

@@ -127,7 +127,8 @@ def test_refusals_come_before_the_stream(server, param, cause, fields):
 def test_the_examples_in_the_docs(server, language):
     here = {"http://127.0.0.1:8000": server.url, SMOL_360M: server.model}
     outputs = [
-        run_example(c, language, here) for c in examples("docs/structured-output.md", language)
+        run_example(c, language, here)
+        for c in examples("docs/guides/structured-output.md", language)
     ]
     assert outputs
     assert all("Paris" in output for output in outputs), outputs

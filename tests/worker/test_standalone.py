@@ -1,4 +1,4 @@
-"""`onward worker`, as docs/logits.md shows it."""
+"""`onward worker`, as docs/guides/logits.md shows it."""
 
 import dataclasses
 
@@ -22,7 +22,7 @@ def address(tmp_path_factory):
 
 
 def test_the_documented_example(address):
-    [example] = examples("docs/logits.md", "python")
+    [example] = examples("docs/guides/logits.md", "python")
     output = run_example(example, "python", {"ipc:///tmp/onward.sock": address})
     assert output.splitlines() == ["(1, 49152)", " Paris"]
 
