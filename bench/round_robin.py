@@ -1,12 +1,11 @@
 """The `onward` command, with replicas that take turns whatever they have cached."""
 
 from onward.cli import main
-from onward.engine.prefixes import Prefix
-from onward.engine.routing import Place, Router
+from onward.engine.routing import Prefix, Router, Target
 
 
-def choose(self: Router, prefixes: list[Prefix], places: list[Place]) -> Place:
-    return min(places, key=lambda place: place.last_turn)
+def choose(self: Router, prefixes: list[Prefix], targets: list[Target]) -> Target:
+    return min(targets, key=lambda target: target.last_turn)
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ import asyncio
 from onward.endpoints.completions import text_reply
 from onward.endpoints.logits import LogitsRequest, logits_reply
 from onward.endpoints.requests import CompletionRequest
-from onward.generation import answer, logits
+from onward.generation import logits
 from onward.generation.served_model import ServedModel
 from onward.inputs.tokenizer import Tokenizer
 from onward_protocol.hub.model_files import ModelFiles
@@ -36,7 +36,7 @@ def test_choices_wait_in_the_server_when_their_prompts_add_up(monkeypatch):
 
     expected, most = run(work)
     assert (len(expected), most) == (10, 10)
-    monkeypatch.setattr(answer, "_MOST_OPEN_BYTES", 24)
+    monkeypatch.setattr("onward.engine.stream._MAX_OPEN_BYTES", 24)
     assert run(work) == (expected, 2)
 
 

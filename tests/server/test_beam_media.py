@@ -8,7 +8,7 @@ import pytest
 
 from onward.endpoints.planning import _beams
 from onward.endpoints.requests import CompletionRequest
-from onward.engine.ticket import SequenceState
+from onward.engine.request import SequenceState
 from onward.errors import RequestError
 from onward.generation import beams
 from onward.generation.generation import BeamSearch, Generation, TextOptions

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from onward import LLM
-from onward.endpoints.images.requests import EditRequest, ImageRequest
+from onward.endpoints.images import EditRequest, ImageRequest
 from onward.endpoints.multipart import parse_form
 from onward.errors import RequestError
 from onward_protocol.limits import DiffusionInfo

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from tokenizers import processors
 
 from onward import RequestError
-from onward.endpoints.pooling.inputs import MAX_TOKENS, Inputs
+from onward.endpoints.pooling import MAX_TOKENS, PoolingInputs
 from onward.generation.served_model import ServedModel
 from onward.inputs.tokenizer import Tokenizer
 from onward_protocol.hub.model_files import ModelFiles
@@ -49,14 +49,14 @@ def pair(request, tmp_path_factory):
 def test_tokens_and_types_equal_the_library_s(pair, query, document, length):
     library, model = pair
     library.enable_truncation(length)
-    [single] = Inputs(model, length).singles([query * 40], "input")
+    [single] = PoolingInputs(model, length).singles([query * 40], "input")
     assert single.prompt.tolist() == library.encode(query * 40).ids
-    [job], expected = (
-        Inputs(model, length).pairs(query, [document]),
+    [submit], expected = (
+        PoolingInputs(model, length).pairs(query, [document]),
         library.encode(query, document),
     )
-    assert job.prompt.tolist() == expected.ids
-    assert job.second_text == (expected.type_ids.index(1) if 1 in expected.type_ids else 0)
+    assert submit.prompt.tolist() == expected.ids
+    assert submit.second_text == (expected.type_ids.index(1) if 1 in expected.type_ids else 0)
 
 
 @given(texts, st.integers(3, 8))
@@ -64,8 +64,8 @@ def test_token_ids_need_their_frame_or_a_word_about_it(pair, text, length):
     library, model = pair
 
     def tokens(given, add_special_tokens):
-        [job] = Inputs(model, length).singles([given], "input", None, add_special_tokens)
-        return job.prompt.tolist()
+        [submit] = PoolingInputs(model, length).singles([given], "input", None, add_special_tokens)
+        return submit.prompt.tolist()
 
     library.no_truncation()
     framed, bare = (library.encode(text, add_special_tokens=add).ids for add in (True, False))
@@ -86,19 +86,19 @@ def test_lower_case_makes_no_control_token(pair):
     model = SimpleNamespace(
         engine=SimpleNamespace(limits=lambda: limits), tokenizer=model.tokenizer
     )
-    [job], frame = Inputs(model, None).pairs("A", ["B</S>"]), model.tokenizer.pair_frame
-    assert job.prompt.tolist() == frame.around([3], [0] if frame.size else [4, 2])
+    [submit], frame = PoolingInputs(model, None).pairs("A", ["B</S>"]), model.tokenizer.pair_frame
+    assert submit.prompt.tolist() == frame.around([3], [0] if frame.size else [4, 2])
 
 
 def test_an_empty_document_starts_within_its_pair(pair):
-    [job] = Inputs(pair[1], None).pairs("a", [""])
-    assert job.second_text < len(job.prompt)
+    [submit] = PoolingInputs(pair[1], None).pairs("a", [""])
+    assert submit.second_text < len(submit.prompt)
 
 
 def test_a_long_text_of_few_tokens_is_refused(pair):
-    assert Inputs(pair[1], None).singles(["a" * 65536], "input")
+    assert PoolingInputs(pair[1], None).singles(["a" * 65536], "input")
     with pytest.raises(RequestError, match="65537 characters"):
-        Inputs(pair[1], 8).singles(["a" * 65537], "input")
+        PoolingInputs(pair[1], 8).singles(["a" * 65537], "input")
 
 
 def test_a_long_query_cannot_multiply_past_the_limit(pair):
@@ -106,4 +106,4 @@ def test_a_long_query_cannot_multiply_past_the_limit(pair):
     roomy = SimpleNamespace(pooling=Pooling(1, 8), max_model_len=MAX_TOKENS)
     model = SimpleNamespace(engine=SimpleNamespace(limits=lambda: roomy), tokenizer=model.tokenizer)
     with pytest.raises(RequestError, match="tokens in all"):
-        Inputs(model, None).pairs("a " * 2000, ["b"] * 2000)
+        PoolingInputs(model, None).pairs("a " * 2000, ["b"] * 2000)

@@ -14,13 +14,12 @@ from hypothesis import strategies as st
 from onward.endpoints.base import json_stream
 from onward.engine import budget as budgets
 from onward.engine.budget import MAX_PENDING_BYTES, ReplyBudget, Reservation
-from onward.engine.ticket import Caller
 from onward.errors import OverloadedError, RequestError
 from onward.generation.generation import Delta, ScoredToken
 from onward.generation.packing import PackedChoice
 from tests.launch import Server, wait_for
 from tests.scheduler.fake_worker import generate
-from tests.server.world import World
+from tests.server.world import World, stream_of
 
 MIB = 1 << 20
 PENDING = "onward:pending_reply_bytes"
@@ -169,13 +168,13 @@ def test_a_reply_that_can_never_fit_is_not_told_to_retry():
 def test_an_unread_stream_pauses_when_its_rows_fill_the_budget():
     async def main():
         world, budget = World(), ReplyBudget(20_000)
-        with world.engine.session(Caller(), reservation=Reservation(budget)) as session:
-            session.submit(generate(0, [1], 200))
+        async with stream_of(world.engine, reservation=Reservation(budget)) as stream:
+            await stream.submit([(0, generate(0, [1], 200))])
             for _ in range(100):
                 world.step()
             assert world.is_idle()
             assert 15_000 < budget.held < 25_000
-            assert len(await session.receive()) < 10
+            assert len(list(await anext(stream))) < 10
             assert budget.held == 0
 
     run(main)

@@ -12,7 +12,7 @@ from openai.types import chat, image_edit_params, image_generate_params
 
 from onward import RequestError
 from onward.endpoints.embeddings import EmbeddingRequest
-from onward.endpoints.images.requests import EditRequest, ImageRequest
+from onward.endpoints.images import EditRequest, ImageRequest
 from onward.endpoints.logits import LogitsRequest
 from onward.endpoints.recommendations import RecommendationRequest
 from onward.endpoints.requests import (

@@ -11,9 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from onward.engine.engine import Engine
-from onward.engine.prefixes import SeenPrefixes, prefixes_of
-from onward.engine.routing import Place, Router
-from onward.engine.ticket import Caller
+from onward.engine.routing import Router, SeenPrefixes, Target, prefixes_of
 from onward.errors import UnavailableError
 from onward.options import ModelOptions
 from onward.replicas import supervisor
@@ -24,7 +22,7 @@ from onward_protocol.limits import BatchingLimits
 from onward_protocol.multimodal import Media
 from onward_protocol.requests import SchedulerStats
 from tests.scheduler.fake_worker import generate, limits, undisturbed
-from tests.server.world import LETHAL, World, engine_with, job_of, read
+from tests.server.world import LETHAL, World, engine_with, read, stream_of
 
 ROOMY = limits(max_num_seqs=64, num_blocks=10_000)
 
@@ -37,8 +35,8 @@ def request(prompt, **fields):
     return replace(generate(0, prompt, 1), **fields)
 
 
-def places_of(count, info=ROOMY):
-    return [Place(index, 0, info) for index in range(count)]
+def targets_of(count, info=ROOMY):
+    return [Target(index, 0, info) for index in range(count)]
 
 
 @given(st.integers(0, 5000), st.integers(0, 300))
@@ -69,43 +67,43 @@ def test_memory_is_bounded_and_the_oldest_end_goes_first():
 
 
 def test_conversations_spread_and_then_stay():
-    router, places, homes, routes = Router(), places_of(4), {}, {}
+    router, targets, homes, routes = Router(), targets_of(4), {}, {}
     for length in (300, 500, 900):
         for user in random.Random(length).sample(range(16), 16):
             if user in routes:
                 router.close(routes[user])
-            routes[user] = router.open(request(text(user, length)), places)
-            assert homes.setdefault(user, routes[user].place) is routes[user].place
-    assert [place.sequences for place in places] == [4] * 4
+            routes[user] = router.open(request(text(user, length)), targets)
+            assert homes.setdefault(user, routes[user].target) is routes[user].target
+    assert [target.sequences for target in targets] == [4] * 4
     for route in routes.values():
         router.close(route)
-    assert not any(place.load for place in places)
+    assert not any(target.load for target in targets)
     assert not router._users
 
 
-def test_a_hot_prefix_is_read_everywhere():
-    router, places = Router(), places_of(4)
+def test_a_hot_prefix_is_prefilled_everywhere():
+    router, targets = Router(), targets_of(4)
     for user in range(40):
-        router.open(request(text(99, 8000) + text(user, 50)), places)
-    assert min(place.sequences for place in places) >= 5
+        router.open(request(text(99, 8000) + text(user, 50)), targets)
+    assert min(target.sequences for target in targets) >= 5
 
 
 def test_choices_and_beams_stay_together_while_there_are_slots():
-    router, places, route = Router(), places_of(2), None
+    router, targets, route = Router(), targets_of(2), None
     for beam in range(64):
-        route = router.open(request(text(99, 20) + text(beam, beam)), places, route)
-    assert [place.sequences for place in places] == [64, 0]
-    assert router.open(request(text(99, 20)), places, route).place is places[1]
+        route = router.open(request(text(99, 20) + text(beam, beam)), targets, route)
+    assert [target.sequences for target in targets] == [64, 0]
+    assert router.open(request(text(99, 20)), targets, route).target is targets[1]
 
 
 @pytest.mark.parametrize("pools", [False, True])
 def test_the_prompts_of_one_request_spread(pools):
     """With no cache, even those that are the same."""
-    places = places_of(2, replace(ROOMY, batching=BatchingLimits(caches_prefixes=not pools)))
+    targets = targets_of(2, replace(ROOMY, batching=BatchingLimits(caches_prefixes=not pools)))
     router, route = Router(), None
     for index in range(10):
-        route = router.open(request(text(0 if pools else index, 200)), places, route)
-    assert [place.sequences for place in places] == [5, 5]
+        route = router.open(request(text(0 if pools else index, 200)), targets, route)
+    assert [target.sequences for target in targets] == [5, 5]
 
 
 def test_data_ranks_are_routed_like_replicas():
@@ -113,7 +111,7 @@ def test_data_ranks_are_routed_like_replicas():
         engine, replica = engine_with(data_parallel_size=3, enable_expert_parallel=True), Mock()
         engine.on_ready(0, replica, ROOMY)
         for user in (0, 1, 2, 2, 0, 1):
-            engine.session(Caller()).submit(job_of(request(text(user, 500))))
+            await stream_of(engine).submit([(0, request(text(user, 500)))])
         assert [call.args[0].data_rank for call in replica.send.mock_calls] == [0, 1, 2, 2, 0, 1]
         assert engine.limits().max_num_seqs == 3 * 64
 
@@ -159,14 +157,14 @@ def test_a_lethal_prompt_crashes_one_replica_only_and_nobody_waits_for_it():
     async def main():
         world = World(replicas=2, downtime=300)
         requests = [generate(0, [n, 1], 60) for n in range(4)]
-        innocent = start_reading(world, requests)
+        others = start_reading(world, requests)
         await step_until(world, *start_reading(world, [generate(0, [1], 3)]))
-        [culprit] = start_reading(world, [generate(0, [LETHAL], 5)])
-        await step_until(world, *innocent)
+        [poison] = start_reading(world, [generate(0, [LETHAL], 5)])
+        await step_until(world, *others)
         assert len(world.crashes) == 1
-        assert [task.result() for task in innocent] == list(map(undisturbed, requests))
-        await step_until(world, culprit)
-        assert isinstance(culprit.exception(), WorkerError)
+        assert [task.result() for task in others] == list(map(undisturbed, requests))
+        await step_until(world, poison)
+        assert isinstance(poison.exception(), WorkerError)
         assert list(Counter(world.crashes).values()) == [3]
 
     asyncio.run(main())
@@ -197,7 +195,7 @@ def test_a_stream_outlives_two_replicas_that_never_come_back(cut_off):
         for _ in range(2):
             lost = next(filter(world.engine.is_busy, range(3)))
             world.crash(lost, crashed=False, cut_off=cut_off)
-        assert any(map(world.engine.is_busy, range(3))) == cut_off  # Or else it is a suspect.
+        assert any(map(world.engine.is_busy, range(3))) == cut_off  # Or else it is isolated.
         world.engine.on_vacancy(lost)
         await step_until(world, task)
         assert task.result() == undisturbed(stream)

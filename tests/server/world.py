@@ -4,9 +4,11 @@ import asyncio
 from types import SimpleNamespace
 
 from onward.engine.engine import Engine
-from onward.engine.ticket import Caller
+from onward.engine.request import Caller, Usage
+from onward.engine.stream import RequestStream
 from onward.options import ModelOptions
 from onward.replicas.replica import ReplicaLost
+from onward_protocol.limits import Task
 from onward_protocol.requests import Cancel
 from onward_scheduler.scheduler import Scheduler
 from tests.scheduler.fake_worker import FakeWorker, limits
@@ -74,19 +76,22 @@ class World:
                     self.engine.on_message(index, report)
 
 
-def job_of(request):
-    return request
+def stream_of(engine, caller=None, reservation=None):
+    caller = caller or Caller()
+    return RequestStream(
+        engine, caller, Task.GENERATE, Usage(), outputs=1, reservation=reservation, nbytes=0
+    )
 
 
 async def read(world, request, rng):
     """As `undisturbed` gives it. The reader dawdles now and then."""
     rows = []
-    with world.engine.session(Caller(tenant=rng.choice("ab"))) as session:
-        session.submit(job_of(request))
+    async with stream_of(world.engine, Caller(tenant=rng.choice("ab"))) as stream:
+        await stream.submit([(0, request)])
         while True:
             for _ in range(rng.choice([0, 0, 12])):
                 await asyncio.sleep(0)
-            for _, output, span, finish in await session.receive():
+            for _, output, span, finish in await anext(stream):
                 if output.tokens is None:
                     rows += [(None, output.logits[row, 0]) for row in span]
                 else:

@@ -13,8 +13,7 @@ from huggingface_hub import hf_hub_download
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
-from onward.endpoints.images.prompts import count_tokens
-from onward.endpoints.images.requests import ImageRequest
+from onward.endpoints.images import ImageRequest, count_tokens
 from onward.errors import RequestError
 from onward_protocol.control import FROM_WORKER, TO_WORKER, WorkerConfig
 from onward_protocol.errors import OnwardError

@@ -10,6 +10,7 @@ from pydantic_core import to_json
 from onward.endpoints.reply_schemas import ResponseSchema
 from onward.endpoints.schema import JSON, Json, QueuedRequest
 from onward.engine.budget import Reservation
+from onward.engine.request import Usage
 from onward.errors import (
     ContextError,
     DeadlineError,
@@ -18,7 +19,6 @@ from onward.errors import (
     UnavailableError,
     UnknownModelError,
 )
-from onward.generation.generation import Usage
 from onward.generation.served_model import ServedModel
 from onward_protocol.errors import OnwardError
 

@@ -2,33 +2,25 @@
 
 import base64
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 from pydantic import Field
 
-from onward.endpoints.pooling.inputs import Inputs
-from onward.endpoints.pooling.vectors import Vectors, normalize
-from onward.endpoints.schema import Items, Json, TruncatingRequest, one_or_many
-from onward.endpoints.unsupported_fields import EMBEDDINGS, POOLING
+from onward.endpoints import reply_schemas, unsupported_fields
+from onward.endpoints.base import Endpoint, Stream, json_stream
+from onward.endpoints.pooling import MAX_INPUTS, PoolingReply, PoolingRequest, normalize
+from onward.endpoints.schema import Items, Json, one_or_many
+from onward.engine.budget import Reservation
 from onward.errors import RequestError
-from onward.generation.generation import Usage
 from onward.generation.served_model import ServedModel
 from onward.offload import offload
 from onward_protocol.arrays import F32, F32Matrix
 from onward_protocol.limits import Task
 
-MAX_INPUTS = 2048
-
-
-class PoolingRequest(TruncatingRequest):
-    unsupported = POOLING
-
-    def inputs(self, model: ServedModel) -> Inputs:
-        return Inputs(model, self.most_prompt_tokens(model.engine.limits().max_model_len))
-
 
 class EmbeddingRequest(PoolingRequest):
-    unsupported = EMBEDDINGS
+    unsupported = unsupported_fields.EMBEDDINGS
 
     input: Items[str | Items[int]] = Field(min_length=1, max_length=MAX_INPUTS)
     encoding_format: Literal["float", "base64"] = "float"
@@ -40,37 +32,20 @@ class EmbeddingRequest(PoolingRequest):
 
 
 @dataclass(frozen=True)
-class PoolingReply:
-    vectors: Vectors
-
-    @property
-    def usage(self) -> Usage:
-        return self.vectors.usage
-
-    @property
-    def nbytes(self) -> int:
-        """What it holds until it has been read."""
-        pooling = self.vectors.model.engine.limits().pooling
-        assert pooling is not None
-        return 4 * (pooling.size * len(self.vectors.jobs) + self.usage.prompt_tokens)
-
-    def _describe(self) -> Json:
-        usage = dict.fromkeys(("prompt_tokens", "total_tokens"), self.usage.prompt_tokens)
-        return {"model": self.vectors.model.name, "usage": usage}
-
-
-@dataclass(frozen=True)
 class EmbeddingReply(PoolingReply):
     body: EmbeddingRequest
 
-    async def embeddings(self) -> F32Matrix:
-        vectors, dimensions = await self.vectors.compute(), self.body.dimensions
+    async def embeddings(self, reservation: Reservation | None = None) -> F32Matrix:
+        vectors, dimensions = await self._vectors(reservation), self.body.dimensions
         return vectors if dimensions is None else normalize(vectors[:, :dimensions])
 
-    async def fields(self) -> Json:
+    def stream(self, reservation: Reservation) -> Stream:
+        return json_stream(0, partial(self._fields, reservation), reservation)
+
+    async def _fields(self, reservation: Reservation) -> Json:
         data = (
             {"object": "embedding", "index": index, "embedding": self._encode(vector)}
-            for index, vector in enumerate(await self.embeddings())
+            for index, vector in enumerate(await self.embeddings(reservation))
         )
         return {"object": "list", **self._describe(), "data": data}
 
@@ -91,8 +66,18 @@ async def embedding_reply(
     if (body.dimensions or 0) > pooling.size:
         raise RequestError(f"dimensions is more than this model's {pooling.size}", "dimensions")
     inputs = body.inputs(model)
-    jobs = await offload(
+    submits = await offload(
         sum(map(len, body.input)),
         lambda: inputs.singles(body.input, "input", body.prompt_name, body.add_special_tokens),
     )
-    return EmbeddingReply(Vectors(model, jobs, body.caller(tenant)), body)
+    return EmbeddingReply(model, submits, body.caller(tenant), body)
+
+
+EMBEDDINGS = Endpoint(
+    "/v1/embeddings",
+    EmbeddingRequest,
+    embedding_reply,
+    EmbeddingReply.stream,
+    "A vector for each input",
+    reply_schemas.EmbeddingResponse,
+)

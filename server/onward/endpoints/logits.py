@@ -13,12 +13,13 @@ from numpy.typing import NDArray
 from pydantic import Field
 from pydantic_core import to_json
 
-from onward.endpoints.base import Stream
+from onward.endpoints import reply_schemas
+from onward.endpoints.base import Endpoint, Stream
 from onward.endpoints.schema import JSON, Items, Json, ScoringRequest
 from onward.engine.budget import Reservation
+from onward.engine.request import Usage
 from onward.errors import RequestError
-from onward.generation.generation import Usage
-from onward.generation.logits import Layout, LogitRows
+from onward.generation.logits import LogitRows, TensorLayout
 from onward.generation.served_model import ServedModel
 from onward.offload import offload
 from onward_protocol.arrays import I32Matrix
@@ -69,8 +70,9 @@ async def logits_reply(model: ServedModel, body: LogitsRequest, tenant: str = ""
             raise RequestError(message, "top_k" if body.top_k else "picks")
         picks = await offload(len(lists) * len(lists[0]), lambda: _picks(model, body, positions))
         query = LogitQuery(body.top_k, picks)
-    rows = LogitRows(model, prompt.token_ids, positions, query, body.caller(tenant))
-    return LogitsReply(body, rows, rows.usage)
+    usage = Usage(prompt_tokens=positions.stop)
+    rows = LogitRows(model, prompt.token_ids, positions, query, body.caller(tenant), usage)
+    return LogitsReply(body, rows, usage)
 
 
 async def _write_json(
@@ -93,7 +95,7 @@ async def _write_json(
 async def _write_safetensors(rows: LogitRows, pieces: _Pieces) -> AsyncGenerator[bytes]:
     """By hand, because the library needs every tensor at once."""
     token_ids = np.array(rows.token_ids, np.int32)
-    layouts = {"token_ids": Layout(np.int32, token_ids.shape), **rows.layouts()}
+    layouts = {"token_ids": TensorLayout(np.int32, token_ids.shape), **rows.layouts()}
     header: Json = {"__metadata__": {"model": rows.model.name, "start": str(rows.positions.start)}}
     end = 0
     for name, (dtype, shape) in layouts.items():
@@ -160,3 +162,14 @@ def _picks(model: ServedModel, body: LogitsRequest, positions: range) -> I32Matr
 
 def _raw(values: NDArray[Any]) -> bytes:
     return values.astype(values.dtype.newbyteorder("<"), copy=False).tobytes()
+
+
+LOGITS = Endpoint(
+    "/v1/logits",
+    LogitsRequest,
+    logits_reply,
+    LogitsReply.stream,
+    "Logits at a range of positions",
+    reply_schemas.LogitsResponse,
+    BINARY,
+)

@@ -8,7 +8,8 @@ import numpy as np
 
 from onward.endpoints.requests import REST_OF_CONTEXT, ChatRequest, GenerationRequest
 from onward.errors import ContextError, RequestError
-from onward.generation.generation import BeamSearch, Generation, Plan, TextOptions
+from onward.generation.beams import BeamSearch
+from onward.generation.generation import Generation, Plan, TextOptions
 from onward.generation.served_model import ServedModel
 from onward.inputs.prompt import Prompt
 from onward.offload import offload
@@ -173,4 +174,4 @@ def _beams(body: GenerationRequest, stop_tokens: tuple[int, ...], media: int) ->
     if width * media > MAX_BEAM_MEDIA_BYTES:
         limit = f"with {media >> 20} MiB of media the limit is {MAX_BEAM_MEDIA_BYTES // media}"
         raise RequestError(f"the search has {width} beams; {limit}", param)
-    return BeamSearch(width, body.length_penalty)
+    return BeamSearch(width, body.length_penalty, body.min_tokens)

@@ -1,17 +1,20 @@
 """A request for the best items of the catalogue, and its reply."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 from pydantic import Field
 from pydantic_core import from_json, to_json
 
+from onward.endpoints import reply_schemas
+from onward.endpoints.base import Endpoint, Stream, json_stream
 from onward.endpoints.schema import Items, Json, ScoringRequest
-from onward.engine.metrics import RequestMetrics
-from onward.engine.ticket import Caller
+from onward.engine.budget import Reservation
+from onward.engine.request import Caller, Usage
+from onward.engine.stream import RequestStream
 from onward.errors import RequestError
-from onward.generation.generation import Usage
 from onward.generation.served_model import ServedModel
 from onward_protocol.errors import WorkerError
 from onward_protocol.limits import Task
@@ -19,7 +22,7 @@ from onward_protocol.recommendation import MAX_BEAMS, MAX_EXCLUDED_BYTES, Catalo
 from onward_protocol.requests import Submit
 
 MAX_EXCLUDED = 1 << 16
-_MOST_ID_BITS = 4096
+_MAX_ID_BITS = 4096
 """No catalogue has a longer number. `LLM` may be given one that the worker could not parse."""
 
 
@@ -33,7 +36,7 @@ class RecommendationRequest(ScoringRequest):
     def search(self) -> CatalogueSearch:
         if (width := self.beam_width or self.n) < self.n:
             raise RequestError(f"beam_width must be at least n, which is {self.n}", "beam_width")
-        ids = [i for i in self.exclude if isinstance(i, str) or i.bit_length() <= _MOST_ID_BITS]
+        ids = [i for i in self.exclude if isinstance(i, str) or i.bit_length() <= _MAX_ID_BITS]
         if len(excluded := to_json(ids)) > MAX_EXCLUDED_BYTES:
             raise RequestError(f"exclude is over {MAX_EXCLUDED_BYTES >> 20} MiB", "exclude")
         return CatalogueSearch(width, self.n, excluded)
@@ -48,32 +51,37 @@ class RecommendedItem(NamedTuple):
 @dataclass(frozen=True)
 class RecommendationReply:
     model: ServedModel
-    job: Submit
+    submit: Submit
     caller: Caller
     usage: Usage
 
-    @property
-    def nbytes(self) -> int:
-        """What it holds until it has been read."""
-        return self.job.nbytes
-
-    async def items(self) -> list[RecommendedItem]:
+    async def items(self, reservation: Reservation | None = None) -> list[RecommendedItem]:
         """Best first."""
-        tally = RequestMetrics(self.model.metrics, 1, self.usage.prompt_tokens)
-        with self.model.engine.session(self.caller, Task.RECOMMEND) as session, tally:
-            session.submit(self.job)
-            [(ticket, output, [row], _)] = await session.receive()
-            self.usage.cached_tokens = ticket.cached_tokens or 0
-            found = output.recommendations[row]
-            if not np.isfinite(found.scores).all():
+        async with RequestStream(
+            self.model.engine,
+            self.caller,
+            Task.RECOMMEND,
+            self.usage,
+            outputs=1,
+            reservation=reservation,
+            nbytes=self.submit.nbytes,
+        ) as stream:
+            await stream.submit([(0, self.submit)])
+            [(sequence, output, [row], _)] = await anext(stream)
+            self.usage.cached_tokens = sequence.cached_tokens
+            items = output.recommendations[row]
+            if not np.isfinite(items.scores).all():
                 raise WorkerError("the model produced a logprob that is NaN or infinite")
-            tally.finish()
-        return list(map(RecommendedItem, from_json(found.ids), found.scores.tolist()))
+            stream.metrics.finish()
+        return list(map(RecommendedItem, from_json(items.ids), items.scores.tolist()))
 
-    async def fields(self) -> Json:
+    def stream(self, reservation: Reservation) -> Stream:
+        return json_stream(0, partial(self._fields, reservation), reservation)
+
+    async def _fields(self, reservation: Reservation) -> Json:
         return {
             "object": "list",
-            "data": [item._asdict() for item in await self.items()],
+            "data": [item._asdict() for item in await self.items(reservation)],
             "model": self.model.name,
             "usage": dict.fromkeys(("prompt_tokens", "total_tokens"), self.usage.prompt_tokens),
         }
@@ -86,5 +94,15 @@ async def recommendation_reply(
     search = body.search()
     [prompt] = await model.encode([body.prompt], add_special_tokens=body.add_special_tokens)
     tokens = np.array(prompt.token_ids, np.int32)
-    job = Submit(tokens, len(tokens) - 1, search=search)
-    return RecommendationReply(model, job, body.caller(tenant), Usage(len(tokens)))
+    submit = Submit(tokens, len(tokens) - 1, search=search)
+    return RecommendationReply(model, submit, body.caller(tenant), Usage(len(tokens)))
+
+
+RECOMMENDATIONS = Endpoint(
+    "/v1/recommendations",
+    RecommendationRequest,
+    recommendation_reply,
+    RecommendationReply.stream,
+    "The catalogue's likeliest items",
+    reply_schemas.RecommendationResponse,
+)

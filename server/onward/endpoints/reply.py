@@ -13,8 +13,9 @@ from onward.endpoints.formats import ChoiceWriter
 from onward.endpoints.requests import GenerationRequest, StreamOptions
 from onward.endpoints.schema import Json
 from onward.engine.budget import Reservation
+from onward.engine.request import Usage
 from onward.generation.answer import Answer
-from onward.generation.generation import Delta, Generation, Usage
+from onward.generation.generation import Delta, Generation
 from onward.generation.packing import PackedChoice
 
 
@@ -39,7 +40,7 @@ class Reply:
     def stream(self, reservation: Reservation) -> Stream:
         if options := self._stream_options:
             return Stream(self._events(options, reservation), EVENTS)
-        return json_stream(self.answer.nbytes, partial(self._whole, reservation), reservation)
+        return json_stream(0, partial(self._whole, reservation), reservation)
 
     async def _whole(self, reservation: Reservation) -> Json:
         packed, formats = await self.answer.packed(reservation), self.formats
@@ -75,7 +76,6 @@ class Reply:
             deltas.clear()  # Or they would last for as long as the client does not read.
             return b"".join(events)
 
-        await reservation.reserve(self.answer.nbytes)
         async with aclosing(self.answer.stream(reservation)) as batches:
             async for deltas in batches:
                 if (events := write(deltas)) or is_first:

@@ -1,15 +1,17 @@
 """A request to rank documents for a query, in the shape of Jina and Cohere, and its reply."""
 
 import uuid
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 from pydantic import Field
 
-from onward.endpoints.embeddings import MAX_INPUTS, PoolingReply, PoolingRequest
-from onward.endpoints.pooling.vectors import Vectors, normalize
+from onward.endpoints import reply_schemas, unsupported_fields
+from onward.endpoints.base import Endpoint, Stream, json_stream
+from onward.endpoints.pooling import MAX_INPUTS, PoolingReply, PoolingRequest, normalize
 from onward.endpoints.schema import Items, Json, Schema
-from onward.endpoints.unsupported_fields import RERANK, never
+from onward.engine.budget import Reservation
 from onward.generation.served_model import ServedModel
 from onward.offload import offload
 from onward_protocol.arrays import F32
@@ -20,13 +22,13 @@ _DOCUMENT_PROMPTS = ("document", "passage", "corpus")
 
 
 class Document(Schema):
-    unsupported = never("image", "image_url", "video", "content")
+    unsupported = unsupported_fields.never("image", "image_url", "video", "content")
 
     text: str
 
 
 class RerankRequest(PoolingRequest):
-    unsupported = RERANK
+    unsupported = unsupported_fields.RERANK
 
     query: str
     documents: Items[str | Document] = Field(min_length=1, max_length=MAX_INPUTS)
@@ -42,20 +44,19 @@ class RerankReply(PoolingReply):
     body: RerankRequest
     texts: list[str]
 
-    @property
-    def nbytes(self) -> int:
-        return super().nbytes + sum(map(len, self.texts))
-
-    async def scores(self) -> F32:
-        vectors = await self.vectors.compute()
+    async def scores(self, reservation: Reservation | None = None) -> F32:
+        vectors = await self._vectors(reservation, sum(map(len, self.texts)))
         if len(vectors) == len(self.texts):
             return vectors[:, 0]
         unit = normalize(vectors)
         cosines: F32 = (unit[1:] * unit[0]).sum(axis=1)
         return cosines
 
-    async def fields(self) -> Json:
-        scores = await self.scores()
+    def stream(self, reservation: Reservation) -> Stream:
+        return json_stream(0, partial(self._fields, reservation), reservation)
+
+    async def _fields(self, reservation: Reservation) -> Json:
+        scores = await self.scores(reservation)
         results: list[Json] = []
         for index in np.argsort(-scores, kind="stable")[: self.body.top_n or None].tolist():
             results.append({"index": index, "relevance_score": scores.item(index)})
@@ -74,8 +75,19 @@ async def rerank_reply(model: ServedModel, body: RerankRequest, tenant: str = ""
             return inputs.pairs(body.query, texts)
         query = "query" if "query" in inputs.prompts else None
         document = next((name for name in _DOCUMENT_PROMPTS if name in inputs.prompts), None)
-        jobs = inputs.singles([body.query], "query", query)
-        return jobs + inputs.singles(texts, "documents", document)
+        submits = inputs.singles([body.query], "query", query)
+        return submits + inputs.singles(texts, "documents", document)
 
-    jobs = await offload(len(body.query) * len(texts) + sum(map(len, texts)), prepare)
-    return RerankReply(Vectors(model, jobs, body.caller(tenant)), body, texts)
+    submits = await offload(len(body.query) * len(texts) + sum(map(len, texts)), prepare)
+    return RerankReply(model, submits, body.caller(tenant), body, texts)
+
+
+RERANK = Endpoint(
+    "/v1/rerank",
+    RerankRequest,
+    rerank_reply,
+    RerankReply.stream,
+    "Documents by relevance to a query",
+    reply_schemas.RerankResponse,
+)
+COHERE_RERANK = replace(RERANK, path="/v2/rerank")  # Where Cohere's newer client looks.

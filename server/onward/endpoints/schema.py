@@ -27,7 +27,7 @@ from pydantic import (
 from pydantic_core import from_json
 
 from onward.endpoints.unsupported_fields import ADAPTERS, SCORING, Unsupported
-from onward.engine.ticket import Caller
+from onward.engine.request import Caller
 from onward.errors import ContextError, RequestError
 
 JSON = "application/json"

@@ -2,10 +2,11 @@
 
 import time
 from collections.abc import Callable
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, disable_created_metrics
 
+from onward.engine.request import Usage
 from onward_protocol.experts import ExpertLoad
 from onward_protocol.requests import STAGES, SchedulerStats, StageTimes
 
@@ -101,20 +102,36 @@ class Metrics:
 
 
 class RequestMetrics:
-    """Counts one request, from its acceptance. Sequences that outlast the block were aborted."""
+    """Counts one request. Each of its outputs, such as a choice or an image, ends once."""
 
-    def __init__(self, metrics: Metrics, sequences: int, prompt_tokens: int) -> None:
-        self._metrics, self._open, self._prompt_tokens = metrics, sequences, prompt_tokens
-        self.started = time.monotonic()
+    def __init__(self, metrics: Metrics, usage: Usage, outputs: int) -> None:
+        self._metrics, self._usage, self._unfinished = metrics, usage, outputs
+        self._started = time.monotonic()
+        self._last_token_times: dict[int, float] = {}
+
+    def admit(self) -> None:
+        self._metrics.prompt_tokens.inc(self._usage.prompt_tokens)
+
+    def add_tokens(self, output: int, count: int, *, timed: bool = True) -> None:
+        """Generated ones. Unless they are `timed`, they stay out of the latency histograms."""
+        if not count:
+            return
+        now, metrics = time.monotonic(), self._metrics
+        self._usage.completion_tokens += count
+        metrics.generated_tokens.inc(count)
+        if not timed:
+            return
+        if last := self._last_token_times.get(output):
+            for _ in range(count):
+                metrics.next_token.observe((now - last) / count)
+        else:
+            metrics.first_token.observe(now - self._started)
+        self._last_token_times[output] = now
 
     def finish(self, reason: str = "stop") -> None:
-        self._open -= 1
+        self._unfinished -= 1
         self._metrics.finished[reason].inc()
-        self._metrics.latency.observe(time.monotonic() - self.started)
+        self._metrics.latency.observe(time.monotonic() - self._started)
 
-    def __enter__(self) -> Self:
-        self._metrics.prompt_tokens.inc(self._prompt_tokens)
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._metrics.finished["abort"].inc(self._open)
+    def abort_unfinished(self) -> None:
+        self._metrics.finished["abort"].inc(self._unfinished)

@@ -1,70 +1,72 @@
-"""Finds the sequence that crashes replicas, without failing those that ran beside it."""
+"""Poison-request detection: finds the sequence that crashes replicas, and spares its batch."""
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
-from onward.engine.ticket import SequenceState
+from onward.engine.request import SequenceState
 
-_SUSPICIOUS_CRASHES = 2
-_GUILTY_CRASHES = 3
-_GUILTY_CRASHES_ALONE = 2
+_CRASHES_TO_ISOLATE = 2
+"""At the same token. A freeze or a kill counts as a crash; a lost node does not."""
+_CRASHES_TO_FAIL = 3
+_CRASHES_ALONE_TO_FAIL = 2
+"""Of those, so many must have struck while it ran alone, at the same prefill chunk."""
 
 
 @dataclass(slots=True)
-class _Record:
+class _CrashRecord:
     rows: int
     crashes: int = 0
     alone: Counter[int | None] = field(default_factory=Counter)
-    """By the piece of its prompt that it had reached."""
+    """By the prefill chunk that it had reached."""
 
 
 class PoisonDetector:
-    """Suspects run one at a time, with nothing beside them, until they get one row further.
+    """Isolated sequences run alone, one after another, until they get one row further.
 
     They do so on the successor of the replica that they were on, so the others serve on.
     """
 
     def __init__(self) -> None:
-        self.held: dict[SequenceState, int] = {}
-        """The only replica on which each may run for now. Suspects are among them."""
-        self.suspects = defaultdict[int, list[SequenceState]](list)
+        self.pinned: dict[SequenceState, int] = {}
+        """The only replica on which each may run for now. The isolated are among them."""
+        self.isolated = defaultdict[int, list[SequenceState]](list)
         """By replica."""
-        self._records: dict[SequenceState, _Record] = {}
+        self.records: dict[SequenceState, _CrashRecord] = {}
 
     def crashed(self, replica: int, running: list[SequenceState]) -> list[SequenceState]:
-        """Returns the guilty."""
-        guilty = []
-        for ticket in running:
-            record = self._records.get(ticket)
-            if record is None or record.rows != ticket.rows:
-                record = self._records[ticket] = _Record(ticket.rows)
+        """Returns those that are now known to be poison."""
+        poison = []
+        for sequence in running:
+            record = self.records.get(sequence)
+            if record is None or record.rows != sequence.rows:
+                record = self.records[sequence] = _CrashRecord(sequence.rows)
             record.crashes += 1
-            record.alone[ticket.chunk_start] += len(running) == 1
-            alone = record.alone[ticket.chunk_start]
-            if record.crashes >= _GUILTY_CRASHES and alone >= _GUILTY_CRASHES_ALONE:
-                guilty.append(ticket)
-            if record.crashes >= _SUSPICIOUS_CRASHES and ticket not in self.suspects[replica]:
-                self.suspects[replica].append(ticket)
-                self.held[ticket] = replica
-        return guilty
+            record.alone[sequence.chunk_start] += len(running) == 1
+            alone = record.alone[sequence.chunk_start]
+            if record.crashes >= _CRASHES_TO_FAIL and alone >= _CRASHES_ALONE_TO_FAIL:
+                poison.append(sequence)
+            if record.crashes >= _CRASHES_TO_ISOLATE and sequence not in self.isolated[replica]:
+                self.isolated[replica].append(sequence)
+                self.pinned[sequence] = replica
+        return poison
 
-    def allows(self, ticket: SequenceState, replica: int) -> bool:
-        if suspects := self.suspects[replica]:
-            return ticket is suspects[0]
-        return self.held.get(ticket, replica) == replica
+    def allows(self, sequence: SequenceState, replica: int) -> bool:
+        if isolated := self.isolated[replica]:
+            return sequence is isolated[0]
+        return self.pinned.get(sequence, replica) == replica
 
-    def is_suspect(self, ticket: SequenceState) -> bool:
-        return ticket in self.held and ticket in self.suspects[self.held[ticket]]
+    def is_isolated(self, sequence: SequenceState) -> bool:
+        return sequence in self.pinned and sequence in self.isolated[self.pinned[sequence]]
 
-    def clear(self, ticket: SequenceState) -> bool:
-        """Returns whether it was a suspect."""
-        self._records.pop(ticket, None)
-        if suspected := self.is_suspect(ticket):
-            self.suspects[self.held[ticket]].remove(ticket)
-        self.held.pop(ticket, None)
-        return suspected
+    def clear(self, sequence: SequenceState) -> bool:
+        """Returns whether it was isolated."""
+        self.records.pop(sequence, None)
+        if was_isolated := self.is_isolated(sequence):
+            self.isolated[self.pinned[sequence]].remove(sequence)
+        self.pinned.pop(sequence, None)
+        return was_isolated
 
     def release(self, replica: int) -> None:
-        """Its tickets may run elsewhere, where their crashes so far still count."""
-        self.suspects[replica].clear()
-        self.held = {ticket: home for ticket, home in self.held.items() if home != replica}
+        """Its sequences may run elsewhere, where their crashes so far still count."""
+        self.isolated[replica].clear()
+        self.pinned = {sequence: home for sequence, home in self.pinned.items() if home != replica}

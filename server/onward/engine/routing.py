@@ -1,24 +1,78 @@
 """Chooses where a sequence runs, by cached prefix and load."""
 
 import itertools
-from collections import Counter
+from bisect import bisect_left
+from collections import Counter, OrderedDict
+from collections.abc import Container
 from typing import NamedTuple
 
 import numpy as np
 
-from onward.engine.prefixes import Prefix, SeenPrefixes, longest_among, prefixes_of
 from onward_protocol.arrays import I32
 from onward_protocol.limits import WorkerInfo
 from onward_protocol.requests import Submit
 
 _SEQUENCE_LOAD = 32
-"""One more neighbour counts like this many more prompt tokens to read."""
+"""One more neighbour counts like this many more prompt tokens to prefill."""
 _PROMPT_TOKENS_PER_LOAD = 16
 _HOT_USERS = 3
-"""A prefix that this many open sequences share is worth reading on every replica."""
+"""A prefix that this many open sequences share is worth prefilling on every replica."""
+_MIN_PREFIX_TOKENS = 64
+"""A chat template's opening is no reason to prefer a replica."""
+_MIN_GROWTH = 32
+_MAX_PREFIXES = 1 << 15
 
 
-class Place:
+class Prefix(NamedTuple):
+    """The start of a prompt, as a hash."""
+
+    digest: int
+    """Of its cache scope, tokens and images. A collision costs only a cache miss."""
+    length: int
+    growth: int
+    """Over the one before."""
+
+
+def prefixes_of(submit: Submit) -> list[Prefix]:
+    """Shortest first. Each is a sixteenth longer than the last, so a million tokens have 140."""
+    prefixes, media = [], list(reversed(submit.media))
+    digest, start, end = hash(submit.cache_scope), 0, _MIN_PREFIX_TOKENS
+    while end <= len(submit.prompt):
+        while media and media[-1].offset < end:
+            digest = hash((digest, media.pop().digest))
+        digest = hash((digest, submit.prompt[start:end].tobytes()))
+        prefixes.append(Prefix(digest, end, end - start))
+        start, end = end, end + max(end // 16, _MIN_GROWTH)
+    return prefixes
+
+
+def longest_among(prefixes: list[Prefix], known: Container[Prefix]) -> int:
+    """In tokens. With any prefix, `known` must hold all the shorter ones."""
+    count = bisect_left(prefixes, True, key=lambda prefix: prefix not in known)
+    return prefixes[count - 1].length if count else 0
+
+
+class SeenPrefixes:
+    """Like the cache that it stands for, it forgets the least recently used first."""
+
+    def __init__(self, max_tokens: int) -> None:
+        self._prefixes = OrderedDict[Prefix, None]()
+        self._room = max_tokens
+
+    def longest(self, prefixes: list[Prefix]) -> int:
+        return longest_among(prefixes, self._prefixes)
+
+    def add(self, prefixes: list[Prefix]) -> None:
+        for prefix in reversed(prefixes):  # So that none outlasts a shorter one.
+            if prefix not in self._prefixes:
+                self._prefixes[prefix] = None
+                self._room -= prefix.growth
+            self._prefixes.move_to_end(prefix)
+        while self._room < 0 or len(self._prefixes) > _MAX_PREFIXES:
+            self._room += self._prefixes.popitem(last=False)[0].growth
+
+
+class Target:
     """A replica, or one data rank of it: slots and a prefix cache, as the server sees them."""
 
     def __init__(self, replica: int, data_rank: int, limits: WorkerInfo) -> None:
@@ -32,7 +86,7 @@ class Place:
 
 
 class Route(NamedTuple):
-    place: Place
+    target: Target
     load: int
     prefixes: list[Prefix]
     stem: I32
@@ -44,43 +98,45 @@ class Router:
         self._users = Counter[Prefix]()
         self._turns = itertools.count(1)
 
-    def open(self, request: Submit, places: list[Place], previous: Route | None = None) -> Route:
-        """`previous` is the latest route of the same session."""
-        caches = places[0].limits.batching.caches_prefixes
-        prefixes = prefixes_of(request) if caches else []
-        if previous and caches and _follows(request, previous, places):
-            place, stem = previous.place, previous.stem
+    def open(self, submit: Submit, targets: list[Target], previous: Route | None = None) -> Route:
+        """`previous` is the latest route of the same request."""
+        caches = targets[0].limits.batching.caches_prefixes
+        prefixes = prefixes_of(submit) if caches else []
+        if previous and caches and _follows(submit, previous, targets):
+            target, stem = previous.target, previous.stem
         else:
-            place, stem = self.choose(prefixes, places), request.prompt
-        unread = len(request.prompt) - place.seen.longest(prefixes)
-        route = Route(place, _SEQUENCE_LOAD + unread // _PROMPT_TOKENS_PER_LOAD, prefixes, stem)
-        place.seen.add(prefixes)
-        place.sequences += 1
-        place.load += route.load
-        place.last_turn = next(self._turns)
+            target, stem = self.choose(prefixes, targets), submit.prompt
+        uncached = len(submit.prompt) - target.seen.longest(prefixes)
+        route = Route(target, _SEQUENCE_LOAD + uncached // _PROMPT_TOKENS_PER_LOAD, prefixes, stem)
+        target.seen.add(prefixes)
+        target.sequences += 1
+        target.load += route.load
+        target.last_turn = next(self._turns)
         self._users.update(prefixes)
         return route
 
     def close(self, route: Route) -> None:
-        route.place.sequences -= 1
-        route.place.load -= route.load
+        route.target.sequences -= 1
+        route.target.load -= route.load
         for prefix in route.prefixes:
             if others := self._users.pop(prefix) - 1:
                 self._users[prefix] = others
 
-    def choose(self, prefixes: list[Prefix], places: list[Place]) -> Place:
+    def choose(self, prefixes: list[Prefix], targets: list[Target]) -> Target:
         hot = longest_among(prefixes, {p for p in prefixes if self._users[p] >= _HOT_USERS})
 
-        def drawbacks(place: Place) -> tuple[int, ...]:
-            cached = place.seen.longest(prefixes)
-            return place.is_full, place.load - max(cached, hot), -cached, place.last_turn
+        def drawbacks(target: Target) -> tuple[int, ...]:
+            cached = target.seen.longest(prefixes)
+            return target.is_full, target.load - max(cached, hot), -cached, target.last_turn
 
-        return min(places, key=drawbacks)
+        return min(targets, key=drawbacks)
 
 
-def _follows(request: Submit, previous: Route, places: list[Place]) -> bool:
+def _follows(submit: Submit, previous: Route, targets: list[Target]) -> bool:
     """Choices and beams stay together while there are slots, since they share cached blocks."""
-    place, stem = previous.place, previous.stem
+    target, stem = previous.target, previous.stem
     return (
-        place in places and not place.is_full and np.array_equal(request.prompt[: len(stem)], stem)
+        target in targets
+        and not target.is_full
+        and np.array_equal(submit.prompt[: len(stem)], stem)
     )

@@ -3,7 +3,7 @@
 import hashlib
 from dataclasses import replace
 
-from onward.engine.ticket import Rows
+from onward.engine.request import Rows
 from onward.generation.generation import Delta, Generation, ScoredToken, submit_of
 from onward.generation.logprobs import PromptLogprobs, Score, read_score
 from onward.inputs.prompt import Prompt

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from onward.engine.ticket import Caller
+from onward.engine.request import Caller
+from onward.generation.beams import BeamSearch
 from onward.generation.logprobs import PromptLogprobs
 from onward.inputs.prompt import Prompt
 from onward.structured.chat_format import OutputSpec
@@ -60,12 +61,6 @@ class Generation:
 
 
 @dataclass(frozen=True, slots=True)
-class BeamSearch:
-    width: int
-    length_penalty: float
-
-
-@dataclass(frozen=True, slots=True)
 class Plan:
     """Choice `i` answers generation `i // n`."""
 
@@ -97,12 +92,3 @@ class Delta(NamedTuple):
     """In the whole choice so far."""
     prompt_logprobs: PromptLogprobs | None = None
     """In the last part, if they were asked for."""
-
-
-@dataclass(slots=True)
-class Usage:
-    """A prompt counts once, however many choices answer it."""
-
-    prompt_tokens: int = 0
-    completion_tokens: int = 0
-    cached_tokens: int = 0

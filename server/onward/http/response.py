@@ -16,9 +16,8 @@ from starlette.types import Receive, Scope, Send
 from onward.endpoints.base import DONE, EVENTS, Failure, Stream
 from onward.endpoints.schema import JSON
 from onward.engine.budget import Reservation
-from onward.engine.ticket import Caller
+from onward.engine.request import Caller, Usage
 from onward.errors import OverloadedError
-from onward.generation.generation import Usage
 from onward.http.server import Connection
 from onward_protocol.errors import OnwardError
 

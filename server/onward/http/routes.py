@@ -14,7 +14,7 @@ from onward.endpoints.registry import ENDPOINTS
 from onward.endpoints.reply_schemas import ResponseSchema
 from onward.endpoints.requests import DetokenizeRequest, TokenizeChatRequest, TokenizeTextRequest
 from onward.endpoints.schema import JSON, Json, ModelRequest, validate
-from onward.engine.ticket import Caller
+from onward.engine.request import Caller
 from onward.generation.served_model import ServedModel
 from onward.http.request import read_body, read_request, run_endpoint, served_model
 from onward.http.response import ReplyResponse, json_response

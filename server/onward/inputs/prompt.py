@@ -10,9 +10,6 @@ from onward.inputs.images.processors import ImageLayout
 from onward_protocol.arrays import I32Matrix
 from onward_protocol.multimodal import Media
 
-MOST_OPEN_BYTES_WITH_MEDIA = 128 << 20
-"""Each sequence takes a copy of its media, so past this a request's other sequences wait."""
-
 
 class PlacedImage(NamedTuple):
     picture: Picture

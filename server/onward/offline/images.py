@@ -7,27 +7,26 @@ from pathlib import Path
 
 from PIL import Image
 
-from onward.endpoints.images.painting import Painting
-from onward.endpoints.registry import EDITS, IMAGES
+from onward.endpoints.images import EDITS, IMAGES, ImagesReply
 from onward.errors import RequestError
 from onward.offline.methods import Method
 
 ImageFile = Image.Image | bytes | str | os.PathLike[str]
 
 
-def drawing_with(**given: ImageFile | None) -> Method[Painting]:
+def drawing_with(**given: ImageFile | None) -> Method[ImagesReply]:
     files = {name: None if file is None else _content(name, file) for name, file in given.items()}
     edits = any(content is not None for content in files.values())
     return Method(EDITS if edits else IMAGES, lambda prompt: files | {"prompt": prompt})
 
 
-async def whole_images(painting: Painting) -> list[Image.Image]:
+async def whole_images(reply: ImagesReply) -> list[Image.Image]:
     images = {}
-    async with aclosing(painting.stages()) as stages:
-        async for stage in stages:
-            if stage.pixels is not None:
-                image = images[stage.image] = Image.fromarray(stage.pixels)
-                image.info["seed"] = painting.seed(stage.image)
+    async with aclosing(reply.steps()) as steps:
+        async for step in steps:
+            if step.pixels is not None:
+                image = images[step.image] = Image.fromarray(step.pixels)
+                image.info["seed"] = reply.seed(step.image)
     return [images[index] for index in sorted(images)]
 
 

@@ -9,7 +9,7 @@ from typing import Any, Generic
 
 import numpy as np
 
-from onward.endpoints import registry
+from onward.endpoints import embeddings, logits, recommendations, registry, rerank
 from onward.endpoints.base import Endpoint, Work
 from onward.endpoints.requests import REST_OF_CONTEXT
 from onward.endpoints.schema import Json, screen_of
@@ -85,8 +85,8 @@ def _saved(rows: Any) -> str:
 
 GENERATE = Method(registry.TEXT, _text_fields)
 CHAT = Method(registry.CHAT, _chat_fields, "messages", part=dict)
-LOGITS = Method(registry.LOGITS, lambda prompt: {"prompt": _unwrap(prompt)})
-EMBED = Method(registry.EMBEDDINGS, lambda prompt: {"input": [_unwrap(prompt)]})
-RECOMMEND = Method(registry.RECOMMENDATIONS, lambda prompt: {"prompt": _unwrap(prompt)})
-SCORE = Method(registry.RERANK, dict, "documents")
+LOGITS = Method(logits.LOGITS, lambda prompt: {"prompt": _unwrap(prompt)})
+EMBED = Method(embeddings.EMBEDDINGS, lambda prompt: {"input": [_unwrap(prompt)]})
+RECOMMEND = Method(recommendations.RECOMMENDATIONS, lambda prompt: {"prompt": _unwrap(prompt)})
+SCORE = Method(rerank.RERANK, dict, "documents")
 """Its one prompt has a query and documents."""

@@ -11,8 +11,9 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
+from onward.engine.stream import MAX_OPEN_MEDIA_BYTES
 from onward.errors import OverloadedError
-from onward.inputs.prompt import MOST_OPEN_BYTES_WITH_MEDIA, PlacedImage, Prompt, digest
+from onward.inputs.prompt import PlacedImage, Prompt, digest
 from onward_protocol.multimodal import Media
 
 MAX_HELD_BYTES = 2 << 30
@@ -54,7 +55,7 @@ class PixelBudget:
         sources = sum(prompt.source_bytes for prompt in prompts)
         pixels = sum(image.layout.nbytes for prompt in prompts for image in prompt.images)
         copies = (sequences - 1) * sum(prompt.media_bytes for prompt in prompts)
-        size = sources + pixels + min(copies, MOST_OPEN_BYTES_WITH_MEDIA)
+        size = sources + pixels + min(copies, MAX_OPEN_MEDIA_BYTES)
         async with self.room(tenant, size, sources) as account:
             yield [await _decode(prompt, account) for prompt in prompts]
 

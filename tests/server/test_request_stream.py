@@ -1,68 +1,67 @@
-"""Sessions over the real scheduler and a fake worker, through any order of crashes and pauses."""
+"""Request streams over the real scheduler and a fake worker, through crashes and pauses."""
 
 import asyncio
 import random
-from contextlib import ExitStack
+from contextlib import AsyncExitStack
 from unittest.mock import AsyncMock, Mock
 
 import pytest
 
-from onward.engine import session as sessions
 from onward.engine.engine import Engine
-from onward.engine.ticket import Caller
+from onward.engine.request import Caller
 from onward.errors import DeadlineError, OverloadedError
 from onward.options import ModelOptions
 from onward.replicas import supervisor
 from onward.replicas.replica import ReplicaLost
 from onward_protocol.errors import OnwardError, WorkerError
 from tests.scheduler.fake_worker import generate, logits, undisturbed
-from tests.server.world import LETHAL, World, job_of, read
+from tests.server.world import LETHAL, World, read, stream_of
 
 
 @pytest.mark.parametrize("seed", range(48))
-def test_no_row_is_lost_or_repeated_and_only_the_culprit_is_blamed(seed, monkeypatch):
-    monkeypatch.setattr(sessions, "_MOST_UNREAD_STEPS", 3)
+def test_no_row_is_lost_or_repeated_and_only_a_poison_request_fails(seed, monkeypatch):
+    monkeypatch.setattr("onward.engine.request._MAX_UNREAD_STEPS", 3)
     rng = random.Random(seed)
     prompts = [rng.choices([0, 1, 2], k=rng.randint(2, 20)) for _ in range(9)]
     requests = [logits(0, prompts[0], 1), generate(0, prompts[1], 9, first_row=0)]
     requests += [generate(0, p, 30, stop_token_ids=rng.choice([(), (2,)])) for p in prompts[2:]]
-    culprits = [generate(0, [*prompts[n], LETHAL], 5) for n in range(seed % 3)]
+    poison = [generate(0, [*prompts[n], LETHAL], 5) for n in range(seed % 3)]
 
     async def main():
-        world, everyone = World(replicas=1 + seed % 4), requests + culprits
+        world, everyone = World(replicas=1 + seed % 4), requests + poison
         rng.shuffle(everyone)
         tasks = {id(r): asyncio.create_task(read(world, r, rng)) for r in everyone}
         calm = 0
         while not all(task.done() for task in tasks.values()):
             await asyncio.sleep(0)
             world.step()
-            # Crashes so frequent that a lone request gets nowhere would rightly be blamed on it.
+            # Crashes so frequent that a lone request gets nowhere would rightly make it poison.
             if (calm := calm + 1) > 12 and rng.random() < 0.2:
                 world.crash(rng.randrange(len(world.replicas)), crashed=rng.random() < 0.5)
                 calm = 0
         assert [tasks[id(r)].result() for r in requests] == list(map(undisturbed, requests))
-        assert all(isinstance(tasks[id(r)].exception(), WorkerError) for r in culprits)
+        assert all(isinstance(tasks[id(r)].exception(), WorkerError) for r in poison)
         assert world.is_idle()
 
     asyncio.run(asyncio.wait_for(main(), 60))
 
 
 def test_a_reader_that_stops_gives_up_its_slot_and_holds_a_bounded_backlog(monkeypatch):
-    monkeypatch.setattr(sessions, "_MOST_UNREAD_STEPS", 10)
+    monkeypatch.setattr("onward.engine.request._MAX_UNREAD_STEPS", 10)
 
     async def main():
         world = World()
-        with world.engine.session(Caller()) as session:
-            session.submit(job_of(generate(0, [1], 200)))
+        async with stream_of(world.engine) as stream:
+            await stream.submit([(0, generate(0, [1], 200))])
             for _ in range(100):
                 world.step()
             assert world.is_idle()
-            assert len(await session.receive()) == 11
+            assert len(list(await anext(stream))) == 11
 
     asyncio.run(main())
 
 
-def test_crashes_at_different_places_in_a_prompt_are_not_its_fault():
+def test_crashes_at_different_chunks_of_a_prompt_are_not_its_fault():
     async def main():
         world, request = World(), generate(0, [1] * 200, 3)
         reader = asyncio.create_task(read(world, request, random.Random(0)))
@@ -95,10 +94,10 @@ def test_a_replica_that_cannot_even_be_spawned_is_tried_again(monkeypatch):
 def test_a_deadline_cancels_the_work():
     async def main():
         world = World()
-        with world.engine.session(Caller(timeout=0.001)) as session:
-            session.submit(job_of(generate(0, [1], 200)))
+        async with stream_of(world.engine, Caller(timeout=0.001)) as stream:
+            await stream.submit([(0, generate(0, [1], 200))])
             with pytest.raises(DeadlineError):
-                await session.receive()
+                await anext(stream)
             assert world.is_idle()
 
     asyncio.run(main())
@@ -106,16 +105,15 @@ def test_a_deadline_cancels_the_work():
 
 def test_unread_sequences_leave_the_queue_up_to_a_limit(monkeypatch):
     monkeypatch.setattr("onward.engine.engine._ROOM_FOR_PAUSED", 10)
-    monkeypatch.setattr(sessions, "_MOST_UNREAD_STEPS", 1)
+    monkeypatch.setattr("onward.engine.request._MAX_UNREAD_STEPS", 1)
 
     async def main():
         world = World(max_queued=6)
-        with ExitStack() as stack:
+        async with AsyncExitStack() as stack:
             for _ in range(2):
-                session = stack.enter_context(world.engine.session(Caller()))
-                for _ in range(10):
-                    session.submit(job_of(generate(0, [1], 9)))
-                while not session.paused:
+                stream = await stack.enter_async_context(stream_of(world.engine))
+                await stream.submit(enumerate([generate(0, [1], 9)] * 10))
+                while not world.is_idle():
                     world.step()
             with pytest.raises(OverloadedError):
                 world.engine.check_room("")
@@ -128,20 +126,21 @@ def test_a_full_queue_refuses_the_flood_but_not_a_light_tenant(monkeypatch):
 
     async def main():
         world = World(max_queued=6)
-        with ExitStack() as stack:
+        async with AsyncExitStack() as stack:
 
-            def fill(tenant, most):
+            async def fill(tenant, most):
                 for count in range(most):
+                    stream = stream_of(world.engine, Caller(tenant))
+                    await stack.enter_async_context(stream)
                     try:
-                        session = stack.enter_context(world.engine.session(Caller(tenant)))
+                        await stream.submit([(0, generate(0, [1], 9))])
                     except OverloadedError:
                         return count
-                    session.submit(job_of(generate(0, [1], 9)))
                 return most
 
-            assert fill("flood", 99) == 10
-            assert fill("light", 99) == 5
-            assert sum(fill(f"one of many {n}", 1) for n in range(99)) == 5
+            assert await fill("flood", 99) == 10
+            assert await fill("light", 99) == 5
+            assert sum([await fill(f"one of many {n}", 1) for n in range(99)]) == 5
         world.engine.check_room("flood")
 
     asyncio.run(main())

@@ -1,29 +1,94 @@
-"""Turns texts and pairs into jobs, as the model's authors prepared them."""
+"""What embeddings and reranking share: from texts and pairs to a vector for each."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
+from onward.endpoints.schema import Json, TruncatingRequest
+from onward.endpoints.unsupported_fields import POOLING
+from onward.engine.budget import Reservation
+from onward.engine.request import Caller, Usage
+from onward.engine.stream import RequestStream
 from onward.errors import ContextError, RequestError
 from onward.generation.served_model import ServedModel
 from onward.inputs.tokenizer import NO_FRAME, Frame
+from onward_protocol.arrays import F32Matrix
+from onward_protocol.errors import WorkerError
+from onward_protocol.limits import Task
 from onward_protocol.requests import Submit
 
+MAX_INPUTS = 2048
 MAX_TOKENS = 1 << 21
 """In all the inputs of a request. A reranker's query counts once for each document."""
 _TEXTS_AT_ONCE = 256
 
 
-class Inputs:
-    """Of one request. Its methods raise RequestError, and may run in any thread."""
+class PoolingRequest(TruncatingRequest):
+    unsupported = POOLING
 
-    def __init__(self, model: ServedModel, most_tokens: int | None) -> None:
-        """Inputs are cut to `most_tokens`."""
+    def inputs(self, model: ServedModel) -> "PoolingInputs":
+        return PoolingInputs(model, self.most_prompt_tokens(model.engine.limits().max_model_len))
+
+
+@dataclass(frozen=True)
+class PoolingReply:
+    model: ServedModel
+    submits: list[Submit]
+    caller: Caller
+
+    @cached_property
+    def usage(self) -> Usage:
+        return Usage(sum(len(submit.prompt) for submit in self.submits))
+
+    async def _vectors(self, reservation: Reservation | None, other_bytes: int = 0) -> F32Matrix:
+        """A row for each submit. The reply holds `other_bytes` beside them."""
+        engine, count = self.model.engine, len(self.submits)
+        pooling = engine.limits().pooling
+        assert pooling is not None
+        async with RequestStream(
+            engine,
+            self.caller,
+            Task.POOL,
+            self.usage,
+            outputs=count,
+            reservation=reservation,
+            nbytes=4 * (pooling.size * count + self.usage.prompt_tokens) + other_bytes,
+        ) as stream:
+            vectors = np.empty((count, pooling.size), np.float32)
+            await stream.submit(enumerate(self.submits))
+            async for batch in stream:
+                for sequence, output, span, _ in batch:
+                    assert output.logits is not None
+                    vectors[sequence.index] = output.logits[span.start]
+                    stream.metrics.finish()
+        if not np.isfinite(vectors).all():
+            raise WorkerError("the model produced a vector that is NaN or infinite")
+        return vectors
+
+    def _describe(self) -> Json:
+        usage = dict.fromkeys(("prompt_tokens", "total_tokens"), self.usage.prompt_tokens)
+        return {"model": self.model.name, "usage": usage}
+
+
+class PoolingInputs:
+    """Prepares one request's inputs as the model's authors did.
+
+    Its methods raise RequestError, and may run in any thread.
+    """
+
+    def __init__(self, model: ServedModel, max_tokens: int | None) -> None:
+        """Inputs are truncated to `max_tokens`."""
         limits = model.engine.limits()
         assert limits.pooling is not None
-        self._model, self._rules, self._context = model, limits.pooling.text, limits.max_model_len
-        self.prompts = {prompt.name: prompt.text for prompt in self._rules.prompts}
-        self._cut, self._total = most_tokens, 0
+        self._model, self._preprocessing, self._context = (
+            model,
+            limits.pooling.text,
+            limits.max_model_len,
+        )
+        self.prompts = {prompt.name: prompt.text for prompt in self._preprocessing.prompts}
+        self._max_tokens, self._total = max_tokens, 0
 
     def singles(
         self,
@@ -36,16 +101,16 @@ class Inputs:
         prompt = self._prompt(prompt_name)
         frame = NO_FRAME if add_special_tokens is False else self._model.tokenizer.single_frame
         skipped = 0
-        if prompt and self._rules.skips_prompt:
+        if prompt and self._preprocessing.skips_prompt:
             skipped = len(frame.before) + len(next(self._encode([prompt], param)))
         encoded = self._encode([prompt + text for text in inputs if isinstance(text, str)], param)
-        jobs = []
+        submits = []
         for index, given in enumerate(inputs):
             name = f"{param}[{index}]" if len(inputs) > 1 else param
             if isinstance(given, str):
                 tokens = frame.around(next(encoded)[: self._room(frame)], [])
                 # A short text can merge with its prompt's last token, which must then be pooled.
-                jobs.append(self._job(tokens, min(skipped, len(tokens) - 1), name, param))
+                submits.append(self._submit(tokens, min(skipped, len(tokens) - 1), name, param))
                 continue
             if prompt_name is not None:
                 raise RequestError("prompt_name needs texts, not token ids", "prompt_name")
@@ -56,8 +121,8 @@ class Inputs:
                 raise self._foreign_ids(name, param)
             self._model.check_token_ids(given, param)
             tokens = frame.around((given if inner is None else inner)[: self._room(frame)], [])
-            jobs.append(self._job(tokens, 0, name, param))
-        return jobs
+            submits.append(self._submit(tokens, 0, name, param))
+        return submits
 
     def pairs(self, query: str, documents: Sequence[str]) -> list[Submit]:
         tokenizer = self._model.tokenizer
@@ -66,7 +131,7 @@ class Inputs:
         if frame.size:
             texts = [tokenizer.chat_template.mark_text(self._cased(text)) for text in texts]
         encoded = self._encode([self._prompt(None) + texts[0], *texts[1:]], "documents")
-        whole_query, room, jobs = next(encoded), self._room(frame), []
+        whole_query, room, submits = next(encoded), self._room(frame), []
         for index, second in enumerate(encoded):
             first = whole_query
             if room is not None and len(first) + len(second) > room:
@@ -74,8 +139,10 @@ class Inputs:
             name = f"the query with documents[{index}]"
             tokens = frame.around(first, second)
             start = frame.second_start(first)
-            jobs.append(self._job(tokens, start if start < len(tokens) else 0, name, "documents"))
-        return jobs
+            submits.append(
+                self._submit(tokens, start if start < len(tokens) else 0, name, "documents")
+            )
+        return submits
 
     def _foreign_ids(self, name: str, param: str) -> RequestError:
         """Another tokenizer's ids would give vectors that look fine and mean nothing."""
@@ -89,7 +156,7 @@ class Inputs:
 
     def _prompt(self, name: str | None) -> str:
         if name is None:
-            return self._rules.default_prompt
+            return self._preprocessing.default_prompt
         if name not in self.prompts:
             known = ", ".join(self.prompts) or "none"
             message = f"this model has no prompt named {name!r:.100}; it has {known}"
@@ -97,7 +164,7 @@ class Inputs:
         return self.prompts[name]
 
     def _cased(self, text: str) -> str:
-        return text.lower() if self._rules.lower_case else text
+        return text.lower() if self._preprocessing.lower_case else text
 
     def _encode(self, texts: list[str], param: str) -> Iterator[list[int]]:
         """Of a text that is far too long, only enough to show that."""
@@ -107,12 +174,12 @@ class Inputs:
             yield from tokenizer.encode_each([tokenizer.opening(t, context, param) for t in some])
 
     def _room(self, frame: Frame) -> int | None:
-        if self._cut is not None and self._cut <= frame.size:
+        if self._max_tokens is not None and self._max_tokens <= frame.size:
             message = f"truncate_prompt_tokens leaves no room beside {frame.size} special tokens"
             raise RequestError(message, "truncate_prompt_tokens")
-        return None if self._cut is None else self._cut - frame.size
+        return None if self._max_tokens is None else self._max_tokens - frame.size
 
-    def _job(self, tokens: list[int], second_text: int, name: str, param: str) -> Submit:
+    def _submit(self, tokens: list[int], second_text: int, name: str, param: str) -> Submit:
         if not tokens:
             raise RequestError(f"{name} is empty", param)
         if len(tokens) > self._context:
@@ -136,3 +203,9 @@ def _trim_longest(first: list[int], second: list[int], room: int) -> tuple[list[
     if len(first) <= len(second):
         return first[:shorter], second[: room - shorter]
     return first[: room - shorter], second[:shorter]
+
+
+def normalize(vectors: F32Matrix) -> F32Matrix:
+    lengths = np.linalg.norm(vectors.astype(np.float64), axis=1, keepdims=True)
+    unit: F32Matrix = (vectors / np.maximum(lengths, 1e-12)).astype(np.float32)
+    return unit

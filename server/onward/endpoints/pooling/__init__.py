@@ -1,1 +1,0 @@
-"""Texts in, vectors out: embeddings and reranking, with no HTTP."""
