@@ -26,7 +26,7 @@ sys.path.append(str(Path(__file__).parent.parent))
 from tests.launch import Server
 from tests.pipelines import difference, save_flux, save_pixart
 
-CROWD = 8
+CONCURRENCY = 8
 PROMPT = "A lighthouse at dusk, number {}."
 """The random tokenizers take a token for each character."""
 PROMPT_TOKENS = 120
@@ -76,31 +76,35 @@ def _compare(name: str, server: Server, folder: str, side: int, steps: int) -> N
         with ThreadPoolExecutor(len(seeds)) as threads:
             return list(threads.map(post, seeds))
 
-    engines, seeds = {"diffusers": call_pipeline, "onward": post_together}, range(CROWD)
-    for draw in engines.values():
-        draw(CROWD)
-    turns = [[_timed(draw, seed) for draw in engines.values()] for seed in seeds]
+    engines, seeds = {"diffusers": call_pipeline, "onward": post_together}, range(CONCURRENCY)
+    for generate in engines.values():
+        generate(CONCURRENCY)
+    turns = [[_timed(generate, seed) for generate in engines.values()] for seed in seeds]
     alone = dict(zip(engines, zip(*turns, strict=True), strict=True))
     single = {engine: median(seconds for seconds, _ in runs) for engine, runs in alone.items()}
-    crowds = {engine: _timed(draw, *seeds) for engine, draw in engines.items()}
-    crowded = {engine: seconds / CROWD for engine, (seconds, _) in crowds.items()}
+    batches = {engine: _timed(generate, *seeds) for engine, generate in engines.items()}
+    batched = {engine: seconds / CONCURRENCY for engine, (seconds, _) in batches.items()}
 
     size = pipeline.transformer.num_parameters() / 1e6
-    print(f"\n| {name}, {size:.0f}M | One at a time | {CROWD} at once | Gain |\n|---|--:|--:|--:|")
+    print(
+        f"\n| {name}, {size:.0f}M | One at a time | {CONCURRENCY} at once | Gain |\n|---|--:|--:|--:|"
+    )
     for engine in engines:
-        gain = single[engine] / crowded[engine]
-        print(f"| {engine} | {single[engine]:.3f} | {crowded[engine]:.3f} | {gain:.2f}x |")
-    ratios = [f"{times['diffusers'] / times['onward']:.2f}x" for times in (single, crowded)]
+        gain = single[engine] / batched[engine]
+        print(f"| {engine} | {single[engine]:.3f} | {batched[engine]:.3f} | {gain:.2f}x |")
+    ratios = [f"{times['diffusers'] / times['onward']:.2f}x" for times in (single, batched)]
     print(f"| onward's speed / diffusers' | {' | '.join(ratios)} | |")
     ours, theirs = ([np.asarray(i) for _, [i] in alone[e]] for e in ("onward", "diffusers"))
-    for what, images in (("diffusers", theirs), ("a batch", map(np.asarray, crowds["onward"][1]))):
+    for what, images in (("diffusers", theirs), ("a batch", map(np.asarray, batches["onward"][1]))):
         print(f"Largest difference from {what}: {max(map(difference, ours, images))} of 255.")
 
 
-def _timed(draw: Callable[..., list[Image.Image]], *seeds: int) -> tuple[float, list[Image.Image]]:
+def _timed(
+    generate: Callable[..., list[Image.Image]], *seeds: int
+) -> tuple[float, list[Image.Image]]:
     sleep(_SETTLE_SECONDS)
     start = perf_counter()
-    images = draw(*seeds)
+    images = generate(*seeds)
     return perf_counter() - start, images
 
 

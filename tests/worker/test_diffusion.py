@@ -37,7 +37,7 @@ CONTEXT = 24
 pytestmark = pytest.mark.filterwarnings("ignore:__array__:DeprecationWarning")  # In diffusers.
 
 
-class Studio:
+class ImageRig:
     def __init__(self, folder, **options):
         config = WorkerConfig(str(folder), "", **{"max_model_len": CONTEXT} | options)
         with torch.inference_mode():
@@ -74,7 +74,7 @@ class Studio:
             numbers = report.request_ids.repeat(report.row_counts).tolist()
             for number in numbers:
                 self.rows[number] += 1
-            self.results |= {numbers[drawn.row]: drawn for drawn in output.images}
+            self.results |= {numbers[image.row]: image for image in output.images}
         return True
 
     def finish(self, *numbers):
@@ -82,10 +82,10 @@ class Studio:
             pass
         return [self.results[number] for number in numbers]
 
-    def draw(self, fields, **changes):
-        [drawn] = self.finish(self.submit(fields, **changes))
-        assert drawn.fault is None
-        return drawn.pixels
+    def generate(self, fields, **changes):
+        [output] = self.finish(self.submit(fields, **changes))
+        assert output.fault is None
+        return output.pixels
 
 
 @pytest.fixture(autouse=True)
@@ -102,7 +102,7 @@ def folders(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def flux(folders):
-    return Studio(folders["dev"])
+    return ImageRig(folders["dev"])
 
 
 def change(folder, file, **settings):
@@ -125,35 +125,35 @@ def changed(folder, copy, file, **settings):
         ("Sigma", {}, 2),
     ],
 )
-def test_images_match_the_pipeline_alone_and_in_any_crowd(folders, name, options, levels):
-    studio, reference = Studio(folders[name], **options), load_reference(folders[name])
+def test_images_match_the_pipeline_alone_and_in_any_batch(folders, name, options, levels):
+    rig, reference = ImageRig(folders[name], **options), load_reference(folders[name])
     owl = OWL | ({"true_cfg_scale": 4.0} if name in ("dev", "schnell") else {})
     requests = [CAT, DOG | {"steps": 4}, owl]
-    alone = [studio.draw(fields) for fields in requests]
+    alone = [rig.generate(fields) for fields in requests]
     for image, fields in zip(alone, requests, strict=True):
         assert difference(image, reference(**fields, max_sequence_length=CONTEXT)) <= levels
 
     numbers, chance = {}, random.Random(name)
     for index in chance.choices(range(len(requests)), k=6):
-        numbers[studio.submit(requests[index])] = index
+        numbers[rig.submit(requests[index])] = index
         if chance.random() < 0.4:
-            studio.step()
-    for drawn, index in zip(studio.finish(*numbers), numbers.values(), strict=True):
-        assert np.array_equal(drawn.pixels, alone[index])
-    assert any(len(set(batch.positions.tolist())) > 1 for batch in studio.batches)
+            rig.step()
+    for output, index in zip(rig.finish(*numbers), numbers.values(), strict=True):
+        assert np.array_equal(output.pixels, alone[index])
+    assert any(len(set(batch.positions.tolist())) > 1 for batch in rig.batches)
 
 
 @pytest.mark.parametrize("name", ["dev", "Sigma"])
 def test_latents_keep_their_bits_in_a_batch(folders, name):
     """Finer than pixels, which round most differences away."""
-    studio, found, threads = Studio(folders[name]), [], torch.get_num_threads()
+    rig, found, threads = ImageRig(folders[name]), [], torch.get_num_threads()
     torch.set_num_threads(3)  # Shares then end in the middle of a vector.
     for others in (0, 1, 4):
-        numbers = [studio.submit(CAT | {"size": "112x80", "seed": s}) for s in range(1 + others)]
-        studio.step()
-        found.append(studio.runner._canvases[studio.batches[-1].diffusion.slots[0]].latents)
+        numbers = [rig.submit(CAT | {"size": "112x80", "seed": s}) for s in range(1 + others)]
+        rig.step()
+        found.append(rig.runner._states[rig.batches[-1].diffusion.slots[0]].latents)
         for number in numbers:
-            studio.scheduler.cancel(number)
+            rig.scheduler.cancel(number)
     torch.set_num_threads(threads)
     assert all(torch.equal(found[0], latents) for latents in found[1:])
 
@@ -169,7 +169,7 @@ def test_an_edit_matches_the_inpainting_pipeline(folders, flux, strength):
         max_sequence_length=CONTEXT,
     )
     flux.submit(CAT)
-    image = flux.draw(DOG, original=original, skipped_steps=5 - round(5 * strength))
+    image = flux.generate(DOG, original=original, skipped_steps=5 - round(5 * strength))
     assert difference(image, expected) <= 2
 
 
@@ -181,10 +181,10 @@ def test_an_edit_matches_the_inpainting_pipeline(folders, flux, strength):
         pytest.param({"sample_size": 128, "patch_size": 4}, marks=pytest.mark.slow),
     ],
 )
-def test_pixart_draws_the_nearest_trained_size_and_resizes_it(tmp_path, settings):
+def test_pixart_generates_the_nearest_trained_size_and_resizes_it(tmp_path, settings):
     folder = save_pixart(tmp_path, "Alpha", **settings)
     fields = CAT | {"size": "96x64"}
-    assert difference(Studio(folder).draw(fields), load_reference(folder)(**fields)) <= 2
+    assert difference(ImageRig(folder).generate(fields), load_reference(folder)(**fields)) <= 2
 
 
 @pytest.mark.slow
@@ -196,40 +196,40 @@ def test_pixart_with_other_schedulers(folders, tmp_path, scheduler, steps):
     kind = ["diffusers", f"{scheduler}Scheduler"]
     folder = changed(folders["Alpha"], tmp_path, "model_index.json", scheduler=kind)
     fields = CAT | {"steps": steps}
-    assert difference(Studio(folder).draw(fields), load_reference(folder)(**fields)) <= 2
+    assert difference(ImageRig(folder).generate(fields), load_reference(folder)(**fields)) <= 2
 
 
 def test_a_step_keeps_to_its_budget_even_when_images_resume(folders):
-    studio = Studio(folders["dev"], max_num_batched_tokens=500)
-    expected = studio.draw(DOG)
-    numbers = [studio.submit(DOG, first_row) for first_row in (4, 3, 2, 0)]
-    for drawn in studio.finish(*numbers):
-        assert np.array_equal(drawn.pixels, expected)
-    assert studio.rows[1:] == [1, 2, 3, 5]
-    assert max(batch.meta.num_sequences for batch in studio.batches) == 2
+    rig = ImageRig(folders["dev"], max_num_batched_tokens=500)
+    expected = rig.generate(DOG)
+    numbers = [rig.submit(DOG, first_row) for first_row in (4, 3, 2, 0)]
+    for output in rig.finish(*numbers):
+        assert np.array_equal(output.pixels, expected)
+    assert rig.rows[1:] == [1, 2, 3, 5]
+    assert max(batch.meta.num_sequences for batch in rig.batches) == 2
 
 
 def test_a_cancelled_image_leaves_at_once_and_its_slot_is_reused(flux):
-    expected, number = flux.draw(CAT), flux.submit(DOG)
+    expected, number = flux.generate(CAT), flux.submit(DOG)
     flux.step()
     flux.scheduler.cancel(number)
     assert not flux.step()
-    assert np.array_equal(flux.draw(CAT), expected)
+    assert np.array_equal(flux.generate(CAT), expected)
 
 
-def test_a_crowd_of_newcomers_fits_a_header(folders):
-    studio = Studio(folders["dev"], max_num_seqs=2000, max_num_batched_tokens=1 << 30)
+def test_a_large_batch_of_new_images_fits_a_header(folders):
+    rig = ImageRig(folders["dev"], max_num_seqs=2000, max_num_batched_tokens=1 << 30)
     for _ in range(2000):
-        studio.submit(CAT)
-    header, _ = TO_WORKER.to_frames(studio.scheduler.schedule())
+        rig.submit(CAT)
+    header, _ = TO_WORKER.to_frames(rig.scheduler.schedule())
     assert len(header) < MAX_HEADER_BYTES
 
 
 def test_bad_luck_harms_no_other_image(flux, monkeypatch):
-    expected, predict = flux.draw(CAT), Flux.predict
+    expected, predict = flux.generate(CAT), Flux.predict
 
     def predict_unless_large(family, passes):
-        if any(canvas.diffusion_params.seed == 13 for canvas, _ in passes):
+        if any(state.diffusion_params.seed == 13 for state, _ in passes):
             raise torch.OutOfMemoryError
         return predict(family, passes)
 
@@ -247,7 +247,7 @@ def test_bad_luck_harms_no_other_image(flux, monkeypatch):
 
 def test_clip_sums_up_the_start_of_a_prompt_that_t5_reads_whole(folders):
     fields = CAT | {"prompt": "word " * 30}
-    image = Studio(folders["dev"], max_model_len=None).draw(fields)
+    image = ImageRig(folders["dev"], max_model_len=None).generate(fields)
     assert difference(image, load_reference(folders["dev"])(**fields)) <= 2
 
 
@@ -255,7 +255,7 @@ def test_shards_in_bfloat16_load(folders, tmp_path):
     pipeline = diffusers.DiffusionPipeline.from_pretrained(folders["dev"], dtype=torch.bfloat16)
     pipeline.save_pretrained(tmp_path, max_shard_size="40KB")
     expected = load_reference(tmp_path, dtype=torch.float32)(**CAT, max_sequence_length=CONTEXT)
-    assert difference(Studio(tmp_path).draw(CAT), expected) <= 2
+    assert difference(ImageRig(tmp_path).generate(CAT), expected) <= 2
 
 
 def test_a_checkpoint_in_the_style_of_the_first_pixart_loads(folders, tmp_path):
@@ -276,12 +276,12 @@ def test_a_checkpoint_in_the_style_of_the_first_pixart_loads(folders, tmp_path):
     older = {"_class_name": "Transformer2DModel", "num_vector_embeds": None}
     change(saved, "transformer/config.json", **older)
     change(saved, "model_index.json", transformer=["diffusers", "Transformer2DModel"])
-    studio = Studio(saved)
+    rig = ImageRig(saved)
     fields = CAT | {"prompt": " An ÉCLAIR,  猫 "}
     expected = load_reference(saved, dtype=torch.float32)(**fields)
-    assert difference(studio.draw(fields), expected) <= 2
+    assert difference(rig.generate(fields), expected) <= 2
 
-    diffusion_info, tokenizer = studio.limits.diffusion, studio.runner._family._tokenizer
+    diffusion_info, tokenizer = rig.limits.diffusion, rig.runner._family._tokenizer
     diffusion_params = ImageRequest(**fields, guidance=1).diffusion_params(diffusion_info)
     assert count_tokens(diffusion_info, diffusion_params) == len(
         tokenizer("an éclair,  猫").input_ids
@@ -291,13 +291,13 @@ def test_a_checkpoint_in_the_style_of_the_first_pixart_loads(folders, tmp_path):
 @pytest.mark.parametrize(("scheduler", "most"), [("DPMSolverMultistep", 999), ("LCM", 50)])
 def test_more_steps_than_a_scheduler_has_are_refused(folders, tmp_path, scheduler, most):
     kind = ["diffusers", f"{scheduler}Scheduler"]
-    studio = Studio(changed(folders["Alpha"], tmp_path, "model_index.json", scheduler=kind))
-    studio.submit(CAT | {"steps": most})
-    studio.step()
-    [canvas] = studio.runner._canvases.values()
-    assert len(canvas.scheduler.timesteps.unique()) == most
+    rig = ImageRig(changed(folders["Alpha"], tmp_path, "model_index.json", scheduler=kind))
+    rig.submit(CAT | {"steps": most})
+    rig.step()
+    [state] = rig.runner._states.values()
+    assert len(state.scheduler.timesteps.unique()) == most
     with pytest.raises(RequestError, match=f"up to {most} steps"):
-        studio.submit(CAT | {"steps": most + 1})
+        rig.submit(CAT | {"steps": most + 1})
 
 
 def test_weights_that_would_not_fit_are_never_fetched(folders, tmp_path):
@@ -305,22 +305,22 @@ def test_weights_that_would_not_fit_are_never_fetched(folders, tmp_path):
     bare = shutil.copytree(folders["dev"], tmp_path / "bare", ignore=ignore)
     huge = change(bare, "transformer/config.json", num_attention_heads=2**16)
     with pytest.raises(OnwardError, match=r"too little memory: loading .* needs at least"):
-        Studio(huge)
+        ImageRig(huge)
 
 
 def test_the_type_of_an_accelerator_matches_the_pipeline(folders):
     reference = load_reference(folders["dev"], dtype=torch.bfloat16)
-    image = Studio(folders["dev"], device="portable", dtype="bfloat16").draw(CAT)
+    image = ImageRig(folders["dev"], device="portable", dtype="bfloat16").generate(CAT)
     assert difference(image, reference(**CAT, max_sequence_length=CONTEXT)) <= 2
 
 
 def test_dummy_weights_need_no_files(folders, tmp_path):
     ignore = shutil.ignore_patterns("*.safetensors")
     folder = shutil.copytree(folders["dev"], tmp_path / "bare", ignore=ignore)
-    assert Studio(folder, load_format="dummy").draw(CAT).shape == (32, 48, 3)
+    assert ImageRig(folder, load_format="dummy").generate(CAT).shape == (32, 48, 3)
     (folder / "vae/diffusion_pytorch_model.bin").write_bytes(b"a pickle")
     with pytest.raises(OnwardError, match=r"cannot find vae/diffusion_pytorch_model\.safetensors"):
-        Studio(folder)
+        ImageRig(folder)
 
 
 @pytest.mark.parametrize(
@@ -335,7 +335,7 @@ def test_dummy_weights_need_no_files(folders, tmp_path):
 )
 def test_unknown_parts_are_refused(folders, tmp_path, file, settings, cause):
     with pytest.raises(OnwardError, match=cause):
-        Studio(changed(folders["dev"], tmp_path, file, **settings))
+        ImageRig(changed(folders["dev"], tmp_path, file, **settings))
 
 
 def test_a_missing_tensor_is_refused(folders, tmp_path):
@@ -343,7 +343,7 @@ def test_a_missing_tensor_is_refused(folders, tmp_path):
     path = folder / "transformer/diffusion_pytorch_model.safetensors"
     save_file({k: v.clone() for k, v in load_file(path).items() if k != "proj_out.bias"}, path)
     with pytest.raises(OnwardError, match=r"proj_out\.bias"):
-        Studio(folder)
+        ImageRig(folder)
 
 
 @pytest.mark.parametrize(
@@ -357,13 +357,13 @@ def test_a_missing_tensor_is_refused(folders, tmp_path):
 )
 def test_flags_are_refused_by_name(folders, options, flag):
     with pytest.raises(OnwardError, match=flag):
-        Studio(folders["dev"], **options)
+        ImageRig(folders["dev"], **options)
 
 
 def test_without_the_extra_an_error_says_what_to_install(folders, monkeypatch):
     monkeypatch.setattr(loading, "find_spec", lambda _: None)
     with pytest.raises(OnwardError, match=r"pip install 'onward\[diffusion\]'"):
-        Studio(folders["dev"])
+        ImageRig(folders["dev"])
 
 
 @pytest.mark.slow
@@ -373,4 +373,4 @@ def test_a_hub_name_fetches_its_files_by_name(folders, flux, tmp_path, monkeypat
         return shutil.copy(folders["dev"] / name, copy)
 
     monkeypatch.setattr(ModelFiles, "_download", download)
-    assert np.array_equal(Studio("nobody/pipeline").draw(CAT), flux.draw(CAT))
+    assert np.array_equal(ImageRig("nobody/pipeline").generate(CAT), flux.generate(CAT))

@@ -16,10 +16,10 @@ from onward_worker.loader.model_loader import ModelLoader
 from onward_worker.loader.sizing import OUT_OF_MEMORY, is_out_of_memory
 from onward_worker.loader.tokenizer_check import check_tokenizer
 from onward_worker.runner.base import Runner
-from onward_worker.tasks.diffusion.loading import load_painter
+from onward_worker.tasks.diffusion.loading import load_diffusion
 from onward_worker.tasks.generate.loading import load_text
+from onward_worker.tasks.pooling.config import MODULES
 from onward_worker.tasks.pooling.loading import load_pooling
-from onward_worker.tasks.pooling.recipe import MODULES
 from onward_worker.tasks.recommendation.loading import load_recommender
 
 _FOR_TEXT = ("--draft-model", "--speculate")
@@ -62,7 +62,7 @@ def _load(
     pins = Pins(files.pin)
     if files.is_pipeline:
         _refuse(config, "a diffusion pipeline", *_FOR_TEXT, "--catalogue", "--runner")
-        return load_painter(config, platform, files), pins
+        return load_diffusion(config, platform, files), pins
     if config.catalogue is not None:
         _refuse(config, "--catalogue", *_FOR_TEXT, "--runner")
     source = ModelLoader(config, platform, files)

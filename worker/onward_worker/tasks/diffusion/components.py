@@ -62,23 +62,23 @@ class Components:
             self._files.require(f"{part}/merges.txt")
         for file in _TOKENIZER_SETTINGS:
             self._files.find(f"{part}/{file}")
-        with self._blaming(part):
+        with self._naming_errors(part):
             return getattr(transformers, name).from_pretrained(vocabulary.parent)
 
     def networks(self, **names: str) -> list[Any]:
         """A class for each part. No weights are fetched unless all of them would fit."""
         builders = {part: self._builder(part, name) for part, name in names.items()}
-        outlines = {}
+        skeletons = {}
         for part, build in builders.items():
-            with self._blaming(part), torch.device("meta"):
-                outlines[part] = build()
-        self.elements = sum(outline.num_parameters() for outline in outlines.values())
+            with self._naming_errors(part), torch.device("meta"):
+                skeletons[part] = build()
+        self.elements = sum(skeleton.num_parameters() for skeleton in skeletons.values())
         size = self.elements * (self._bits / 8 if self._bits else self.dtype.itemsize)
         check_memory(f"loading {self._files.name}", size, self.free_bytes())
         if self._config.load_format != LoadFormat.DUMMY:
             for part in names:  # A fault in the last one's files need not wait for the others.
                 self._shards(part)
-        return [self._load(part, type(outlines[part]), builders[part]) for part in names]
+        return [self._load(part, type(skeletons[part]), builders[part]) for part in names]
 
     def free_bytes(self) -> int:
         if not self._platform.is_accelerator:
@@ -118,7 +118,7 @@ class Components:
 
     def _read(self, part: str, kind: Any) -> Any:
         first, *_ = self._shards(part)
-        with self._blaming(part):
+        with self._naming_errors(part):
             dtype = self.dtype
             if self._platform.recorded:  # Until they are packed, they stay as narrow as stored.
                 with safe_open(first, "pt") as file:
@@ -134,7 +134,7 @@ class Components:
         return network
 
     @contextmanager
-    def _blaming(self, part: str) -> Iterator[None]:
+    def _naming_errors(self, part: str) -> Iterator[None]:
         try:
             yield
         except Exception as error:  # Each library has several kinds.

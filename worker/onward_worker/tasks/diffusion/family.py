@@ -1,4 +1,4 @@
-"""An image in the making, and what each family of pipelines must say of how to draw it."""
+"""An image's state between denoising steps, and what each family of pipelines must implement."""
 
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -15,32 +15,30 @@ from onward_worker.tasks.diffusion.components import Components
 _LIVE_DECODER_TENSORS = 6
 
 
-class Text(NamedTuple):
-    """An encoded prompt."""
-
-    states: Tensor
+class EncodedPrompt(NamedTuple):
+    embeds: Tensor
     extra: Tensor
     """Flux's pooled vector, or PixArt's mask."""
 
 
-class Original(NamedTuple):
-    """Of an edit, as latents."""
+class InpaintLatents(NamedTuple):
+    """The image that an edit starts from. Outside the mask, the edit keeps it."""
 
     clean: Tensor
     noise: Tensor
-    repainted: Tensor
+    mask: Tensor
 
 
 @dataclass(eq=False)
-class Canvas:
-    diffusion_params: DiffusionParams
-    texts: list[Text]
-    """The prompt, and then any negative one."""
+class ImageState:
+    params: DiffusionParams
+    prompts: list[EncodedPrompt]
+    """The positive one, and then any negative one."""
     scheduler: Any
     generator: torch.Generator
     step: int
     latents: Tensor = field(init=False)
-    original: Original | None = None
+    original: InpaintLatents | None = None
 
     @property
     def timestep(self) -> Tensor:
@@ -48,12 +46,12 @@ class Canvas:
         return timestep
 
 
-Pass = tuple[Canvas, Text]
+BatchEntry = tuple[ImageState, EncodedPrompt]
 """One entry of the transformer's batch."""
 
 
-class Family:
-    diffusion_info: DiffusionInfo
+class PipelineFamily:
+    info: DiffusionInfo
     _scheduler: Any
     _tokenizer: Any
     """T5's."""
@@ -66,48 +64,44 @@ class Family:
         self.bytes_per_pixel = _LIVE_DECODER_TENSORS * max(widths[:2]) * self._dtype.itemsize
         """At the peak, which comes in the decoder."""
 
-    def encode(self, prompt: str) -> Text:
+    def encode(self, prompt: str) -> EncodedPrompt:
         raise NotImplementedError
 
-    def begin(self, diffusion_params: DiffusionParams, texts: list[Text]) -> Canvas:
+    def begin(self, params: DiffusionParams, prompts: list[EncodedPrompt]) -> ImageState:
         scheduler = type(self._scheduler).from_config(self._scheduler.config)
-        generator = torch.Generator().manual_seed(
-            diffusion_params.seed
-        )  # The same noise on any device.
-        canvas = Canvas(
-            diffusion_params, texts, scheduler, generator, diffusion_params.skipped_steps
-        )
-        self._prepare(canvas)
-        return canvas
+        generator = torch.Generator().manual_seed(params.seed)  # The same noise on any device.
+        state = ImageState(params, prompts, scheduler, generator, params.skipped_steps)
+        self._prepare(state)
+        return state
 
-    def predict(self, passes: list[Pass]) -> Tensor:
+    def predict(self, entries: list[BatchEntry]) -> Tensor:
         """Their latents have one shape."""
         raise NotImplementedError
 
-    def advance(self, canvas: Canvas, prediction: Tensor) -> Tensor:
+    def advance(self, state: ImageState, prediction: Tensor) -> Tensor:
         """The latents after this step."""
         raise NotImplementedError
 
-    def finish(self, canvas: Canvas) -> U8Image:
-        image = check_finite(self._decode(canvas))[0]
+    def finish(self, state: ImageState) -> U8Image:
+        image = check_finite(self._decode(state))[0]
         levels = (image * 0.5 + 0.5).clamp(0, 1).float() * 255
         return levels.round().byte().permute(1, 2, 0).contiguous().cpu().numpy()
 
-    def _prepare(self, canvas: Canvas) -> None:
+    def _prepare(self, state: ImageState) -> None:
         """Sets its schedule and its first latents."""
         raise NotImplementedError
 
-    def _decode(self, canvas: Canvas) -> Tensor:
+    def _decode(self, state: ImageState) -> Tensor:
         raise NotImplementedError
 
     def _tokenize(self, prompt: str, padding: str = "do_not_pad") -> Tensor:
-        most = self.diffusion_info.prompt_tokens
+        most = self.info.prompt_tokens
         encoded = self._tokenizer(prompt, max_length=most, padding=padding, truncation=True)
         return self._tensor([encoded.input_ids])
 
-    def _noise(self, canvas: Canvas, width: int, height: int) -> Tensor:
+    def _noise(self, state: ImageState, width: int, height: int) -> Tensor:
         shape = (1, self._vae.config.latent_channels, height // self._scale, width // self._scale)
-        return torch.randn(shape, generator=canvas.generator, dtype=self._dtype).to(self._device)
+        return torch.randn(shape, generator=state.generator, dtype=self._dtype).to(self._device)
 
     def _tensor(self, values: Any) -> Tensor:
         return torch.tensor(values, device=self._device)

@@ -1,4 +1,4 @@
-"""From a pipeline's files to a runner that draws."""
+"""From a pipeline's files to a runner that generates images."""
 
 from dataclasses import replace
 from importlib.util import find_spec
@@ -24,7 +24,7 @@ _ACCELERATOR_SLOWEST = 5e12
 """Operations a second. A step that is slower still is taken to be stuck."""
 
 
-def load_painter(config: WorkerConfig, platform: Platform, files: ModelFiles) -> Runner:
+def load_diffusion(config: WorkerConfig, platform: Platform, files: ModelFiles) -> Runner:
     _check_flags(config, platform)
     if find_spec("diffusers") is None:
         raise OnwardError(f"{files.name} is a diffusion pipeline: pip install 'onward[diffusion]'")
@@ -43,13 +43,9 @@ def load_painter(config: WorkerConfig, platform: Platform, files: ModelFiles) ->
 
     host.return_freed_memory()
     max_area = min(MAX_AREA, components.free_bytes() // family.bytes_per_pixel)
-    least = (
-        family.diffusion_info.default_side
-        if family.diffusion_info.resizes
-        else family.diffusion_info.size_multiple
-    )
+    least = family.info.default_side if family.info.resizes else family.info.size_multiple
     if max_area < least**2:
-        raise OnwardError(f"too little memory is left to draw {least}x{least} pixels")
+        raise OnwardError(f"too little memory is left to generate {least}x{least} pixels")
     usual = _ACCELERATOR_STEP_TOKENS if platform.is_accelerator else _CPU_STEP_TOKENS
     tokens = config.max_num_batched_tokens or usual
     # The last image to join may overfill a step.
@@ -66,7 +62,7 @@ def load_painter(config: WorkerConfig, platform: Platform, files: ModelFiles) ->
         max_logit_rows=tokens,
         longest_step=600 + operations / slowest,
         batching=BatchingLimits(caches_prefixes=False, longest_chunk=1, batches_in_flight=1),
-        diffusion=replace(family.diffusion_info, max_area=max_area),
+        diffusion=replace(family.info, max_area=max_area),
     )
     return DiffusionRunner(family, limits, platform, config)
 

@@ -9,7 +9,12 @@ from torch.nn import functional
 
 from onward_protocol.limits import MAX_DENOISING_STEPS, DiffusionInfo
 from onward_worker.tasks.diffusion.components import Components
-from onward_worker.tasks.diffusion.family import Canvas, Family, Pass, Text
+from onward_worker.tasks.diffusion.family import (
+    BatchEntry,
+    EncodedPrompt,
+    ImageState,
+    PipelineFamily,
+)
 
 _SCHEDULERS = (
     *("DPMSolverMultistepScheduler", "DDIMScheduler", "DDPMScheduler", "LCMScheduler"),
@@ -24,7 +29,7 @@ _TRAINED_SIZES = {
 """By the side of the square one."""
 
 
-class PixArt(Family):
+class PixArt(PipelineFamily):
     PIPELINES = ("PixArtAlphaPipeline", "PixArtSigmaPipeline")
 
     def __init__(self, components: Components) -> None:
@@ -43,7 +48,7 @@ class PixArt(Family):
         if type(self._scheduler).__name__ == "LCMScheduler":
             max_steps = self._scheduler.config.original_inference_steps
         side = self._transformer.config.sample_size * self._scale
-        self.diffusion_info = DiffusionInfo(
+        self.info = DiffusionInfo(
             components.pipeline,
             prompt_tokens,
             size_multiple=self._transformer.config.patch_size * self._scale,
@@ -57,53 +62,49 @@ class PixArt(Family):
             lowercases=True,
         )
 
-    def encode(self, prompt: str) -> Text:
+    def encode(self, prompt: str) -> EncodedPrompt:
         """Nothing attends to the padding, so T5 is spared it."""
-        states, most = self._t5(self._tokenize(prompt))[0], self.diffusion_info.prompt_tokens
-        mask = torch.arange(most, device=self._device)[None] < states.shape[1]
-        return Text(functional.pad(states, (0, 0, 0, most - states.shape[1])), mask)
+        embeds, most = self._t5(self._tokenize(prompt))[0], self.info.prompt_tokens
+        mask = torch.arange(most, device=self._device)[None] < embeds.shape[1]
+        return EncodedPrompt(functional.pad(embeds, (0, 0, 0, most - embeds.shape[1])), mask)
 
-    def predict(self, passes: list[Pass]) -> Tensor:
-        canvases, texts = zip(*passes, strict=True)
-        x = torch.cat([c.scheduler.scale_model_input(c.latents, c.timestep) for c in canvases])
+    def predict(self, entries: list[BatchEntry]) -> Tensor:
+        states, prompts = zip(*entries, strict=True)
+        x = torch.cat([s.scheduler.scale_model_input(s.latents, s.timestep) for s in states])
         height, width = (side * self._scale for side in x.shape[2:])
         sizes = {"resolution": [height, width], "aspect_ratio": [height / width]}
         output: Tensor = self._transformer(
             x,
-            encoder_hidden_states=torch.cat([text.states for text in texts]),
-            encoder_attention_mask=torch.cat([text.extra for text in texts]),
-            timestep=torch.stack([canvas.timestep for canvas in canvases]),
+            encoder_hidden_states=torch.cat([prompt.embeds for prompt in prompts]),
+            encoder_attention_mask=torch.cat([prompt.extra for prompt in prompts]),
+            timestep=torch.stack([state.timestep for state in states]),
             added_cond_kwargs={name: x.new_tensor([row] * len(x)) for name, row in sizes.items()},
         ).sample
         return output[:, : x.shape[1]]  # The rest is a learned variance.
 
-    def advance(self, canvas: Canvas, prediction: Tensor) -> Tensor:
-        results: tuple[Tensor, ...] = canvas.scheduler.step(
+    def advance(self, state: ImageState, prediction: Tensor) -> Tensor:
+        results: tuple[Tensor, ...] = state.scheduler.step(
             prediction,
-            canvas.timestep,
-            canvas.latents,
-            generator=canvas.generator,
+            state.timestep,
+            state.latents,
+            generator=state.generator,
             return_dict=False,
         )
         # In a single step, Alpha takes the scheduler's estimate of the clean image.
-        return results[-1 if self._is_alpha and canvas.diffusion_params.steps == 1 else 0]
+        return results[-1 if self._is_alpha and state.params.steps == 1 else 0]
 
-    def _prepare(self, canvas: Canvas) -> None:
-        scheduler, height, width = (
-            canvas.scheduler,
-            canvas.diffusion_params.height,
-            canvas.diffusion_params.width,
-        )
-        scheduler.set_timesteps(canvas.diffusion_params.steps, device=self._device)
+    def _prepare(self, state: ImageState) -> None:
+        scheduler, height, width = state.scheduler, state.params.height, state.params.width
+        scheduler.set_timesteps(state.params.steps, device=self._device)
         if hasattr(scheduler, "set_begin_index"):
             scheduler.set_begin_index(0)
-        if sizes := _TRAINED_SIZES.get(self.diffusion_info.default_side):
+        if sizes := _TRAINED_SIZES.get(self.info.default_side):
             height, width = PixArtImageProcessor.classify_height_width_bin(height, width, sizes)
-        canvas.latents = self._noise(canvas, width, height) * scheduler.init_noise_sigma
+        state.latents = self._noise(state, width, height) * scheduler.init_noise_sigma
 
-    def _decode(self, canvas: Canvas) -> Tensor:
-        image: Tensor = self._vae.decode(canvas.latents / self._vae.config.scaling_factor).sample
-        height, width = canvas.diffusion_params.height, canvas.diffusion_params.width
+    def _decode(self, state: ImageState) -> Tensor:
+        image: Tensor = self._vae.decode(state.latents / self._vae.config.scaling_factor).sample
+        height, width = state.params.height, state.params.width
         ratio = max(height / image.shape[2], width / image.shape[3])
         # Diffusers' own rounding can leave this a pixel short, and then crops away everything.
         cover = max(int(image.shape[2] * ratio), height), max(int(image.shape[3] * ratio), width)

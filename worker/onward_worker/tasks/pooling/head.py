@@ -1,6 +1,6 @@
 """What follows the pool: dense layers, normalisation, or a classifier.
 
-Products are dispatched, and so are the same in any batch. The rest is done in float64, whose last
+Matmuls are dispatched, and so are the same in any batch. The rest is done in float64, whose last
 bits, which may depend on where in a batch a row lies, are lost in the rounding to float32.
 """
 
@@ -15,31 +15,34 @@ from onward_worker.kernels import ops
 from onward_worker.layers.dense import read_vector
 from onward_worker.models.base import Model
 from onward_worker.models.encoder import Encoder
-from onward_worker.tasks.pooling.recipe import Dense, Recipe
-from onward_worker.tasks.pooling.settings import ActivationName
+from onward_worker.tasks.pooling.config import ActivationName, Dense, PoolerConfig
 from onward_worker.weights.checkpoint import Checkpoint, StoredCheckpoint
 
 
-class Head:
+class PoolerHead:
     def __init__(
-        self, recipe: Recipe, model: Model, checkpoint: Checkpoint, modules: dict[str, Checkpoint]
+        self,
+        pooler: PoolerConfig,
+        model: Model,
+        checkpoint: Checkpoint,
+        modules: dict[str, Checkpoint],
     ) -> None:
-        self.size = model.config.hidden_size * len(recipe.modes)
+        self.size = model.config.hidden_size * len(pooler.modes)
         self._stages: list[Callable[[Tensor], Tensor]] = []
-        if (activation := recipe.score_activation) and isinstance(model, Encoder):
+        if (activation := pooler.score_activation) and isinstance(model, Encoder):
             hidden, last = model.classifier
             self._add_dense(checkpoint, hidden, self.size, "Tanh", bias=True)
             self._add_dense(checkpoint, last, 1, activation, bias=True)
         elif activation:
             self._add_dense(checkpoint, "score", 1, activation, bias=False)
-        for stage in recipe.stages:
+        for stage in pooler.stages:
             if isinstance(stage, Dense):
                 own, dense = modules[stage.folder], stage.settings
                 shape = (dense.out_features, dense.activation_function)
                 self._add_dense(own, "linear", *shape, bias=dense.bias)
             else:
                 self._stages.append(lambda x: functional.normalize(x.double()))
-        self.size = min(self.size, recipe.size or self.size)
+        self.size = min(self.size, pooler.size or self.size)
 
     def __call__(self, pooled: Tensor) -> Tensor:
         for stage in self._stages:
@@ -57,9 +60,11 @@ class Head:
         self.size = outputs
 
 
-def open_modules(recipe: Recipe, main: Checkpoint, files: ModelFiles) -> dict[str, Checkpoint]:
+def open_modules(
+    pooler: PoolerConfig, main: Checkpoint, files: ModelFiles
+) -> dict[str, Checkpoint]:
     """The weights of the dense stages, by folder."""
-    folders = [stage.folder for stage in recipe.stages if isinstance(stage, Dense)]
+    folders = [stage.folder for stage in pooler.stages if isinstance(stage, Dense)]
     return {folder: _module_checkpoint(files, folder, main) for folder in folders}
 
 

@@ -14,8 +14,8 @@ from onward_worker.loader.model_loader import ModelLoader
 from onward_worker.loader.sizing import OUT_OF_MEMORY, Sizing
 from onward_worker.models.config import ModelConfig
 from onward_worker.runner.step import TextStep
-from onward_worker.tasks.pooling.head import Head, open_modules
-from onward_worker.tasks.pooling.recipe import read_recipe
+from onward_worker.tasks.pooling.config import read_pooler_config
+from onward_worker.tasks.pooling.head import PoolerHead, open_modules
 from onward_worker.tasks.pooling.runner import PoolingRunner
 
 _CPU_STEP_OPERATIONS = 1e13
@@ -25,28 +25,28 @@ _LEAST_CONTEXT = 512
 
 def load_pooling(source: ModelLoader) -> PoolingRunner:
     config, platform, bits = source.worker, source.platform, source.bits
-    recipe = read_recipe(source.files, source.config)
-    context = config.max_model_len or _default_context(recipe.context, source)
+    pooler = read_pooler_config(source.files, source.config)
+    context = config.max_model_len or _default_context(pooler.context, source)
     config = replace(config, max_model_len=context)
     sizing = Sizing(config, source.config, platform)
     if not config.quantization:  # Arithmetic bounds a step, so the widest format costs no time.
         bits = bits._replace(attention=bits.down, gated=bits.down)
-    modules = open_modules(recipe, source.checkpoint, source.files)
+    modules = open_modules(pooler, source.checkpoint, source.files)
     model = source.build(sizing, bits, with_head=False)
-    head = Head(recipe, model, source.checkpoint, modules)
+    head = PoolerHead(pooler, model, source.checkpoint, modules)
 
     # A text is whole in its step, so one layer's pages serve every layer in turn.
     shape = model.config
     one_layer = CacheShape(1, shape.kv_heads, shape.head_size, source.checkpoint.dtype)
     allocate = partial(ops.allocate_cache, one_layer, device=source.checkpoint.device)
-    pooling = Pooling(head.size, recipe.score_activation is not None, recipe.text)
+    pooling = Pooling(head.size, pooler.score_activation is not None, pooler.text)
     limits = replace(_limits(sizing, shape, allocate(1).nbytes), pooling=pooling)
     if not platform.is_accelerator:
         stretch = max(_operations(source, context) / _CPU_STEP_OPERATIONS, 1)
         limits = replace(limits, longest_step=limits.longest_step * stretch)
     pages = allocate(limits.num_blocks)
     cache = pages.expand(-1, shape.kv_layers, *pages.shape[2:])
-    return PoolingRunner(TextStep(model, cache, limits), recipe, head, platform, config)
+    return PoolingRunner(TextStep(model, cache, limits), pooler, head, platform, config)
 
 
 def _limits(sizing: Sizing, shape: ModelConfig, block_bytes: int) -> WorkerInfo:
@@ -69,15 +69,15 @@ def _default_context(whole: int, source: ModelLoader) -> int:
         context = max(context // 2, _LEAST_CONTEXT)
     if context < whole:
         print(
-            f"onward: a text is read in one step, so on a CPU the context is {context} tokens; "
-            f"--max-model-len can raise it to {whole}",
+            f"onward: a text is prefilled in one step, so on a CPU the context is {context} "
+            f"tokens; --max-model-len can raise it to {whole}",
             file=sys.stderr,
         )
     return context
 
 
 def _operations(source: ModelLoader, tokens: int) -> int:
-    """Roughly, for one text: the products with weights, and causal attention."""
+    """Roughly, for one text: the matmuls with weights, and causal attention."""
     model = source.config
     weights = max(source.checkpoint.elements - model.vocab_size * model.hidden_size, 0)
     attention = model.kv_layers * model.num_attention_heads * model.head_size

@@ -1,4 +1,4 @@
-"""Runs steps that read whole texts, and answers each text with one vector."""
+"""Runs steps that prefill whole texts, and answers each text with one vector."""
 
 import numpy as np
 import torch
@@ -15,50 +15,54 @@ from onward_worker.runner import dummy_batches
 from onward_worker.runner.base import Launched, Runner
 from onward_worker.runner.buffers import StepExecutor, is_recorded, make_buffer
 from onward_worker.runner.step import TextStep
-from onward_worker.tasks.pooling.head import Head
-from onward_worker.tasks.pooling.recipe import Recipe
-from onward_worker.tasks.pooling.settings import Mode
+from onward_worker.tasks.pooling.config import Mode, PoolerConfig
+from onward_worker.tasks.pooling.head import PoolerHead
 
 
 class PoolingRunner(Runner):
     def __init__(
-        self, step: TextStep, recipe: Recipe, head: Head, platform: Platform, config: WorkerConfig
+        self,
+        step: TextStep,
+        pooler: PoolerConfig,
+        head: PoolerHead,
+        platform: Platform,
+        config: WorkerConfig,
     ) -> None:
         model, limits = step.model, step.limits
         self._step, self.limits, self._platform = step, limits, platform
-        self._recipe, self._head = recipe, head
+        self._pooler, self._head = pooler, head
         # Where one row of each text is wanted, the last layer finishes only those.
-        self._reads_all_rows = model.shows_hidden = recipe.modes not in (["cls"], ["lasttoken"])
+        self._reads_all_rows = model.shows_hidden = pooler.modes not in (["cls"], ["lasttoken"])
         self._buffer = make_buffer(limits, step.cache.device, platform)
-        self._read = StepExecutor(
+        self._executor = StepExecutor(
             step.hidden_states, self._buffer, is_recorded(model, platform, config)
-        ).run
-        for lens in _trial_lengths(limits) if platform.is_accelerator else [[1]]:
+        )
+        for lens in _warm_up_lengths(limits) if platform.is_accelerator else [[1]]:
             self.run(dummy_batches.batch(lens, [0] * len(lens), [1] * len(lens), limits.block_size))
 
     @property
     def summary(self) -> str:
-        work = "embeds texts" if self._recipe.score_activation is None else "scores pairs"
+        work = "embeds texts" if self._pooler.score_activation is None else "scores pairs"
         return f"it {work} of up to {self.limits.max_model_len:,} tokens"
 
     def launch(self, batch: ForwardInput) -> Launched:
         _check(batch)
         arrays, count = self._step.arrays(batch), batch.meta.num_sequences
         starts, skipped = arrays["cu_seqlens_q"][:-1], np.zeros(count, np.int32)
-        if self._recipe.score_activation is None:
+        if self._pooler.score_activation is None:
             # Its second text is what follows a prompt, and has the same type.
             arrays["token_types"] = np.zeros_like(batch.token_ids)
             if batch.embedding is not None and batch.embedding.second_texts is not None:
                 skipped = np.minimum(batch.embedding.second_texts, batch.attention.query_lens - 1)
         if self._reads_all_rows:
-            hidden = self._read(batch, arrays)[: len(batch.token_ids)].float()
-            parts = [self._pool(hidden, batch, starts, skipped, m) for m in self._recipe.modes]
+            hidden = self._executor.run(batch, arrays)[: len(batch.token_ids)].float()
+            parts = [self._pool(hidden, batch, starts, skipped, m) for m in self._pooler.modes]
             pooled = torch.cat(parts, dim=1)
         else:
             # `rebuild_padding` counts back from each sequence's end by these bounds.
-            chosen = self._choose(batch, starts, skipped, self._recipe.modes[0])
+            chosen = self._choose(batch, starts, skipped, self._pooler.modes[0])
             arrays["cu_seqlens_q_output"][1:] += batch.attention.query_lens - 1 - chosen
-            pooled = self._read(batch, arrays)[:count].float()
+            pooled = self._executor.run(batch, arrays)[:count].float()
         vectors = self._buffer.fetch(self._head(pooled), count)
         return Launched.on(self._platform, ForwardOutput(batch.meta.batch_id, vectors))
 
@@ -66,9 +70,9 @@ class PoolingRunner(Runner):
         """The one token of each text that stands for it."""
         if mode == "cls":
             return skipped
-        if self._recipe.padding is None:
+        if self._pooler.padding is None:
             return batch.attention.query_lens - 1
-        real = _columns(batch, starts) * (batch.token_ids != self._recipe.padding)
+        real = _columns(batch, starts) * (batch.token_ids != self._pooler.padding)
         return np.maximum.reduceat(real, starts)
 
     def _pool(
@@ -91,7 +95,7 @@ class PoolingRunner(Runner):
         return functional.embedding_bag(*bags, mode="sum", per_sample_weights=shares)
 
 
-def _trial_lengths(limits: WorkerInfo) -> list[list[int]]:
+def _warm_up_lengths(limits: WorkerInfo) -> list[list[int]]:
     """The largest step, for the peak of memory; then sizes that double, to compile kernels."""
     context = limits.max_model_len
     fullest = min(limits.max_num_batched_tokens // context, limits.max_num_seqs)

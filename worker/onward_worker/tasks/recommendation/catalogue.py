@@ -9,7 +9,12 @@ import numpy as np
 
 from onward_protocol.arrays import I32
 from onward_protocol.errors import OnwardError
-from onward_worker.tasks.recommendation.catalogue_file import Id, Item, LineError, read_items
+from onward_worker.tasks.recommendation.catalogue_file import (
+    CatalogueLineError,
+    Id,
+    Item,
+    read_items,
+)
 from onward_worker.tasks.recommendation.trie import Trie
 
 _FAULTS_SHOWN = 10
@@ -18,12 +23,12 @@ _FAULTS_SHOWN = 10
 class Catalogue:
     """The ids 12 and "12" name the same item, since CSV cannot tell them apart."""
 
-    def __init__(self, items: Iterable[Item | LineError]) -> None:
+    def __init__(self, items: Iterable[Item | CatalogueLineError]) -> None:
         self._texts, self._bounds, self._is_number = bytearray(), array("q", [0]), bytearray()
         lines, tokens, lengths = array("i"), array("i"), bytearray()
-        faults: list[LineError] = []
+        faults: list[CatalogueLineError] = []
         for item in items:
-            if isinstance(item, LineError):
+            if isinstance(item, CatalogueLineError):
                 faults.append(item)
                 if len(faults) > _FAULTS_SHOWN:
                     break
@@ -65,10 +70,12 @@ class Catalogue:
         self._hashed = self._hashes.argsort(kind="stable").astype(np.int32)
         self._hashes.sort()
 
-    def _duplicates(self, lines: Sequence[int]) -> Iterator[LineError]:
+    def _duplicates(self, lines: Sequence[int]) -> Iterator[CatalogueLineError]:
         for item in np.sort(self._hashed[1:][self._hashes[1:] == self._hashes[:-1]]):
             if (first := next(self._find([text := self._text(item)]))) != item:
-                yield LineError(lines[item], f"the id {text!r:.100} is also on line {lines[first]}")
+                yield CatalogueLineError(
+                    lines[item], f"the id {text!r:.100} is also on line {lines[first]}"
+                )
 
     def _text(self, item: int) -> str:
         return self._texts[self._bounds[item] : self._bounds[item + 1]].decode()
@@ -88,7 +95,7 @@ class Catalogue:
         )
 
 
-def _list_first(faults: list[LineError]) -> str:
+def _list_first(faults: list[CatalogueLineError]) -> str:
     first = sorted(faults, key=lambda fault: fault.line)[:_FAULTS_SHOWN]
     more = ". Later lines have faults too" if len(faults) > len(first) else ""
     return ". ".join(map(str, first)) + more

@@ -30,29 +30,29 @@ Item = tuple[int, Id, list[int]]
 """Its line, its id and its tokens."""
 
 
-class LineError(OnwardError):
+class CatalogueLineError(OnwardError):
     def __init__(self, line: int, fault: str) -> None:
         super().__init__(f"line {line}: {fault}")
         self.line = line
 
 
-_Unchecked = tuple[int, Any, Any] | LineError
+_Unchecked = tuple[int, Any, Any] | CatalogueLineError
 
 
-def read_items(path: Path, vocab_size: int) -> Iterator[Item | LineError]:
+def read_items(path: Path, vocab_size: int) -> Iterator[Item | CatalogueLineError]:
     """Each line's item or its fault, up to a fault that leaves the rest in doubt."""
     with path.open("rb") as raw:
         is_utf16 = raw.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         file = io.TextIOWrapper(raw, "utf-16" if is_utf16 else "utf-8-sig", "surrogateescape")
         try:
             for row in _parse(_lines(file)):
-                if isinstance(row, LineError):
+                if isinstance(row, CatalogueLineError):
                     yield row
                     continue
                 line, item_id, tokens = row
                 fault = _id_fault(item_id) or _tokens_fault(tokens, vocab_size)
-                yield LineError(line, fault) if fault else row
-        except LineError as last:
+                yield CatalogueLineError(line, fault) if fault else row
+        except CatalogueLineError as last:
             yield last
 
 
@@ -61,9 +61,11 @@ def _lines(file: TextIO) -> Iterator[str]:
         for line, text in enumerate(iter(lambda: file.readline(MAX_LINE_CHARACTERS + 1), ""), 1):
             if len(text) > MAX_LINE_CHARACTERS:
                 limit = f"{MAX_LINE_CHARACTERS:,} characters"
-                raise LineError(line, f"it is over {limit}; put each item on a line of its own")
+                raise CatalogueLineError(
+                    line, f"it is over {limit}; put each item on a line of its own"
+                )
             if "\0" in text:
-                raise LineError(line, _NOT_UTF8)
+                raise CatalogueLineError(line, _NOT_UTF8)
             yield text
     except UnicodeError as error:
         raise OnwardError(f"it is damaged: {error}") from None
@@ -92,13 +94,13 @@ def _json_rows(lines: Iterable[str]) -> Iterator[_Unchecked]:
         try:
             fields = from_json(text.encode(), cache_strings="keys")
         except UnicodeError:
-            raise LineError(line, _NOT_UTF8) from None
+            raise CatalogueLineError(line, _NOT_UTF8) from None
         except ValueError as error:
             cause = str(error).replace("line 1 column", "column")
-            yield LineError(line, f"it is not one JSON object: {cause}")
+            yield CatalogueLineError(line, f"it is not one JSON object: {cause}")
             continue
         if not isinstance(fields, dict):
-            yield LineError(line, "it is not a JSON object")
+            yield CatalogueLineError(line, "it is not a JSON object")
             continue
         if "id" not in fields or "tokens" not in fields:
             fields = {name.strip().lower(): value for name, value in fields.items()}
@@ -109,7 +111,7 @@ def _csv_rows(
     lines: Iterable[str], delimiter: str, header_line: int, names: list[str]
 ) -> Iterator[_Unchecked]:
     if repeated := [name for name in _NAMES if names.count(name) > 1]:
-        raise LineError(header_line, f"two columns are named {repeated[0]}")
+        raise CatalogueLineError(header_line, f"two columns are named {repeated[0]}")
     id_column, tokens_column = map(names.index, _NAMES)
     width = max(index for index, name in enumerate(names, 1) if name)
     reader, last = csv.reader(lines, strict=True, **_dialect(delimiter)), 0
@@ -120,14 +122,16 @@ def _csv_rows(
             tokens = _token_list(cells[tokens_column])
             if line <= header_line:  # A title may stand above the header.
                 if tokens and isinstance(tokens, list):
-                    raise LineError(line, f"it is above the header, on line {header_line}")
+                    raise CatalogueLineError(line, f"it is above the header, on line {header_line}")
             elif len(cells) > width and "".join(cells[width:]).strip():
                 advice = "quote the tokens, or separate them with spaces"
-                yield LineError(line, f"it has more cells than the header; {advice}")
+                yield CatalogueLineError(line, f"it has more cells than the header; {advice}")
             elif tokens or "".join(cells).strip():
                 yield line, cells[id_column].strip(), tokens
     except csv.Error as error:
-        raise LineError(last + 1, f"it is not valid CSV; check its quotes ({error})") from None
+        raise CatalogueLineError(
+            last + 1, f"it is not valid CSV; check its quotes ({error})"
+        ) from None
 
 
 def _dialect(delimiter: str) -> dict[str, Any]:

@@ -1,8 +1,10 @@
-"""What a model's files say about pooling, in the layouts that sentence-transformers has had.
+"""How a model turns hidden states into a vector, read from the files of sentence-transformers.
 
 A value that onward cannot honour fails validation, which names the field.
 """
 
+import math
+from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -19,7 +21,10 @@ from pydantic_core import from_json
 
 from onward_protocol.errors import OnwardError
 from onward_protocol.hub.model_files import ModelFiles
-from onward_worker.models.registry import Settings, validate
+from onward_protocol.limits import NamedPrompt, TextPreprocessing
+from onward_worker.models.config import ModelConfig
+from onward_worker.models.encoder import EncoderConfig
+from onward_worker.models.registry import Settings, unsupported, validate
 
 Mode = Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
 _OLD_FLAGS: dict[str, Mode] = {
@@ -30,6 +35,8 @@ _OLD_FLAGS: dict[str, Mode] = {
     "weightedmean_tokens": "weightedmean",
     "lasttoken": "lasttoken",
 }
+
+MODULES = "modules.json"
 
 
 def _class_name(path: Any) -> Any:
@@ -110,7 +117,7 @@ class DenseSettings(BaseModel):
     module_output_name: Literal["sentence_embedding"] | None = None
 
 
-class WholeSettings(BaseModel):
+class PipelineSettings(BaseModel):
     """config_sentence_transformers.json"""
 
     prompts: dict[str, str | None] = {}
@@ -137,10 +144,86 @@ class ModelSettings(BaseModel):
     auto_map: dict[str, Any] = {}
 
 
-def read(kind: type[Settings], files: ModelFiles, name: str, *, needed: bool = False) -> Settings:
+def _read(kind: type[Settings], files: ModelFiles, name: str, *, needed: bool = False) -> Settings:
     path = files.require(name) if needed else files.find(name)
     try:
         fields = from_json(path.read_text("utf-8-sig")) if path else {}
     except (OSError, ValueError) as error:
         raise OnwardError(f"cannot read {path}: {error}") from error
     return validate(kind, fields, files, name)
+
+
+@dataclass(frozen=True)
+class Dense:
+    folder: str
+    settings: DenseSettings
+
+
+@dataclass(frozen=True)
+class Normalize:
+    pass
+
+
+@dataclass
+class PoolerConfig:
+    context: int
+    modes: list[Mode]
+    text: TextPreprocessing
+    stages: list[Dense | Normalize] = field(default_factory=list)
+    size: int | None = None
+    """If the vector is cut short."""
+    score_activation: ActivationName | None = None
+    """Of a cross-encoder."""
+    padding: int | None = None
+    """A decoder's classifier reads the last token that is not this one."""
+
+
+def read_pooler_config(files: ModelFiles, config: ModelConfig) -> PoolerConfig:
+    own = _read(ModelSettings, files, "config.json")
+    is_encoder = isinstance(config, EncoderConfig)
+    scores = config.architecture.endswith("ForSequenceClassification")
+    if own.is_causal is False and not is_encoder:
+        raise unsupported(files, "is_causal = false", "a decoder's attention must be causal")
+    if (code := "AutoModelForSequenceClassification" if scores else "AutoModel") in own.auto_map:
+        raise unsupported(files, f"auto_map.{code}", "onward runs no code that comes with a model")
+
+    modules = _read(Modules, files, MODULES, needed=True).root if files.find(MODULES) else []
+    transformer, pipeline = TransformerSettings(), PipelineSettings()
+    if modules:
+        transformer = _read(TransformerSettings, files, "sentence_bert_config.json")
+        pipeline = _read(PipelineSettings, files, "config_sentence_transformers.json")
+    pooling = PoolingSettings(pooling_mode=["mean" if is_encoder else "lasttoken"])
+    if modules[1:]:
+        name = f"{modules[1].path}/config.json"
+        pooling = _read(PoolingSettings, files, name, needed=True)
+
+    tokenizer = _read(TokenizerSettings, files, "tokenizer_config.json")
+    longest = transformer.max_seq_length or tokenizer.model_max_length
+    prompts = tuple(NamedPrompt(name, text or "") for name, text in pipeline.prompts.items())
+    default = pipeline.prompts.get(pipeline.default_prompt_name or "") or ""
+    text = TextPreprocessing(
+        transformer.do_lower_case, prompts, default, not pooling.include_prompt
+    )
+    context = math.floor(min(longest, config.max_position_embeddings))
+    pooler = PoolerConfig(context, pooling.pooling_mode, text, size=pipeline.truncate_dim)
+
+    if modules[1:]:  # The modules say all, whatever head the checkpoint has.
+        pooler.stages = [_stage(files, m) for m in modules[2:] if m.type != "Dropout"]
+    elif scores:
+        if (labels := len(own.id2label or ()) or own.num_labels) != 1:
+            raise unsupported(files, f"num_labels = {labels}", "a reranker gives one score")
+        pooler.score_activation = pipeline.activation_fn or own.activation or "Sigmoid"
+        pooler.modes, pooler.padding = (
+            (["cls"], None) if is_encoder else (["lasttoken"], own.pad_token_id)
+        )
+    else:
+        pooler.stages = [Normalize()]
+    return pooler
+
+
+def _stage(files: ModelFiles, module: Module) -> Dense | Normalize:
+    if module.type == "Normalize":
+        return Normalize()
+    return Dense(
+        module.path, _read(DenseSettings, files, f"{module.path}/config.json", needed=True)
+    )
