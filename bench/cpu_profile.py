@@ -49,7 +49,7 @@ class Profiler:
 
     def report(self, sequences: int, new: int, cached: int) -> None:
         # Untouched cache pages would all be the kernel's one page of zeros.
-        self._runner.step.cache[: sequences * -(-(new + cached) // BLOCK_SIZE) + 1].fill_(
+        self._runner.step.cache.groups[0][: sequences * -(-(new + cached) // BLOCK_SIZE) + 1].fill_(
             _ORDINARY_WORD
         )
         limits = peaks.measure(platforms.detect("cpu"), torch.bfloat16)
@@ -97,7 +97,7 @@ class Profiler:
         )
         products = tokens * (layers * qkv + sum(earlier))
         products += sequences * (last + width * model.vocab_size)
-        token_bytes = self._runner.step.cache[0].nbytes // BLOCK_SIZE
+        token_bytes = self._runner.step.cache.groups[0][0].nbytes // BLOCK_SIZE
         pairs = tokens * (cached + (new + 1) // 2)
         return {
             "multiply": (sum(size for _, size in self._recording.labels), 2 * products),

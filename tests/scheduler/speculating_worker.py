@@ -4,7 +4,7 @@ import random
 from types import SimpleNamespace
 
 from onward_protocol.forward import validate
-from onward_worker.kernels.collectives import RankGroup
+from onward_worker.distributed.groups import RankGroup
 from onward_worker.runner.base import Launched
 from onward_worker.tasks.generate.speculation.history import History
 from onward_worker.tasks.generate.speculation.odds import Odds

@@ -5,8 +5,8 @@ import dataclasses
 import numpy as np
 import torch
 
-from onward_worker.kernels.operands import BLOCK_SIZE, CacheShape
-from onward_worker.kernels.ops.beam_ops import NO_SLOT
+from onward_worker.kernels.operands import BLOCK_SIZE
+from onward_worker.kernels.ops import NO_SLOT, AttentionSpec, KVCacheGroupSpec
 from tests.worker.batches import block_tables, metadata_of, packing_of
 
 SHAPES = [(4, 2, 16), (3, 3, 24), (6, 2, 80)]
@@ -23,7 +23,7 @@ class Case:
         (self.heads, kv_heads, self.size), self.device = shape, device
         self.lens = lens = [*lens, _WRITTEN]
         self.tables = block_tables(lens)
-        form = CacheShape(2, kv_heads, self.size, dtype)
+        form = KVCacheGroupSpec(kv_heads, self.size, dtype, layers=2)
         self.cache = allocate_cache(form, 1 + self.tables.max(), torch.device(device))[:, 1]
         self.cache.fill_(torch.nan if self.cache.is_floating_point() else -1)
         self.dtype = self.cache.dtype if self.cache.is_floating_point() else torch.float32
@@ -53,7 +53,7 @@ class Case:
             row[: len(tokens)] = self.tables[-1, pages] * BLOCK_SIZE + offsets
         query, shared, bias = self.random(len(own), self.heads, self.size), None, None
         if with_prompts:
-            shared = kernels.shared_attention(query, self.cache, self.metadata(counts), 0.2)
+            shared = kernels.shared_attention(query, self.cache, self.metadata(counts), _spec())
         else:
             bias = self.random(self.heads, 9).float()
         lineage = torch.from_numpy(slots).to(self.device)
@@ -64,7 +64,7 @@ class Case:
                 expected.append(_attend(row, torch.cat([self.pairs[sequence], pairs]), 0))
             else:
                 expected.append(_attend(row, pairs, bias[:, 5 - len(tokens) : 5]))
-        actual = kernels.beam_attention(query, self.cache, lineage, shared, 0.2, bias)
+        actual = kernels.beam_attention(query, self.cache, lineage, shared, _spec(bias))
         return actual, torch.stack(expected)
 
     def encoder(self, kernels):
@@ -77,8 +77,12 @@ class Case:
             for rows, pairs in zip(query.split(lens), self.pairs, strict=False)
             for position, row in enumerate(rows)
         ]
-        actual = kernels.shared_attention(query, self.cache, self.metadata(lens), 0.2, bias)
+        actual = kernels.shared_attention(query, self.cache, self.metadata(lens), _spec(bias))
         return actual.output, torch.stack(expected)
+
+
+def _spec(bias=None):
+    return AttentionSpec(scale=0.2, bias=bias)
 
 
 def _attend(query, pairs, bias):

@@ -6,7 +6,7 @@ import torch
 from transformers import Qwen3_5ForCausalLM
 
 from onward_worker.kernels.operands import MAX_STATE_LAG, StateRows
-from onward_worker.kernels.ops.recurrent_ops import DeltaRule
+from onward_worker.kernels.ops import DeltaRule
 from tests.checkpoints import save_tiny
 from tests.worker.batches import block_tables, metadata_of
 

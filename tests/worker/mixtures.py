@@ -8,9 +8,8 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from onward_worker.kernels import ops
-from onward_worker.kernels.collectives import Shard
-from onward_worker.kernels.ops import expert_ops
-from onward_worker.kernels.ops.expert_ops import Routing
+from onward_worker.kernels.operands import Shard
+from onward_worker.kernels.ops import Routing
 from tests.checkpoints import save_tiny
 
 FAMILIES = {
@@ -50,7 +49,7 @@ def assert_routes(kernels, count, routing, device="cpu"):
         *(torch.nan, torch.nan, torch.inf, -torch.inf, 0.0),
     )
     experts, shares = kernels.route(logits, correction, routing)
-    expected = expert_ops.route.portable(logits, correction, routing)
+    expected = ops.route.portable(logits, correction, routing)
     assert torch.equal(experts[5:], expected.experts[5:])
     torch.testing.assert_close(shares[5:], expected.shares[5:])
     assert shares[0].isnan().all()

@@ -6,8 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from onward_worker.kernels import cpu, ops
-from onward_worker.kernels.operands import Activation, CacheShape, HeadNorms
-from onward_worker.layers.rope import RopeConfig, rotation_table
+from onward_worker.kernels.operands import Activation
+from onward_worker.kernels.ops import AttentionSpec, HeadNorms, KVCacheGroupSpec
+from onward_worker.layers.rope import RopeConfig, cos_sin_table
 from tests.worker.batches import block_tables, metadata_of
 
 EXACT, PACKED = torch.float32, torch.bfloat16
@@ -82,10 +83,11 @@ def attend(kernels, dtype, shape, sequences, steps, window=None, rotated=1, norm
     heads, kv_heads, head_dim = shape
     tables = block_tables([len(rows) for rows in sequences])
     cache = kernels("allocate_cache")(
-        CacheShape(2, kv_heads, head_dim, dtype), tables.max() + 1, CPU
+        KVCacheGroupSpec(kv_heads, head_dim, dtype, layers=2), tables.max() + 1, CPU
     )
     cache.view(torch.float32).fill_(torch.nan)  # What earlier requests may have left.
-    table = rotation_table(RopeConfig(), int(head_dim * rotated), 1024)
+    table = cos_sin_table(RopeConfig(), int(head_dim * rotated), 1024)
+    spec = AttentionSpec(window, **options)
     done, outputs = [0] * len(sequences), [[] for _ in sequences]
     for counts in steps:
         metadata = metadata_of(counts, done, tables)
@@ -94,7 +96,7 @@ def attend(kernels, dtype, shape, sequences, steps, window=None, rotated=1, norm
         )
         cos_sin = table[metadata.positions] if rotated else None
         query = kernels("rotate_and_cache")(qkv, cos_sin, cache[:, 1], metadata, head_dim, norms)
-        attended = kernels("attention")(query, cache[:, 1], metadata, window, **options)
+        attended = kernels("attention")(query, cache[:, 1], metadata, spec)
         assert attended.shape == (sum(counts), heads * head_dim)
         for output, part in zip(outputs, attended.split(counts), strict=True):
             output.append(part)
@@ -142,6 +144,16 @@ def test_attention_options(head, lengths, rotated, normed, scale, causal):
     assert error(together, expected) < (1e-5 if dtype == EXACT else 1e-3)
     alone = attend(tuned, dtype, shape, sequences[:1], [lengths[:1]], **options)
     assert torch.equal(together[: len(alone)], alone)
+
+
+@pytest.mark.parametrize("options", [{}, {"window": 20}, {"causal": False}], ids=str)
+def test_attention_with_a_bias(options):
+    torch.manual_seed(0)
+    call = (EXACT, (4, 2, 16), [torch.randn(n, 8 * 16) for n in (71, 4)], [[70, 3], [1, 1]])
+    biased = options | {"bias": torch.randn(4, 143)}
+    expected = attend(portable, *call, **biased)
+    assert error(attend(tuned, *call, **biased), expected) < 1e-5
+    assert error(attend(portable, *call, **options), expected) > 0.1
 
 
 def test_flat_attention_over_equal_values_does_not_overflow():
@@ -199,7 +211,7 @@ def test_scales_layer_norms_and_angles(rows, width, updated, replaces, scale):
 
 
 def test_copy_blocks():
-    cache = cpu.allocate_cache(CacheShape(2, 2, 16, PACKED), 5, CPU).random_(1000)
+    cache = cpu.allocate_cache(KVCacheGroupSpec(2, 16, PACKED, layers=2), 5, CPU).random_(1000)
     expected = cache[[0, 1, 4, 1, 4]]
     cpu.copy_blocks(cache, *torch.tensor([[4, 1], [2, 3]], dtype=torch.int32))
     assert torch.equal(cache, expected)

@@ -14,7 +14,6 @@ from onward_protocol import ForwardInput
 from onward_protocol.errors import OnwardError
 from onward_protocol.experts import ExpertInput
 from onward_worker.kernels import cpu, dispatch, ops, platforms
-from onward_worker.kernels.ops import expert_ops
 from tests.worker.agreement import PROMPTS, all_logits, assert_agrees, expected_logits, mixed_logits
 from tests.worker.batches import block_tables, load, make_batch
 from tests.worker.mixtures import FAMILIES, Mixture, assert_routes, each_routing, save_mixture
@@ -90,7 +89,7 @@ def test_the_portable_products(tokens):
     dispatch.use_platform(platforms.detect("portable"))
     mixture = Mixture(tokens, 24, 8, count=20)
     mixture.x[1:2] = torch.nan
-    sums = mixture.run(expert_ops, mixture.pack(ops.pack_weight, torch.float32))
+    sums = mixture.run(ops, mixture.pack(ops.pack_weight, torch.float32))
     torch.testing.assert_close(sums, mixture.expected(), equal_nan=True)
-    spread = mixture.run_on_ranks(expert_ops, ops.pack_weight, torch.float32)
+    spread = mixture.run_on_ranks(ops, ops.pack_weight, torch.float32)
     torch.testing.assert_close(spread, sums, equal_nan=True)

@@ -9,9 +9,8 @@ from safetensors.torch import load_file, save_file
 from transformers import Qwen3_5Config
 
 from onward_protocol import OnwardError
-from onward_worker.kernels import cpu
-from onward_worker.kernels.ops import recurrent_ops
-from onward_worker.kernels.ops.recurrent_ops import MOST_TAPS, DeltaShape
+from onward_worker.kernels import cpu, ops
+from onward_worker.kernels.ops import MOST_TAPS, DeltaShape
 from tests.worker.agreement import SETTINGS, assert_agrees, expected_logits
 from tests.worker.batches import load
 from tests.worker.hybrid import random_rule, run_in_steps, run_whole, save_tiny_hybrid
@@ -67,7 +66,7 @@ def test_what_cannot_be_honoured_is_refused_by_name(model, tmp_path, field, valu
 )
 def test_steps_drafts_and_lag_change_no_result(shape):
     torch.manual_seed(0)
-    rule, portable = random_rule(shape), recurrent_ops.delta_rule.portable
+    rule, portable = random_rule(shape), ops.delta_rule.portable
     texts = [torch.randn(n, shape.remembered + shape.values) for n in (190, 1, 75)]
     expected, whole = run_whole(portable, rule, texts), run_whole(cpu.delta_rule, rule, texts)
     torch.testing.assert_close(whole, expected, atol=2e-4, rtol=1e-4)

@@ -4,8 +4,9 @@ import mmap
 
 import torch
 
-from onward_worker.kernels.collectives import DPMetadata
-from onward_worker.kernels.cpu.collectives import MAILBOX_BYTES, MailboxGroup
+from onward_worker.distributed.cpu_groups import MailboxGroup
+from onward_worker.distributed.groups import DPMetadata
+from onward_worker.kernels.cpu.collectives import MAILBOX_BYTES
 from tests.worker.team import FORKS
 
 RANKS, WIDTH = 3, 150_001

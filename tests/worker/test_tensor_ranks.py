@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from onward_protocol import OnwardError
 from onward_protocol.parallel import Rank
 from onward_worker.distributed import rendezvous
-from onward_worker.kernels.collectives import RankGroup
+from onward_worker.distributed.groups import RankGroup
 from onward_worker.layers.attention import divide_heads
 from tests.checkpoints import save_tiny_llama
 from tests.image_models import save_tiny_qwen

@@ -79,8 +79,7 @@ def test_a_vast_context_is_capped_before_anything_is_built(toy, wanted, expected
         max_position_embeddings=10_000_000,
         kv_layers=5,
         state_shape=(0, 0),
-        kv_heads=2,
-        head_size=25,
+        least_key_width=50,
     )
     config = WorkerConfig("", "", max_model_len=wanted)
     assert sizing.Sizing(config, model, platforms.detect("toy")).context == expected

@@ -2,7 +2,6 @@ import pytest
 import torch
 
 from onward_worker.kernels import dispatch, ops, platforms
-from onward_worker.kernels.ops import beam_ops
 from tests.worker.beam_cases import SHAPES, Case
 
 pytestmark = [
@@ -26,9 +25,9 @@ def case(shape, device, dtype):
 
 @pytest.mark.parametrize("with_prompts", [True, False])
 def test_beams_attend_as_if_their_keys_lay_end_to_end(case, with_prompts, tolerance):
-    actual, expected = case.beams(beam_ops, [50, 70, 0, 1], with_prompts)
+    actual, expected = case.beams(ops, [50, 70, 0, 1], with_prompts)
     torch.testing.assert_close(actual, expected, atol=tolerance, rtol=0)
 
 
 def test_a_bias_follows_the_distance_to_each_key(case, tolerance):
-    torch.testing.assert_close(*case.encoder(beam_ops), atol=tolerance, rtol=0)
+    torch.testing.assert_close(*case.encoder(ops), atol=tolerance, rtol=0)

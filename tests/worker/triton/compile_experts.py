@@ -3,8 +3,8 @@
 import torch
 
 from onward_worker.kernels import triton as kernels
-from onward_worker.kernels.collectives import Shard
-from onward_worker.kernels.ops.expert_ops import Routing
+from onward_worker.kernels.operands import Shard
+from onward_worker.kernels.ops import Routing
 from onward_worker.kernels.triton.experts import multiply_experts
 
 ROUTING = Routing(8, scale=2.5, sigmoid=True, groups=8, kept_groups=4)

@@ -17,8 +17,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from onward_worker.kernels import triton as kernels
-from onward_worker.kernels.operands import BLOCK_SIZE, Activation, HeadNorms, StateRows, Weight
-from onward_worker.kernels.ops.recurrent_ops import DeltaRule, DeltaShape
+from onward_worker.kernels.operands import BLOCK_SIZE, Activation, StateRows, Weight
+from onward_worker.kernels.ops import AttentionSpec, DeltaRule, DeltaShape, HeadNorms
 from onward_worker.kernels.triton import deterministic
 from tests.worker.batches import block_tables, metadata_of, packing_of, sampling_rows
 from tests.worker.triton.compile_experts import run_experts
@@ -56,8 +56,8 @@ def run_tiled(model, query_lens, cached, window=None):
     cache = empty(3, 32, 2, BLOCK_SIZE, kv_heads, head_dim, dtype=dtype)[:, 1]
     qkv = empty(sum(query_lens), width + 2 * kv_heads * head_dim, dtype=dtype)
     query = kernels.rotate_and_cache(qkv, empty(9, head_dim), cache, metadata)
-    kernels.attention(query, cache, metadata, window)
-    attended = deterministic.attention(query, cache, metadata, window)
+    kernels.attention(query, cache, metadata, AttentionSpec(window))
+    attended = deterministic.attention(query, cache, metadata, AttentionSpec(window))
     biases = empty(width, dtype=dtype) if bias else None
     return deterministic.linear(attended, Weight(empty(width, width, dtype=dtype), biases, False))
 
@@ -90,7 +90,7 @@ def run_options():
     angles = kernels.gather_angles(empty(9, 64), positions, positions, positions)
     kernels.rotate_and_cache(qkv, angles, cache, metadata, head_dim, HeadNorms(gain, gain, 1e-6))
     query = kernels.rotate_and_cache(qkv, None, cache, metadata, head_dim)
-    kernels.attention(query, cache, metadata, scale=0.1, causal=False)
+    kernels.attention(query, cache, metadata, AttentionSpec(scale=0.1, causal=False))
     kernels.add_layer_norm(qkv, empty(2, 1536), gain, gain, 1e-5, dtype, replaces=True)
     for gated, activation in enumerate((Activation.GELU, Activation.GELU_TANH)):
         kernels.linear(qkv, Weight(qkv.new_empty(4096, 1536), None, gated, activation=activation))
@@ -101,10 +101,12 @@ def run_beams():
     dtype, metadata, bias = torch.bfloat16, metadata_of([2], [0], [[1]]), empty(8, 9)
     cache, query = empty(3, 2, BLOCK_SIZE, 2, 128, dtype=dtype), empty(2, 8, 128, dtype=dtype)
     lineage = empty(2, 3, dtype=torch.int32)
-    kernels.beam_attention(query, cache, lineage, kernels.shared_attention(query, cache, metadata))
+    plain, biased = AttentionSpec(), AttentionSpec(scale=1.0, bias=bias)
+    shared = kernels.shared_attention(query, cache, metadata, plain)
+    kernels.beam_attention(query, cache, lineage, shared, plain)
     kernels.rotate_and_cache(empty(2, 512, dtype=dtype), None, cache, metadata, 128)
-    kernels.shared_attention(query, cache, metadata, 1.0, bias)
-    kernels.beam_attention(query, cache, lineage, None, 1.0, bias)
+    kernels.shared_attention(query, cache, metadata, biased)
+    kernels.beam_attention(query, cache, lineage, None, biased)
     relu = Weight(empty(64, 1024, dtype=dtype), None, False, activation=Activation.RELU)
     kernels.linear(query.flatten(1), relu)
 

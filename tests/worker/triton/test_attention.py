@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from onward_worker.kernels import ops
 from onward_worker.kernels import triton as kernels
+from onward_worker.kernels.ops import AttentionSpec
 from onward_worker.kernels.triton import attend, deterministic, paged
 from tests.worker.batches import metadata_of
 from tests.worker.triton.device import (
@@ -33,9 +34,10 @@ BATCHES = {
 
 
 def check(query, cache, metadata, window=None, attention=kernels.attention, **options):
-    actual = attention(query, cache, metadata, window, **options)
+    spec = AttentionSpec(window, **options)
+    actual = attention(query, cache, metadata, spec)
     assert actual.dtype == query.dtype
-    expected = ops.attention.portable(query.float(), cache.float(), metadata, window, **options)
+    expected = ops.attention.portable(query.float(), cache.float(), metadata, spec)
     assert_close(actual, expected)
 
 
@@ -52,11 +54,12 @@ def test_deterministic_attention_matches_the_reference(batch):
 
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize("path", ["paged", "deterministic", "flash"])
-def test_a_scale_and_sight_of_later_keys(monkeypatch, path, causal):
+def test_scale_causality_and_bias(monkeypatch, path, causal):
     monkeypatch.setattr(attend, "LONG_PROMPT", 1)
     operands = attention_operands([70, 0, 2], [0, 0, 0 if path == "flash" else 131], (2, 1, 16))
     attention = deterministic.attention if path == "deterministic" else kernels.attention
     check(*operands, attention=attention, scale=0.7, causal=causal)
+    check(*operands, attention=attention, causal=causal, bias=randn(2, 267))
 
 
 @each_dtype
@@ -80,11 +83,11 @@ def test_ragged_batches_and_windows(lengths, decode, window):
 @pytest.mark.parametrize("new", [1, 9])
 @pytest.mark.parametrize("attention", [kernels.attention, ops.attention.portable])
 def test_a_window_holds_that_many_keys(attention, new):
-    """Queries of zeros weigh keys alike, so each result is the mean of the values in sight."""
+    """Queries of zeros weigh keys alike, so each result is the mean of the visible values."""
     query, cache, metadata = attention_operands([new], [140], (1, 1, 16))
     values = cache[metadata.indices, 1].flatten(0, 2)
     expected = torch.stack([values[end - 20 : end].mean(0) for end in range(141, 141 + new)])
-    assert_close(attention(query * 0, cache, metadata, 20), expected)
+    assert_close(attention(query * 0, cache, metadata, AttentionSpec(window=20)), expected)
 
 
 def test_more_sequences_than_one_search_reads():
@@ -103,14 +106,14 @@ def test_decode_trusts_only_the_lengths_on_the_device():
         indices=torch.cat([metadata.indices, indices([2**30] * 9)]),
     )
     query = randn(4, 2, 16)
-    expected = ops.attention.portable(query, cache, metadata)
-    assert_close(kernels.attention(query, cache, replayed), expected)
-    assert_close(deterministic.attention(query, cache, replayed), expected)
+    expected = ops.attention.portable(query, cache, metadata, AttentionSpec())
+    assert_close(kernels.attention(query, cache, replayed, AttentionSpec()), expected)
+    assert_close(deterministic.attention(query, cache, replayed, AttentionSpec()), expected)
 
 
 @pytest.mark.parametrize("window", [None, 150])
 @pytest.mark.parametrize(("new", "cached"), [([1, 1, 1], [3, 300, 70]), ([1, 1, 5], [3, 300, 0])])
-def test_only_a_long_context_is_split_in_a_crowd(monkeypatch, new, cached, window):
+def test_only_a_long_context_is_split_in_a_full_batch(monkeypatch, new, cached, window):
     masses, merge = [], paged._merge
 
     class Watch:
@@ -121,7 +124,7 @@ def test_only_a_long_context_is_split_in_a_crowd(monkeypatch, new, cached, windo
     for module in (attend, paged):
         monkeypatch.setattr(module, "KEYS_PER_SPLIT", 100)
     for kind in ("_DECODE", "_APPEND"):
-        monkeypatch.setattr(attend, kind, (paged.LEAST_TILE, 1))  # One program is a crowd.
+        monkeypatch.setattr(attend, kind, (paged.LEAST_TILE, 1))  # One program fills the device.
     check(*attention_operands(new, cached, (1, 1, 16)), window)
     assert masses[0].isfinite().sum(1).tolist() == [1, 2 if window else 4, *[1] * new[2]]
 
@@ -129,7 +132,7 @@ def test_only_a_long_context_is_split_in_a_crowd(monkeypatch, new, cached, windo
 def test_a_nan_reaches_its_own_sequence_only():
     query, cache, metadata = attention_operands([1, 1], [300, 300], (2, 1, 16))
     cache[metadata.indices[3].item(), 0, 5] = torch.nan
-    spoiled, sound = kernels.attention(query, cache, metadata)
+    spoiled, sound = kernels.attention(query, cache, metadata, AttentionSpec())
     assert spoiled.isnan().all()
     assert sound.isfinite().all()
 

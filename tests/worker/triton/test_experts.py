@@ -6,8 +6,7 @@ import torch
 
 from onward_worker.kernels import ops, platforms
 from onward_worker.kernels import triton as kernels
-from onward_worker.kernels.collectives import Shard
-from onward_worker.kernels.ops import expert_ops
+from onward_worker.kernels.operands import Shard
 from tests.worker.agreement import all_logits
 from tests.worker.batches import load
 from tests.worker.mixtures import Mixture, assert_routes, each_routing, save_mixture
@@ -58,7 +57,7 @@ def test_a_deterministic_model_gives_a_prompt_the_same_bits_in_any_batch(tmp_pat
     if not ON_GPU:
         monkeypatch.setattr(platforms, "PLATFORMS", (INTERPRETED,))
     runner = load(folder, device="auto", dtype="float32", deterministic=True, max_num_seqs=2)
-    assert expert_ops.expert_linear.kernel is kernels.expert_linear
+    assert ops.expert_linear.kernel is kernels.expert_linear
     together = all_logits(runner, prompts)
     np.testing.assert_allclose(together, expected, atol=1e-4)
     np.testing.assert_array_equal(together[3:], all_logits(runner, prompts[1:]))

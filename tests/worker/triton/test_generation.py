@@ -8,6 +8,7 @@ from transformers import LlamaForCausalLM
 from onward_protocol.forward import PENDING
 from onward_worker.kernels import ops, platforms
 from onward_worker.kernels import triton as kernels
+from onward_worker.kernels.ops import AttentionSpec
 from onward_worker.kernels.triton import deterministic
 from tests.worker.batches import block_tables, load, make_batch, metadata_of, sampled
 from tests.worker.triton.device import DEVICE, ON_GPU, attention_operands, each_dtype
@@ -103,10 +104,11 @@ def test_deterministic_logits_are_the_same_alone_in_a_crowd_and_chunked(start, d
 @pytest.mark.parametrize("window", [None, 100])
 def test_deterministic_attention_is_the_same_however_a_long_context_is_cut(window, dtype):
     """Long enough for a split to get a second tile of keys, and for rows to span two tiles."""
+    spec = AttentionSpec(window)
     query, cache, whole = attention_operands([40, 3], [500, 70], (3, 1, 16), dtype)
-    expected, tables = deterministic.attention(query, cache, whole, window), whole.host.block_tables
+    expected, tables = deterministic.attention(query, cache, whole, spec), whole.host.block_tables
     for first, count in [(11, 1), (12, 1), (39, 1), (5, 30)]:
         rows = [41, *range(first, first + count)]
         metadata = metadata_of([1, count], [71, 500 + first], tables[::-1], DEVICE)
-        actual = deterministic.attention(query[rows], cache, metadata, window)
+        actual = deterministic.attention(query[rows], cache, metadata, spec)
         assert torch.equal(actual, expected[rows])

@@ -5,7 +5,8 @@ import torch
 
 from onward_worker.kernels import ops
 from onward_worker.kernels import triton as kernels
-from onward_worker.kernels.operands import BLOCK_SIZE, CacheShape, Weight
+from onward_worker.kernels.operands import BLOCK_SIZE, Weight
+from onward_worker.kernels.ops import AttentionSpec, KVCacheGroupSpec
 from tests.worker.batches import metadata_of, packing_of
 from tests.worker.triton.device import DEVICE, assert_close, indices, randn
 
@@ -14,7 +15,7 @@ pytestmark = pytest.mark.triton
 
 @pytest.mark.parametrize("new", [1, 5])
 def test_a_block_far_into_the_cache_is_written_copied_and_read(new):
-    shape = CacheShape(layers=2, kv_heads=1, head_dim=16, dtype=torch.float16)
+    shape = KVCacheGroupSpec(layers=2, kv_heads=1, head_dim=16, dtype=torch.float16)
     far = 2**31 // (2 * 2 * BLOCK_SIZE * 16) + 1
     qkv, cos_sin = randn(6, 4 * 16, dtype=torch.float16), randn(6, 16)
 
@@ -24,7 +25,7 @@ def test_a_block_far_into_the_cache_is_written_copied_and_read(new):
         query = module.rotate_and_cache(qkv, cos_sin, cache[:, 1], prompt)
         module.copy_blocks(cache, indices([written]), indices([read]))
         step = metadata_of([new], [6 - new], [[read]], DEVICE)
-        return module.attention(query[-new:], cache[:, 1], step)
+        return module.attention(query[-new:], cache[:, 1], step, AttentionSpec())
 
     assert_close(run(kernels, far, far + 1), run(ops, 1, 2))
 

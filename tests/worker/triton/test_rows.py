@@ -5,7 +5,8 @@ import torch
 
 from onward_worker.kernels import ops
 from onward_worker.kernels import triton as kernels
-from onward_worker.kernels.operands import Activation, HeadNorms, Weight
+from onward_worker.kernels.operands import Activation, Weight
+from onward_worker.kernels.ops import HeadNorms
 from onward_worker.kernels.triton import deterministic
 from tests.worker.batches import packing_of
 from tests.worker.triton.device import (

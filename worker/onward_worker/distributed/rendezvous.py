@@ -17,7 +17,7 @@ from onward_protocol.control import TO_WORKER, LoadFormat, WorkerConfig
 from onward_protocol.errors import OnwardError
 from onward_protocol.hub.model_files import ModelFiles
 from onward_protocol.parallel import Rank
-from onward_worker.kernels.collectives import RankGroup, Ranks, TorchGroup
+from onward_worker.distributed.groups import RankGroup, Ranks, TorchGroup
 from onward_worker.kernels.platforms import Platform
 from onward_worker.loader.model_loader import ModelLoader
 from onward_worker.models.config import ModelConfig
@@ -114,7 +114,9 @@ def _host_identity() -> str:
 
 def _mailbox_group(store: Store, members: range, index: int) -> RankGroup | None:
     """The memory has no name: the others open it through the first member's descriptor."""
-    from onward_worker.kernels.cpu.collectives import MAILBOX_BYTES, MailboxGroup  # Needs Numba.
+    # These need Numba.
+    from onward_worker.distributed.cpu_groups import MailboxGroup
+    from onward_worker.kernels.cpu.collectives import MAILBOX_BYTES
 
     if index not in members:
         return None
@@ -144,7 +146,7 @@ def _torch_group(platform: Platform, ordered: bool, members: range, index: int) 
     if index not in members:
         return None
     if platform.recorded:
-        from onward_worker.kernels.cpu.collectives import GlooGroup  # Needs Numba.
+        from onward_worker.distributed.cpu_groups import GlooGroup  # Needs Numba.
 
         return GlooGroup(group, ordered)
     return TorchGroup(group, ordered)

@@ -1,7 +1,6 @@
 """Checks of the operations on the KV cache."""
 
 import functools
-from typing import Any
 
 import numpy as np
 import torch
@@ -11,9 +10,11 @@ from onward_worker.doctor.check import Check, Outcome, once
 from onward_worker.doctor.inputs import Inputs
 from onward_worker.doctor.peaks import Work
 from onward_worker.kernels import ops
-from onward_worker.kernels.operands import BLOCK_SIZE, CacheShape, HeadNorms
-from onward_worker.kernels.ops import beam_ops
-from onward_worker.layers.rope import RopeConfig, rotation_table
+from onward_worker.kernels.operands import BLOCK_SIZE
+from onward_worker.kernels.ops import AttentionSpec, HeadNorms, KVCacheGroupSpec
+from onward_worker.layers.rope import RopeConfig, cos_sin_table
+
+_CAUSAL = AttentionSpec()
 
 
 class _Cached:
@@ -25,27 +26,27 @@ class _Cached:
         """`rotated` is a share of each head."""
         sizes, pages = given.sizes, ceil_div(max(lens), BLOCK_SIZE)
         self.tables = 1 + np.random.default_rng(0).permutation(len(lens) * pages).reshape(-1, pages)
-        shape = CacheShape(2, sizes.kv_heads, sizes.head_dim, given.dtype)
+        shape = KVCacheGroupSpec(sizes.kv_heads, sizes.head_dim, given.dtype, layers=2)
         self.cache = ops.allocate_cache(shape, 1 + 2 * self.tables.size, given.device)
         self.token_bytes = self.cache[0, 1].nbytes // BLOCK_SIZE
         qkv = given.activations(sum(lens), (sizes.heads + 2 * sizes.kv_heads) * sizes.head_dim)
         metadata = given.metadata(lens, [0] * len(lens), self.tables)
         cos_sin = None
         if width := int(sizes.head_dim * rotated):
-            table = rotation_table(RopeConfig.model_validate({}), width, max(lens))
+            table = cos_sin_table(RopeConfig.model_validate({}), width, max(lens))
             cos_sin = table.to(given.device)[metadata.positions]
         head_dim = None if rotated == 1 else sizes.head_dim
         arguments = (qkv, cos_sin, self.cache[:, 1], metadata, head_dim, norms)
         self.write = Work(lambda: ops.rotate_and_cache(*arguments), 2 * qkv.nbytes)
         self._given, self._lens, self.query = given, lens, ops.rotate_and_cache(*arguments)
 
-    def attend(self, new: list[int], tables: np.ndarray, **options: Any) -> Outcome:
+    def attend(self, new: list[int], tables: np.ndarray, spec: AttentionSpec = _CAUSAL) -> Outcome:
         """From each sequence's last `new` tokens."""
         cached = [length - count for length, count in zip(self._lens, new, strict=True)]
         sequences = self.query.split(self._lens)  # type: ignore[no-untyped-call]
         query = torch.cat([tokens[start:] for tokens, start in zip(sequences, cached, strict=True)])
         metadata, layer = self._given.metadata(new, cached, tables), self.cache[:, 1]
-        output, work = once(lambda: ops.attention(query, layer, metadata, **options), copies=2)
+        output, work = once(lambda: ops.attention(query, layer, metadata, spec), copies=2)
         pairs = sum(n * start + n * (n + 1) // 2 for n, start in zip(new, cached, strict=True))
         size = work.bytes + sum(self._lens) * self.token_bytes
         return output, Work(work.run, size, 4 * pairs * output.shape[1])
@@ -68,23 +69,24 @@ def _attention(given: Inputs, kind: str) -> Outcome:
 
 
 def _options(given: Inputs) -> Outcome:
-    """Norms on the heads, a rotation of part of each, a window and a scale."""
+    """Norms on the heads, RoPE on part of each, a window and a scale."""
     query, key = 1 + given.floats(2, given.sizes.head_dim) / 8
     cached = _Cached(given, [150, 65, 7], rotated=0.25, norms=HeadNorms(query, key, 1e-6))
-    return cached.attend([70, 1, 7], cached.tables, window=100, scale=0.07)
+    return cached.attend([70, 1, 7], cached.tables, AttentionSpec(window=100, scale=0.07))
 
 
 def _encoder(given: Inputs) -> Outcome:
     lens = [150, 65, 1, 7]
     cached = _Cached(given, lens, rotated=0)
-    return cached.attend(lens, cached.tables, causal=False)
+    return cached.attend(lens, cached.tables, AttentionSpec(causal=False))
 
 
 def _biased(given: Inputs) -> Outcome:
     lens = [150, 65, 1, 7]
     cached, bias = _Cached(given, lens, rotated=0), given.floats(given.sizes.heads, 301)
     operands = (cached.query, cached.cache[:, 1], given.metadata(lens, [0] * 4, cached.tables))
-    return once(lambda: beam_ops.shared_attention(*operands, 0.1, bias).output, copies=2)
+    spec = AttentionSpec(scale=0.1, bias=bias)
+    return once(lambda: ops.shared_attention(*operands, spec).output, copies=2)
 
 
 def _beams(given: Inputs) -> Outcome:
@@ -93,15 +95,15 @@ def _beams(given: Inputs) -> Outcome:
     cached, bias = _Cached(given, lens), given.floats(given.sizes.heads, 9)
     own = np.random.default_rng(0).integers(130, size=(130, 4))
     slots = cached.tables[2, own // BLOCK_SIZE] * BLOCK_SIZE + own % BLOCK_SIZE
-    slots[::2, 2:] = beam_ops.NO_SLOT
+    slots[::2, 2:] = ops.NO_SLOT
     prompts = given.metadata(beams, [lens[0] - 128, 1, 130], cached.tables)
     query, layer, lineage = cached.query[-130:], cached.cache[:, 1], given.tensor(slots)
     merged, work = once(
-        lambda: beam_ops.beam_attention(
-            query, layer, lineage, beam_ops.shared_attention(query, layer, prompts)
+        lambda: ops.beam_attention(
+            query, layer, lineage, ops.shared_attention(query, layer, prompts, _CAUSAL), _CAUSAL
         )
     )
-    alone = beam_ops.beam_attention(query, layer, lineage, None, 0.1, bias)
+    alone = ops.beam_attention(query, layer, lineage, None, AttentionSpec(scale=0.1, bias=bias))
     return torch.cat([merged, alone]), work._replace(operations=4 * lens[0] * merged[:128].numel())
 
 

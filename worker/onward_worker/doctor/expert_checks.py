@@ -9,9 +9,8 @@ from onward_worker.doctor.check import Check, Outcome
 from onward_worker.doctor.inputs import Inputs
 from onward_worker.doctor.peaks import Work
 from onward_worker.kernels import ops
-from onward_worker.kernels.collectives import Shard
-from onward_worker.kernels.ops import expert_ops
-from onward_worker.kernels.ops.expert_ops import Routing
+from onward_worker.kernels.operands import Shard
+from onward_worker.kernels.ops import Routing
 
 _EXPERTS, _CHOICES = 16, 4
 
@@ -26,9 +25,9 @@ def _route(given: Inputs) -> Outcome:
     correction = given.floats(_EXPERTS) / 16
     grouped = Routing(_CHOICES, scale=2.5, sigmoid=True, groups=4, kept_groups=2)
     routings = (Routing(_CHOICES, normalised=False), grouped)
-    routes = [expert_ops.route(logits, correction, routing) for routing in routings]
+    routes = [ops.route(logits, correction, routing) for routing in routings]
     shares = [torch.zeros_like(logits).scatter(1, r.experts.long(), r.shares) for r in routes]
-    work = Work(lambda: expert_ops.route(logits, correction, grouped), logits.nbytes)
+    work = Work(lambda: ops.route(logits, correction, grouped), logits.nbytes)
     return torch.cat(shares, dim=1), work
 
 
@@ -42,10 +41,10 @@ def _experts(given: Inputs, decode: bool) -> Outcome:
     shares, load = given.floats(tokens, _CHOICES), given.ints(1, _EXPERTS)
 
     def run() -> Tensor:
-        routes, rows = expert_ops.sort_routes(experts, load, Shard.of(_EXPERTS)), x
+        routes, rows = ops.sort_routes(experts, load, Shard.of(_EXPERTS)), x
         for weight in weights:
-            rows = expert_ops.expert_linear(rows, weight, routes)
-        return expert_ops.combine_experts(rows, routes.places, shares, x)
+            rows = ops.expert_linear(rows, weight, routes)
+        return ops.combine_experts(rows, routes.places, shares, x)
 
     result, chosen = run(), min(tokens * _CHOICES, _EXPERTS)
     size = sum(weight.matrix.nbytes for weight in weights) * chosen // _EXPERTS
@@ -62,14 +61,14 @@ def _spread_experts(given: Inputs) -> Outcome:
     x, shares = given.activations(tokens, width), given.floats(tokens, _CHOICES)
     matrices = (given.floats(count, width // 8, width) for count in (_EXPERTS, 1))
     stack, incoming = (ops.pack_weight(m, None, False, given.dtype) for m in matrices)
-    expert_ops.replace_expert(stack, 3, incoming)
+    ops.replace_expert(stack, 3, incoming)
     experts, load = _shuffled(given, tokens)[:, :_CHOICES].contiguous(), given.ints(1, held.total)
     copies = torch.randperm(held.total, device=given.device).int().view(_EXPERTS, 2)
 
     def run() -> Tensor:
-        routes = expert_ops.sort_routes(expert_ops.choose_copies(experts, copies), load, held)
-        rows = expert_ops.expert_linear(x, stack, routes)
-        return expert_ops.combine_experts(rows, routes.places, shares, None)
+        routes = ops.sort_routes(ops.choose_copies(experts, copies), load, held)
+        rows = ops.expert_linear(x, stack, routes)
+        return ops.combine_experts(rows, routes.places, shares, None)
 
     return run(), Work(run, stack.matrix.nbytes, tokens * _CHOICES * width * width // 8)
 

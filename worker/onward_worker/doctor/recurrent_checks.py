@@ -8,16 +8,16 @@ import torch
 from onward_worker.doctor.check import Check, Outcome, once
 from onward_worker.doctor.inputs import Inputs
 from onward_worker.doctor.peaks import Work
+from onward_worker.kernels import ops
 from onward_worker.kernels.operands import BLOCK_SIZE, StateRows
-from onward_worker.kernels.ops import recurrent_ops
-from onward_worker.kernels.ops.recurrent_ops import DeltaRule, DeltaShape
+from onward_worker.kernels.ops import DeltaRule, DeltaShape
 
 _SHAPE = DeltaShape(key_heads=8, value_heads=16, key_dim=128, value_dim=128, taps=4)
 
 
 def _sigmoid_gate(given: Inputs) -> Outcome:
     x, opening = given.activations(2, given.sizes.tokens, given.sizes.width)
-    return once(lambda: recurrent_ops.sigmoid_gate(x, opening), copies=3)
+    return once(lambda: ops.sigmoid_gate(x, opening), copies=3)
 
 
 def _delta_rule(given: Inputs, decode: bool) -> Outcome:
@@ -34,7 +34,7 @@ def _delta_rule(given: Inputs, decode: bool) -> Outcome:
         ids = given.tensor(np.arange(count, 0, -1))
         rows = StateRows(ids, given.tensor([held] * count), given.tensor([settled] * count))
         arguments = (x, states, rule, rows, given.metadata(lens, [cached] * count, tables))
-        out, work = once(lambda: recurrent_ops.delta_rule(*arguments))
+        out, work = once(lambda: ops.delta_rule(*arguments))
         cells = shape.values * shape.key_dim
         return out, Work(
             work.run, x.nbytes + 2 * count * cells * states.itemsize, 7 * len(x) * cells

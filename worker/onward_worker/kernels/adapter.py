@@ -3,50 +3,52 @@
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, TypeVar, cast
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-_HINTS = frozenset({"input_sizes"})
-"""Options that only help a kernel to round, so one that lacks them still runs."""
 
-
-def adapt(kernel: Callable[..., Any], portable: Function) -> Function:
+def adapt(kernel: Callable[..., Any], portable: Function, dispensable: Collection[str]) -> Function:
     """The kernel may ask, by name, for any of the operation's arguments and any of their fields.
 
-    A call that sets an option which the kernel lacks goes to the portable version.
+    An option is an argument or a field with a default. A call that sets one which the kernel lacks
+    goes to the portable version, unless it is `dispensable`.
     """
-    signature = inspect.signature(portable)
-    offered = signature.parameters
+    offered = inspect.signature(portable).parameters
     try:
         wanted = inspect.signature(kernel).parameters
     except ValueError:  # A compiled function that does not describe itself.
         return cast(Function, kernel)
-    owners = {
-        field.name: name
+    fields = {
+        field.name: (name, field.default)
         for name, parameter in offered.items()
         if dataclasses.is_dataclass(parameter.annotation)
         for field in dataclasses.fields(parameter.annotation)
         if field.name not in offered
     }
-    names = [name for name in wanted if name in offered or name in owners]
+    names = [name for name in wanted if name in offered or name in fields]
     if names == list(offered) or any(p.kind is p.VAR_POSITIONAL for p in wanted.values()):
         return cast(Function, kernel)
     if unknown := [n for n, p in wanted.items() if n not in names and p.default is p.empty]:
         raise TypeError(f"the operation has nothing called {', '.join(unknown)}")
-    options = (p for p in offered.values() if p.default is not p.empty and p.name not in _HINTS)
-    lacking = [option for option in options if option.name not in names]
+    defaults = {name: p.default for name, p in offered.items() if p.default is not p.empty}
+    options = defaults | {
+        name: default
+        for name, (owner, default) in fields.items()
+        if default is not dataclasses.MISSING and owner not in names
+    }
+    lacking = {n: v for n, v in options.items() if n not in names and n not in dispensable}
 
     @functools.wraps(kernel)
     def adapter(*args: Any, **kwargs: Any) -> Any:
-        call = signature.bind(*args, **kwargs)
-        call.apply_defaults()
-        given = call.arguments
-        if any(given[option.name] != option.default for option in lacking):
+        given = defaults | dict(zip(offered, args, strict=False)) | kwargs
+
+        def value(name: str) -> Any:
+            return getattr(given[fields[name][0]], name) if name in fields else given[name]
+
+        if any(value(name) != default for name, default in lacking.items()):
             return portable(*args, **kwargs)
-        return kernel(
-            **{n: getattr(given[owners[n]], n) if n in owners else given[n] for n in names}
-        )
+        return kernel(**{name: value(name) for name in names})
 
     return cast(Function, adapter)

@@ -3,7 +3,7 @@
 import functools
 import importlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from importlib import metadata
 from types import ModuleType
 from typing import Any, Generic, ParamSpec, TypeVar
@@ -14,6 +14,8 @@ from onward_worker.kernels.adapter import adapt
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
+P = ParamSpec("P")
+R = TypeVar("R")
 
 OPERATIONS: dict[str, "Operation[Any, Any]"] = {}
 _platform: platforms.Platform | None = None
@@ -32,11 +34,19 @@ def use_platform(platform: platforms.Platform | None, deterministic: bool = Fals
 class Operation(Generic[Arguments, Result]):
     """Decorates an operation's portable version, which is its reference and its fallback."""
 
-    def __init__(self, portable: Callable[Arguments, Result]) -> None:
+    def __init__(
+        self, portable: Callable[Arguments, Result], dispensable: Collection[str] = ()
+    ) -> None:
+        self._dispensable = dispensable
         functools.update_wrapper(self, portable)
         self.portable = self._kernel = portable
         self.resolved_in: int | None = None
         OPERATIONS[portable.__name__] = self
+
+    @staticmethod
+    def without_needing(*options: str) -> "Callable[[Callable[P, R]], Operation[P, R]]":
+        """For an operation with options that a kernel may lack, and still serve every call."""
+        return lambda portable: Operation(portable, options)
 
     @property
     def kernel(self) -> Callable[Arguments, Result]:
@@ -57,7 +67,7 @@ class Operation(Generic[Arguments, Result]):
                 kernel = getattr(kernel, name, None)
             if callable(kernel):
                 try:
-                    return adapt(kernel, self.portable)
+                    return adapt(kernel, self.portable, self._dispensable)
                 except TypeError as error:
                     platforms.report_unusable(f"{module.__name__}.{name}", error)
         return self.portable

@@ -1,4 +1,4 @@
-"""The groups of tensors that operations take."""
+"""Operands that several operations share: a step's tensors, and weights."""
 
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
@@ -64,15 +64,6 @@ class StateRows:
 
 
 @dataclass(frozen=True)
-class HeadNorms:
-    """RMS norms of each query head and each key head, before they are rotated."""
-
-    query: Tensor
-    key: Tensor
-    eps: float
-
-
-@dataclass(frozen=True)
 class SamplingRows:
     """The sampling group with one entry per logit row."""
 
@@ -91,14 +82,6 @@ class RowLogprobs(NamedTuple):
     top_tokens: Tensor
     top_logprobs: Tensor
     ranks: Tensor
-
-
-class Attended(NamedTuple):
-    """Attention over some of the keys, and what is needed to merge it with that over the rest."""
-
-    output: Tensor
-    log2_masses: Tensor
-    """[tokens, heads]: the float32 log-sum-exp of the scores, in base 2."""
 
 
 class Activation(IntEnum):
@@ -147,9 +130,20 @@ class ScaledWeight(Weight):
         return replace(self, scales=scales, bias=bias, row_sizes=self.row_sizes * factors)
 
 
-@dataclass(frozen=True)
-class CacheShape:
-    layers: int
-    kv_heads: int
-    head_dim: int
-    dtype: torch.dtype
+class Shard(NamedTuple):
+    """What one rank has of a dimension."""
+
+    total: int
+    start: int
+    stop: int
+
+    @classmethod
+    def of(cls, size: "int | Shard") -> "Shard":
+        return size if isinstance(size, Shard) else cls(size, 0, size)
+
+    @property
+    def size(self) -> int:
+        return self.stop - self.start
+
+    def times(self, factor: int) -> "Shard":
+        return Shard(*(factor * value for value in self))

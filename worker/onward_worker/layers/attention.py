@@ -7,21 +7,25 @@ from torch import Tensor, nn
 
 from onward_protocol.arrays import ceil_div
 from onward_protocol.errors import OnwardError
+from onward_worker.distributed.groups import RankGroup
 from onward_worker.kernels import ops
-from onward_worker.kernels.collectives import RankGroup, Shard
-from onward_worker.kernels.operands import AttentionMetadata, HeadNorms
-from onward_worker.kernels.ops import beam_ops
+from onward_worker.kernels.operands import AttentionMetadata, Shard
+from onward_worker.kernels.ops import AttentionSpec, HeadNorms, KVCacheSpec
 from onward_worker.layers.context import Context
 from onward_worker.layers.dense import Linear, Product, read_vector
 from onward_worker.layers.head_balance import balance_heads, balance_norms
-from onward_worker.layers.rope import RopeConfig, Rotation
+from onward_worker.layers.rope import RopeConfig, RotaryEmbedding
 from onward_worker.weights.checkpoint import Checkpoint
+
+_BIDIRECTIONAL = AttentionSpec(causal=False)
 
 
 class Mixer(nn.Module):
     """The part of a layer in which tokens meet. `out` is apart, since some rows do not need it."""
 
     is_recurrent = False
+    kv_cache_spec: KVCacheSpec | None = None
+    """Without one, a mixer that is not recurrent gets pages of the config's head sizes."""
     out: Callable[[Tensor], Tensor]
 
     def forward(self, x: Tensor, cache: Tensor, context: Context) -> Tensor:
@@ -29,6 +33,8 @@ class Mixer(nn.Module):
 
 
 class AttentionStyle(NamedTuple):
+    """What a family's config says of one layer: its weights, its RoPE and its spec."""
+
     width: int
     heads: int
     kv_heads: int
@@ -40,6 +46,10 @@ class AttentionStyle(NamedTuple):
     scale: float | None = None
     head_norm_eps: float | None = None
     """If each query and key head has a norm."""
+
+    @property
+    def spec(self) -> AttentionSpec:
+        return AttentionSpec(self.window, self.scale)
 
 
 def divide_heads(heads: int, kv_heads: int, ranks: RankGroup) -> tuple[Shard, Shard]:
@@ -65,17 +75,19 @@ class Attention(Mixer):
         checkpoint: Checkpoint,
         name: str,
         style: AttentionStyle,
-        rotation: Rotation | None,
+        rope: RotaryEmbedding | None,
         norm_offset: float = 0.0,
     ) -> None:
         super().__init__()
-        self.style, self._rotation, self._norms = style, rotation, None
+        self.style, self._rope, self._norms = style, rope, None
         heads = divide_heads(style.heads, style.kv_heads, checkpoint.ranks.tensor)
+        self.spec = style.spec
+        self.kv_cache_spec = KVCacheSpec(heads[1].size, style.head_dim, checkpoint.dtype)
         self.queries, self.keys = (part.times(style.head_dim) for part in heads)
         self.qkv = self.load_qkv(checkpoint, name)
         out = {f"{name}.o_proj": style.width}
         self.out = Linear(checkpoint, self.queries, out, "attention", style.out_bias)
-        rotated = rotation.table.shape[1] if rotation else 0
+        rotated = rope.table.shape[1] if rope else 0
         if style.head_norm_eps is not None:
             query, key = (
                 read_vector(checkpoint, f"{name}.{part}_norm.weight", style.head_dim) + norm_offset
@@ -92,14 +104,14 @@ class Attention(Mixer):
 
     def forward(self, x: Tensor, cache: Tensor, context: Context) -> Tensor:
         style, metadata = self.style, context.attention
-        angles = context.angles(self._rotation) if self._rotation else None
+        angles = context.angles(self._rope) if self._rope else None
         is_whole = angles is not None and angles.shape[1] == style.head_dim
         partial = None if is_whole else style.head_dim
         query = ops.rotate_and_cache(self.qkv(x), angles, cache, metadata, partial, self._norms)
         if context.lineage is None:
-            return ops.attention(query, cache, metadata, style.window, style.scale)
-        prompt = beam_ops.shared_attention(query, cache, metadata, style.scale)
-        return beam_ops.beam_attention(query, cache, context.lineage, prompt, style.scale)
+            return ops.attention(query, cache, metadata, self.spec)
+        prompt = ops.shared_attention(query, cache, metadata, self.spec)
+        return ops.beam_attention(query, cache, context.lineage, prompt, self.spec)
 
 
 class EncoderAttention(nn.Module):
@@ -127,4 +139,4 @@ class EncoderAttention(nn.Module):
         self, x: Tensor, cache: Tensor, metadata: AttentionMetadata, angles: Tensor | None = None
     ) -> Tensor:
         query = ops.rotate_and_cache(self._qkv(x), angles, cache, metadata, self._head_dim)
-        return ops.attention(query, cache, metadata, causal=False)
+        return ops.attention(query, cache, metadata, _BIDIRECTIONAL)

@@ -6,8 +6,8 @@ from typing import Annotated
 import torch
 from torch import Tensor
 
+from onward_worker.distributed.groups import DPMetadata
 from onward_worker.kernels import ops
-from onward_worker.kernels.collectives import DPMetadata
 from onward_worker.kernels.operands import (
     AttentionMetadata,
     Packing,
@@ -17,7 +17,7 @@ from onward_worker.kernels.operands import (
     SamplingRows,
     StateRows,
 )
-from onward_worker.layers.rope import Rotation
+from onward_worker.layers.rope import RotaryEmbedding
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class StepTensors:
     sample_cells: PerRow
     sources: PerSequence
     destinations: PerSequence
-    given_tokens: PerToken
+    embed_indices: PerToken
     position_offsets: Annotated[Tensor, "axes of tokens", torch.int32]
     """Three for each token, end to end."""
     token_types: PerToken
@@ -48,13 +48,13 @@ class Context(StepTensors):
     """For each layer that keeps pages."""
     states: list[Tensor]
     """For each recurrent layer: float32, indexed by state id."""
-    crowd: DPMetadata
+    dp_metadata: DPMetadata
     lineage: Tensor | None = None
-    """If each token is the newest of a beam, and its sequence is the prompt: see `beam_ops`."""
-    _angles: dict[Rotation, Tensor] = field(default_factory=dict)
+    """If each token is the newest of a beam, and its sequence is the prompt: see `ops.beams`."""
+    _angles: dict[RotaryEmbedding, Tensor] = field(default_factory=dict)
 
-    def angles(self, rotation: Rotation) -> Tensor:
-        if rotation not in self._angles:
+    def angles(self, rope: RotaryEmbedding) -> Tensor:
+        if rope not in self._angles:
             places = (self.attention.positions, self.position_offsets)
-            self._angles[rotation] = ops.gather_angles(rotation.table, *places, rotation.axes)
-        return self._angles[rotation]
+            self._angles[rope] = ops.gather_angles(rope.table, *places, rope.axes)
+        return self._angles[rope]

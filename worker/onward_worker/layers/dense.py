@@ -6,9 +6,9 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
+from onward_worker.distributed.groups import RankGroup
 from onward_worker.kernels import ops
-from onward_worker.kernels.collectives import RankGroup, Shard
-from onward_worker.kernels.operands import Activation, Weight
+from onward_worker.kernels.operands import Activation, Shard, Weight
 from onward_worker.weights.checkpoint import Checkpoint
 from onward_worker.weights.formats import Kind
 

@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 
 from onward_worker.kernels import ops
-from onward_worker.kernels.collectives import Shard
-from onward_worker.kernels.operands import Weight
-from onward_worker.kernels.ops.expert_ops import Routing
+from onward_worker.kernels.operands import Shard, Weight
+from onward_worker.kernels.ops import Routing
 from onward_worker.layers.dense import ACTIVATIONS, ActivationName
 from onward_worker.weights.checkpoint import Checkpoint
 

@@ -6,10 +6,10 @@ from torch import Tensor, nn
 
 from onward_protocol.arrays import I32
 from onward_protocol.errors import ProtocolError
+from onward_worker.distributed.groups import DPMetadata
 from onward_worker.kernels import ops
-from onward_worker.kernels.collectives import DPMetadata, Shard
-from onward_worker.kernels.ops import expert_ops
-from onward_worker.kernels.ops.expert_ops import Routes
+from onward_worker.kernels.operands import Shard
+from onward_worker.kernels.ops import Routes
 from onward_worker.layers.dense import GatedMLP, Product, read_vector
 from onward_worker.layers.expert_weights import ExpertReader, ExpertStyle, Stacks
 from onward_worker.weights.checkpoint import Checkpoint
@@ -37,7 +37,7 @@ class Router(nn.Module):
 
     def forward(self, x: Tensor) -> Routes:
         exact = x if x.dtype == torch.float32 else x.float()  # A recording allows no conversion.
-        return expert_ops.route(self._logits(exact), self._correction, self._routing)
+        return ops.route(self._logits(exact), self._correction, self._routing)
 
 
 class Experts(nn.Module):
@@ -69,22 +69,20 @@ class Experts(nn.Module):
         if layout.balances_experts:
             self._reader, self._copies = reader, _deal(self._placement).to(checkpoint.device)
 
-    def forward(self, x: Tensor, crowd: DPMetadata) -> Tensor:
+    def forward(self, x: Tensor, dp_metadata: DPMetadata) -> Tensor:
         tensor, data = self._ranks.tensor, self._ranks.data
-        rows = data.gather_rows(x, crowd)
+        rows = data.gather_rows(x, dp_metadata)
         chosen, shares = self._router(rows)
         if self._copies is not None:
-            chosen = expert_ops.choose_copies(chosen, self._copies)
-        routes = expert_ops.sort_routes(chosen, self._load, self._held)
+            chosen = ops.choose_copies(chosen, self._copies)
+        routes = ops.sort_routes(chosen, self._load, self._held)
         for stack in self.stacks:
-            rows = expert_ops.expert_linear(rows, stack, routes)
+            rows = ops.expert_linear(rows, stack, routes)
         shared = self._shared(x) if self._shared else None
         if data.size == 1:
-            return tensor.all_reduce(
-                expert_ops.combine_experts(rows, routes.places, shares, shared)
-            )
-        parts = expert_ops.combine_experts(rows, routes.places, shares, None)
-        return tensor.all_reduce(data.return_rows(parts, crowd, x, shared))
+            return tensor.all_reduce(ops.combine_experts(rows, routes.places, shares, shared))
+        parts = ops.combine_experts(rows, routes.places, shares, None)
+        return tensor.all_reduce(data.return_rows(parts, dp_metadata, x, shared))
 
     def check(self, placement: I32) -> None:
         if self._reader is None:
@@ -104,7 +102,7 @@ class Experts(nn.Module):
         assert self._copies is not None
         for index, incoming in preloaded.items():
             for stack, matrix in zip(self.stacks, incoming, strict=True):
-                expert_ops.replace_expert(stack, index, matrix)
+                ops.replace_expert(stack, index, matrix)
         self._placement = placement
         self._copies.copy_(_deal(placement))
 

@@ -10,7 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from onward_worker.kernels.operands import HeadNorms, ScaledWeight
+from onward_worker.kernels.operands import ScaledWeight
+from onward_worker.kernels.ops import HeadNorms
 from onward_worker.layers.dense import Product
 from onward_worker.weights.checkpoint import Checkpoint
 

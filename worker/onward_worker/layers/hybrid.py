@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from onward_worker.kernels.collectives import Shard
-from onward_worker.kernels.ops import recurrent_ops
-from onward_worker.kernels.ops.recurrent_ops import DeltaRule, DeltaShape
+from onward_worker.kernels import ops
+from onward_worker.kernels.operands import Shard
+from onward_worker.kernels.ops import DeltaRule, DeltaShape
 from onward_worker.layers.attention import Attention, Mixer, divide_heads
 from onward_worker.layers.context import Context
 from onward_worker.layers.dense import Linear, Product, pack, read_vector
@@ -43,7 +43,7 @@ class GatedDeltaNet(Mixer):
 
     def forward(self, x: Tensor, cache: Tensor, context: Context) -> Tensor:
         rows = (context.state_rows, context.attention)
-        return recurrent_ops.delta_rule(self._inputs(x), cache, self._rule, *rows)
+        return ops.delta_rule(self._inputs(x), cache, self._rule, *rows)
 
 
 class GatedAttention(Attention):
@@ -57,4 +57,4 @@ class GatedAttention(Attention):
         return Product(pack(checkpoint, torch.cat([query, *rest]), None, "attention"))
 
     def forward(self, x: Tensor, cache: Tensor, context: Context) -> Tensor:
-        return recurrent_ops.sigmoid_gate(super().forward(x, cache, context), self._gate(x))
+        return ops.sigmoid_gate(super().forward(x, cache, context), self._gate(x))

@@ -32,11 +32,11 @@ class RopeConfig(BaseModel, frozen=True):
         return int(head_dim * self.partial_rotary_factor)
 
 
-class Rotation:
+class RotaryEmbedding:
     def __init__(
         self, config: RopeConfig, head_dim: int, positions: int, device: torch.device
     ) -> None:
-        self.table = rotation_table(config, config.rotated(head_dim), positions).to(device)
+        self.table = cos_sin_table(config, config.rotated(head_dim), positions).to(device)
         self.axes: Tensor | None = None
         """For each column of the table."""
         if config.mrope_section:
@@ -46,14 +46,14 @@ class Rotation:
             self.axes = torch.tensor(axes * 2, dtype=torch.int32, device=device)
 
 
-def rotation_table(config: RopeConfig, head_dim: int, positions: int) -> Tensor:
+def cos_sin_table(config: RopeConfig, head_dim: int, positions: int) -> Tensor:
     """[positions, head_dim]: each position's cosines, then its sines."""
     frequencies = 1 / config.rope_theta ** (torch.arange(0, head_dim, 2).float() / head_dim)
     length = 1.0
     if config.rope_type == "linear":
         frequencies = frequencies / config.factor
     elif config.rope_type == "llama3":
-        # Slow rotations are stretched, fast ones kept, and those between are blended.
+        # Low frequencies are stretched, high ones kept, and those between are blended.
         turns = config.original_max_position_embeddings * frequencies / (2 * math.pi)
         kept = (turns - config.low_freq_factor) / (config.high_freq_factor - config.low_freq_factor)
         frequencies = torch.lerp(frequencies / config.factor, frequencies, kept.clamp(0, 1))

@@ -11,9 +11,11 @@ from onward_protocol.arrays import ceil_div
 from onward_protocol.errors import OnwardError
 from onward_protocol.forward import AttentionInput
 from onward_worker.kernels import layout, ops
-from onward_worker.kernels.operands import BLOCK_SIZE, AttentionMetadata, CacheShape
+from onward_worker.kernels.operands import BLOCK_SIZE, AttentionMetadata
+from onward_worker.kernels.ops import KVCacheSpec
 from onward_worker.layers.attention import EncoderAttention
 from onward_worker.layers.dense import Norm, pack
+from onward_worker.layers.kv_cache import KVCache
 from onward_worker.weights.checkpoint import Checkpoint
 
 
@@ -69,15 +71,15 @@ class Encoder:
         self, checkpoint: Checkpoint, blocks: list[Block], norm: Norm, heads: int, head_dim: int
     ) -> None:
         self._blocks, self._norm, self._device = blocks, norm, checkpoint.device
-        self._shape = CacheShape(1, heads, head_dim, checkpoint.dtype)
-        self._pages = ops.allocate_cache(self._shape, 1, self._device)[:, 0]
+        self._specs = [KVCacheSpec(heads, head_dim, checkpoint.dtype)]
+        self._pages = KVCache(self._specs, 1, self._device).layers[0]
 
     def divide(self, lengths: list[int]) -> AttentionMetadata:
         """Runs of patches, each of which sees only itself. The pages grow to hold them."""
         width = ceil_div(max(lengths), BLOCK_SIZE)
         tables = np.arange(1, 1 + len(lengths) * width, dtype=np.int32).reshape(-1, width)
         if len(self._pages) <= tables.size:
-            self._pages = ops.allocate_cache(self._shape, 1 + tables.size, self._device)[:, 0]
+            self._pages = KVCache(self._specs, 1 + tables.size, self._device).layers[0]
         lens = np.array(lengths, np.int32)
         host = AttentionInput(lens, np.zeros_like(lens), tables)
         return layout.attention_metadata(host, self._device)

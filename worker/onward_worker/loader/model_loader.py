@@ -11,14 +11,12 @@ from onward_protocol.control import LoadFormat, WorkerConfig
 from onward_protocol.errors import OnwardError
 from onward_protocol.hub.image_settings import read_image_settings
 from onward_protocol.hub.model_files import ModelFiles
-from onward_worker.kernels import ops, platforms
-from onward_worker.kernels.collectives import Ranks
-from onward_worker.kernels.operands import CacheShape
-from onward_worker.layers.attention import divide_heads
+from onward_worker.distributed.groups import Ranks
+from onward_worker.kernels import platforms
 from onward_worker.layers.expert_weights import expert_elements
+from onward_worker.layers.kv_cache import KVCache
 from onward_worker.loader.sizing import Sizing
 from onward_worker.models.base import Model
-from onward_worker.models.config import ModelConfig
 from onward_worker.models.decoder import Decoder
 from onward_worker.models.registry import identify
 from onward_worker.weights import formats
@@ -104,13 +102,11 @@ class ModelLoader:
         checkpoint.on_read = lambda _: None
         return model
 
-    def allocate_cache(self, config: ModelConfig, blocks: int) -> torch.Tensor:
-        _, own = divide_heads(config.num_attention_heads, config.kv_heads, self.ranks.tensor)
-        shape = CacheShape(config.kv_layers, own.size, config.head_size, self._dtype)
-        return ops.allocate_cache(shape, blocks, self._device)
+    def allocate_cache(self, model: Model, blocks: int) -> KVCache:
+        return KVCache(model.kv_cache_specs, blocks, self._device)
 
     def block_bytes(self, model: Model) -> int:
-        return self.allocate_cache(model.config, 1).nbytes
+        return self.allocate_cache(model, 1).nbytes
 
 
 def choose_bits(config: WorkerConfig, platform: platforms.Platform) -> formats.WeightBits:

@@ -12,7 +12,7 @@ from onward_protocol.control import WorkerConfig
 from onward_protocol.errors import OnwardError
 from onward_protocol.limits import BatchingLimits, WorkerInfo
 from onward_worker import host
-from onward_worker.kernels.collectives import RankGroup
+from onward_worker.distributed.groups import RankGroup
 from onward_worker.kernels.operands import BLOCK_SIZE
 from onward_worker.kernels.platforms import Platform
 from onward_worker.models.config import ModelConfig
@@ -23,7 +23,7 @@ OUT_OF_MEMORY = (
 )
 
 _CPU_TOKENS = 528
-"""Four of the products' row blocks."""
+"""Four of the matmul's row blocks."""
 _ACCELERATOR_TOKENS = 8192
 _ACCELERATOR_LOGIT_ROWS = 4096
 """For a standalone worker, where every token may need a row of the whole vocabulary."""
@@ -62,8 +62,8 @@ class Sizing:
         self._ranks = ranks or RankGroup()
         self._states = 1 if model.state_shape[0] else 0
         self._free_at_start = self.free_bytes()
-        # The rotary table is built for this context before the cache is sized.
-        token_bytes = model.kv_layers * model.kv_heads * model.head_size * _LEAST_PAIR_BYTES
+        # The RoPE table is built for this context before the cache is sized.
+        token_bytes = model.kv_layers * model.least_key_width * _LEAST_PAIR_BYTES
         free = self._free_at_start * config.rank.tensor_size
         affordable = max(self._agree(free // max(token_bytes, 1)), _LEAST_CONTEXT)
         self.context = config.max_model_len or min(model.max_position_embeddings, affordable)
@@ -104,7 +104,7 @@ class Sizing:
         return self.limits(context, usable)
 
     def with_whole_prompts(self, limits: WorkerInfo) -> WorkerInfo:
-        """For a model that must read each prompt in one step."""
+        """For a model that must prefill each prompt in one step."""
         batching = BatchingLimits(caches_prefixes=False, whole_prompts_up_to=self._step_tokens)
         tokens = max(self._step_tokens, limits.max_model_len)
         return replace(limits, batching=batching, max_num_batched_tokens=tokens)
@@ -135,10 +135,10 @@ class Sizing:
         """Weights, graphs and the largest step, measured on a runner with one block."""
         runtime = self._platform.runtime
         runtime.reset_peak_memory_stats()
-        trial = start(self.limits(self.context, usable=1))
+        runner = start(self.limits(self.context, usable=1))
         lasting = self._free_at_start - self.free_bytes()
         passing: int = runtime.max_memory_allocated() - runtime.memory_allocated()
-        del trial
+        del runner
         gc.collect()
         self._release()
         return lasting + passing

@@ -5,6 +5,8 @@ from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
+from onward_worker.kernels.ops import KVCacheSpec
+from onward_worker.layers.attention import divide_heads
 from onward_worker.layers.context import Context
 from onward_worker.layers.experts import Experts
 from onward_worker.models.config import ModelConfig
@@ -32,13 +34,20 @@ class Model(nn.Module):
 
     def __init__(self, config: ModelConfig, checkpoint: Checkpoint, max_model_len: int) -> None:
         super().__init__()
-        self.config, self.ranks = config, checkpoint.ranks
+        self.config, self.ranks, self.dtype = config, checkpoint.ranks, checkpoint.dtype
         self.expert_layers: dict[int, Experts] = {}
 
     @classmethod
     def leaves_to_transformers(cls, fields: dict[str, Any]) -> bool:
         """Whether a model with this config.json runs through the fallback instead."""
         return False
+
+    @property
+    def kv_cache_specs(self) -> list[KVCacheSpec]:
+        """For each layer that keeps pages. The cache is allocated and sized from these."""
+        config = self.config
+        _, own = divide_heads(config.num_attention_heads, config.kv_heads, self.ranks.tensor)
+        return [KVCacheSpec(own.size, config.head_size, self.dtype)] * config.kv_layers
 
     @property
     def state_shape(self) -> tuple[int, int]:

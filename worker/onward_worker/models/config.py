@@ -61,6 +61,11 @@ class ModelConfig(BaseModel):
         return self.num_hidden_layers - self.state_shape[0]
 
     @property
+    def least_key_width(self) -> int:
+        """The elements of a token's keys, in the layer that has the fewest."""
+        return self.kv_heads * self.head_size
+
+    @property
     def experts(self) -> int:
         """In each layer that routes tokens."""
         return 0
@@ -112,6 +117,11 @@ class DecoderConfig(ModelConfig):
     @property
     def scales(self) -> Scales:
         return Scales()
+
+    @property
+    def least_key_width(self) -> int:
+        styles = map(self.attention, range(self.num_hidden_layers))
+        return min(style.kv_heads * style.head_dim for style in styles)
 
     def attention(self, layer: int) -> AttentionStyle:
         sizes = (self.hidden_size, self.num_attention_heads, self.kv_heads, self.head_size)

@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from onward_worker.kernels import ops
+from onward_worker.kernels.ops import KVCacheSpec
 from onward_worker.layers.attention import Attention, Mixer
 from onward_worker.layers.context import Context
 from onward_worker.layers.dense import Embedding, GatedMLP, LMHead, Norm, RMSNorm
 from onward_worker.layers.experts import Experts
-from onward_worker.layers.rope import Rotation
+from onward_worker.layers.rope import RotaryEmbedding
 from onward_worker.models.base import Model
 from onward_worker.models.config import DecoderConfig, ModelConfig
 from onward_worker.weights.checkpoint import Checkpoint
@@ -38,9 +39,9 @@ class Decoder(Model):
     def __init__(self, config: DecoderConfig, checkpoint: Checkpoint, max_model_len: int) -> None:
         super().__init__(config, checkpoint, max_model_len)
         self.root = next((r for r in _ROOTS if f"{r}embed_tokens.weight" in checkpoint), _ROOTS[0])
-        # Layers that rotate alike share a table.
-        self.rotation = functools.cache(
-            functools.partial(Rotation, positions=max_model_len, device=checkpoint.device)
+        # Layers with the same RoPE share a table.
+        self.get_rope = functools.cache(
+            functools.partial(RotaryEmbedding, positions=max_model_len, device=checkpoint.device)
         )
         if config.experts:  # With a row to spare, for a prediction layer.
             places = config.experts + self.ranks.layout.redundant_experts
@@ -50,6 +51,10 @@ class Decoder(Model):
         self.embed = Embedding(checkpoint, f"{self.root}embed_tokens", *sizes)
         self.layers = [self.load_layer(checkpoint, i) for i in range(config.num_hidden_layers)]
         self.norm = self.load_norm(checkpoint, f"{self.root}norm")
+
+    @property
+    def kv_cache_specs(self) -> list[KVCacheSpec]:
+        return paged_specs(self.layers, super().kv_cache_specs[0])
 
     def load_layer(self, checkpoint: Checkpoint, index: int) -> DecoderLayer:
         name = f"{self.root}layers.{index}"
@@ -69,8 +74,8 @@ class Decoder(Model):
 
     def load_mixer(self, checkpoint: Checkpoint, layer: str, index: int) -> Mixer:
         style = self.config.attention(index)
-        rotation = self.rotation(style.rope, style.head_dim)
-        return Attention(checkpoint, f"{layer}.self_attn", style, rotation, self.norm_offset)
+        rope = self.get_rope(style.rope, style.head_dim)
+        return Attention(checkpoint, f"{layer}.self_attn", style, rope, self.norm_offset)
 
     def load_mlp(
         self, checkpoint: Checkpoint, layer: str, index: int
@@ -101,6 +106,10 @@ class Decoder(Model):
         return ops.rebuild_padding(hidden, context.packing)
 
 
+def paged_specs(layers: list[DecoderLayer], usual: KVCacheSpec) -> list[KVCacheSpec]:
+    return [layer.mixer.kv_cache_spec or usual for layer in layers if not layer.mixer.is_recurrent]
+
+
 def decode(
     layers: list[DecoderLayer],
     norm: Norm,
@@ -118,6 +127,8 @@ def decode(
             mixed = ops.rebuild_padding(mixed, context.packing)
             residual = ops.rebuild_padding(residual, context.packing)
         x = layer.mlp_norm(layer.mixer.out(mixed), residual)
-        update = layer.mlp(x, context.crowd) if isinstance(layer.mlp, Experts) else layer.mlp(x)
+        update = (
+            layer.mlp(x, context.dp_metadata) if isinstance(layer.mlp, Experts) else layer.mlp(x)
+        )
     hidden: Tensor = norm(update, residual)
     return hidden

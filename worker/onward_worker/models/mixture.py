@@ -5,7 +5,7 @@ from typing import Self
 from pydantic import AliasChoices, Field, PositiveInt, model_validator
 from torch import Tensor
 
-from onward_worker.kernels.ops.expert_ops import Routing
+from onward_worker.kernels.ops import Routing
 from onward_worker.layers.expert_weights import ExpertStyle
 from onward_worker.models.config import DecoderConfig
 from onward_worker.models.decoder import Decoder

@@ -3,10 +3,11 @@
 import torch
 from torch import Tensor
 
+from onward_worker.kernels.ops import KVCacheSpec
 from onward_worker.layers.context import Context
 from onward_worker.layers.dense import Linear
 from onward_worker.models.base import Model
-from onward_worker.models.decoder import Decoder, decode
+from onward_worker.models.decoder import Decoder, decode, paged_specs
 from onward_worker.weights.checkpoint import Checkpoint
 
 
@@ -31,6 +32,10 @@ class Predictor(Model):
     def of(cls, decoder: Decoder, checkpoint: Checkpoint) -> "Predictor | None":
         name = f"{decoder.root}layers.{decoder.config.num_hidden_layers}.eh_proj.weight"
         return cls(decoder, checkpoint) if name in checkpoint else None
+
+    @property
+    def kv_cache_specs(self) -> list[KVCacheSpec]:
+        return paged_specs([self._layer], super().kv_cache_specs[0])
 
     def embed_inputs(self, token_ids: Tensor, rows: Tensor) -> Tensor:
         parts = [self._token_norm(None, self.embed(token_ids)), self._hidden_norm(None, rows)]

@@ -12,11 +12,12 @@ from onward_protocol.errors import ProtocolError
 from onward_protocol.forward import PENDING, BlockCopy, ForwardInput
 from onward_protocol.limits import WorkerInfo
 from onward_protocol.sampling import DEFERRED, SAMPLE, SETTINGS
+from onward_worker.distributed.groups import DPMetadata
 from onward_worker.kernels import layout, ops
-from onward_worker.kernels.collectives import DPMetadata
 from onward_worker.kernels.layout import Arrays
 from onward_worker.kernels.operands import RowLogprobs, SamplingRows
 from onward_worker.layers.context import Context, StepTensors
+from onward_worker.layers.kv_cache import KVCache
 from onward_worker.models.base import Model
 from onward_worker.runner.buckets import most_sequences
 from onward_worker.runner.dummy_batches import idle_sampling
@@ -39,7 +40,11 @@ class StepResult(NamedTuple):
 
 class TextStep:
     def __init__(
-        self, model: Model, cache: Tensor, limits: WorkerInfo, states: RecurrentStates | None = None
+        self,
+        model: Model,
+        cache: KVCache,
+        limits: WorkerInfo,
+        states: RecurrentStates | None = None,
     ) -> None:
         """A model with recurrent layers gets `states` of its own, unless it is given another's."""
         if states is None and model.state_shape[0]:
@@ -47,7 +52,6 @@ class TextStep:
         self.model, self.cache, self.limits, self.states = model, cache, limits, states
         self.tokens = TokenTable(limits, cache.device)
         self.input_embeds = InputEmbeds(model, limits.max_num_batched_tokens, cache.device)
-        self._caches = list(cache.unbind(1))
         self._states = list(states.memory.unbind(1)) if states else []
         self._token_counts = torch.zeros(model.ranks.data.size, dtype=torch.int32, device="cpu")
 
@@ -60,7 +64,7 @@ class TextStep:
             "positions": batch.positions,
             "sources": copies.sources,
             "destinations": copies.destinations,
-            "given_tokens": _NONE if embed_indices is None else embed_indices,
+            "embed_indices": _NONE if embed_indices is None else embed_indices,
             "token_ranks": self._token_ranks(batch),
             **packed,
             **(self.states.rows(batch) if self.states else NO_STATE_ROWS),
@@ -75,7 +79,7 @@ class TextStep:
         return self.forward(tensors)
 
     def copy_blocks(self, tensors: StepTensors) -> None:
-        ops.copy_blocks(self.cache, tensors.sources, tensors.destinations)
+        self.cache.copy_blocks(tensors.sources, tensors.destinations)
 
     def forward(self, tensors: StepTensors) -> StepResult:
         hidden, shown = self.hidden_states(tensors), self.model.shows_hidden
@@ -86,9 +90,11 @@ class TextStep:
     def hidden_states(self, tensors: StepTensors) -> Tensor:
         ops.store_tokens(self.tokens.input_ids, tensors.token_cells, tensors.token_ids)
         residual = self.model.embed(ops.remove_padding(self.tokens.input_ids, tensors.packing))
-        ops.place_rows(residual, tensors.given_tokens, self.input_embeds.rows)
+        ops.place_rows(residual, tensors.embed_indices, self.input_embeds.rows)
         dp = DPMetadata(self._token_counts, tensors.token_ranks)
-        context = Context(**vars(tensors), caches=self._caches, states=self._states, crowd=dp)
+        context = Context(
+            **vars(tensors), caches=self.cache.layers, states=self._states, dp_metadata=dp
+        )
         hidden: Tensor = self.model(residual, context)
         return hidden
 

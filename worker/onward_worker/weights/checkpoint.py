@@ -16,8 +16,8 @@ from torch import Tensor
 from onward_protocol.errors import OnwardError
 from onward_protocol.hub.fingerprint import fingerprint
 from onward_protocol.hub.model_files import ModelFiles
-from onward_worker.kernels.collectives import Ranks, Shard
-from onward_worker.kernels.operands import Weight
+from onward_worker.distributed.groups import Ranks
+from onward_worker.kernels.operands import Shard, Weight
 from onward_worker.weights import fp8
 from onward_worker.weights.formats import WeightBits
 

@@ -5,6 +5,7 @@ untouched. So a row's result does not depend on how its sequence was chunked or 
 """
 
 import math
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,7 +36,8 @@ from onward_worker.kernels.cpu.vectors import (
     store,
     to_floats,
 )
-from onward_worker.kernels.operands import Attended, AttentionMetadata
+from onward_worker.kernels.operands import AttentionMetadata
+from onward_worker.kernels.ops import Attended, AttentionSpec
 
 _ROWS = 48
 """Query heads, of neighbouring tokens, that share one pass over their keys."""
@@ -64,35 +66,24 @@ class _Run(NamedTuple):
 
 
 def attention(
-    query: Tensor,
-    cache: Tensor,
-    metadata: AttentionMetadata,
-    window: int | None = None,
-    scale: float | None = None,
-    causal: bool = True,
+    query: Tensor, cache: Tensor, metadata: AttentionMetadata, spec: AttentionSpec
 ) -> Tensor:
-    return _launch(query, cache, metadata, window, scale, causal, bias=None, masses=None)
+    return _launch(query, cache, metadata, spec, masses=None)
 
 
 def shared_attention(
-    query: Tensor,
-    cache: Tensor,
-    metadata: AttentionMetadata,
-    scale: float | None = None,
-    bias: Tensor | None = None,
+    query: Tensor, cache: Tensor, metadata: AttentionMetadata, spec: AttentionSpec
 ) -> Attended:
     masses = output(query, query.shape[1])
-    return Attended(_launch(query, cache, metadata, None, scale, False, bias, masses), masses)
+    unmasked = replace(spec, window=None, causal=False)
+    return Attended(_launch(query, cache, metadata, unmasked, masses), masses)
 
 
 def _launch(
     query: Tensor,
     cache: Tensor,
     metadata: AttentionMetadata,
-    window: int | None,
-    scale: float | None,
-    causal: bool,
-    bias: Tensor | None,
+    spec: AttentionSpec,
     masses: Tensor | None,
 ) -> Tensor:
     (_, heads, head_dim), kv_heads = query.shape, cache.shape[1]
@@ -100,10 +91,10 @@ def _launch(
     out = output(query, heads * head_dim)
     lengths = (metadata.batch_id_per_token, metadata.cu_seqlens_q, metadata.cu_seqlens_kv)
     pages = (metadata.indptr, metadata.indices, cache, cache.stride(0), cache.stride(1))
-    sight = (window or 2**30, LOG2_E * (scale or head_dim**-0.5), causal)
-    biases = (query, 0) if bias is None else (bias, bias.shape[1])
+    scoring = (spec.window or 2**30, LOG2_E * spec.scale_for(head_dim), spec.causal)
+    biases = (query, 0) if spec.bias is None else (spec.bias, spec.bias.shape[1])
     results = (out, out, False) if masses is None else (out, masses, True)
-    arguments = (query, *lengths, *pages, heads, group, head_dim, *sight, *biases, *results)
+    arguments = (query, *lengths, *pages, heads, group, head_dim, *scoring, *biases, *results)
     launch(_attend, query, *arguments, splits=kv_heads)
     return out
 

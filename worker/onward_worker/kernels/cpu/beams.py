@@ -11,23 +11,17 @@ from onward_worker.kernels.cpu.launching import launch, output
 from onward_worker.kernels.cpu.primitive import LANES, Pointer
 from onward_worker.kernels.cpu.softmax import NO_PEAK
 from onward_worker.kernels.cpu.vectors import load, multiply_add, scratch, splat, store, total
-from onward_worker.kernels.operands import Attended
-from onward_worker.kernels.ops.beam_ops import NO_SLOT
+from onward_worker.kernels.ops import NO_SLOT, Attended, AttentionSpec
 
 
 def beam_attention(
-    query: Tensor,
-    cache: Tensor,
-    lineage: Tensor,
-    shared: Attended | None,
-    scale: float | None = None,
-    bias: Tensor | None = None,
+    query: Tensor, cache: Tensor, lineage: Tensor, shared: Attended | None, spec: AttentionSpec
 ) -> Tensor:
     (_, heads, head_dim), kv_heads = query.shape, cache.shape[1]
     out = output(query, heads * head_dim)
     places = (cache, cache.stride(0), cache.stride(1), lineage, lineage.shape[1])
-    sizes = (heads, heads // kv_heads, head_dim, scale or head_dim**-0.5)
-    biases = (query, 0) if bias is None else (bias, bias.shape[1])
+    sizes = (heads, heads // kv_heads, head_dim, spec.scale_for(head_dim))
+    biases = (query, 0) if spec.bias is None else (spec.bias, spec.bias.shape[1])
     earlier = (query, query, False) if shared is None else (*shared, True)
     launch(_attend_beam, query, query, *places, *sizes, *biases, *earlier, out, splits=kv_heads)
     return out

@@ -31,7 +31,8 @@ from onward_worker.kernels.cpu.vectors import (
     splat,
     store,
 )
-from onward_worker.kernels.operands import BLOCK_SIZE, AttentionMetadata, CacheShape, HeadNorms
+from onward_worker.kernels.operands import BLOCK_SIZE, AttentionMetadata
+from onward_worker.kernels.ops import HeadNorms, KVCacheGroupSpec
 
 assert BLOCK_SIZE == LANES, "a page's keys are one panel"
 
@@ -42,7 +43,7 @@ _MAX_NORM = 46_000.0
 _TOKENS = 4
 
 
-def allocate_cache(shape: CacheShape, blocks: int, device: torch.device) -> Tensor:
+def allocate_cache(shape: KVCacheGroupSpec, blocks: int, device: torch.device) -> Tensor:
     exact = shape.dtype == torch.float32
     words = -(-shape.head_dim // LANES) * LANES // (1 if exact else 2)
     if words > ROW_WORDS:

@@ -1,21 +1,14 @@
-"""Collectives for the CPU kernels: through shared memory on one host, and else through Gloo.
+"""Collectives through shared memory, for ranks on one host.
 
-In shared memory each rank has a counter and two buffers, which it fills in turn. Once all counters
-have reached a round, all ranks have finished with the round before, whose buffer is free again.
+Each rank has a counter and two buffers, which it fills in turn. Once all counters have reached
+a round, all ranks have finished with the round before, whose buffer is free again.
 """
 
-import functools
-import mmap
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from onward_worker.kernels.collectives import DPMetadata, RankGroup, TorchGroup
 from onward_worker.kernels.cpu.compiler import inline
-from onward_worker.kernels.cpu.launching import call_on_host, launch, output
 from onward_worker.kernels.cpu.primitive import LANES, Pointer
 from onward_worker.kernels.cpu.thread_primitives import publish, read
 from onward_worker.kernels.cpu.threads import relax
@@ -27,39 +20,7 @@ MAILBOX_BYTES = 4 * (_COUNTER_FLOATS + 2 * _BUFFER_FLOATS)
 """For each rank."""
 
 
-class MailboxGroup(RankGroup):
-    def __init__(self, rank: int, size: int, memory: mmap.mmap) -> None:
-        self.rank, self.size = rank, size
-        self._mailboxes = torch.frombuffer(memory, dtype=torch.float32)
-
-    def all_reduce(self, x: Tensor) -> Tensor:
-        self._launch(_share, x, x, x.shape[1], x, x.shape[1], 0)
-        return x
-
-    def gather_columns(self, x: Tensor, total: int) -> Tensor:
-        out = output(x, total)
-        self._launch(_share, x, x, x.shape[1], out, total, self.part_width(total))
-        return out
-
-    def gather_rows(self, x: Tensor, crowd: DPMetadata) -> Tensor:
-        out = output(crowd.rows, x.shape[1])
-        self._launch(_gather_rows, out, crowd.counts, x, x.shape[1], out)
-        return out
-
-    def return_rows(
-        self, parts: Tensor, crowd: DPMetadata, x: Tensor, addend: Tensor | None
-    ) -> Tensor:
-        out, more = output(x, x.shape[1]), (x, False) if addend is None else (addend, True)
-        self._launch(_return_rows, parts, crowd.counts, parts, x.shape[1], *more, out)
-        return out
-
-    def _launch(self, kernel: Callable[..., None], over: Tensor, *arguments: Tensor | int) -> None:
-        """As one task. `over` has as many rows on every rank."""
-        group = (self._mailboxes, self.rank, self.size)
-        launch(kernel, over, *group, *arguments, rows_per_task=1 << 30)
-
-
-def _share(
+def share(
     _: int,
     rows: int,
     mailboxes: Pointer,
@@ -86,7 +47,7 @@ def _share(
                 _accumulate(into, theirs, count * total, other == 0)
 
 
-def _gather_rows(
+def gather_rows(
     _: int,
     _rows: int,
     mailboxes: Pointer,
@@ -109,7 +70,7 @@ def _gather_rows(
             into += counts[other] * width
 
 
-def _return_rows(
+def return_rows(
     _: int,
     rows: int,
     mailboxes: Pointer,
@@ -171,13 +132,3 @@ def _counter(mailboxes: Pointer, rank: int) -> Pointer:
 @inline
 def _buffer(mailboxes: Pointer, rank: int, turn: int) -> Pointer:
     return mailboxes + rank * (MAILBOX_BYTES // 4) + _COUNTER_FLOATS + turn % 2 * _BUFFER_FLOATS
-
-
-class GlooGroup(TorchGroup):
-    """A recording returns to Python for each collective."""
-
-    def _output(self, like: Tensor, width: int, rows: Tensor) -> Tensor:
-        return output(rows, width)
-
-    def _call(self, function: Callable[..., object], *tensors: Tensor) -> None:
-        call_on_host(functools.partial(super()._call, function), *tensors)

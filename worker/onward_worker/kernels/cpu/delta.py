@@ -13,7 +13,7 @@ from onward_worker.kernels.cpu.functions import silu
 from onward_worker.kernels.cpu.primitive import LANES, Pointer
 from onward_worker.kernels.cpu.vectors import load, multiply_add, prefetch, splat, store, total
 from onward_worker.kernels.operands import RECENT_TOKENS
-from onward_worker.kernels.ops.recurrent_ops import STRIP, UNIT_EPS
+from onward_worker.kernels.ops import STRIP, UNIT_EPS
 
 assert STRIP == LANES, "a strip's row is one vector"
 

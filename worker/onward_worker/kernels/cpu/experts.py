@@ -13,7 +13,7 @@ from onward_worker.kernels.cpu.primitive import LANES, Pointer
 from onward_worker.kernels.cpu.routing import CountedRoutes
 from onward_worker.kernels.cpu.vectors import load, multiply_add, scratch, splat, store
 from onward_worker.kernels.cpu.weights import PackedWeight
-from onward_worker.kernels.ops.expert_ops import ELSEWHERE
+from onward_worker.kernels.ops import ELSEWHERE
 
 _TOKENS = 4
 

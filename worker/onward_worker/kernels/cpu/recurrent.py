@@ -11,7 +11,7 @@ from onward_worker.kernels.cpu.norms import rms_norm
 from onward_worker.kernels.cpu.primitive import LANES, Pointer
 from onward_worker.kernels.cpu.vectors import copy, load, scratch, splat, store
 from onward_worker.kernels.operands import RECENT_TOKENS, AttentionMetadata, StateRows
-from onward_worker.kernels.ops.recurrent_ops import DeltaRule
+from onward_worker.kernels.ops import DeltaRule
 
 _ROWS = 16
 _RUN = 32

@@ -8,14 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from onward_worker.kernels.collectives import Shard
 from onward_worker.kernels.cpu.compiler import inline
 from onward_worker.kernels.cpu.launching import launch, live_rows, output, task_rows
 from onward_worker.kernels.cpu.matmul import BLOCK_ROWS, block_height
 from onward_worker.kernels.cpu.primitive import Pointer
 from onward_worker.kernels.cpu.vectors import scratch
-from onward_worker.kernels.operands import RULED_OUT
-from onward_worker.kernels.ops.expert_ops import ELSEWHERE, Routes, Routing, SortedRoutes
+from onward_worker.kernels.operands import RULED_OUT, Shard
+from onward_worker.kernels.ops import ELSEWHERE, Routes, Routing, SortedRoutes
 
 _ROWS = 16
 _ONCE = torch.tensor(1)

@@ -9,10 +9,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from onward_protocol.forward import ForwardType
 from onward_worker.kernels.operands import BLOCK_SIZE, AttentionMetadata
+from onward_worker.kernels.ops import AttentionSpec
 from onward_worker.kernels.triton.paged import (
     KEYS_PER_SPLIT,
     LEAST_TILE,
-    Sight,
     choose_tiling,
     paged_attention,
 )
@@ -29,16 +29,11 @@ _APPEND = (128, 256)
 
 
 def attention(
-    query: Tensor,
-    cache: Tensor,
-    metadata: AttentionMetadata,
-    window: int | None = None,
-    scale: float | None = None,
-    causal: bool = True,
+    query: Tensor, cache: Tensor, metadata: AttentionMetadata, spec: AttentionSpec
 ) -> Tensor:
-    meta, sight = metadata.meta, Sight(window, scale, causal)
-    if meta.forward_type is ForwardType.PREFILL and _suits_flash(query, cache, metadata, window):
-        return _flash_attention(query, cache, metadata, sight)
+    meta = metadata.meta
+    if meta.forward_type is ForwardType.PREFILL and _suits_flash(query, cache, metadata, spec):
+        return _flash_attention(query, cache, metadata, spec)
     rows, enough = _DECODE if meta.forward_type is ForwardType.DECODE else _APPEND
     tiling = choose_tiling(query, cache, rows, _MAX_SPLITS)
     programs = max(tiling.row_tiles(query, metadata) * cache.shape[-2], 1)
@@ -46,16 +41,17 @@ def attention(
     splits = min(enough // programs, triton.cdiv(meta.max_kv_len, 2 * tiling.keys), _MAX_SPLITS)
     long_splits = 1
     if meta.forward_type in (ForwardType.DECODE, ForwardType.MIXED):
-        wanted = triton.cdiv(min(meta.max_kv_len, window or meta.max_kv_len), KEYS_PER_SPLIT)
+        wanted = triton.cdiv(min(meta.max_kv_len, spec.window or meta.max_kv_len), KEYS_PER_SPLIT)
         long_splits = min(wanted, _MAX_SPLITS, _MAX_PARTIALS // max(len(query), 1))
-    return paged_attention(query, cache, metadata, sight, tiling, max(splits, 1), long_splits)
+    return paged_attention(query, cache, metadata, spec, tiling, max(splits, 1), long_splits)
 
 
 def _suits_flash(
-    query: Tensor, cache: Tensor, metadata: AttentionMetadata, window: int | None
+    query: Tensor, cache: Tensor, metadata: AttentionMetadata, spec: AttentionSpec
 ) -> bool:
     meta = metadata.meta
-    if len(query) < LONG_PROMPT * meta.num_sequences or (window and window < meta.max_kv_len):
+    slides = spec.window and spec.window < meta.max_kv_len
+    if len(query) < LONG_PROMPT * meta.num_sequences or slides or spec.bias is not None:
         return False
     queries, keys = _by_head(query), _by_head(query[:, : cache.shape[-2]])
     return query.is_cpu or can_use_flash_attention(
@@ -64,7 +60,7 @@ def _suits_flash(
 
 
 def _flash_attention(
-    query: Tensor, cache: Tensor, metadata: AttentionMetadata, sight: Sight
+    query: Tensor, cache: Tensor, metadata: AttentionMetadata, spec: AttentionSpec
 ) -> Tensor:
     outputs, first_page = [], 0
     # Left to choose, torch may take cuDNN, which compiles for every new length.
@@ -75,7 +71,7 @@ def _flash_attention(
             keys, values = (half[blocks].flatten(0, 1)[: len(prompt)] for half in cache.unbind(1))
             operands = (_by_head(prompt), _by_head(keys), _by_head(values))
             output = functional.scaled_dot_product_attention(
-                *operands, is_causal=sight.causal, scale=sight.scale, enable_gqa=True
+                *operands, is_causal=spec.causal, scale=spec.scale, enable_gqa=True
             )
             outputs.append(output[0].transpose(0, 1).flatten(1))
             first_page += pages

@@ -1,39 +1,32 @@
 """xattention. Neither kernel's sums depend on the batch, so they serve `--deterministic` too."""
 
 import math
+from dataclasses import replace
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from onward_worker.kernels.operands import Attended, AttentionMetadata
+from onward_worker.kernels.operands import AttentionMetadata
+from onward_worker.kernels.ops import Attended, AttentionSpec
 from onward_worker.kernels.triton.cache import PAGE
 from onward_worker.kernels.triton.compiler import kernel, program
-from onward_worker.kernels.triton.paged import LOG2_E, Sight, choose_tiling, paged_attention
+from onward_worker.kernels.triton.paged import LOG2_E, choose_tiling, paged_attention
 
 _ROWS = 64
 
 
 def shared_attention(
-    query: Tensor,
-    cache: Tensor,
-    metadata: AttentionMetadata,
-    scale: float | None = None,
-    bias: Tensor | None = None,
+    query: Tensor, cache: Tensor, metadata: AttentionMetadata, spec: AttentionSpec
 ) -> Attended:
-    sight, tiling = Sight(None, scale, False, bias), choose_tiling(query, cache, _ROWS, 1)
+    spec, tiling = replace(spec, causal=False), choose_tiling(query, cache, _ROWS, 1)
     masses = query.new_empty(query.shape[:2], dtype=torch.float32)
-    return Attended(paged_attention(query, cache, metadata, sight, tiling, 1, 1, masses), masses)
+    return Attended(paged_attention(query, cache, metadata, spec, tiling, 1, 1, masses), masses)
 
 
 def beam_attention(
-    query: Tensor,
-    cache: Tensor,
-    lineage: Tensor,
-    shared: Attended | None,
-    scale: float | None = None,
-    bias: Tensor | None = None,
+    query: Tensor, cache: Tensor, lineage: Tensor, shared: Attended | None, spec: AttentionSpec
 ) -> Tensor:
     beams, heads, head_dim = query.shape
     out = query.new_empty(beams, heads * head_dim)
@@ -42,11 +35,11 @@ def beam_attention(
         cache,
         lineage,
         *(shared or (None, None)),
-        bias,
+        spec.bias,
         out,
         lineage.shape[1],
-        0 if bias is None else bias.shape[1],
-        SCALE=math.log2(math.e) * (scale or head_dim**-0.5),
+        0 if spec.bias is None else spec.bias.shape[1],
+        SCALE=math.log2(math.e) * spec.scale_for(head_dim),
         BLOCK_STRIDE=cache.stride(0),
         HEADS=heads,
         KV_HEADS=cache.shape[-2],

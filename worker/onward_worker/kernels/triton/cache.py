@@ -4,7 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from onward_worker.kernels.operands import BLOCK_SIZE, AttentionMetadata, HeadNorms
+from onward_worker.kernels.operands import BLOCK_SIZE, AttentionMetadata
+from onward_worker.kernels.ops import HeadNorms
 from onward_worker.kernels.triton.compiler import inline, kernel, program
 
 PAGE = tl.constexpr(BLOCK_SIZE)

@@ -9,8 +9,9 @@ import triton.language as tl
 from torch import Tensor
 
 from onward_worker.kernels.operands import AttentionMetadata, Weight
+from onward_worker.kernels.ops import AttentionSpec
 from onward_worker.kernels.triton.compiler import kernel, pipeline_stages
-from onward_worker.kernels.triton.paged import Sight, choose_tiling, paged_attention
+from onward_worker.kernels.triton.paged import choose_tiling, paged_attention
 from onward_worker.kernels.triton.rows import activate
 
 __all__ = ["attention", "linear"]
@@ -25,15 +26,10 @@ _BAND = tl.constexpr(8)
 
 
 def attention(
-    query: Tensor,
-    cache: Tensor,
-    metadata: AttentionMetadata,
-    window: int | None = None,
-    scale: float | None = None,
-    causal: bool = True,
+    query: Tensor, cache: Tensor, metadata: AttentionMetadata, spec: AttentionSpec
 ) -> Tensor:
     tiling = choose_tiling(query, cache, _ATTENTION_ROWS, _SPLITS)
-    return paged_attention(query, cache, metadata, Sight(window, scale, causal), tiling, _SPLITS)
+    return paged_attention(query, cache, metadata, spec, tiling, _SPLITS)
 
 
 def linear(x: Tensor, weight: Weight) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from onward_worker.kernels import ops
 from onward_worker.kernels.operands import Weight
-from onward_worker.kernels.ops.expert_ops import SortedRoutes
+from onward_worker.kernels.ops import SortedRoutes
 from onward_worker.kernels.triton.compiler import kernel, pipeline_stages, program
 
 _OUTPUT_TILE = 64

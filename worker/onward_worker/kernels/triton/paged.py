@@ -14,6 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from onward_worker.kernels.operands import AttentionMetadata
+from onward_worker.kernels.ops import AttentionSpec
 from onward_worker.kernels.triton.cache import PAGE
 from onward_worker.kernels.triton.compiler import inline, kernel, pipeline_stages, program
 
@@ -21,22 +22,12 @@ LEAST_TILE = 16
 """`tl.dot` takes no shorter side."""
 
 KEYS_PER_SPLIT = 16384
-"""Beyond this, one sequence would hold up a whole crowd."""
+"""Beyond this, one sequence would hold up a whole batch."""
 
 LOG2_E = tl.constexpr(math.log2(math.e))
 
 _NO_WINDOW = 2**30
 _SEARCH_TILE = tl.constexpr(256)
-
-
-class Sight(NamedTuple):
-    """Which keys a query sees, and how it scores them. As in `ops.attention`."""
-
-    window: int | None
-    scale: float | None
-    causal: bool
-    bias: Tensor | None = None
-    """As in `beam_ops`."""
 
 
 class Tiling(NamedTuple):
@@ -65,7 +56,7 @@ def paged_attention(
     query: Tensor,
     cache: Tensor,
     metadata: AttentionMetadata,
-    sight: Sight,
+    spec: AttentionSpec,
     tiling: Tiling,
     least_splits: int,
     long_splits: int = 1,
@@ -92,14 +83,14 @@ def paged_attention(
         partials,
         log_masses,
         log2_masses,
-        sight.bias,
-        0 if sight.bias is None else sight.bias.shape[1],
+        spec.bias,
+        0 if spec.bias is None else spec.bias.shape[1],
         len(metadata.cu_seqlens_q) - 1,
-        min(sight.window or _NO_WINDOW, _NO_WINDOW) if sight.causal else _NO_WINDOW,
+        min(spec.window or _NO_WINDOW, _NO_WINDOW) if spec.causal else _NO_WINDOW,
         least_splits,
         SPLIT_KEYS=KEYS_PER_SPLIT,
-        SCALE=math.log2(math.e) * (sight.scale or head_dim**-0.5),
-        CAUSAL=sight.causal,
+        SCALE=math.log2(math.e) * spec.scale_for(head_dim),
+        CAUSAL=spec.causal,
         BLOCK_STRIDE=cache.stride(0),
         KV_HEADS=kv_heads,
         GROUP=heads // kv_heads,

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from onward_worker.kernels.operands import RECENT_TOKENS, AttentionMetadata, StateRows
-from onward_worker.kernels.ops.recurrent_ops import STRIP, UNIT_EPS, DeltaRule
+from onward_worker.kernels.ops import STRIP, UNIT_EPS, DeltaRule
 from onward_worker.kernels.triton.compiler import inline, kernel, program
 
 _RECENT, _STRIP, _UNIT_EPS = map(tl.constexpr, (RECENT_TOKENS, STRIP, UNIT_EPS))

@@ -5,15 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from onward_worker.kernels.collectives import Shard
-from onward_worker.kernels.operands import RULED_OUT
-from onward_worker.kernels.ops.expert_ops import (
-    ELSEWHERE,
-    Routes,
-    Routing,
-    SortedRoutes,
-    most_tiles,
-)
+from onward_worker.kernels.operands import RULED_OUT, Shard
+from onward_worker.kernels.ops import ELSEWHERE, Routes, Routing, SortedRoutes, most_tiles
 from onward_worker.kernels.triton.compiler import kernel, program
 
 _HEIGHT = 64

@@ -12,6 +12,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from onward_protocol.errors import OnwardError
 from onward_worker.kernels import ops
+from onward_worker.kernels.ops import AttentionSpec
 from onward_worker.layers.context import Context
 from onward_worker.layers.head_balance import HeadFactors
 from onward_worker.models.fallback.replays import Replayer
@@ -70,7 +71,7 @@ def on_pages(
 
         def mix(rows: Tensor) -> Tensor:
             own = ops.rotate_and_cache(rows, None, cache, metadata, query.shape[2])
-            return ops.attention(own, cache, metadata, mask.window, scale)
+            return ops.attention(own, cache, metadata, AttentionSpec(mask.window, scale))
 
         with torch._C.DisableTorchFunction():  # `EvenRounding` would look at every call.
             if (layer := (cache.data_ptr(), buffer, mask.window, scale)) not in layers:

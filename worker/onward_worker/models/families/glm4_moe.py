@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor
 
-from onward_worker.kernels.ops.expert_ops import Routing
+from onward_worker.kernels.ops import Routing
 from onward_worker.layers.attention import AttentionStyle
 from onward_worker.layers.dense import GatedMLP
 from onward_worker.layers.experts import Experts, Router

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from onward_protocol.errors import OnwardError
 from onward_worker.kernels import ops
-from onward_worker.kernels.collectives import Shard
+from onward_worker.kernels.operands import Shard
 from onward_worker.layers.attention import Attention, AttentionStyle
 from onward_worker.layers.context import Context
 from onward_worker.layers.dense import ACTIVATIONS, ActivationName, LayerNorm, Linear

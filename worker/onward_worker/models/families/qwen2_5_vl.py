@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from onward_protocol.errors import ProtocolError
 from onward_worker.layers.attention import EncoderAttention
 from onward_worker.layers.dense import ActivationName, GatedMLP, Linear, RMSNorm
-from onward_worker.layers.rope import RopeConfig, rotation_table
+from onward_worker.layers.rope import RopeConfig, cos_sin_table
 from onward_worker.layers.vision import Block, Encoder, PatchEmbedding, in_groups, trial_image
 from onward_worker.models.decoder import Decoder
 from onward_worker.models.families.qwen2 import Qwen2Config
@@ -104,7 +104,7 @@ def _angles(tower: TowerConfig, places: Tensor) -> Tensor:
     """Half of the frequencies follow a patch's row, and half its column."""
     rope = RopeConfig.model_validate({"rope_theta": tower.rope_parameters.rope_theta})
     half = tower.hidden_size // tower.num_heads // 2
-    table = rotation_table(rope, half, int(places.max()) + 1)
+    table = cos_sin_table(rope, half, int(places.max()) + 1)
     return table[places].view(len(places), 2, 2, -1).transpose(1, 2).flatten(1)
 
 

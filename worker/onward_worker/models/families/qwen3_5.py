@@ -4,7 +4,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
-from onward_worker.kernels.ops.recurrent_ops import MOST_TAPS, DeltaShape
+from onward_worker.kernels.ops import MOST_TAPS, DeltaShape
 from onward_worker.layers.attention import Mixer
 from onward_worker.layers.hybrid import GatedAttention, GatedDeltaNet
 from onward_worker.models.decoder import Decoder
@@ -77,5 +77,5 @@ class Qwen35(Decoder):
             sizes = (config.hidden_size, config.delta_shape, config.rms_norm_eps)
             return GatedDeltaNet(checkpoint, f"{layer}.linear_attn", *sizes)
         style = config.attention(index)
-        rotation = self.rotation(style.rope, style.head_dim)
-        return GatedAttention(checkpoint, f"{layer}.self_attn", style, rotation, self.norm_offset)
+        rope = self.get_rope(style.rope, style.head_dim)
+        return GatedAttention(checkpoint, f"{layer}.self_attn", style, rope, self.norm_offset)

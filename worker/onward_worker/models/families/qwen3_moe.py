@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pydantic import PositiveInt
 from torch import Tensor
 
-from onward_worker.kernels.ops.expert_ops import Routing
+from onward_worker.kernels.ops import Routing
 from onward_worker.layers.experts import Experts, Router
 from onward_worker.models.families.qwen3 import Qwen3Config
 from onward_worker.models.mixture import Mixture, MixtureConfig

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from onward_protocol.errors import OnwardError
 from onward_worker.kernels import ops
-from onward_worker.kernels.ops import beam_ops
+from onward_worker.kernels.ops import AttentionSpec
 from onward_worker.layers.context import Context
 from onward_worker.layers.dense import ActivationName, Embedding, Linear, LMHead, RMSNorm
 from onward_worker.layers.head_balance import balance_heads
@@ -21,6 +21,7 @@ from onward_worker.models.config import ModelConfig
 from onward_worker.weights.checkpoint import Checkpoint
 
 _ACTIVATIONS: dict[str, ActivationName] = {"relu": "relu", "gated-gelu": "gelu_new"}
+_CROSS_SPEC = AttentionSpec(scale=1.0, causal=False)
 
 
 class T5Config(ModelConfig):
@@ -103,8 +104,8 @@ class T5(Model):
             balance_heads(checkpoint, cross.inputs, kv, cross.out, config.head_dim, 0)
         self._encoder_norm = self._load_norm(checkpoint, "encoder.final_layer_norm")
         self._decoder_norm = self._load_norm(checkpoint, "decoder.final_layer_norm")
-        self._encoder_bias = self._load_bias(checkpoint, encoder[0], max_model_len, True)
-        self._decoder_bias = self._load_bias(checkpoint, decoder[0], max_model_len, False)
+        self._encoder_spec = self._load_spec(checkpoint, encoder[0], max_model_len, True)
+        self._decoder_spec = self._load_spec(checkpoint, decoder[0], max_model_len, False)
 
     def load_head(self, checkpoint: Checkpoint) -> None:
         config, name = self.config, "lm_head" if "lm_head.weight" in checkpoint else "shared"
@@ -118,7 +119,7 @@ class T5(Model):
         for own, mlp_norm, mlp in self._encoder:
             qkv = own.inputs(own.norm(update, residual))
             query = ops.rotate_and_cache(qkv, None, *pages, head_dim)
-            mixed = beam_ops.shared_attention(query, *pages, 1.0, self._encoder_bias).output
+            mixed = ops.shared_attention(query, *pages, self._encoder_spec).output
             update = mlp(mlp_norm(own.out(mixed), residual))
         hidden = self._encoder_norm(update, residual)
         for keys_and_values, cache in zip(self._cross_kv, context.caches, strict=True):
@@ -133,9 +134,9 @@ class T5(Model):
         for (own, mlp_norm, mlp), cross, cache in layers:
             qkv = own.inputs(own.norm(update, residual))
             query = ops.rotate_and_cache(qkv, None, cache, metadata, head_dim)
-            mixed = beam_ops.beam_attention(query, cache, lineage, None, 1.0, self._decoder_bias)
+            mixed = ops.beam_attention(query, cache, lineage, None, self._decoder_spec)
             query = cross.inputs(cross.norm(own.out(mixed), residual)).view(-1, heads, head_dim)
-            mixed = beam_ops.shared_attention(query, cache, metadata, 1.0).output
+            mixed = ops.shared_attention(query, cache, metadata, _CROSS_SPEC).output
             update = mlp(mlp_norm(cross.out(mixed), residual))
         hidden: Tensor = self._decoder_norm(update, residual)
         return hidden
@@ -168,9 +169,10 @@ class T5(Model):
     def _load_norm(self, checkpoint: Checkpoint, name: str) -> RMSNorm:
         return RMSNorm(checkpoint, name, self.config.hidden_size, self.config.layer_norm_epsilon)
 
-    def _load_bias(
+    def _load_spec(
         self, checkpoint: Checkpoint, first_layer: str, context: int, both_ways: bool
-    ) -> Tensor:
+    ) -> AttentionSpec:
         config, name = self.config, f"{first_layer}.0.SelfAttention.relative_attention_bias.weight"
         table = checkpoint.read(name, config.relative_attention_num_buckets, config.kv_heads)
-        return table[config.buckets(context, both_ways).to(table.device)].float().T.contiguous()
+        bias = table[config.buckets(context, both_ways).to(table.device)].float().T.contiguous()
+        return AttentionSpec(scale=1.0, causal=not both_ways, bias=bias)

@@ -25,7 +25,7 @@ def load_text(source: ModelLoader, draft: ModelFiles | None) -> Runner:
 
     def start(limits: WorkerInfo) -> Runner:
         limits = replace(limits, takes_images=shape.takes_images, has_experts=bool(shape.experts))
-        step = TextStep(model, source.allocate_cache(model.config, limits.num_blocks), limits)
+        step = TextStep(model, source.allocate_cache(model, limits.num_blocks), limits)
         runner = drafting.wrap(TextRunner(step, platform, config, vocabulary))
         if model.expert_load is not None:
             model.expert_load.zero_()  # Of the dummy batches.

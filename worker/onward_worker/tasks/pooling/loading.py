@@ -8,8 +8,7 @@ from functools import partial
 from onward_protocol.arrays import ceil_div
 from onward_protocol.errors import OnwardError
 from onward_protocol.limits import Pooling, WorkerInfo
-from onward_worker.kernels import ops
-from onward_worker.kernels.operands import CacheShape
+from onward_worker.layers.kv_cache import KVCache
 from onward_worker.loader.model_loader import ModelLoader
 from onward_worker.loader.sizing import OUT_OF_MEMORY, Sizing
 from onward_worker.models.config import ModelConfig
@@ -37,15 +36,13 @@ def load_pooling(source: ModelLoader) -> PoolingRunner:
 
     # A text is whole in its step, so one layer's pages serve every layer in turn.
     shape = model.config
-    one_layer = CacheShape(1, shape.kv_heads, shape.head_size, source.checkpoint.dtype)
-    allocate = partial(ops.allocate_cache, one_layer, device=source.checkpoint.device)
+    allocate = partial(KVCache, model.kv_cache_specs, device=source.checkpoint.device, scratch=True)
     pooling = Pooling(head.size, pooler.score_activation is not None, pooler.text)
     limits = replace(_limits(sizing, shape, allocate(1).nbytes), pooling=pooling)
     if not platform.is_accelerator:
         stretch = max(_operations(source, context) / _CPU_STEP_OPERATIONS, 1)
         limits = replace(limits, longest_step=limits.longest_step * stretch)
-    pages = allocate(limits.num_blocks)
-    cache = pages.expand(-1, shape.kv_layers, *pages.shape[2:])
+    cache = allocate(limits.num_blocks)
     return PoolingRunner(TextStep(model, cache, limits), pooler, head, platform, config)
 
 

@@ -35,7 +35,7 @@ def load_recommender(source: ModelLoader, watch: FileWatch) -> Runner:
         config = replace(config, max_model_len=min((asked or whole) + catalogue.depth, whole))
     sizing = Sizing(config, source.config, platform)
     model = source.build(sizing, source.bits)
-    allocate_cache = partial(source.allocate_cache, model.config)
+    allocate_cache = partial(source.allocate_cache, model)
     beams = MAX_BEAMS
     if platform.is_accelerator:
         beams = min(max(_ACCELERATOR_BEAM_TOKENS // catalogue.depth, beams), _ACCELERATOR_BEAMS)

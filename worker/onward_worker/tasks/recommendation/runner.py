@@ -19,11 +19,12 @@ from onward_protocol.control import WorkerConfig
 from onward_protocol.errors import ProtocolError
 from onward_protocol.forward import ForwardInput, ForwardOutput
 from onward_protocol.limits import WorkerInfo
+from onward_worker.distributed.groups import DPMetadata
 from onward_worker.kernels import layout, ops
-from onward_worker.kernels.collectives import DPMetadata
-from onward_worker.kernels.ops.beam_ops import NO_SLOT
+from onward_worker.kernels.ops import NO_SLOT
 from onward_worker.kernels.platforms import Platform
 from onward_worker.layers.context import Context, StepTensors
+from onward_worker.layers.kv_cache import KVCache
 from onward_worker.models.base import Model
 from onward_worker.runner import dummy_batches
 from onward_worker.runner.base import Launched, Runner
@@ -58,7 +59,7 @@ class SearchSteps:
     def __init__(
         self,
         model: Model,
-        cache: Tensor,
+        cache: KVCache,
         limits: WorkerInfo,
         lineage: Tensor,
         platform: Platform,
@@ -66,7 +67,7 @@ class SearchSteps:
     ) -> None:
         """`lineage` is room for that of the largest round."""
         self._model, self._cache, self._lineage = model, cache, lineage
-        self._layers, self._block_size = list(cache.unbind(1)), limits.block_size
+        self._layers, self._block_size = cache.layers, limits.block_size
         tokens = max(limits.max_num_batched_tokens, len(lineage))
         rows = max(limits.max_num_seqs, len(lineage))
         roomy = replace(limits, max_num_batched_tokens=tokens, max_logit_rows=rows)
@@ -99,7 +100,7 @@ class SearchSteps:
         return arrays
 
     def _prefill_step(self, tensors: StepTensors) -> BeamLogits | None:
-        ops.copy_blocks(self._cache, tensors.sources, tensors.destinations)
+        self._cache.copy_blocks(tensors.sources, tensors.destinations)
         residual, context = self._model.embed(tensors.token_ids), self._context(tensors)
         if self._model.config.decoder_start is not None:
             self._model.encode(residual, context)
@@ -113,7 +114,7 @@ class SearchSteps:
 
     def _context(self, tensors: StepTensors) -> Context:
         alone = DPMetadata(tensors.token_ranks, tensors.token_ranks)
-        return Context(**vars(tensors), caches=self._layers, states=[], crowd=alone)
+        return Context(**vars(tensors), caches=self._layers, states=[], dp_metadata=alone)
 
     def _score(self, hidden: Tensor, tensors: StepTensors) -> BeamLogits:
         logits, rows = self._model.head(hidden), tensors.sampling
@@ -125,7 +126,7 @@ class RecommendationRunner(Runner):
         self,
         model: Model,
         catalogue: Catalogue,
-        allocate_cache: Callable[[int], Tensor],
+        allocate_cache: Callable[[int], KVCache],
         limits: WorkerInfo,
         platform: Platform,
         config: WorkerConfig,

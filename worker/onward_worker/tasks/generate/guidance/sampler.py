@@ -18,8 +18,8 @@ from onward_protocol.errors import ProtocolError
 from onward_protocol.forward import PENDING, ForwardInput
 from onward_protocol.guidance import Guidance
 from onward_protocol.sampling import DEFERRED, SAMPLE
+from onward_worker.distributed.groups import RankGroup
 from onward_worker.kernels import ops
-from onward_worker.kernels.collectives import RankGroup
 from onward_worker.kernels.operands import SamplingRows
 from onward_worker.runner.base import Launched
 from onward_worker.runner.buffers import StepBuffer

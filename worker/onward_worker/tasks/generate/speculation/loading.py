@@ -68,7 +68,7 @@ class Drafting:
     def _start(self, model: Model, target: TextStep) -> TextRunner:
         platform, config = self._target.platform, self._target.worker
         if self._source:
-            cache = self._source.allocate_cache(model.config, target.limits.num_blocks)
+            cache = self._source.allocate_cache(model, target.limits.num_blocks)
             step = TextStep(model, cache, target.limits)
         else:
             states = target.states.for_drafts() if target.states else None

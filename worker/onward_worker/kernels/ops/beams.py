@@ -1,28 +1,33 @@
 """xattention: a request's beams share the pages of its prompt, and each has a few keys of its own.
 
-A `bias` is float32, [heads, distances]. It adds to each score its entry for the key's position
-less the query's, with 0 in the middle.
+A beam sees all of them, so a spec's `window` and `causal` have no say here.
 """
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from onward_worker.kernels.dispatch import Operation
-from onward_worker.kernels.operands import BLOCK_SIZE, Attended, AttentionMetadata
+from onward_worker.kernels.operands import BLOCK_SIZE, AttentionMetadata
+from onward_worker.kernels.ops.paged_attention import AttentionSpec, relative_bias
 
 NO_SLOT = -1
 _LN_2 = math.log(2)
 
 
-@Operation
+class Attended(NamedTuple):
+    """Attention over some of the keys, and what is needed to merge it with that over the rest."""
+
+    output: Tensor
+    log2_masses: Tensor
+    """[tokens, heads]: the float32 log-sum-exp of the scores, in base 2."""
+
+
+@Operation.without_needing("window", "causal")
 def shared_attention(
-    query: Tensor,
-    cache: Tensor,
-    metadata: AttentionMetadata,
-    scale: float | None = None,
-    bias: Tensor | None = None,
+    query: Tensor, cache: Tensor, metadata: AttentionMetadata, spec: AttentionSpec
 ) -> Attended:
     """A sequence's queries, however many, see all its keys. Only the metadata's tensors count.
 
@@ -37,24 +42,18 @@ def shared_attention(
         blocks = metadata.indices[pages[sequence] : pages[sequence + 1]]
         keys, values = cache[blocks].transpose(0, 1).flatten(1, 2)[:, :length].float()
         grouped = torch.unflatten(query[own].float(), 1, (kv_heads, -1))
-        scores = torch.einsum("thgd,khd->thgk", grouped, keys) * (scale or head_dim**-0.5)
-        if bias is not None:
-            positions = torch.arange(length, device=query.device)
-            distances = positions - positions[length - len(grouped) :, None]
-            scores += bias[:, distances + bias.shape[1] // 2].transpose(0, 1).reshape(scores.shape)
+        scores = torch.einsum("thgd,khd->thgk", grouped, keys) * spec.scale_for(head_dim)
+        if spec.bias is not None:
+            bias = relative_bias(spec.bias, len(grouped), length)
+            scores += bias.transpose(0, 1).reshape(scores.shape)
         output[own] = torch.einsum("thgk,khd->thgd", scores.softmax(-1), values).flatten(1, 2)
         masses[own] = scores.logsumexp(-1).flatten(1) / _LN_2
     return Attended(output.flatten(1), masses)
 
 
-@Operation
+@Operation.without_needing("window", "causal")
 def beam_attention(
-    query: Tensor,
-    cache: Tensor,
-    lineage: Tensor,
-    shared: Attended | None,
-    scale: float | None = None,
-    bias: Tensor | None = None,
+    query: Tensor, cache: Tensor, lineage: Tensor, shared: Attended | None, spec: AttentionSpec
 ) -> Tensor:
     """Attention over each beam's own keys and, if given, over those that `shared` has seen.
 
@@ -65,8 +64,8 @@ def beam_attention(
     slots = torch.where(lineage == NO_SLOT, lineage[:, :1], lineage)
     pairs = cache[slots // BLOCK_SIZE, :, slots % BLOCK_SIZE].float()
     keys, values = pairs.repeat_interleave(heads // cache.shape[-2], dim=3).unbind(2)
-    scores = torch.einsum("thd,tkhd->thk", query.float(), keys) * (scale or head_dim**-0.5)
-    if bias is not None:
+    scores = torch.einsum("thd,tkhd->thk", query.float(), keys) * spec.scale_for(head_dim)
+    if (bias := spec.bias) is not None:
         scores += bias[:, bias.shape[1] // 2 - torch.arange(depth, device=query.device)]
     scores.masked_fill_(lineage[:, None] == NO_SLOT, -math.inf)
     output = torch.einsum("thk,tkhd->thd", scores.softmax(-1), values)

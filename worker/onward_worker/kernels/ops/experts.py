@@ -1,4 +1,4 @@
-"""The operations of a mixture of experts, each with its portable version. None reads the device.
+"""The operations of a mixture of experts. None reads the device.
 
 Each token makes a few choices of expert. The choices are sorted by expert into rows, every run of
 rows is multiplied by its expert's weights, and each token's rows are then added up.
@@ -12,10 +12,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from onward_worker.kernels import ops
-from onward_worker.kernels.collectives import Shard
 from onward_worker.kernels.dispatch import Operation
-from onward_worker.kernels.operands import Weight
+from onward_worker.kernels.operands import Shard, Weight
+from onward_worker.kernels.ops.dense import activate
 
 ELSEWHERE = -1
 """As a choice's row: another rank holds its expert."""
@@ -121,7 +120,7 @@ def expert_linear(x: Tensor, weight: Weight, routes: SortedRoutes) -> Tensor:
         expert, first, count = routes.tiles[start : start + _TILES_AT_ONCE].unbind(1)
         places = torch.where(offsets < count[:, None], first[:, None] + offsets, len(rows) - 1)
         out[places] = rows[places] @ weight.matrix[expert].mT
-    return ops.activate(out[:-1].view(*routes.places.shape, out.shape[1]), weight)
+    return activate(out[:-1].view(*routes.places.shape, out.shape[1]), weight)
 
 
 @Operation

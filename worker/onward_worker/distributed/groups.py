@@ -12,28 +12,10 @@ from torch import Tensor, distributed
 from onward_protocol.arrays import ceil_div
 from onward_protocol.errors import OnwardError
 from onward_protocol.parallel import Rank
+from onward_worker.kernels.operands import Shard
 
 _ALIGNMENTS = (64, 16, 1)
-"""Products work on 64 inputs at a time."""
-
-
-class Shard(NamedTuple):
-    """What one rank has of a dimension."""
-
-    total: int
-    start: int
-    stop: int
-
-    @classmethod
-    def of(cls, size: "int | Shard") -> "Shard":
-        return size if isinstance(size, Shard) else cls(size, 0, size)
-
-    @property
-    def size(self) -> int:
-        return self.stop - self.start
-
-    def times(self, factor: int) -> "Shard":
-        return Shard(*(factor * value for value in self))
+"""Matmuls work on 64 inputs at a time."""
 
 
 class DPMetadata(NamedTuple):
@@ -70,12 +52,12 @@ class RankGroup:
         """Joins each rank's `part` of the columns."""
         return x
 
-    def gather_rows(self, x: Tensor, crowd: DPMetadata) -> Tensor:
+    def gather_rows(self, x: Tensor, dp_metadata: DPMetadata) -> Tensor:
         """Sends this rank's rows to every rank, and returns everyone's."""
         return x
 
     def return_rows(
-        self, parts: Tensor, crowd: DPMetadata, x: Tensor, addend: Tensor | None
+        self, parts: Tensor, dp_metadata: DPMetadata, x: Tensor, addend: Tensor | None
     ) -> Tensor:
         """The way back: for each row of `x`, every rank's part in rank order, and then `addend`."""
         raise NotImplementedError
@@ -137,9 +119,9 @@ class TorchGroup(RankGroup):
         distributed.all_gather(parts, x, group=self._group)
         return parts
 
-    def gather_rows(self, x: Tensor, crowd: DPMetadata) -> Tensor:
-        out = self._output(x, x.shape[1], crowd.rows)
-        self._call(functools.partial(self._gather_rows, crowd.counts), out, x)
+    def gather_rows(self, x: Tensor, dp_metadata: DPMetadata) -> Tensor:
+        out = self._output(x, x.shape[1], dp_metadata.rows)
+        self._call(functools.partial(self._gather_rows, dp_metadata.counts), out, x)
         return out
 
     def _gather_rows(self, counts: Tensor, out: Tensor, x: Tensor) -> None:
@@ -147,10 +129,10 @@ class TorchGroup(RankGroup):
         distributed.all_to_all_single(out, sent, counts.tolist(), splits, group=self._group)
 
     def return_rows(
-        self, parts: Tensor, crowd: DPMetadata, x: Tensor, addend: Tensor | None
+        self, parts: Tensor, dp_metadata: DPMetadata, x: Tensor, addend: Tensor | None
     ) -> Tensor:
         out, more = self._output(x, x.shape[1], x), () if addend is None else (addend,)
-        self._call(functools.partial(self._return_rows, crowd.counts), parts, out, *more)
+        self._call(functools.partial(self._return_rows, dp_metadata.counts), parts, out, *more)
         return out
 
     def _return_rows(self, counts: Tensor, parts: Tensor, out: Tensor, *more: Tensor) -> None:

@@ -1,4 +1,4 @@
-"""The operations of hybrid models, each with its portable torch version."""
+"""Linear attention, whose state is a matrix for each head instead of pages."""
 
 import itertools
 from dataclasses import dataclass
@@ -68,11 +68,6 @@ class DeltaRule:
     step_bias: Tensor
     gain: Tensor
     eps: float
-
-
-@Operation
-def sigmoid_gate(x: Tensor, opening: Tensor) -> Tensor:
-    return x * opening.sigmoid()
 
 
 @Operation
