@@ -10,7 +10,7 @@ from typing import NamedTuple
 import aiohttp
 
 from onward.cli.bench.client import STREAMED, Server, exchange, first_model
-from onward.cli.bench.stream import Failure, Reply, events, parse_stream
+from onward.cli.bench.stream import CompletedRequest, FailedRequest, events, parse_stream
 from onward_protocol.errors import OnwardError
 
 _ANSWER_TOKENS = 32
@@ -26,7 +26,7 @@ async def converse(server: Server, scripts: list[list[str]]) -> Figures:
     """All users talk at once. A script has one user's messages."""
     fields = {"model": await first_model(server), "cache_salt": uuid.uuid4().hex, **STREAMED}
     fields |= {"max_tokens": _ANSWER_TOKENS, "ignore_eos": True, "temperature": 0}
-    replies: list[Reply] = []
+    replies: list[CompletedRequest] = []
     cached: list[int] = []
 
     async def talk(session: aiohttp.ClientSession, script: list[str]) -> None:
@@ -35,9 +35,9 @@ async def converse(server: Server, scripts: list[list[str]]) -> Figures:
             messages.append({"role": "user", "content": text})
             body = fields | {"messages": messages}
             pieces = await exchange(session, server.url("chat/completions"), body)
-            if isinstance(pieces, Failure):
+            if isinstance(pieces, FailedRequest):
                 raise OnwardError(pieces.cause)
-            if isinstance(reply := parse_stream(pieces), Failure):
+            if isinstance(reply := parse_stream(pieces), FailedRequest):
                 raise OnwardError(reply.cause)
             *chunks, last = (json.loads(data) for _, data in events(pieces))
             answer = "".join(chunk["choices"][0]["delta"].get("content") or "" for chunk in chunks)

@@ -11,7 +11,7 @@ from statistics import median
 from time import perf_counter
 
 from onward.cli.bench.client import STREAMED, Server, exchange, run_load
-from onward.cli.bench.stream import Failure
+from onward.cli.bench.stream import FailedRequest
 
 PERSON = {
     "type": "object",
@@ -47,7 +47,7 @@ async def load(server: Server, options: argparse.Namespace, fields: dict) -> tup
     """Tokens per second, and the replies. Sampling keeps drafts from favouring either kind."""
     prompts = [f"List {100 + i} famous people as JSON." for i in range(options.streams)]
     run = await run_load(server, prompts, {"max_tokens": options.tokens, "temperature": 1} | fields)
-    if failures := [outcome for outcome in run.outcomes if isinstance(outcome, Failure)]:
+    if failures := [outcome for outcome in run.outcomes if isinstance(outcome, FailedRequest)]:
         raise SystemExit(failures[0].cause)
     return sum(reply.output_tokens for reply in run.outcomes) / run.seconds, run.outcomes
 
@@ -62,7 +62,7 @@ async def longest_pause(server: Server, options: argparse.Namespace, schema: dic
             body = {"prompt": "JSON:", "max_tokens": 1, **STREAMED, **following(schema)}
             start = perf_counter()
             reply = await exchange(session, server.url("completions"), body)
-            verdict = reply.cause if isinstance(reply, Failure) else "served"
+            verdict = reply.cause if isinstance(reply, FailedRequest) else "served"
             notes.add((perf_counter() - start, verdict))
             schema = schema | {"title": str(start)}  # So that no cache knows it.
     _, replies = await streams

@@ -16,7 +16,7 @@ from typer import Option
 
 from harness.own_server import CHILDREN, OwnServer, serve
 from harness.script import Model, Seed, ServeFlags, print_table, run
-from harness.target import WAITING, Answer, Target, failures, until
+from harness.target import WAITING, RequestResult, Target, failures, until
 from harness.workloads import mixed_requests
 from onward_protocol.errors import OnwardError
 
@@ -39,10 +39,10 @@ class Outage:
     """The second, if any, struck a process that was still loading."""
     recovered: float
 
-    def pause(self, answers: list[Answer]) -> float:
+    def pause(self, results: list[RequestResult]) -> float:
         """The longest that a stream went without a token."""
         middle = (self.faults[-1].noticed + self.recovered) / 2
-        return max(answer.longest_pause(middle, middle) for answer in answers)
+        return max(result.longest_pause(middle, middle) for result in results)
 
 
 async def chaos(
@@ -62,7 +62,7 @@ async def chaos(
         if problems := failures(undisturbed):
             return problems
         outages = []
-        async with target.kept_busy(cycle(requests), streams) as answers:
+        async with target.kept_busy(cycle(requests), streams) as results:
             while faults:
                 count = 2 if faults > 1 and generator.random() < _SHARE_DURING_RECOVERY else 1
                 await _let_streams_run(target, streams)
@@ -71,17 +71,17 @@ async def chaos(
         problems = await server.leftovers()
         restarts = await target.metric("onward:replica_restarts_total")
 
-    lost = failures(answers)
+    lost = failures(results)
     changed = [
-        f"{answer.request} gave {answer.choices}, and undisturbed {expected.choices}"
-        for answer in answers
-        if (expected := undisturbed[requests.index(answer.request)]).choices != answer.choices
-        and not answer.failure
+        f"{result.request} gave {result.choices}, and undisturbed {expected.choices}"
+        for result in results
+        if (expected := undisturbed[requests.index(result.request)]).choices != result.choices
+        and not result.failure
     ]
     struck = [fault for outage in outages for fault in outage.faults]
-    interrupted = sum(any(a.longest_pause(f.noticed, f.noticed) for f in struck) for a in answers)
-    _print_outages(outages, answers)
-    print(f"{len(struck)} faults, {restarts:g} restarts, {len(answers)} requests")
+    interrupted = sum(any(a.longest_pause(f.noticed, f.noticed) for f in struck) for a in results)
+    _print_outages(outages, results)
+    print(f"{len(struck)} faults, {restarts:g} restarts, {len(results)} requests")
     print(f"{interrupted} interrupted, {len(lost)} lost, {len(changed)} texts changed")
     if not interrupted:
         problems.append("no fault struck in the middle of a stream, so nothing was shown")
@@ -142,13 +142,13 @@ def _is_alive(process: psutil.Process) -> bool:
     return False
 
 
-def _print_outages(outages: list[Outage], answers: list[Answer]) -> None:
+def _print_outages(outages: list[Outage], results: list[RequestResult]) -> None:
     seconds = defaultdict(list)
     for outage in outages:
         first, *others = outage.faults
         noticing = max(fault.noticed - fault.struck for fault in outage.faults)
         name = "One more while loading" if others else first.name
-        seconds[name].append((noticing, outage.recovered - first.struck, outage.pause(answers)))
+        seconds[name].append((noticing, outage.recovered - first.struck, outage.pause(results)))
     print_table(
         ["Median and most seconds", "Outages", "To notice", "To be healthy", "Pause in a stream"],
         (

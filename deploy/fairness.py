@@ -9,7 +9,7 @@ from typer import Option
 
 from harness.own_server import serve
 from harness.script import Model, Seed, ServeFlags, print_table, run
-from harness.target import Answer, Target, chat, failures
+from harness.target import RequestResult, Target, chat, failures
 from harness.workloads import plain_requests, story
 from onward_protocol.errors import OnwardError
 
@@ -38,10 +38,10 @@ async def fairness(
     ):
         waits = {}
         for case, streams in (("Every slot busy", slots), ("Flooded", _FLOOD * slots)):
-            async with heavy.kept_busy(plain_requests(output_len, generator), streams) as answers:
+            async with heavy.kept_busy(plain_requests(output_len, generator), streams) as results:
                 await heavy.wait_for_tokens(slots * output_len)
                 waits[case] = await _first_token_ms(light, probes, generator)
-            _require_success(answers)
+            _require_success(results)
         readers = min(_READERS, slots - 1)
         before, during = await _pauses_ms(light, heavy, readers, prompt_len, generator)
 
@@ -61,13 +61,13 @@ async def fairness(
 
 
 async def _first_token_ms(target: Target, probes: int, generator: random.Random) -> list[float]:
-    answers = []
+    results = []
     for _ in range(probes):
-        answers.append(answer := await target.ask(chat(story(generator, 16), 1)))
-        _require_success(answers)
+        results.append(result := await target.ask(chat(story(generator, 16), 1)))
+        _require_success(results)
         # A request sent at once would always meet the same phase of a step.
-        await asyncio.sleep(generator.random() * answer.first_token_seconds)
-    return [1000 * answer.first_token_seconds for answer in answers]
+        await asyncio.sleep(generator.random() * result.first_token_seconds)
+    return [1000 * result.first_token_seconds for result in results]
 
 
 async def _pauses_ms(
@@ -83,18 +83,18 @@ async def _pauses_ms(
     streams = asyncio.gather(*map(light.ask, requests))
     await light.wait_for_tokens(16 * readers)
     long = await heavy.ask(chat(story(generator, prompt_len), 1))
-    answers = await streams
-    _require_success([long, *answers])
-    if max(answer.times[-1] for answer in answers) < long.times[0]:
+    results = await streams
+    _require_success([long, *results])
+    if max(result.times[-1] for result in results) < long.times[0]:
         print("The streams ended before the long prompt was read, so its end went unmeasured")
     return (
-        1000 * max(answer.longest_pause(0, long.sent) for answer in answers),
-        1000 * max(answer.longest_pause(long.sent, long.times[0]) for answer in answers),
+        1000 * max(result.longest_pause(0, long.sent) for result in results),
+        1000 * max(result.longest_pause(long.sent, long.times[0]) for result in results),
     )
 
 
-def _require_success(answers: list[Answer]) -> None:
-    if problems := failures(answers):
+def _require_success(results: list[RequestResult]) -> None:
+    if problems := failures(results):
         raise OnwardError(problems[0])
 
 

@@ -1,4 +1,4 @@
-"""Checks that a running server is healthy, answers a small crowd, and counts what it did."""
+"""Checks that a running server is healthy, serves concurrent requests, and counts what it did."""
 
 from harness.script import run
 from harness.target import GENERATED, Target

@@ -65,9 +65,9 @@ async def soak(
     async with serve(model, flags or []) as server:
         async with server.target() as target:
             start = perf_counter()
-            async with target.kept_busy(mixed_requests(TOKENS, generator), 256) as answers:
+            async with target.kept_busy(mixed_requests(TOKENS, generator), 256) as results:
                 await asyncio.sleep(seconds / 40)
-            admitted = [answer for answer in answers if not answer.found_queue_full]
+            admitted = [result for result in results if not result.found_queue_full]
             capacity = len(admitted) / (perf_counter() - start)
         if problems := failures(admitted) + await server.leftovers():
             return problems

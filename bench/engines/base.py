@@ -16,7 +16,7 @@ from typing import Any
 
 import uvloop
 
-from onward.cli.bench.client import Run, Server, first_model, run_load
+from onward.cli.bench.client import LoadResult, Server, first_model, run_load
 from onward_protocol.errors import OnwardError
 from onward_protocol.hub.model_files import ModelFiles, read_json
 
@@ -74,7 +74,7 @@ class Setup:
 @dataclass(frozen=True)
 class Running:
     pid: int
-    load: Callable[[list[str], dict[str, Any], int], Run]
+    load: Callable[[list[str], dict[str, Any], int], LoadResult]
     """Runs prompts with these request fields at this concurrency."""
 
 
@@ -118,7 +118,7 @@ class HttpEngine(Engine):
     def start(self, arguments: list[str], log: Path) -> Iterator[Running]:
         with self.serve(arguments, log) as (pid, server, model):
 
-            def load(prompts: list[str], fields: dict[str, Any], concurrency: int) -> Run:
+            def load(prompts: list[str], fields: dict[str, Any], concurrency: int) -> LoadResult:
                 fields = fields | {"model": model}
                 return uvloop.run(run_load(server, prompts, fields, concurrency=concurrency))
 

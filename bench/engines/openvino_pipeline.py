@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from engines.base import Engine, Running, drive
-from onward.cli.bench.client import Run
-from onward.cli.bench.stream import Reply
+from onward.cli.bench.client import LoadResult
+from onward.cli.bench.stream import CompletedRequest
 
 VERSION = "2026.4.1.0"
 
@@ -33,10 +33,10 @@ class OpenVino(Engine):
     def start(self, arguments: list[str], log: Path) -> Iterator[Running]:
         with self.drive(arguments, log) as (pid, ask):
 
-            def load(prompts: list[str], fields: dict[str, Any], concurrency: int) -> Run:
+            def load(prompts: list[str], fields: dict[str, Any], concurrency: int) -> LoadResult:
                 chats = [[{"role": "user", "content": prompt}] for prompt in prompts]
                 seconds, replies = ask(chats, fields, concurrency)
-                return Run(seconds, [Reply(**reply) for reply in replies])
+                return LoadResult(seconds, [CompletedRequest(**reply) for reply in replies])
 
             yield Running(pid, load)
 

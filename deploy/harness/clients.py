@@ -12,7 +12,7 @@ import aiohttp
 from harness.target import Json, Target, chat
 from harness.workloads import mixed_requests
 
-EXPECTED = {"answered", "HTTP 429", "left early", "stopped reading", "bad, and refused"}
+EXPECTED = {"completed", "HTTP 429", "left early", "stopped reading", "bad, and refused"}
 TOKENS = 48
 _HEADERS = {"Content-Type": "application/json"}
 _BAD_BODIES: tuple[Json | str, ...] = (
@@ -65,14 +65,14 @@ class Clients:
             return f"{type(error).__name__}: {error}"
 
     async def read_all(self) -> str:
-        answer = await self._target.ask(next(self._requests))
-        return "HTTP 429" if answer.found_queue_full else answer.failure or "answered"
+        result = await self._target.ask(next(self._requests))
+        return "HTTP 429" if result.found_queue_full else result.failure or "completed"
 
     async def give_up(self) -> str:
         """Waits only so long for an unstreamed reply."""
         with suppress(TimeoutError):
             async with asyncio.timeout(self._wait()), self._post(next(self._requests)) as response:
-                return "answered" if response.ok else f"HTTP {response.status}"
+                return "completed" if response.ok else f"HTTP {response.status}"
         return "left early"
 
     async def leave_midway(self) -> str:

@@ -13,7 +13,7 @@ from typing import Any, Self
 from prometheus_client.parser import text_string_to_metric_families
 
 from onward.cli.bench.client import STREAMED, Server, exchange
-from onward.cli.bench.stream import Failure, events, parse_stream
+from onward.cli.bench.stream import FailedRequest, events, parse_stream
 from onward_protocol.errors import OnwardError
 
 Json = dict[str, Any]
@@ -28,7 +28,7 @@ def chat(prompt: str, max_tokens: int, **fields: Any) -> Json:
 
 
 @dataclass(frozen=True)
-class Answer:
+class RequestResult:
     request: Json
     sent: float
     failure: str | None = None
@@ -61,14 +61,14 @@ class Target:
         await self.session.close()
 
     async def probe(self, path: str) -> str | None:
-        """Why a health endpoint fails, or None if it answers 200."""
+        """Why a health endpoint fails, or None if it returns 200."""
         response = await exchange(self.session, self.server.url(path, under=""), None)
-        return response.cause if isinstance(response, Failure) else None
+        return response.cause if isinstance(response, FailedRequest) else None
 
     async def metric(self, *names: str, **label_prefixes: str) -> float:
         """The sum of these metrics' samples, of those whose labels start as given."""
         response = await exchange(self.session, self.server.url("metrics", under=""), None)
-        if isinstance(response, Failure):
+        if isinstance(response, FailedRequest):
             raise OnwardError(f"cannot read /metrics: {response.cause}")
         lines = b"".join(piece for _, piece in response).decode().splitlines()
         # Parsing every histogram at each poll would take the cores from the server.
@@ -91,39 +91,41 @@ class Target:
 
         await until(reached, self.server.timeout, "tokens to flow")
 
-    async def ask(self, request: Json) -> Answer:
+    async def ask(self, request: Json) -> RequestResult:
         """Streams a chat."""
         sent = perf_counter()
         url = self.server.url("chat/completions")
         pieces = await exchange(self.session, url, request | STREAMED)
-        if isinstance(pieces, Failure):
-            return Answer(request, sent, pieces.cause)
-        if isinstance(reply := parse_stream(pieces), Failure):
-            return Answer(request, sent, reply.cause)
+        if isinstance(pieces, FailedRequest):
+            return RequestResult(request, sent, pieces.cause)
+        if isinstance(reply := parse_stream(pieces), FailedRequest):
+            return RequestResult(request, sent, reply.cause)
         choices: dict[int, list[str]] = defaultdict(lambda: ["", ""])
         for _, data in events(pieces):
             for choice in json.loads(data)["choices"]:
                 choices[choice["index"]][0] += choice["delta"].get("content") or ""
                 choices[choice["index"]][1] += choice.get("finish_reason") or ""
-        return Answer(request, sent, None, [sent + t for t in reply.chunk_times], dict(choices))
+        return RequestResult(
+            request, sent, None, [sent + t for t in reply.chunk_times], dict(choices)
+        )
 
     @asynccontextmanager
     async def kept_busy(
         self, requests: Iterator[Json], streams: int
-    ) -> AsyncIterator[list[Answer]]:
-        """Keeps this many requests open. Leaving the block waits for the last answers."""
-        answers: list[Answer] = []
+    ) -> AsyncIterator[list[RequestResult]]:
+        """Keeps this many requests open. Leaving the block waits for the last results."""
+        results: list[RequestResult] = []
         wanted = True
 
         async def stream() -> None:
             while wanted:
-                answers.append(answer := await self.ask(next(requests)))
-                if answer.failure:
+                results.append(result := await self.ask(next(requests)))
+                if result.failure:
                     await asyncio.sleep(0.5)
 
         tasks = [asyncio.create_task(stream()) for _ in range(streams)]
         try:
-            yield answers
+            yield results
             wanted = False
             await asyncio.gather(*tasks)
         finally:
@@ -140,5 +142,5 @@ async def until(condition: Callable[[], Awaitable[bool]], seconds: float, awaite
         raise OnwardError(f"waited {seconds:g} s in vain for {awaited}") from None
 
 
-def failures(answers: list[Answer]) -> list[str]:
-    return [f"a request failed: {answer.failure}" for answer in answers if answer.failure]
+def failures(results: list[RequestResult]) -> list[str]:
+    return [f"a request failed: {result.failure}" for result in results if result.failure]

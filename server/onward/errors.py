@@ -4,7 +4,7 @@ from onward_protocol.errors import OnwardError
 
 
 class RequestError(OnwardError):
-    """The request is at fault. `param` names the field, where one is to blame."""
+    """The request is at fault. `param` names the field, if there is one."""
 
     def __init__(self, message: str, param: str | None = None) -> None:
         super().__init__(message)

@@ -6,12 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 _INLINE_SIZE = 8192
-"""Smaller jobs take a few milliseconds at most, and a thread would only add to that."""
+"""Less work takes a few milliseconds at most, and a thread would only add to that."""
 _HUGE_SIZE = 1 << 20
 _VALUE_SIZE = 16
 """A value of JSON takes about as long as this many characters."""
 _ONE_AT_A_TIME = ThreadPoolExecutor(1)
-"""For huge jobs, which would otherwise multiply their memory and take every thread."""
+"""For huge work, which would otherwise multiply its memory and take every thread."""
 
 Result = TypeVar("Result")
 

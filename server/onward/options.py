@@ -45,7 +45,7 @@ class WorkerOptions:
     quantization: Annotated[
         Quantization | None, Option(help="Smaller, less accurate weights, made at load.")
     ] = None
-    max_model_len: Annotated[int | None, _count("Tokens in a prompt and its answer.")] = None
+    max_model_len: Annotated[int | None, _count("Tokens in a prompt and its output.")] = None
     max_num_seqs: Annotated[int, _count("Sequences in one step.")] = _DEFAULT.max_num_seqs
     max_num_batched_tokens: Annotated[int | None, _count("Tokens in one step.")] = None
     kv_cache_memory_bytes: Annotated[int | None, _count("Size of the KV cache.")] = None

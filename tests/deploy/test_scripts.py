@@ -68,7 +68,7 @@ def test_chaos(script, model):
 def test_soak(script, model):
     options = "--seconds 3 --growth-mb 50 -- --max-num-seqs 4 --max-queued-requests 28"
     output = script("soak.py", model, options)
-    for outcome in ("answered", "HTTP 429", "left early", "bad, and refused"):
+    for outcome in ("completed", "HTTP 429", "left early", "bad, and refused"):
         assert outcome in output
 
 

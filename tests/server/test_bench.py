@@ -17,10 +17,10 @@ from hypothesis import strategies as st
 from typer.testing import CliRunner
 
 from onward.cli.bench import client
-from onward.cli.bench.client import Run, arrival_times
+from onward.cli.bench.client import LoadResult, arrival_times
 from onward.cli.bench.command import bench
 from onward.cli.bench.report import summarize
-from onward.cli.bench.stream import Failure, Reply, parse_stream
+from onward.cli.bench.stream import CompletedRequest, FailedRequest, parse_stream
 from onward_protocol.errors import OnwardError
 
 
@@ -45,7 +45,7 @@ class Mock:
     def __init__(self):
         self.requests = []
         self.open = self.most_open = 0
-        self.crowd = 1
+        self.peak = 1
         self.crowd_arrived = asyncio.Event()
         self.key = None
 
@@ -65,7 +65,7 @@ class Mock:
             raise web.HTTPTemporaryRedirect(request.path, text="moved")
         self.open += 1
         self.most_open = max(self.most_open, self.open)
-        if self.open == self.crowd:
+        if self.open == self.peak:
             self.crowd_arrived.set()
         await self.crowd_arrived.wait()
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
@@ -164,11 +164,11 @@ def test_options_reach_the_server(mock, run):
     assert mock.requests == [("/v1/chat/completions", "Bearer k", body)]
 
 
-@pytest.mark.parametrize(("options", "crowd"), [("--max-concurrency 3", 3), ("", 120)])
-def test_concurrency_is_reached_and_never_passed(mock, run, options, crowd):
-    mock.crowd = crowd
+@pytest.mark.parametrize(("options", "peak"), [("--max-concurrency 3", 3), ("", 120)])
+def test_concurrency_is_reached_and_never_passed(mock, run, options, peak):
+    mock.peak = peak
     assert run(f"--num-prompts 120 --timeout 30 {options}").figures["completed"] == 120
-    assert mock.most_open == crowd
+    assert mock.most_open == peak
 
 
 def test_requests_wait_for_their_arrival(run):
@@ -262,7 +262,7 @@ def test_impossible_numbers_are_usage_errors(run, options):
 def test_figures_of_known_times():
     first = parse_stream([(0.5, ROLE), (1, TEXT), (2, TEXT), (5, TEXT + FINISH + usage(10, 5))])
     textless = parse_stream([(0.5, ROLE), (3, FINISH), (4, usage(20, 1) + DONE)])
-    summary = summarize(Run(10, [first, textless, Failure("lost")]), [50, 75])
+    summary = summarize(LoadResult(10, [first, textless, FailedRequest("lost")]), [50, 75])
     assert (summary.request_throughput, summary.input_throughput) == (0.2, 3)
     assert summary.ttft_ms == {"mean": 2000, "p50": 2000, "p75": 2500, "max": 3000}
     assert summary.itl_ms == {"mean": 2000, "p50": 2000, "p75": 2500, "max": 3000}
@@ -275,7 +275,7 @@ def test_a_stream_reads_the_same_however_it_is_cut(cuts, newline):
     stream = b": ping\n\n" + ROLE + 3 * TEXT + FINISH + usage(4, 9) + DONE
     stream = stream.replace(b"\n", newline)
     pieces = [(1.0, stream[a:b]) for a, b in pairwise([0, *sorted(cuts), None])]
-    assert parse_stream(pieces) == Reply(4, 9, [1.0] * 3, 1.0)
+    assert parse_stream(pieces) == CompletedRequest(4, 9, [1.0] * 3, 1.0)
 
 
 JSON = st.recursive(
@@ -294,7 +294,7 @@ JSON = st.recursive(
 @settings(derandomize=True, deadline=None)
 @given(JSON)
 def test_any_stray_event_is_a_failure_not_a_crash(value):
-    assert isinstance(parse_stream([(0, f"data: {json.dumps(value)}\n".encode())]), Failure)
+    assert isinstance(parse_stream([(0, f"data: {json.dumps(value)}\n".encode())]), FailedRequest)
 
 
 def test_the_command_imports_no_heavy_library():

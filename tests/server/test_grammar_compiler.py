@@ -14,7 +14,7 @@ from onward.structured.grammar.compiler import GrammarCompiler
 STUCK = "import sys, time; sys.stdin.readline(); time.sleep(600)"
 
 
-def form(pattern):
+def spec(pattern):
     return OutputSpec(constraint=Constraint("regex", pattern, "field"))
 
 
@@ -31,7 +31,7 @@ def test_many_requests_for_one_grammar_share_its_check_within_a_tenant(watched):
     grammars, used = watched
 
     async def ask(tenant, count):
-        return await asyncio.gather(*(grammars.compile(form("a+"), tenant) for _ in range(count)))
+        return await asyncio.gather(*(grammars.compile(spec("a+"), tenant) for _ in range(count)))
 
     assert len(set(asyncio.run(ask("one", 50)))) == 1
     assert len(used) == compiler._CHECKERS_PER_TENANT
@@ -46,11 +46,11 @@ def test_abandoned_checks_do_not_hold_the_checkers(watched, monkeypatch):
         with monkeypatch.context() as patch:
             patch.setattr(compiler, "_COMMAND", [sys.executable, "-c", STUCK])
             for count in range(compiler._CHECKERS + 1):
-                task = asyncio.create_task(grammars.compile(form("a+")))
+                task = asyncio.create_task(grammars.compile(spec("a+")))
                 while len(used) == count:
                     await asyncio.sleep(0.01)
                 task.cancel()
-        return await grammars.compile(form("b+"), "another")
+        return await grammars.compile(spec("b+"), "another")
 
     assert b"b+" in asyncio.run(asyncio.wait_for(abandon_some_and_ask(), 60))
     assert {checker.wait(60) for checker in used[:-1]} == {-signal.SIGKILL}
@@ -59,5 +59,5 @@ def test_abandoned_checks_do_not_hold_the_checkers(watched, monkeypatch):
 def test_a_checker_that_has_grown_is_not_kept(watched, monkeypatch):
     grammars, used = watched
     monkeypatch.setattr(compiler, "_MOST_IDLE_BYTES", 0)
-    assert b"a+" in asyncio.run(grammars.compile(form("a+")))
+    assert b"a+" in asyncio.run(grammars.compile(spec("a+")))
     assert used[0].poll() is not None

@@ -23,7 +23,7 @@ from onward.structured.grammar.compiler import GrammarCompiler
 from onward.structured.tool_format import ToolSpec
 from onward_protocol.hub.model_files import ModelFiles
 from tests.checkpoints import SMOL_135M
-from tests.server.answers import FUNCTIONS, WEATHER, parse
+from tests.server.tool_specs import FUNCTIONS, WEATHER, parse
 
 FORMATS = ["hermes", "qwen3_xml", "llama3_json"]
 MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<|python_tag|>"]
@@ -41,13 +41,13 @@ class Vocabulary:
         self.marker_ids = {marker: self.marked.token_to_id(marker) for marker in MARKERS}
         self.guidance = LLTokenizer(self.marked.to_str(), eos_token=EOS)
 
-    def matcher(self, form):
-        grammar = checked_grammar(replace(form, marker_ids=self.marker_ids))
+    def matcher(self, spec):
+        grammar = checked_grammar(replace(spec, marker_ids=self.marker_ids))
         return LLMatcher(self.guidance, grammar, log_level=0)
 
-    def accepts(self, form, text):
+    def accepts(self, spec, text):
         """A marker must mean the same as one token and spelled out."""
-        matcher = self.matcher(form)
+        matcher = self.matcher(spec)
         [accepted] = {
             (copy := matcher.deep_copy()).consume_tokens(tokenizer.encode(text).ids)
             and copy.is_accepting()
@@ -86,12 +86,12 @@ def calling(name, functions=FUNCTIONS, *, required=True, parallel=True, **rest):
 @pytest.mark.parametrize("name", FORMATS)
 @pytest.mark.parametrize(("required", "parallel"), [(True, True), (True, False), (False, False)])
 def test_whatever_a_grammar_allows_is_read_as_valid_calls(vocabulary, name, required, parallel):
-    form = calling(name, required=required, parallel=parallel, thinking="may")
-    matcher, schemas = vocabulary.matcher(form), {f.name: f.parameters for f in FUNCTIONS}
+    spec = calling(name, required=required, parallel=parallel, thinking="may")
+    matcher, schemas = vocabulary.matcher(spec), {f.name: f.parameters for f in FUNCTIONS}
     called = set()
     for seed in range(25):
         text = vocabulary.wander(matcher.deep_copy(), seed)
-        _, content, calls = parse(form, text)
+        _, content, calls = parse(spec, text)
         assert not required or (calls and not content), text
         assert parallel or len(calls) <= 1, text
         for function, arguments in calls:
@@ -136,10 +136,10 @@ def test_a_grammar_allows_what_the_model_was_trained_to_write(vocabulary, name):
 )
 def test_content_follows_its_constraint_after_any_thinking(vocabulary, kind, value, good, bad):
     for thinking, start in [("never", ""), ("may", ""), ("begun", "Hm.\n</think>\n\n")]:
-        form = constrained(kind, value, thinking=thinking)
-        assert vocabulary.accepts(form, start + good)
-        assert not vocabulary.accepts(form, start + bad)
-        assert parse(form, start + good)[1] == good
+        spec = constrained(kind, value, thinking=thinking)
+        assert vocabulary.accepts(spec, start + good)
+        assert not vocabulary.accepts(spec, start + bad)
+        assert parse(spec, start + good)[1] == good
 
 
 def test_an_argument_that_cannot_be_enforced_is_left_out_or_refused(vocabulary):
@@ -215,10 +215,10 @@ VALUES = st.recursive(
 @given(schema=schemas_of(VALUES), name=st.sampled_from(FORMATS), strict=st.booleans())
 def test_a_malformed_schema_gets_a_verdict_and_cannot_break_the_parser(schema, name, strict):
     for parameters in (schema, schema | {"properties": {"city": schema}}):
-        form = calling(name, [ToolSpec("f", parameters, strict)])
-        for each in (form, constrained("json", parameters)):
+        spec = calling(name, [ToolSpec("f", parameters, strict)])
+        for each in (spec, constrained("json", parameters)):
             assert verdict(json.dumps(each, default=vars)).keys() & {"grammar", "message"}
-        [(_, arguments)] = parse(form, TOOL_FORMATS[name].write("f", {"city": "Paris"}))[2]
+        [(_, arguments)] = parse(spec, TOOL_FORMATS[name].write("f", {"city": "Paris"}))[2]
         assert json.loads(arguments) == {"city": "Paris"}
 
 
@@ -260,11 +260,11 @@ def test_look_ahead_and_huge_bounds_are_enforced(vocabulary, name, strict):
         "b": {"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1},
         "c": {"type": "number", "minimum": 0, "maximum": 1.7976931348623157e308},
     }
-    form = calling(name, [ToolSpec("f", {"properties": properties}, strict)])
+    spec = calling(name, [ToolSpec("f", {"properties": properties}, strict)])
     good = {"a": "foo", "b": -5, "c": 1}
     for change in ({}, {"a": "xfoo"}, {"b": 2**63}, {"c": -1}):
         call = TOOL_FORMATS[name].write("f", good | change)
-        assert vocabulary.accepts(form, call) == (not change)
+        assert vocabulary.accepts(spec, call) == (not change)
 
 
 def test_a_constraint_is_checked_though_calls_are_required():

@@ -17,12 +17,13 @@ from PIL import Image, ImageOps
 from transformers import Idefics3ImageProcessorPil, Qwen2VLImageProcessorPil
 
 from onward.errors import OverloadedError, RequestError
-from onward.inputs.images import pixels, sources
+from onward.inputs import pixel_budget
+from onward.inputs.images import sources
 from onward.inputs.images.containers import MAX_PARTS, bare_jpeg, bare_png
 from onward.inputs.images.picture import Picture
-from onward.inputs.images.pixels import PixelBudget
 from onward.inputs.images.processors import MAX_GRID_TOKENS, Grid, Tiles
 from onward.inputs.images.sources import Sources
+from onward.inputs.pixel_budget import PixelBudget
 from onward.inputs.prompt import PlacedImage, Prompt
 from onward_protocol.errors import OnwardError
 from tests.image_models import file_of, picture
@@ -286,8 +287,8 @@ def test_requests_wait_for_room_for_their_pixels(monkeypatch):
     prompt = Prompt(
         [0], images=(PlacedImage(Picture(0, PNG), layout, [0]),), media_bytes=layout.nbytes
     )
-    monkeypatch.setattr(pixels, "MAX_HELD_BYTES", 8 * layout.nbytes)
-    monkeypatch.setattr(pixels, "MAX_WAITING_BYTES", 6 << 20)
+    monkeypatch.setattr(pixel_budget, "MAX_HELD_BYTES", 8 * layout.nbytes)
+    monkeypatch.setattr(pixel_budget, "MAX_WAITING_BYTES", 6 << 20)
 
     async def run():
         budget, holding, full = PixelBudget(may_refuse=True), [], asyncio.Barrier(2)
@@ -313,7 +314,7 @@ def test_a_tenant_that_never_lets_go_leaves_room_for_others():
         budget, admitted = PixelBudget(may_refuse=True), []
 
         async def hold(tenant):
-            prompt = Prompt([0], source_bytes=pixels.MAX_HELD_BYTES // 16)
+            prompt = Prompt([0], source_bytes=pixel_budget.MAX_HELD_BYTES // 16)
             await stack.enter_async_context(budget.decoded([prompt], 1, tenant))
             admitted.append(tenant)
 

@@ -1,4 +1,4 @@
-"""No answer breaks its schema, natural values are allowed, and a refusal names its place."""
+"""No output breaks its schema, natural values are allowed, and a refusal names its place."""
 
 import json
 import random
@@ -20,12 +20,12 @@ from pydantic import BaseModel, Field, StringConstraints, create_model
 from onward.errors import RequestError
 from onward.structured.chat_format import OutputSpec, ToolUse
 from onward.structured.formats import TOOL_FORMATS
+from onward.structured.grammar.building import enforced_function
 from onward.structured.grammar.checker import checked_grammar
-from onward.structured.grammar.enforcing import enforced_function
-from onward.structured.grammar.json_schema.branches import Branches
-from onward.structured.grammar.json_schema.document import Document
+from onward.structured.json_schema.branches import Branches
+from onward.structured.json_schema.document import SchemaDocument
 from onward.structured.tool_format import ToolSpec
-from tests.server.walks import TOKENIZER, Answers, LLMatcher
+from tests.server.walks import TOKENIZER, LLMatcher, RandomOutputs
 
 STRING, INTEGER = {"type": "string"}, {"type": "integer"}
 
@@ -110,9 +110,9 @@ ONLY_BY_SCHEMA = [
 def test_schemas_that_pydantic_writes(annotation, value):
     model = create_model("Model", v=annotation)
     schema = model.model_json_schema()
-    answers = Answers(schema)
-    assert {"v": value} in answers
-    texts = answers.sample(12)
+    outputs = RandomOutputs(schema)
+    assert {"v": value} in outputs
+    texts = outputs.sample(12)
     assert texts
     for text in texts:
         Draft202012Validator(schema).validate(json.loads(text))
@@ -199,17 +199,17 @@ CASES = [
 
 @pytest.mark.parametrize(("schema", "good", "bad"), CASES, ids=str)
 def test_keywords_that_llguidance_lacks_or_loosens(schema, good, bad):
-    answers = Answers(schema)
-    assert [value for value in good + bad if value in answers] == good
+    outputs = RandomOutputs(schema)
+    assert [value for value in good + bad if value in outputs] == good
 
 
 @pytest.mark.parametrize("name", ["hermes", "qwen3_xml", "llama3_json"])
 @pytest.mark.parametrize("strict", [False, True])
 def test_a_required_call_follows_the_schema_of_an_optional_in_zod_3(name, strict):
     function = ToolSpec("f", record(v={"anyOf": [{"not": {}}, {"enum": ["a"]}]}), strict)
-    form = OutputSpec(tool_use=ToolUse([function], True, False), tool_format=name)
+    spec = OutputSpec(tool_use=ToolUse([function], True, False), tool_format=name)
     for value in ("a", "b", 1):
-        matcher = LLMatcher(TOKENIZER, checked_grammar(form), log_level=0)
+        matcher = LLMatcher(TOKENIZER, checked_grammar(spec), log_level=0)
         call = TOOL_FORMATS[name].write("f", {"v": value})
         assert matcher.consume_tokens(list(call.encode())) == (value == "a")
 
@@ -219,16 +219,16 @@ def test_a_required_call_follows_the_schema_of_an_optional_in_zod_3(name, strict
 )
 @pytest.mark.parametrize("name", ["a", "\n", "\x1f", "\x7f"])
 def test_a_listed_name_cannot_be_respelled_to_escape_its_schema(name, others):
-    answers = Answers(record([], **{name: INTEGER}) | others)
-    assert {name: 1, "b": "x"} in answers
-    assert not answers.has_text(f'{{"\\u{ord(name):04X}": "x"}}')
+    outputs = RandomOutputs(record([], **{name: INTEGER}) | others)
+    assert {name: 1, "b": "x"} in outputs
+    assert not outputs.has_text(f'{{"\\u{ord(name):04X}": "x"}}')
 
 
 def test_formats_tell_options_apart_where_nothing_else_does_unless_strict():
     schema = record(v={"oneOf": [STRING | {"format": "ipv4"}, STRING | {"format": "date"}]})
-    answers = Answers(enforced_function(ToolSpec("f", schema, False), True).parameters)
+    outputs = RandomOutputs(enforced_function(ToolSpec("f", schema, False), True).parameters)
     values = ["10.0.0.1", "2024-01-01", "a"]
-    assert [{"v": value} in answers for value in values] == [True, True, False]
+    assert [{"v": value} in outputs for value in values] == [True, True, False]
     with pytest.raises(RequestError, match="oneOf at #/properties/v"):
         enforced_function(ToolSpec("f", schema, True), True)
 
@@ -250,17 +250,17 @@ def test_formats_tell_options_apart_where_nothing_else_does_unless_strict():
 )
 def test_references(reference, others):
     first, second = {"anyOf": [STRING, INTEGER]}, {"$ref": reference, "minimum": 1}
-    answers = Answers(record([], first=first, second=second, again={"$ref": "#"}) | others)
-    assert {"second": 1, "again": {"second": 2}} in answers
-    assert {"second": 0} not in answers
-    assert {"second": "a"} not in answers
+    outputs = RandomOutputs(record([], first=first, second=second, again={"$ref": "#"}) | others)
+    assert {"second": 1, "again": {"second": 2}} in outputs
+    assert {"second": 0} not in outputs
+    assert {"second": "a"} not in outputs
 
 
 def test_work_grows_with_the_schema_and_not_with_its_paths():
     twice = {str(n + 1): {"allOf": [{"$ref": f"#/$defs/{n}"}] * 2} for n in range(40)}
-    assert 1 in Answers({"$ref": "#/$defs/40", "$defs": {"0": INTEGER} | twice})
+    assert 1 in RandomOutputs({"$ref": "#/$defs/40", "$defs": {"0": INTEGER} | twice})
     links = {str(n): record([], next={"$ref": f"#/$defs/{n + 1}"}) for n in range(150)}
-    assert {"next": {}} in Answers({"$ref": "#/$defs/0", "$defs": links | {"150": INTEGER}})
+    assert {"next": {}} in RandomOutputs({"$ref": "#/$defs/0", "$defs": links | {"150": INTEGER}})
 
 
 def tagged(word, required=None):
@@ -277,13 +277,13 @@ def tagged(word, required=None):
 )
 def test_options_that_constants_tell_apart_are_not_compared_in_pairs(option, others, value):
     schema = {"oneOf": [option(str(n)) for n in range(300)]} | others
-    assert not any(branch.excluded for branch in Branches(Document(schema)).of([schema]))
-    answers = Answers(schema)
-    assert value in answers
-    assert {} not in answers
+    assert not any(branch.excluded for branch in Branches(SchemaDocument(schema)).of([schema]))
+    outputs = RandomOutputs(schema)
+    assert value in outputs
+    assert {} not in outputs
 
 
-def test_no_answer_fits_two_options_of_a_random_tagged_union():
+def test_no_output_fits_two_options_of_a_random_tagged_union():
     values = [*"ab", {}, {"x": 1}]
     values += [{"kind": word} | more for word in "abc" for more in ({}, {"x": 1})]
     kinds = [{"const": "a"}, {"enum": ["b"]}, {"enum": ["a", "c"]}, STRING, False]
@@ -295,7 +295,7 @@ def test_no_answer_fits_two_options_of_a_random_tagged_union():
         schema = {"oneOf": rng.sample(options, 3)}
         schema |= rng.choice([{}, {"discriminator": {"propertyName": "kind"}}])
         schema = {"anyOf": [{"type": "null"}, rng.choice([schema, schema, {"not": schema}])]}
-        for value in filter(Answers(schema).__contains__, values):
+        for value in filter(RandomOutputs(schema).__contains__, values):
             assert Draft202012Validator(schema).is_valid(value), (schema, value)
             accepted += 1
     assert accepted > 150
@@ -303,7 +303,9 @@ def test_no_answer_fits_two_options_of_a_random_tagged_union():
 
 def test_an_optional_part_that_could_never_end_cannot_begin():
     endless = record(a={"$ref": "#/properties/endless"})
-    assert set(map(len, map(json.loads, Answers(record([], endless=endless)).sample(20)))) == {0}
+    assert set(
+        map(len, map(json.loads, RandomOutputs(record([], endless=endless)).sample(20)))
+    ) == {0}
 
 
 @pytest.mark.parametrize(
@@ -325,7 +327,7 @@ def test_an_optional_part_that_could_never_end_cannot_begin():
 )
 def test_a_refusal_names_the_keyword_and_its_place(schema, message):
     with pytest.raises(RequestError, match=message):
-        Answers(record(**{"a/b": schema}))
+        RandomOutputs(record(**{"a/b": schema}))
 
 
 SCALARS = [None, True, 0, 1, 2, 1.5, "", "a", "ab"]
@@ -368,12 +370,12 @@ def random_schema(rng, depth):
     return schema
 
 
-def test_no_answer_breaks_a_random_schema():
+def test_no_output_breaks_a_random_schema():
     checked = 0
     for seed in range(150):
         schema = random_schema(random.Random(seed), 2)
         try:
-            texts = Answers(schema).sample(6)
+            texts = RandomOutputs(schema).sample(6)
         except RequestError as error:
             assert " at #" in str(error), schema  # noqa: PT017
             continue
@@ -383,11 +385,11 @@ def test_no_answer_breaks_a_random_schema():
     assert checked > 500
 
 
-def test_older_tuples_and_dependencies_hold_in_random_answers():
+def test_older_tuples_and_dependencies_hold_in_random_outputs():
     pair = {"type": "array", "items": [STRING, INTEGER], "additionalItems": False}
     schema = record([], a=pair, b=INTEGER, c=STRING)
     schema["dependencies"] = {"a": ["b"], "b": {"properties": {"c": {"maxLength": 1}}}}
-    texts = Answers(schema).sample(40)
+    texts = RandomOutputs(schema).sample(40)
     assert texts
     for text in texts:
         Draft7Validator(schema).validate(json.loads(text))

@@ -10,10 +10,10 @@ import pytest
 from onward.errors import RequestError
 from onward.structured.chat_format import OutputSpec, ToolUse
 from onward.structured.grammar.checker import verdict
-from onward.structured.grammar.json_schema import strings
-from onward.structured.grammar.json_schema.regexes import parse
+from onward.structured.json_schema import strings
+from onward.structured.json_schema.regexes import parse
 from onward.structured.tool_format import ToolSpec
-from tests.server.walks import Answers
+from tests.server.walks import RandomOutputs
 
 EMAIL = (
     r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]@([A-Za-z0-9][A-Za-z0-9\-]*\.)+[a-z]{2,}$"
@@ -43,8 +43,8 @@ CASES = [
 
 @pytest.mark.parametrize(("pattern", "good", "bad"), CASES)
 def test_patterns_that_llguidance_cannot_read(pattern, good, bad):
-    answers = Answers({"type": "string", "pattern": pattern})
-    assert [text for text in good + bad if text in answers] == good
+    outputs = RandomOutputs({"type": "string", "pattern": pattern})
+    assert [text for text in good + bad if text in outputs] == good
 
 
 def test_tools_share_the_work_on_a_pattern(monkeypatch):
@@ -78,17 +78,17 @@ def test_random_patterns_match_what_python_matches():
         pattern = random_pattern(random.Random(seed), 2)
         expected = [text for text in texts if re.search(pattern, text)]
         try:
-            answers = Answers({"type": "string", "pattern": pattern})
+            outputs = RandomOutputs({"type": "string", "pattern": pattern})
         except RequestError:
             refused += [pattern] * bool(expected)
             continue
-        assert [text for text in texts if text in answers] == expected, pattern
+        assert [text for text in texts if text in outputs] == expected, pattern
     assert len(refused) < 3, refused
 
 
 @pytest.mark.parametrize("pattern", [pattern for pattern, _, _ in CASES[:5]])
-def test_random_answers_match(pattern):
-    texts = Answers({"type": "string", "pattern": pattern}).sample(15)
+def test_random_outputs_match(pattern):
+    texts = RandomOutputs({"type": "string", "pattern": pattern}).sample(15)
     assert texts
     for text in texts:
         assert re.search(pattern, json.loads(text), re.ASCII)

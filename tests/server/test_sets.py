@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field
 
 from onward.structured.parts import Parts
 from onward.structured.repeats import RepeatFilter
-from tests.server.walks import Answers
+from tests.server.walks import RandomOutputs
 
 SET = {"type": "array", "uniqueItems": True}
 
@@ -39,8 +39,8 @@ TREE = {"type": "object", "properties": {"c": SET | {"items": {"$ref": "#"}}}}
         ({"type": "object", "minProperties": 2}, '{"a": 1, "a": 2}', None),
     ],
 )
-def test_repeats_are_left_out_or_the_answer_is_left_open(schema, text, kept):
-    sets, rng, texts = Answers(schema).sets, random.Random(0), set()
+def test_repeats_are_left_out_or_the_output_is_left_open(schema, text, kept):
+    sets, rng, texts = RandomOutputs(schema).sets, random.Random(0), set()
     for count in (0, 2, 2, len(text)):
         repeats, cuts = RepeatFilter(sets), sorted(rng.sample(range(len(text)), count))
         pieces = [text[a:b] for a, b in zip([0, *cuts], [*cuts, None], strict=True)]

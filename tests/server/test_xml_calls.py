@@ -8,8 +8,8 @@ import pytest
 from onward.structured.chat_format import Constraint
 from onward.structured.formats import TOOL_FORMATS
 from onward.structured.tool_format import ToolSpec
-from tests.server.answers import parse
 from tests.server.test_grammars import Vocabulary, calling
+from tests.server.tool_specs import parse
 
 XML = TOOL_FORMATS["qwen3_xml"]
 STRING, INTEGER, NULL = {"type": "string"}, {"type": "integer"}, {"type": "null"}
@@ -25,13 +25,13 @@ def taking(value, **rest):
     return {"type": "object", "properties": {"a": value}, "required": ["a"], **rest}
 
 
-def form_of(schema, *, strict=True, **rest):
+def spec_of(schema, *, strict=True, **rest):
     return calling("qwen3_xml", [ToolSpec("f", schema, strict)], **{"required": False} | rest)
 
 
-def arguments_in(form, text):
-    whole = parse(form, text)
-    assert parse(form, *text) == whole
+def arguments_in(spec, text):
+    whole = parse(spec, text)
+    assert parse(spec, *text) == whole
     return [json.loads(arguments) for _, arguments in whole[2]]
 
 
@@ -63,9 +63,9 @@ def arguments_in(form, text):
 )
 def test_a_string_keeps_its_quotes(vocabulary, schema):
     call = XML.write("f", {"a": QUOTED})
-    for form in (form_of(schema), form_of(schema, strict=False, required=True)):
-        assert vocabulary.accepts(form, call)
-    assert arguments_in(form_of(schema, strict=False), call) == [{"a": QUOTED}]
+    for spec in (spec_of(schema), spec_of(schema, strict=False, required=True)):
+        assert vocabulary.accepts(spec, call)
+    assert arguments_in(spec_of(schema, strict=False), call) == [{"a": QUOTED}]
 
 
 @pytest.mark.parametrize(
@@ -86,9 +86,9 @@ def test_a_string_keeps_its_quotes(vocabulary, schema):
     ],
 )
 def test_the_schema_says_what_a_text_is(vocabulary, schema, text, value):
-    form, call = form_of(taking(schema)), XML.write("f", {"a": text})
-    assert vocabulary.accepts(form, call)
-    assert arguments_in(form, call) == [{"a": value}]
+    spec, call = spec_of(taking(schema)), XML.write("f", {"a": text})
+    assert vocabulary.accepts(spec, call)
+    assert arguments_in(spec, call) == [{"a": value}]
 
 
 @pytest.mark.parametrize(
@@ -96,28 +96,28 @@ def test_the_schema_says_what_a_text_is(vocabulary, schema, text, value):
     [STRING | {"minLength": 9, "maxLength": 5000}, STRING | {"pattern": "^a", "maxLength": 255}],
 )
 def test_every_mask_of_a_long_bounded_string_can_be_computed(vocabulary, string):
-    matcher = vocabulary.matcher(form_of(taking({"anyOf": [string, NULL, {"type": "array"}]})))
+    matcher = vocabulary.matcher(spec_of(taking({"anyOf": [string, NULL, {"type": "array"}]})))
     for token in vocabulary.marked.encode(XML.write("f", {"a": "a </p> </parameter b"})).ids:
         matcher.compute_bitmask()
         assert matcher.consume_token(token), matcher.get_error()
 
 
 def test_null_is_null_though_only_the_type_names_it():
-    form = form_of(taking({"type": ["string", "null"], "enum": ["C", "F"]}), strict=False)
+    spec = spec_of(taking({"type": ["string", "null"], "enum": ["C", "F"]}), strict=False)
     for value in ("C", None):
-        assert arguments_in(form, XML.write("f", {"a": value})) == [{"a": value}]
+        assert arguments_in(spec, XML.write("f", {"a": value})) == [{"a": value}]
 
 
 def test_text_that_mentions_the_tag_is_no_call():
-    form, text = form_of(taking(STRING), strict=False), "Write `<function=f>` and then more."
-    assert parse(form, text) == parse(form, *text) == ("", text, [])
+    spec, text = spec_of(taking(STRING), strict=False), "Write `<function=f>` and then more."
+    assert parse(spec, text) == parse(spec, *text) == ("", text, [])
 
 
 def test_values_on_one_line():
     schema = {"properties": {"a": INTEGER, "b": STRING | {"minLength": 1}, "c": {"type": "array"}}}
     text = "<function=f><parameter=a>1</parameter><parameter=b>2</parameter>"
     text += "<parameter=c>[3]</parameter></function>"
-    assert arguments_in(form_of(schema, strict=False), text) == [{"a": 1, "b": "2", "c": [3]}]
+    assert arguments_in(spec_of(schema, strict=False), text) == [{"a": 1, "b": "2", "c": [3]}]
 
 
 SHORT = STRING | {"maxLength": 4}
@@ -141,11 +141,11 @@ PAIR = {"a": INTEGER, "b": SHORT}
     ids=str,
 )
 def test_whatever_the_grammar_allows_is_read_as_valid(vocabulary, schema):
-    form = form_of(schema, strict=False, required=True, parallel=False)
-    matcher = vocabulary.matcher(form)
+    spec = spec_of(schema, strict=False, required=True, parallel=False)
+    matcher = vocabulary.matcher(spec)
     for seed in range(6):
         text = vocabulary.wander(matcher.deep_copy(), seed)
-        [arguments] = arguments_in(form, text)
+        [arguments] = arguments_in(spec, text)
         jsonschema.validate(arguments, schema)
 
 
@@ -154,18 +154,18 @@ def test_whatever_the_grammar_allows_is_read_as_valid(vocabulary, schema):
     "text", ["Hm.</think>\n\nWell.\nCALL", "Hm.\nCALL", "Hm.\nCALL\n</think>\n\n"]
 )
 def test_a_grammar_checks_calls_with_no_opener_or_in_reasoning(vocabulary, opener, text):
-    form = form_of(taking(INTEGER), thinking="begun")
+    spec = spec_of(taking(INTEGER), thinking="begun")
     good, bad = (
         text.replace("CALL", XML.write("f", {"a": a}).replace("<tool_call>\n", opener))
         for a in (1, "x")
     )
-    assert [vocabulary.accepts(form, answer) for answer in (good, bad)] == [True, False]
-    assert arguments_in(form, good) == [{"a": 1}]
+    assert [vocabulary.accepts(spec, answer) for answer in (good, bad)] == [True, False]
+    assert arguments_in(spec, good) == [{"a": 1}]
 
 
 @pytest.mark.parametrize("opener", ["<tool_call>\n", ""])
 def test_a_call_that_ends_the_reasoning_is_not_constrained_content(vocabulary, opener):
-    form = form_of(taking(INTEGER), thinking="begun", constraint=Constraint("choice", ["a"], "p"))
+    spec = spec_of(taking(INTEGER), thinking="begun", constraint=Constraint("choice", ["a"], "p"))
     text = "Hm.\n" + XML.write("f", {"a": 1}).replace("<tool_call>\n", opener)
-    assert vocabulary.accepts(form, text)
-    assert parse(form, text) == parse(form, *text) == ("Hm.", "", [("f", '{"a": 1}')])
+    assert vocabulary.accepts(spec, text)
+    assert parse(spec, text) == parse(spec, *text) == ("Hm.", "", [("f", '{"a": 1}')])

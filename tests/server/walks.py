@@ -1,4 +1,4 @@
-"""A schema's grammar over single bytes: what it accepts, and random answers to it."""
+"""A schema's grammar over single bytes: what it accepts, and random outputs that fit it."""
 
 import json
 import random
@@ -7,8 +7,8 @@ import numpy as np
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
 from onward.structured.chat_format import Constraint, OutputSpec
+from onward.structured.grammar.building import sets_in
 from onward.structured.grammar.checker import _Bytes, checked_grammar
-from onward.structured.grammar.enforcing import sets_in
 from onward.structured.parts import Parts
 from onward.structured.repeats import RepeatFilter
 
@@ -18,7 +18,7 @@ WEIGHTS = np.array([1.0] * 128 + [0.002] * 128 + [200.0])
 WEIGHTS[list(b'",ab{[\\')] = [30, 8, 10, 10, 3, 3, 3]
 
 
-class Answers:
+class RandomOutputs:
     def __init__(self, schema):
         form = OutputSpec(Constraint("json", schema, "field"))
         self.matcher = LLMatcher(TOKENIZER, checked_grammar(form), log_level=0)
@@ -33,7 +33,7 @@ class Answers:
         return self.has_text(json.dumps(value, ensure_ascii=False))
 
     def filtered(self, text):
-        """None for an answer that would end with `length`."""
+        """None for an output that would end with `length`."""
         repeats = RepeatFilter(self.sets)
         text = repeats.apply(Parts(content=text), last=True).content
         return None if repeats.is_cut else text

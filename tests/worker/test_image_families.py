@@ -12,10 +12,10 @@ import transformers
 from onward.endpoints.messages import Conversation
 from onward.generation.served_model import ServedModel
 from onward.generation.startup import processor_template
-from onward.inputs.images.pixels import to_media
 from onward.inputs.images.processors import find_image_processor
-from onward.inputs.images.reader import ImageReader
 from onward.inputs.images.sources import Sources
+from onward.inputs.pixel_budget import to_media
+from onward.inputs.prompt_images import ImageReader
 from onward.inputs.tokenizer import Tokenizer
 from onward_protocol.control import WorkerConfig
 from onward_protocol.errors import ProtocolError

@@ -7,13 +7,16 @@ import sys
 from collections.abc import Collection, Iterable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import huggingface_hub as hub  # It loads its parts when used, which a folder never needs.
 from safetensors import SafetensorError, safe_open
 
 from onward_protocol.errors import OnwardError
 from onward_protocol.hub.file_watch import FileWatch
+
+if TYPE_CHECKING:
+    from pydantic import ValidationError
 
 PIPELINE_INDEX = "model_index.json"
 POINTER_START = "version https://git-lfs.github.com/spec/"
@@ -222,6 +225,15 @@ def _whole_shard(path: Path) -> Path:
 
 def _first_line(error: Exception) -> str:
     return str(error.__cause__ or error).partition("\n")[0] or type(error).__name__
+
+
+def first_fault(error: "ValidationError", whole: str = "a value") -> tuple[str, str]:
+    """What is wrong in a file, and why. `whole` stands for a fault that is in no one field."""
+    fault = error.errors()[0]
+    what = ".".join(map(str, fault["loc"])) or whole
+    if isinstance(fault["input"], str | float | int):
+        what += f" = {fault['input']!s:.80}"
+    return what, fault["msg"].removeprefix("Value error, ")
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -12,10 +12,9 @@ from typing import Any
 
 import typer
 
-from onward.cli.batch import batch
 from onward.cli.bench.command import bench
+from onward.cli.offline import batch, chat, generate
 from onward.cli.serve import serve
-from onward.cli.talk import chat, generate
 from onward.cli.worker import doctor, worker
 from onward.inputs.auto_tokenizer import shut_out_torch
 from onward_protocol.errors import OnwardError

@@ -14,7 +14,7 @@ from onward.endpoints.unsupported_fields import IMAGE_SIZES, PROMPT, never, unle
 from onward.errors import RequestError
 from onward.generation.served_model import Chat
 from onward.inputs.chat_template import image_mark
-from onward.inputs.images.reader import ImageLink
+from onward.inputs.prompt_images import ImageLink
 from onward.offload import values_in
 
 MAX_MESSAGES = 10_000

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 from onward.engine.engine import Engine
 from onward.errors import ContextError, RequestError, UnknownModelError
 from onward.inputs.chat_template import image_order
-from onward.inputs.images.pixels import PixelBudget
-from onward.inputs.images.reader import ImageLink, ImageReader, PlannedImage
+from onward.inputs.pixel_budget import PixelBudget
 from onward.inputs.prompt import Prompt
+from onward.inputs.prompt_images import ImageLink, ImageReader, PlannedImage
 from onward.inputs.tokenizer import NO_FRAME, Tokenizer
 from onward.offload import offload, size_of
 from onward.structured.chat_format import ChatFormat, with_thinking_switch

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 
 from onward.engine.engine import Engine
 from onward.generation.served_model import ServedModel
-from onward.inputs.images.pixels import PixelBudget
 from onward.inputs.images.processors import find_image_processor
-from onward.inputs.images.reader import ImageReader
 from onward.inputs.images.sources import Sources
+from onward.inputs.pixel_budget import PixelBudget
+from onward.inputs.prompt_images import ImageReader
 from onward.inputs.tokenizer import Tokenizer
 from onward.options import ModelOptions
 from onward.replicas.supervisor import Supervisor

@@ -3,7 +3,7 @@
 from pydantic import BaseModel, Field, ValidationError
 
 from onward_protocol.errors import OnwardError
-from onward_protocol.hub.model_files import ModelFiles, read_json
+from onward_protocol.hub.model_files import ModelFiles, first_fault, read_json
 
 
 class Defaults(BaseModel, allow_inf_nan=False):
@@ -25,8 +25,8 @@ def read_defaults(files: ModelFiles) -> Defaults:
     try:
         return Defaults.model_validate(given)
     except ValidationError as error:
-        fault = error.errors()[0]
-        raise OnwardError(f"{path} has a bad {fault['loc'][0]}: {fault['msg']}") from error
+        field, reason = first_fault(error)
+        raise OnwardError(f"{path} has a bad {field}: {reason}") from error
 
 
 def read_stop_token_ids(files: ModelFiles, eos_token_id: int | None) -> tuple[int, ...]:

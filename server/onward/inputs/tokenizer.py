@@ -177,7 +177,7 @@ class TurnCache:
         self._size, self._lock = 0, threading.Lock()
 
     def encode(self, turns: list[str], scope: str) -> list[int]:
-        """Scopes share nothing, or a quick answer would tell what another has sent."""
+        """Scopes share nothing, or a quick reply would tell what another has sent."""
         salt = hashlib.sha256(scope.encode()).digest()
         keys = [hashlib.sha256(salt + turn.encode()).digest() for turn in turns]
         with self._lock:

@@ -1,1 +1,1 @@
-"""The parts of a model's answer: reasoning, content and calls to tools."""
+"""Structured output: chat and tool formats, their parser, and the grammars that enforce them."""

@@ -83,6 +83,11 @@ class OutputSpec:
     def needs_parser(self) -> bool:
         return self.tool_use is not None or self.thinking != "never"
 
+    @property
+    def checks_early_calls(self) -> bool:
+        """Whether a grammar lets calls end the reasoning. If not, the model must close it first."""
+        return bool(TOOL_FORMATS[self.tool_format].body_opener) and not self.must_call
+
 
 class ChatFormat:
     def __init__(self, template: "ChatTemplate", tool_format: str | None) -> None:
@@ -138,7 +143,7 @@ class ChatFormat:
 
     def _arrange(self, messages: list[Message], has_tools: bool) -> list[Message]:
         """Changed as little as the template needs, if any change helps."""
-        options = [messages, *rearrangements(messages, self._renders_system)]
+        options = [messages, *_rearrangements(messages, self._renders_system)]
         if len(options) == 1:
             return messages
         return next((option for option in options if self._shows(option, has_tools)), messages)
@@ -216,7 +221,7 @@ def _squeeze(text: str) -> str:
     return "".join(text.split())
 
 
-def rearrangements(messages: list[Message], has_system_role: bool) -> Iterator[list[Message]]:
+def _rearrangements(messages: list[Message], has_system_role: bool) -> Iterator[list[Message]]:
     """For templates that want one system message, and then roles that alternate.
 
     Each goes further than the last. A chat that is in order has none.

@@ -1,4 +1,4 @@
-"""What a stretch of generated text adds to an answer."""
+"""What a stretch of generated text adds to the output."""
 
 import secrets
 from dataclasses import dataclass, field

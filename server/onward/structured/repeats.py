@@ -1,4 +1,4 @@
-"""Leaves repeated items out of an answer's sets, since no grammar can enforce `uniqueItems`."""
+"""Leaves repeated items out of the output's sets, since no grammar can enforce `uniqueItems`."""
 
 import json
 from dataclasses import dataclass, field
@@ -24,19 +24,19 @@ class RepeatFilter:
         self.is_cut = False
         """Whether it left a value open, because too few distinct items or names remained."""
         self._sets = sets
-        self._content = _Value(sets[CONTENT]) if CONTENT in sets else None
-        self._arguments: _Value | None = None
+        self._content = _JsonFollower(sets[CONTENT]) if CONTENT in sets else None
+        self._arguments: _JsonFollower | None = None
 
     def apply(self, parts: Parts, *, last: bool) -> Parts:
         parts.content = self._add(self._content, parts.content, last)
         for piece in parts.calls:
             if piece.name is not None:
                 schema = self._sets.get(piece.name)
-                self._arguments = _Value(schema) if schema else None
+                self._arguments = _JsonFollower(schema) if schema else None
             piece.arguments = self._add(self._arguments, piece.arguments, last=False)
         return parts
 
-    def _add(self, value: "_Value | None", text: str, last: bool) -> str:
+    def _add(self, value: "_JsonFollower | None", text: str, last: bool) -> str:
         if value:
             text = value.add(text, last)
             self.is_cut |= value.is_cut
@@ -56,7 +56,7 @@ class _Container:
     has_lost: bool = False
 
 
-class _Value:
+class _JsonFollower:
     """Follows a JSON text that a grammar has held to this schema."""
 
     def __init__(self, schema: Schema) -> None:

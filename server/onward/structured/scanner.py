@@ -22,25 +22,25 @@ def discard(_: str) -> None:
 class Scanner:
     def __init__(self) -> None:
         self._text, self._at, self._last = "", 0, False
-        self._record: list[str] | None = None
-        self._unrecorded = 0
+        self._captured: list[str] | None = None
+        self._uncaptured = 0
 
     def add(self, text: str, last: bool) -> None:
-        if self._record is not None:
-            self._record.append(self._text[self._unrecorded : self._at])
-            self._unrecorded = 0
+        if self._captured is not None:
+            self._captured.append(self._text[self._uncaptured : self._at])
+            self._uncaptured = 0
         self._text, self._at, self._last = self._text[self._at :] + text, 0, last
 
-    def record(self) -> None:
-        self._record, self._unrecorded = [], self._at
+    def start_capture(self) -> None:
+        self._captured, self._uncaptured = [], self._at
 
-    def recorded(self) -> str:
-        """All that was consumed since `record`, which this ends."""
-        pieces, self._record = self._record or [], None
-        return "".join([*pieces, self._text[self._unrecorded : self._at]])
+    def end_capture(self) -> str:
+        """All that was consumed since `start_capture`."""
+        pieces, self._captured = self._captured or [], None
+        return "".join([*pieces, self._text[self._uncaptured : self._at]])
 
     def unread(self, text: str) -> None:
-        """Makes this text come next. Not while recording."""
+        """Makes this text come next. Not while capturing."""
         self._text, self._at = text + self._text[self._at :], 0
 
     def take(self, *options: str) -> Waits[str]:

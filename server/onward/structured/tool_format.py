@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any
 
-from onward.structured.grammar.lark import Lark
+from onward.structured.lark import Lark
 from onward.structured.parts import CallCollector
 from onward.structured.scanner import Scanner, Waits
 
@@ -27,7 +27,7 @@ class ToolFormat(ABC):
     separator = "\n"
     """Between calls."""
     bare = False
-    """Whether the opener may be left out, at the start of the answer or after another call."""
+    """Whether the opener may be left out, at the start of the content or after another call."""
     body_opener = ""
     """A start of every body that opens a call even with no opener. `body_rule` leaves it out."""
     body_hint = ""

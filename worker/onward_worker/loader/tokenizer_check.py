@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, Field, RootModel, ValidationError
 
 from onward_protocol.errors import OnwardError
-from onward_protocol.hub.model_files import ModelFiles, read_json
+from onward_protocol.hub.model_files import ModelFiles, first_fault, read_json
 
 _TEMPLATES = ("chat_template.jinja", "chat_template.json")
 _MOST_SPARE_TOKENS = 32
@@ -84,8 +84,5 @@ def _read(kind: type[_Content], path: Path) -> _Content:
     try:
         return kind.model_validate_json(path.read_bytes().removeprefix(codecs.BOM_UTF8))
     except ValidationError as error:
-        fault = error.errors()[0]
-        place = ".".join(map(str, fault["loc"])) or "the file"
-        raise OnwardError(
-            f"cannot read the tokenizer from {path}: {place}: {fault['msg']}"
-        ) from None
+        place, reason = first_fault(error, "the file")
+        raise OnwardError(f"cannot read the tokenizer from {path}: {place}: {reason}") from None

@@ -9,7 +9,7 @@ from typing import TypeVar
 from pydantic import BaseModel, ValidationError
 
 from onward_protocol.errors import OnwardError
-from onward_protocol.hub.model_files import ModelFiles, read_json
+from onward_protocol.hub.model_files import ModelFiles, first_fault, read_json
 from onward_worker.models import families
 from onward_worker.models.base import Model
 from onward_worker.models.config import ModelConfig
@@ -61,11 +61,7 @@ def validate(
     try:
         return kind.model_validate(fields)
     except ValidationError as error:
-        fault = error.errors()[0]
-        field = ".".join(map(str, fault["loc"])) or "a value"
-        reason = fault["msg"].removeprefix("Value error, ")
-        if isinstance(fault["input"], str | float | int):
-            field += f" = {fault['input']!s:.80}"
+        field, reason = first_fault(error)
         raise unsupported(files, field, reason, name) from None
     except (TypeError, AttributeError) as error:  # A family may use a value before it is checked.
         raise unsupported(files, "the type of a value", str(error), name) from None

@@ -13,7 +13,13 @@ import aiohttp
 from yarl import URL
 
 from onward.cli.bench.prompts import Prompt
-from onward.cli.bench.stream import Failure, Piece, Reply, error_message, parse_stream
+from onward.cli.bench.stream import (
+    CompletedRequest,
+    FailedRequest,
+    Piece,
+    error_message,
+    parse_stream,
+)
 from onward.errors import printable
 from onward_protocol.errors import OnwardError
 
@@ -48,16 +54,16 @@ class Server:
 
 
 @dataclass(frozen=True)
-class Run:
+class LoadResult:
     seconds: float
-    outcomes: list[Reply | Failure]
+    outcomes: list[CompletedRequest | FailedRequest]
 
 
 async def first_model(server: Server) -> str:
     url = server.url("models")
     async with server.session() as session:
         response = await exchange(session, url, None)
-    if isinstance(response, Failure):
+    if isinstance(response, FailedRequest):
         raise OnwardError(f"cannot list the models at {url.with_user(None)}: {response.cause}")
     try:
         return str(json.loads(_joined(response))["data"][0]["id"])
@@ -75,7 +81,7 @@ async def run_load(
     rate: float = math.inf,
     seed: int = 0,
     on_done: Callable[[], object] = lambda: None,
-) -> Run:
+) -> LoadResult:
     """Sends each prompt with these request `fields`, at `rate` a second, `concurrency` at most.
 
     Responses are parsed only after the clock stops: the server may be on the same cores.
@@ -83,7 +89,7 @@ async def run_load(
     url = server.url("chat/completions" if chat else "completions")
     places = asyncio.Semaphore(concurrency or len(prompts))
 
-    async def send(prompt: Prompt) -> list[Piece] | Failure:
+    async def send(prompt: Prompt) -> list[Piece] | FailedRequest:
         if chat and isinstance(prompt, str):
             prompt = [{"role": "user", "content": prompt}]
         text = {"messages" if chat else "prompt": prompt}
@@ -101,7 +107,9 @@ async def run_load(
             tasks.append(group.create_task(send(prompt)))
         responses = [await task for task in tasks]
         seconds = perf_counter() - start
-    return Run(seconds, [r if isinstance(r, Failure) else parse_stream(r) for r in responses])
+    return LoadResult(
+        seconds, [r if isinstance(r, FailedRequest) else parse_stream(r) for r in responses]
+    )
 
 
 def arrival_times(rate: float, seed: int) -> Iterator[float]:
@@ -115,7 +123,7 @@ def arrival_times(rate: float, seed: int) -> Iterator[float]:
 
 async def exchange(
     session: aiohttp.ClientSession, url: URL, body: dict[str, Any] | None
-) -> list[Piece] | Failure:
+) -> list[Piece] | FailedRequest:
     """POSTs the body, or GETs without one, and records each piece of a 200 response."""
     pieces = []
     method = "GET" if body is None else "POST"
@@ -125,13 +133,13 @@ async def exchange(
             async for piece in response.content.iter_any():
                 pieces.append((perf_counter() - start, piece))
                 if response.content.total_bytes > _MAX_RESPONSE_BYTES:
-                    return Failure(f"the response is over {_MAX_RESPONSE_BYTES >> 20} MiB")
+                    return FailedRequest(f"the response is over {_MAX_RESPONSE_BYTES >> 20} MiB")
     except TimeoutError:
-        return Failure(f"timed out after {session.timeout.total:g} s")
+        return FailedRequest(f"timed out after {session.timeout.total:g} s")
     except (aiohttp.ClientError, ValueError) as error:
-        return Failure(printable(f"{type(error).__name__}: {error}"))
+        return FailedRequest(printable(f"{type(error).__name__}: {error}"))
     if response.status != 200:
-        return Failure(f"HTTP {response.status}: {error_message(_joined(pieces))}")
+        return FailedRequest(f"HTTP {response.status}: {error_message(_joined(pieces))}")
     return pieces
 
 

@@ -33,7 +33,7 @@ _OUTER_ARRAY = re.compile(rf"\s*\[(?!\s*{_MESSAGE})")
 _LOOKS_LIKE_JSON = re.compile(rf'\[\s*(?:$|\{{)|\{{(?:$|.*"(?:{"|".join(_FIELDS)})"\s*:)')
 
 
-class _LineError(Exception):
+class _DatasetLineError(Exception):
     def __init__(self, line: int, fault: str) -> None:
         super().__init__(f"line {line} {fault}")
 
@@ -50,7 +50,7 @@ def read_prompts(path: Path, count: int) -> list[Prompt]:
         raise OnwardError(f"{path} is not UTF-8 text; save it as UTF-8") from None
     except OSError as error:
         raise OnwardError(f"cannot read {path}: {error.strerror}") from None
-    except _LineError as error:
+    except _DatasetLineError as error:
         raise OnwardError(f"{path}, {error}") from None
     if not prompts:
         raise OnwardError(f"{path} holds no prompts")
@@ -60,9 +60,9 @@ def read_prompts(path: Path, count: int) -> list[Prompt]:
 def _lines(file: TextIO) -> Iterator[str]:
     for number, line in enumerate(iter(lambda: file.readline(MAX_RECORD_LENGTH + 1), ""), start=1):
         if len(line) > MAX_RECORD_LENGTH:
-            raise _LineError(number, f"is longer than {MAX_RECORD_LENGTH:,} characters")
+            raise _DatasetLineError(number, f"is longer than {MAX_RECORD_LENGTH:,} characters")
         if "\0" in line:
-            raise _LineError(number, "holds a NUL character; save the file as UTF-8 text")
+            raise _DatasetLineError(number, "holds a NUL character; save the file as UTF-8 text")
         yield line
 
 
@@ -70,10 +70,12 @@ def _text(file: TextIO) -> Iterator[Prompt]:
     filled = ((n, text) for n, line in enumerate(_lines(file), start=1) if (text := line.strip()))
     for number, first in islice(filled, 1):
         if _LOOKS_LIKE_JSON.match(first):
-            raise _LineError(number, "looks like JSON; give the file a name that ends in .json")
+            raise _DatasetLineError(
+                number, "looks like JSON; give the file a name that ends in .json"
+            )
         if any(set(_names(first, delimiter)) & set(_FIELDS) for delimiter in _DELIMITERS):
             advice = "give the file a name that ends in .csv, or remove the line"
-            raise _LineError(number, f"looks like the header of a table; {advice}")
+            raise _DatasetLineError(number, f"looks like the header of a table; {advice}")
         yield first
     yield from (text for _, text in filled)
 
@@ -87,7 +89,7 @@ def _csv(file: TextIO) -> Iterator[Prompt]:
     above, delimiter, names = _find_header(opening)
     field = _choose_field(names, above)
     if names.count(field) > 1:
-        raise _LineError(above, f"has two columns named {field}")
+        raise _DatasetLineError(above, f"has two columns named {field}")
     width = max(index for index, name in enumerate(names, start=1) if name)
     rows, column, line = chain(opening[above:], lines), names.index(field), above + 1
     reader = csv.reader(rows, delimiter=delimiter, skipinitialspace=True, strict=True)
@@ -97,14 +99,14 @@ def _csv(file: TextIO) -> Iterator[Prompt]:
             if any(cells) and [cell.lower() for cell in cells] != names:
                 if len(cells) < width or any(cells[width:]):
                     advice = f"put quotes around a cell that holds {delimiter!r} or a line break"
-                    raise _LineError(
+                    raise _DatasetLineError(
                         line, f"has {len(cells)} cells, and the header {width}; {advice}"
                     )
                 # Within quotes, the spaces around a prompt are part of it.
                 yield from _from_cell(cells[column] and row[column], field, line)
             line = above + reader.line_num + 1
     except csv.Error as error:
-        raise _LineError(line, f"is not valid CSV; check its quotes ({error})") from None
+        raise _DatasetLineError(line, f"is not valid CSV; check its quotes ({error})") from None
 
 
 def _find_header(opening: list[str]) -> tuple[int, str, list[str]]:
@@ -117,7 +119,7 @@ def _find_header(opening: list[str]) -> tuple[int, str, list[str]]:
             return number, delimiter, names
     number, line = filled[0]
     fault = f"is {line.strip()!r:.80}, not a header with a column named prompt"
-    raise _LineError(number, f"{fault}; add one, or end the name of a plain list in .txt")
+    raise _DatasetLineError(number, f"{fault}; add one, or end the name of a plain list in .txt")
 
 
 def _names(line: str, delimiter: str) -> list[str]:
@@ -131,18 +133,18 @@ def _from_cell(cell: str, field: str, line: int) -> Iterator[Prompt]:
     try:
         return _prompt(json.loads(cell), field, line)
     except (ValueError, RecursionError):
-        raise _LineError(line, f"does not have JSON in its {field} column") from None
+        raise _DatasetLineError(line, f"does not have JSON in its {field} column") from None
 
 
 def _json(file: TextIO) -> Iterator[Prompt]:
     field = ""
-    for line, record in _json_values(file):
-        if not isinstance(record, dict):
-            yield from _prompt(record, "prompt", line)
+    for line, entry in _json_values(file):
+        if not isinstance(entry, dict):
+            yield from _prompt(entry, "prompt", line)
             continue
-        if isinstance(body := record.get("body"), dict):  # A line of OpenAI's batch format.
-            record = body | record
-        fields = {key.strip().lower(): value for key, value in record.items() if value is not None}
+        if isinstance(body := entry.get("body"), dict):  # A line of OpenAI's batch format.
+            entry = body | entry
+        fields = {key.strip().lower(): value for key, value in entry.items() if value is not None}
         if not field or fields.keys() & _FIELDS:
             field = _choose_field(fields, line)
         yield from _prompt(fields.get(field), field, line)
@@ -163,17 +165,21 @@ def _json_values(file: TextIO) -> Iterator[tuple[int, Any]]:
             # It may only be incomplete.
             if (size := len(text) - start) > MAX_RECORD_LENGTH:
                 limit = f"{MAX_RECORD_LENGTH:,} characters"
-                raise _LineError(line, f"is not valid JSON, or is longer than {limit}") from None
+                raise _DatasetLineError(
+                    line, f"is not valid JSON, or is longer than {limit}"
+                ) from None
             if more := file.read(max(size, _CHUNK)):
                 text, counted, at = text[start:] + more, 0, 0
             elif size:
-                raise _LineError(
+                raise _DatasetLineError(
                     line, f"is not valid JSON: {error.msg.removesuffix(' at')}"
                 ) from None
             else:
                 return
         except (ValueError, RecursionError):
-            raise _LineError(line, "is nested too deeply, or has too long a number") from None
+            raise _DatasetLineError(
+                line, "is nested too deeply, or has too long a number"
+            ) from None
         else:
             yield line, value
 
@@ -184,8 +190,10 @@ def _choose_field(names: Collection[str], line: int) -> str:
     if known or len(others) == 1:
         return (known or others)[0]
     if others:
-        raise _LineError(line, f"has {' and '.join(others)}; name the one to send prompt")
-    raise _LineError(line, f"has no prompt, messages or conversations, only {list(names)!r:.100}")
+        raise _DatasetLineError(line, f"has {' and '.join(others)}; name the one to send prompt")
+    raise _DatasetLineError(
+        line, f"has no prompt, messages or conversations, only {list(names)!r:.100}"
+    )
 
 
 def _prompt(value: Any, field: str, line: int) -> Iterator[Prompt]:
@@ -194,7 +202,7 @@ def _prompt(value: Any, field: str, line: int) -> Iterator[Prompt]:
         return
     if not isinstance(value, list):
         kind = "a list of messages" if field in _FIELDS[1:] else "some text"
-        raise _LineError(line, f"needs {kind} as its {field}, not {value!r:.40}")
+        raise _DatasetLineError(line, f"needs {kind} as its {field}, not {value!r:.40}")
     turns = (_message(each, line) for each in value)
     yield from _first_question(turns) if field == _SHAREGPT else [_up_to_answer([*turns], line)]
 
@@ -211,10 +219,10 @@ def _first_question(turns: Iterator[dict[str, Any]]) -> Iterator[Messages]:
 
 
 def _up_to_answer(messages: Messages, line: int) -> Messages:
-    """The server is to write the last answer."""
+    """The server is to write the last reply."""
     asking = [index for index, each in enumerate(messages) if each["role"] in ("user", "tool")]
     if not asking:
-        raise _LineError(line, "has no message from a user")
+        raise _DatasetLineError(line, "has no message from a user")
     return messages[: asking[-1] + 1]
 
 
@@ -226,7 +234,7 @@ def _message(given: Any, line: int) -> dict[str, Any]:
             return fields | {"role": _role(role, line)}
         case {"from": str(role), "value": str(text)}:
             return {"role": _role(role, line), "content": text}
-    raise _LineError(
+    raise _DatasetLineError(
         line, f"has {given!r:.40}, not a message with role and content, or from and value"
     )
 
@@ -234,4 +242,6 @@ def _message(given: Any, line: int) -> dict[str, Any]:
 def _role(given: str, line: int) -> str:
     if role := _ROLES.get(given.strip().lower()):
         return role
-    raise _LineError(line, f"has the unknown role {given!r:.40}; write system, user or assistant")
+    raise _DatasetLineError(
+        line, f"has the unknown role {given!r:.40}; write system, user or assistant"
+    )

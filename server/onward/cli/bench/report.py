@@ -10,8 +10,8 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
-from onward.cli.bench.client import Run
-from onward.cli.bench.stream import Failure, Reply
+from onward.cli.bench.client import LoadResult
+from onward.cli.bench.stream import CompletedRequest, FailedRequest
 
 _CAUSES_SHOWN = 10
 
@@ -38,9 +38,11 @@ class Summary:
     e2el_ms: Distribution
 
 
-def summarize(run: Run, percentiles: Sequence[float] = (50,)) -> Summary:
-    replies = [outcome for outcome in run.outcomes if isinstance(outcome, Reply)]
-    causes = Counter(outcome.cause for outcome in run.outcomes if isinstance(outcome, Failure))
+def summarize(run: LoadResult, percentiles: Sequence[float] = (50,)) -> Summary:
+    replies = [outcome for outcome in run.outcomes if isinstance(outcome, CompletedRequest)]
+    causes = Counter(
+        outcome.cause for outcome in run.outcomes if isinstance(outcome, FailedRequest)
+    )
     input_tokens = sum(reply.input_tokens for reply in replies)
     output_tokens = sum(reply.output_tokens for reply in replies)
 

@@ -15,7 +15,7 @@ _OUTPUT_FIELDS = ("content", "reasoning", "reasoning_content", "tool_calls")
 
 
 @dataclass(frozen=True)
-class Reply:
+class CompletedRequest:
     input_tokens: int
     output_tokens: int
     chunk_times: list[float]
@@ -24,11 +24,11 @@ class Reply:
 
 
 @dataclass(frozen=True)
-class Failure:
+class FailedRequest:
     cause: str
 
 
-def parse_stream(pieces: list[Piece]) -> Reply | Failure:
+def parse_stream(pieces: list[Piece]) -> CompletedRequest | FailedRequest:
     chunk_times: list[float] = []
     finished_at = None
     counts = None
@@ -36,7 +36,7 @@ def parse_stream(pieces: list[Piece]) -> Reply | Failure:
         try:
             event = json.loads(data)
             if event.get("error"):
-                return Failure(f"error in the stream: {error_message(data)}")
+                return FailedRequest(f"error in the stream: {error_message(data)}")
             if usage := event.get("usage"):
                 counts = int(usage["prompt_tokens"]), int(usage["completion_tokens"])
             for choice in event.get("choices") or ():
@@ -45,13 +45,15 @@ def parse_stream(pieces: list[Piece]) -> Reply | Failure:
                 if choice.get("finish_reason"):
                     finished_at = time
         except (ValueError, ArithmeticError, KeyError, TypeError, AttributeError, RecursionError):
-            return Failure(f"malformed event: {error_message(data)}")
+            return FailedRequest(f"malformed event: {error_message(data)}")
     if finished_at is None:
-        return Failure("the response is not a stream that ends with a finish_reason")
+        return FailedRequest("the response is not a stream that ends with a finish_reason")
     if counts is None:
-        return Failure("the stream has no token counts (stream_options.include_usage is ignored)")
+        return FailedRequest(
+            "the stream has no token counts (stream_options.include_usage is ignored)"
+        )
     # A reply of one token may have no text: an end of sequence, or part of a character.
-    return Reply(*counts, chunk_times or [finished_at], latency=pieces[-1][0])
+    return CompletedRequest(*counts, chunk_times or [finished_at], latency=pieces[-1][0])
 
 
 def error_message(body: bytes) -> str:

@@ -1,1 +1,1 @@
-"""From the `image_url` parts of a chat to its tokens and to the pixels that the worker encodes."""
+"""Image files: fetching them, decoding them, and laying them out for a model's encoder."""

@@ -20,7 +20,7 @@ from pydantic import (
 
 from onward_protocol.errors import OnwardError
 from onward_protocol.hub.image_settings import read_image_settings
-from onward_protocol.hub.model_files import ModelFiles, read_json
+from onward_protocol.hub.model_files import ModelFiles, first_fault, read_json
 
 MAX_GRID_TOKENS = 3072
 """The tower's work grows with their square. A 1920 by 1080 screenshot still keeps its size."""
@@ -156,15 +156,13 @@ def find_image_processor(files: ModelFiles) -> ImageProcessor | None:
     """None for a model that takes no images."""
     config = read_json(files.require("config.json"))
     name = next(iter(config.get("architectures") or ()), None)
-    if not (
-        kind := next((k for k in ImageProcessor.__subclasses__() if name in k.architectures), None)
-    ):
+    kinds = (kind for kind in ImageProcessor.__subclasses__() if name in kind.architectures)
+    if not (kind := next(kinds, None)):
         return None
     try:
         return kind.model_validate(config | read_image_settings(files))
     except ValidationError as error:
-        fault = error.errors()[0]
-        field = ".".join(map(str, fault["loc"])) or "a value"
+        field, reason = first_fault(error)
         raise OnwardError(
-            f"{field} in the image settings of {files.name} is not supported: {fault['msg']}"
+            f"{field} in the image settings of {files.name} is not supported: {reason}"
         ) from None

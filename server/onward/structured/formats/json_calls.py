@@ -4,8 +4,8 @@ import json
 import re
 from typing import Any
 
-from onward.structured.grammar.json_schema.rewriting import moved
-from onward.structured.grammar.lark import Lark
+from onward.structured.json_schema.rewriting import moved
+from onward.structured.lark import Lark
 from onward.structured.parts import CallCollector
 from onward.structured.scanner import Scanner, Waits, discard
 from onward.structured.tool_format import ToolFormat, ToolSpec

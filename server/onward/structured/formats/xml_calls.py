@@ -3,8 +3,8 @@
 from typing import Any
 
 from onward.structured.formats.xml_grammar import ParameterRules
-from onward.structured.formats.xml_values import END_PARAMETER, Parameters, Value, quote
-from onward.structured.grammar.lark import Lark, literal
+from onward.structured.formats.xml_values import END_PARAMETER, Parameters, ParameterType, quote
+from onward.structured.lark import Lark, literal
 from onward.structured.parts import CallCollector
 from onward.structured.scanner import Scanner, Sink, Waits, discard
 from onward.structured.tool_format import ToolFormat, ToolSpec
@@ -60,7 +60,7 @@ def _read_name(scanner: Scanner) -> Waits[tuple[str, str]]:
     return "".join(name), end
 
 
-def _read_value(scanner: Scanner, value: Value, arguments: Sink) -> Waits[None]:
+def _read_value(scanner: Scanner, value: ParameterType, arguments: Sink) -> Waits[None]:
     if value.types == {"string"}:  # It can be streamed.
         arguments('"')
         yield from scanner.until(_VALUE_ENDS, lambda text: arguments(quote(text)[1:-1]))

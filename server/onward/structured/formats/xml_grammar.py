@@ -7,12 +7,12 @@ from onward.structured.formats.xml_values import (
     END_PARAMETER,
     PYTHON_WORDS,
     Parameters,
-    Value,
+    ParameterType,
     quote,
 )
-from onward.structured.grammar.json_schema.document import Schema
-from onward.structured.grammar.json_schema.pruning import DEFINITIONS
-from onward.structured.grammar.lark import ANY_TEXT, Lark, literal
+from onward.structured.json_schema.document import Schema
+from onward.structured.json_schema.pruning import DEFINITIONS
+from onward.structured.lark import ANY_TEXT, Lark, literal
 from onward.structured.tool_format import ToolSpec
 
 _END = literal(f"\n{END_PARAMETER}\n")
@@ -90,7 +90,7 @@ class ParameterRules:
                 rules.append(f"{start} {self._value(value, self._parameters.named(None))}")
         return " | ".join(rules)
 
-    def _value(self, schema: Any, reader: Value) -> str:
+    def _value(self, schema: Any, reader: ParameterType) -> str:
         """With the tag that ends it."""
         options = []
         for branch in self._branches(schema):
@@ -121,7 +121,7 @@ def _spellings(value: Any) -> list[str]:
     return [text, PYTHON_WORDS[text]] if text in PYTHON_WORDS else [text]
 
 
-def _raw_text(schema: Schema, reader: Value) -> str:
+def _raw_text(schema: Schema, reader: ParameterType) -> str:
     """A schema with no type takes any text, whatever it is read as."""
     limits = [f"~({_ANY_BYTES} {literal(END_PARAMETER)} {_ANY_BYTES})"]
     least, most = schema.get("minLength", 0), schema.get("maxLength", "")

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
-from onward.structured.grammar.json_schema.document import Document, Schema, SchemaError
+from onward.structured.json_schema.document import Schema, SchemaDocument, SchemaError
 from onward.structured.scanner import SPACES
 
 END_PARAMETER = "</parameter>"
@@ -26,7 +26,7 @@ class Parameters:
     def __init__(self, root: Schema) -> None:
         self._root = root
 
-    def named(self, key: str | None) -> "Value":
+    def named(self, key: str | None) -> "ParameterType":
         """None stands for any name that is not listed."""
         words: set[str] = set()
 
@@ -50,13 +50,13 @@ class Parameters:
 
         known: dict[int, Types] = {}
         try:
-            return Value(self._types(self._root, of_object, {}) or _ALL_TYPES, words)
+            return ParameterType(self._types(self._root, of_object, {}) or _ALL_TYPES, words)
         except (SchemaError, ValueError, RecursionError):
-            return Value(_ALL_TYPES, words)
+            return ParameterType(_ALL_TYPES, words)
 
     @cached_property
-    def _document(self) -> Document:
-        return Document(self._root)
+    def _document(self) -> SchemaDocument:
+        return SchemaDocument(self._root)
 
     def _types(self, schema: Any, own: Callable[[Schema], Types], known: dict[int, Types]) -> Types:
         """Combines what a schema says by itself with what its parts say."""
@@ -74,7 +74,7 @@ class Parameters:
         return known[id(schema)]
 
 
-class Value:
+class ParameterType:
     """What one parameter may be."""
 
     def __init__(self, types: frozenset[str], words: set[str]) -> None:

@@ -1,1 +1,1 @@
-"""From the form that an answer must take to a checked grammar, in llguidance's format."""
+"""From an output spec to a checked grammar, in llguidance's format."""

@@ -1,10 +1,11 @@
-"""The grammar of a whole answer: reasoning, then content or calls."""
+"""The grammar of a whole output (reasoning, then content or calls), and the schemas in it."""
+
+from dataclasses import replace
 
 from llguidance import regex_to_lark
 from llguidance.gbnf_to_lark import any_to_lark
 
 from onward.errors import RequestError
-from onward.structured.calls import checks_early_calls
 from onward.structured.chat_format import (
     AFTER_THINKING,
     END_THINK,
@@ -14,36 +15,40 @@ from onward.structured.chat_format import (
     ToolUse,
 )
 from onward.structured.formats import TOOL_FORMATS
-from onward.structured.grammar.enforcing import enforced_function, enforced_schema
-from onward.structured.grammar.lark import ANY_TEXT, Lark, literal
-from onward.structured.tool_format import ToolFormat
+from onward.structured.json_schema.branches import KEYWORDS
+from onward.structured.json_schema.document import Schema, SchemaError
+from onward.structured.json_schema.pruning import subschemas
+from onward.structured.json_schema.rewriting import rewritten
+from onward.structured.lark import ANY_TEXT, Lark, literal
+from onward.structured.repeats import CONTENT, Sets
+from onward.structured.tool_format import ToolFormat, ToolSpec
 
 _TEXT_BUT_NO_OBJECT = r"/[ \t\r\n]*([^ \t\r\n{](?s:.*))?/"
 _REASONING = rf"/[ \t\r\n]*{THINK}(?s:.*)/"
 
 
-def answer_rule(lark: Lark, form: OutputSpec) -> str:
-    """With a constraint, the answer is content unless it must call. See answers/lookahead.py."""
-    answer = _content(lark, form.constraint) if form.constraint and not form.must_call else ""
+def output_rule(lark: Lark, spec: OutputSpec) -> str:
+    """With a constraint, the message is content unless it must call. See `generation.lookahead`."""
+    message = _content(lark, spec.constraint) if spec.constraint and not spec.must_call else ""
     calls = (
-        _CallRules(lark, form.tool_use, TOOL_FORMATS[form.tool_format]) if form.tool_use else None
+        _CallRules(lark, spec.tool_use, TOOL_FORMATS[spec.tool_format]) if spec.tool_use else None
     )
-    if calls and not answer:
-        answer = calls.alone() if form.must_call else calls.after_text(form.thinking == "may")
-    if form.thinking == "never":
-        return answer
-    thought = f"{lark.through(END_THINK)} {literal(AFTER_THINKING)} ({answer})"
-    if calls and checks_early_calls(form):
+    if calls and not message:
+        message = calls.alone() if spec.must_call else calls.after_text(spec.thinking == "may")
+    if spec.thinking == "never":
+        return message
+    thought = f"{lark.through(END_THINK)} {literal(AFTER_THINKING)} ({message})"
+    if calls and spec.checks_early_calls:
         closing = f'("\\n"? {lark.marker(END_THINK)} {literal(AFTER_THINKING)}?)?'
-        thought += f" | ({calls.after_reasoning(form.marker_ids)}) {closing}"
-    return thought if form.thinking == "begun" else f"{lark.marker(THINK)} ({thought}) | {answer}"
+        thought += f" | ({calls.after_reasoning(spec.marker_ids)}) {closing}"
+    return thought if spec.thinking == "begun" else f"{lark.marker(THINK)} ({thought}) | {message}"
 
 
 def _content(lark: Lark, constraint: Constraint) -> str:
     value, param = constraint.value, constraint.param
     match constraint.kind:
         case "json":
-            return lark.json(enforced_schema(value, param, param), param)
+            return lark.json(_enforced_schema(value, param, param), param)
         case "regex":  # To Rust, \d is also a digit of any other script.
             source = f"start: /{regex_to_lark(value, 'd') or '(?:)'}/"
         case "choice":
@@ -60,16 +65,21 @@ def _content(lark: Lark, constraint: Constraint) -> str:
 class _CallRules:
     """The rules for calls, by what comes before them."""
 
-    def __init__(self, lark: Lark, use: ToolUse, form: ToolFormat) -> None:
-        self._lark, self._form = lark, form
+    def __init__(self, lark: Lark, use: ToolUse, tool_format: ToolFormat) -> None:
+        self._lark, self._tool_format = lark, tool_format
         bodies = [
-            form.body_rule(lark, function, enforced_function(function, use.required).parameters)
+            tool_format.body_rule(
+                lark, function, enforced_function(function, use.required).parameters
+            )
             for function in use.functions
         ]
-        body, padding = lark.rule(" | ".join(bodies)), literal(form.padding)
-        closer, self._opener = lark.marker(form.closer), lark.marker(form.opener) + "?" * form.bare
-        call = lark.rule(f"{padding} {literal(form.body_opener)} {body} {padding} {closer}")
-        more = f"({literal(form.separator)} {self._opener} {call})*" if use.parallel else ""
+        body, padding = lark.rule(" | ".join(bodies)), literal(tool_format.padding)
+        closer, self._opener = (
+            lark.marker(tool_format.closer),
+            lark.marker(tool_format.opener) + "?" * tool_format.bare,
+        )
+        call = lark.rule(f"{padding} {literal(tool_format.body_opener)} {body} {padding} {closer}")
+        more = f"({literal(tool_format.separator)} {self._opener} {call})*" if use.parallel else ""
         self._opened = f"{call} {more}"
         self._unopened = f"{body} ({padding} {closer})? {more}"
 
@@ -78,17 +88,61 @@ class _CallRules:
 
     def after_text(self, may_think: bool) -> str:
         """Or the text alone. It cannot begin as what the parser would take for reasoning."""
-        form, through = self._form, self._lark.through
-        text = _TEXT_BUT_NO_OBJECT if form.bare else ANY_TEXT
+        tool_format, through = self._tool_format, self._lark.through
+        text = _TEXT_BUT_NO_OBJECT if tool_format.bare else ANY_TEXT
         if may_think:
             text = self._lark.terminal(f"{text} & ~{_REASONING}")
-        rule = f"{text} | {through(form.opener, text)}{'?' * form.bare} {self._opened}"
-        return f"{rule} | {self._with_no_opener(text)}" if form.body_opener else rule
+        rule = (
+            f"{text} | {through(tool_format.opener, text)}{'?' * tool_format.bare} {self._opened}"
+        )
+        return f"{rule} | {self._with_no_opener(text)}" if tool_format.body_opener else rule
 
     def after_reasoning(self, marker_ids: dict[str, int]) -> str:
         """Reasoning may spell out the opener, and go on."""
-        rule, opener = self._with_no_opener(ANY_TEXT), marker_ids.get(self._form.opener)
+        rule, opener = self._with_no_opener(ANY_TEXT), marker_ids.get(self._tool_format.opener)
         return rule if opener is None else f"{rule} | {ANY_TEXT} <[{opener}]> {self._opened}"
 
     def _with_no_opener(self, text: str) -> str:
-        return f"{self._lark.through(self._form.body_opener, text)} {self._unopened}"
+        return f"{self._lark.through(self._tool_format.body_opener, text)} {self._unopened}"
+
+
+def enforced_function(function: ToolSpec, required: bool) -> ToolSpec:
+    """A schema that is not strict is enforced only where the model is made to call."""
+    if not (function.strict or required):
+        return replace(function, parameters={"type": "object", "additionalProperties": True})
+    schema = function.parameters
+    arguments: Schema = {"type": "object"}
+    if "additionalProperties" not in schema and not any(map(schema.get, KEYWORDS - {"type"})):
+        arguments["additionalProperties"] = False  # It takes none.
+    title = f"function {function.name}"
+    parameters = _rewritten(title, "tools", schema, arguments, strict=function.strict)
+    return replace(function, parameters=parameters)
+
+
+def _enforced_schema(schema: Schema, title: str, param: str) -> Schema:
+    if "x-guidance" in schema:
+        raise RequestError(f"{title}: x-guidance is not supported", param)
+    return _rewritten(title, param, schema)
+
+
+def sets_in(spec: OutputSpec) -> Sets:
+    """The schemas that bind the output, if a repeat could break them."""
+    schemas: Sets = {}
+    if (constraint := spec.constraint) and constraint.kind == "json" and not spec.must_call:
+        schemas[CONTENT] = _enforced_schema(constraint.value, constraint.param, constraint.param)
+    for function in spec.tool_use.functions if spec.tool_use else ():
+        schemas[function.name] = enforced_function(function, spec.must_call).parameters
+    return {
+        name: schema for name, schema in schemas.items() if any(map(_counts, subschemas(schema)))
+    }
+
+
+def _counts(schema: Schema) -> bool:
+    return "uniqueItems" in schema or schema.get("minProperties", 0) > 1
+
+
+def _rewritten(title: str, param: str, *schemas: Schema, strict: bool = True) -> Schema:
+    try:
+        return rewritten(*schemas, strict=strict)
+    except SchemaError as error:
+        raise RequestError(f"{title}: {error}", param) from error

@@ -1,4 +1,4 @@
-"""The process that builds and checks grammars: a form on each line in, a verdict on each line out.
+"""The process that builds and checks grammars: an output spec on each line in, a result out.
 
 A hostile grammar can take any time or memory, or overflow the stack. Here it ends only this
 process, and so never reaches the worker.
@@ -17,11 +17,10 @@ from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
 from onward.errors import RequestError
 from onward.structured.chat_format import Constraint, OutputSpec, ToolUse
-from onward.structured.grammar.building import answer_rule
+from onward.structured.grammar.building import output_rule, sets_in
 from onward.structured.grammar.compiler import MAX_MEMORY, MAX_SECONDS
-from onward.structured.grammar.enforcing import sets_in
-from onward.structured.grammar.json_schema.strings import forget_patterns
-from onward.structured.grammar.lark import Lark, Part
+from onward.structured.json_schema.strings import forget_patterns
+from onward.structured.lark import Lark, Part
 from onward.structured.tool_format import ToolSpec
 from onward_protocol.guidance import MAX_GRAMMAR_BYTES
 
@@ -43,11 +42,11 @@ class _Bytes:
         return list(text)
 
 
-def checked_grammar(form: OutputSpec) -> str:
-    if form.constraint and form.must_call:  # It has no content to bind, but must still be valid.
-        checked_grammar(replace(form, tool_use=None))
-    lark = Lark(form.marker_ids)
-    grammar = lark.finish(answer_rule(lark, form))
+def checked_grammar(spec: OutputSpec) -> str:
+    if spec.constraint and spec.must_call:  # It has no content to bind, but must still be valid.
+        checked_grammar(replace(spec, tool_use=None))
+    lark = Lark(spec.marker_ids)
+    grammar = lark.finish(output_rule(lark, spec))
     if len(grammar.encode()) > MAX_GRAMMAR_BYTES:
         raise RequestError(f"the grammar would be over {MAX_GRAMMAR_BYTES} bytes")
     fault = LLMatcher.validate_grammar(grammar)
@@ -75,7 +74,7 @@ def _summary(fault: str) -> str:
     return cause if len(cause) < 240 else f"{cause[:120]} ... {cause[-120:]}"
 
 
-def _read_form(fields: dict[str, Any]) -> OutputSpec:
+def _read_spec(fields: dict[str, Any]) -> OutputSpec:
     if constraint := fields["constraint"]:
         fields["constraint"] = Constraint(**constraint)
     if use := fields["tool_use"]:
@@ -90,8 +89,8 @@ def verdict(line: str) -> dict[str, str | None]:
     try:
         fields = json.loads(line)
         if "sets_in" in fields:
-            return {"sets": json.dumps(sets_in(_read_form(fields["sets_in"])))}
-        return {"grammar": checked_grammar(_read_form(fields))}
+            return {"sets": json.dumps(sets_in(_read_spec(fields["sets_in"])))}
+        return {"grammar": checked_grammar(_read_spec(fields))}
     except RequestError as error:
         return {"message": str(error), "param": error.param}
     except (RecursionError, MemoryError):

@@ -51,28 +51,28 @@ class GrammarCompiler:
         """By tenant too, so that time tells nothing of another tenant's grammars."""
         self._recent_bytes = 0
 
-    async def compile(self, form: OutputSpec, tenant: str = "") -> bytes:
+    async def compile(self, spec: OutputSpec, tenant: str = "") -> bytes:
         """Raises RequestError for a grammar that is invalid, unsatisfiable or too costly.
 
         If it is cancelled, the checking stops.
         """
-        return await self._verdict(json.dumps(form, default=vars), form, tenant)
+        return await self._verdict(json.dumps(spec, default=vars), spec, tenant)
 
-    async def sets(self, form: OutputSpec, tenant: str = "") -> Sets:
-        """What the form's grammar cannot enforce, for a RepeatFilter."""
-        question = json.dumps({"sets_in": form}, default=vars)
+    async def sets(self, spec: OutputSpec, tenant: str = "") -> Sets:
+        """What the spec's grammar cannot enforce, for a RepeatFilter."""
+        question = json.dumps({"sets_in": spec}, default=vars)
         if not _COUNTS_DISTINCT.search(question):
             return {}
-        sets: Sets = json.loads(await self._verdict(question, form, tenant))
+        sets: Sets = json.loads(await self._verdict(question, spec, tenant))
         return sets
 
-    async def _verdict(self, question: str, form: OutputSpec, tenant: str) -> bytes:
+    async def _verdict(self, question: str, spec: OutputSpec, tenant: str) -> bytes:
         line = question.encode() + b"\n"
         key = tenant, hashlib.sha256(line).digest()
         if key not in self._recent:
             async with self._shares.setdefault(tenant, asyncio.Semaphore(_CHECKERS_PER_TENANT)):
                 if key not in self._recent:
-                    self._remember(key, await self._check(line, _param(form)))
+                    self._remember(key, await self._check(line, _param(spec)))
         self._recent.move_to_end(key)
         return self._recent[key]
 
@@ -146,5 +146,5 @@ def _explain(status: int, param: str) -> OnwardError:
     return RequestError(f"the grammar {causes[status]}", param)
 
 
-def _param(form: OutputSpec) -> str:
-    return form.constraint.param if form.constraint else "tools"
+def _param(spec: OutputSpec) -> str:
+    return spec.constraint.param if spec.constraint else "tools"

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from onward.errors import RequestError
-from onward.structured.grammar.json_schema.rewriting import for_llguidance
+from onward.structured.json_schema.rewriting import for_llguidance
 
 ANY_TEXT = "/(?s:.*)/"
 

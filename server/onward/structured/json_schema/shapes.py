@@ -8,7 +8,7 @@ from dataclasses import replace
 from itertools import chain, islice, pairwise
 from typing import Any
 
-from onward.structured.grammar.json_schema.branches import (
+from onward.structured.json_schema.branches import (
     NUMBERS,
     AllOf,
     Branch,
@@ -16,10 +16,10 @@ from onward.structured.grammar.json_schema.branches import (
     Scalar,
     discriminator,
 )
-from onward.structured.grammar.json_schema.containers import Items, Members
-from onward.structured.grammar.json_schema.document import Document, Schema
-from onward.structured.grammar.json_schema.numbers import Interval, exact, plain_number
-from onward.structured.grammar.json_schema.strings import Strings, one_of, without
+from onward.structured.json_schema.containers import Items, Members
+from onward.structured.json_schema.document import Schema, SchemaDocument
+from onward.structured.json_schema.numbers import Interval, exact, plain_number
+from onward.structured.json_schema.strings import Strings, one_of, without
 
 _GROUPS = [frozenset({"string"}), NUMBERS, frozenset({"array"}), frozenset({"object"})]
 _CONSTANTS = Branch(values=(("boolean", True), ("boolean", False), ("null", None)))
@@ -30,7 +30,7 @@ _MAX_WAYS = 16
 class Shapes:
     """A shape is a branch that excludes nothing, and lists its values or has one type."""
 
-    def __init__(self, document: Document, strings: Strings) -> None:
+    def __init__(self, document: SchemaDocument, strings: Strings) -> None:
         self.branches = Branches(document)
         self._document, self._strings = document, strings
         self._known: dict[int, list[Branch] | None] = {}

@@ -25,7 +25,7 @@ class Chars:
 
 
 @dataclass(frozen=True, eq=False)
-class Choice:
+class Alternation:
     options: tuple["Regex", ...]
 
 
@@ -50,7 +50,7 @@ class Behind:
     negated: bool
 
 
-Node = Chars | Choice | Repeat | Ahead | Behind
+Node = Chars | Alternation | Repeat | Ahead | Behind
 Regex = tuple[Node, ...]
 
 
@@ -87,7 +87,7 @@ _DOT = _others(_spans(*"\n\r\u2028\u2029"))
 _CONTROLS = dict(zip("tnvfrb", "\t\n\v\f\r\b", strict=True))
 _ANCHORS: dict[str, Node] = {"^": START, r"\A": START, "$": END, r"\z": END, r"\Z": END}
 _ANCHORS |= {
-    name: Choice(tuple((Behind(_WORD, a), Ahead((_WORD,), a != edge)) for a in (False, True)))
+    name: Alternation(tuple((Behind(_WORD, a), Ahead((_WORD,), a != edge)) for a in (False, True)))
     for name, edge in {r"\b": True, r"\B": False}.items()
 }
 _HEX = "[0-9a-fA-F]"
@@ -105,14 +105,14 @@ _SURROGATES = re.compile(rf"\\u([dD][89abAB]{_HEX}{{2}})\\u([dD][c-fC-F]{_HEX}{{
 
 
 def parse(source: str) -> Regex:
-    parser = _Parser(source)
+    parser = _RegexParser(source)
     parsed = parser.choice("")
     if parser.at < len(source):
         raise RegexError("has a ) that closes nothing")
     return parsed
 
 
-class _Parser:
+class _RegexParser:
     """Also takes what pydantic's users write for Python and Rust, such as `(?i)` and `\\A`."""
 
     def __init__(self, source: str) -> None:
@@ -130,7 +130,7 @@ class _Parser:
             else:
                 body = self._group(group[1], flags + (group[2] or ""))
                 options[-1] += self._quantified(body, flags)
-        return (Choice(tuple(map(tuple, options))),) if options[1:] else tuple(options[0])
+        return (Alternation(tuple(map(tuple, options))),) if options[1:] else tuple(options[0])
 
     def _group(self, look: str | None, flags: str) -> Regex:
         body = self.choice(flags)
@@ -240,7 +240,7 @@ def nodes(parsed: Regex) -> Iterator[Node]:
     for node in parsed:
         yield node
         match node:
-            case Choice(options):
+            case Alternation(options):
                 for option in options:
                     yield from nodes(option)
             case Repeat(body) | Ahead(body):
@@ -256,9 +256,9 @@ def is_plain(parsed: Regex) -> bool:
 
 def whole_matches(parsed: Regex) -> list[Regex]:
     """A text contains a match if all of it matches one of these, which lack the outer anchors."""
-    if parsed and isinstance(first := parsed[0], Choice) and START in nodes((first,)):
+    if parsed and isinstance(first := parsed[0], Alternation) and START in nodes((first,)):
         return [each for option in first.options for each in whole_matches(option + parsed[1:])]
-    if parsed and isinstance(last := parsed[-1], Choice) and END in nodes((last,)):
+    if parsed and isinstance(last := parsed[-1], Alternation) and END in nodes((last,)):
         return [each for option in last.options for each in whole_matches(parsed[:-1] + option)]
     parsed = parsed if parsed[:1] == (START,) else (ANYTHING, *parsed)
     parsed = parsed if parsed[-1] is END else (*parsed, ANYTHING)
@@ -282,7 +282,7 @@ def _written(node: Node) -> str:
                 return _escaped(ranges[0][0])
             spans = ("-".join(map(_escaped, sorted(set(span)))) for span in ranges)
             return f"[{''.join(spans)}]" if ranges else r"[^\s\S]"
-        case Choice(options):
+        case Alternation(options):
             return f"({'|'.join(map(written, options))})"
         case Repeat(body, least, most):
             single = len(body) == 1 and not isinstance(body[0], Repeat)

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from decimal import Decimal
 from fractions import Fraction
 
-from onward.structured.grammar.json_schema.document import (
-    Document,
+from onward.structured.json_schema.document import (
     Schema,
+    SchemaDocument,
     UnenforceableError,
     compile_fault,
 )
@@ -26,7 +26,7 @@ def exact(number: float) -> Fraction:
 
 
 class Interval:
-    def __init__(self, document: Document, parts: Sequence[Schema]) -> None:
+    def __init__(self, document: SchemaDocument, parts: Sequence[Schema]) -> None:
         self.lows = _bounds(document, parts, "minimum", "exclusiveMinimum")
         self.highs = _bounds(document, parts, "maximum", "exclusiveMaximum")
         """Each with whether it is exclusive."""
@@ -87,7 +87,7 @@ class Interval:
 
 
 def _bounds(
-    document: Document, parts: Sequence[Schema], inclusive: str, exclusive: str
+    document: SchemaDocument, parts: Sequence[Schema], inclusive: str, exclusive: str
 ) -> list[tuple[Fraction, bool]]:
     bounds = []
     for part in parts:

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from onward.structured.grammar.json_schema.document import (
-    Document,
+from onward.structured.json_schema.document import (
     Schema,
+    SchemaDocument,
     SchemaError,
     UnenforceableError,
 )
@@ -63,7 +63,7 @@ EVERYTHING = [Branch()]
 class Branches:
     """A value is valid exactly if it fits a branch. Equal questions get the same list."""
 
-    def __init__(self, document: Document) -> None:
+    def __init__(self, document: SchemaDocument) -> None:
         self._document = document
         self._known: dict[int, list[Branch] | None] = {id(True): EVERYTHING, id(False): []}
         self._combined: dict[frozenset[int], list[Branch]] = {}

@@ -1,6 +1,6 @@
 """Takes out of a rewritten schema the parts that have no finite value, and tidies the rest.
 
-llguidance would let an answer begin such a part, and never end.
+llguidance would let the output begin such a part, and never end.
 """
 
 import json
@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from itertools import combinations, islice
 from typing import Any
 
-from onward.structured.grammar.json_schema.document import Schema, SchemaError
+from onward.structured.json_schema.document import Schema, SchemaError
 
 DEFINITIONS = "#/$defs/"
 

@@ -1,4 +1,4 @@
-"""`onward generate` and `onward chat`. Only replies go to stdout."""
+"""`onward generate`, `chat` and `batch`, which need no server. Only replies go to stdout."""
 
 import logging
 import os
@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, TextIO
 
 from typer import Argument, Option
@@ -29,7 +30,7 @@ System = Annotated[str | None, Option(help="A system prompt.")]
 
 
 @dataclass(frozen=True)
-class Sampling:
+class SamplingOptions:
     """Named after a request's fields. None leaves the choice to the model's defaults."""
 
     max_tokens: Annotated[int | None, Option(help="Most tokens in a reply.")] = None
@@ -47,7 +48,7 @@ class Sampling:
 def generate(
     system: System = None,
     *,
-    sampling: Sampling,
+    sampling: SamplingOptions,
     options: ModelOptions,
     prompt: Annotated[str, Argument(help="The user's message, or - to read it from stdin.")],
 ) -> None:
@@ -63,7 +64,7 @@ def generate(
         conversation.say(prompt)
 
 
-def chat(system: System = None, *, sampling: Sampling, options: ModelOptions) -> None:
+def chat(system: System = None, *, sampling: SamplingOptions, options: ModelOptions) -> None:
     """Talk with a model."""
     with _conversation(options, sampling, system) as conversation, suppress(EOFError):
         if sys.stdin.isatty():
@@ -72,7 +73,7 @@ def chat(system: System = None, *, sampling: Sampling, options: ModelOptions) ->
             conversation.handle(_read(input))
 
 
-class _Conversation:
+class _TerminalChat:
     def __init__(
         self, answer: "Callable[[list[dict[str, str]]], Stream]", system: str | None
     ) -> None:
@@ -105,8 +106,8 @@ class _Conversation:
 
 @contextmanager
 def _conversation(
-    options: ModelOptions, sampling: Sampling, system: str | None
-) -> Iterator[_Conversation]:
+    options: ModelOptions, sampling: SamplingOptions, system: str | None
+) -> Iterator[_TerminalChat]:
     # Where both are read together, a relay would put reasoning and notes out of order.
     if not (os.isatty(logs.STDERR) or os.path.sameopenfile(logs.STDOUT, logs.STDERR)):
         logs.protect(logs.STDERR)
@@ -125,10 +126,10 @@ def _conversation(
         fields = asdict(sampling)
         validate(GenerationRequest, fields)  # A bad flag need not wait for the model.
         with closing(BackgroundModel(options, supervisor)) as background:
-            yield _Conversation(answer, system)
+            yield _TerminalChat(answer, system)
 
 
-def _interact(conversation: _Conversation) -> None:
+def _interact(conversation: _TerminalChat) -> None:
     import readline  # noqa: F401  Importing it gives `input` editing keys and history.
 
     _log.info("Ctrl-C stops a reply, /clear forgets the conversation, and Ctrl-D leaves")
@@ -159,3 +160,19 @@ def _show(text: str, file: TextIO) -> None:
     print(
         text.encode(file.encoding, "replace").decode(file.encoding), end="", file=file, flush=True
     )
+
+
+def batch(
+    options: ModelOptions,
+    requests: Annotated[Path, Argument(help="A request on each line, in OpenAI's batch format.")],
+    output: Annotated[Path, Option("--output", "-o", help="For the results.", metavar="FILE")],
+) -> None:
+    """Run a file of requests. Repeat the command to resume."""
+    from onward.offline.batch import run_batch
+
+    logs.protect(logs.STDERR)
+    try:
+        run_batch(options, requests, output)
+    except KeyboardInterrupt:
+        _log.info("interrupted; the same command resumes")
+        raise

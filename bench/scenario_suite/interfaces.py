@@ -1,4 +1,4 @@
-"""The ways into onward. Each starts it with these flags, and yields a function that runs a job."""
+"""The ways into onward. Each starts it with these flags, and yields a function that runs a load."""
 
 import asyncio
 import json
@@ -13,14 +13,14 @@ import uvloop
 from engines.base import HttpEngine, Setup, spawn
 from engines.onward_server import Onward
 
-from corner_cases.jobs import Job, is_chat
 from onward import LLM
 from onward.cli.bench.client import STREAMED, Server, exchange
-from onward.cli.bench.stream import Failure, parse_stream
+from onward.cli.bench.stream import FailedRequest, parse_stream
 from onward_protocol import ForwardInput, WorkerClient
 from onward_protocol.errors import OnwardError
+from scenario_suite.inputs import Load, is_chat
 
-Run = Callable[[Job], object]
+Run = Callable[[Load], object]
 
 _ONWARD = str(Path(sys.executable).with_name("onward"))
 
@@ -31,14 +31,14 @@ def http(setup: Setup, flags: list[str]) -> Any:
 
 @contextmanager
 def through_http(engine: HttpEngine, flags: list[str]) -> Iterator[Run]:
-    log = engine.setup.folder / f"corners-{type(engine).__name__}.log"
+    log = engine.setup.folder / f"scenarios-{type(engine).__name__}.log"
     with engine.serve(flags, log) as (_, server, model):
-        yield lambda job: uvloop.run(_send(server, model, job))
+        yield lambda load: uvloop.run(_send(server, model, load))
 
 
-async def _send(server: Server, model: str, job: Job) -> None:
-    places = asyncio.Semaphore(job.concurrency)
-    streams = job.task == "generate" and not job.fields.get("echo")
+async def _send(server: Server, model: str, load: Load) -> None:
+    places = asyncio.Semaphore(load.concurrency)
+    streams = load.task == "generate" and not load.fields.get("echo")
 
     async def send(path: str, body: dict[str, Any]) -> None:
         body |= {"model": model, **(STREAMED if streams else {})}
@@ -46,21 +46,21 @@ async def _send(server: Server, model: str, job: Job) -> None:
             reply: Any = await exchange(session, server.url(path), body)
         if isinstance(reply, list) and streams:
             reply = parse_stream(reply)
-        if isinstance(reply, Failure):
+        if isinstance(reply, FailedRequest):
             raise OnwardError(reply.cause)
 
     async with server.session() as session:
-        await asyncio.gather(*(send(*_request(job, prompt)) for prompt in job.prompts))
+        await asyncio.gather(*(send(*_request(load, prompt)) for prompt in load.prompts))
 
 
-def _request(job: Job, prompt: Any) -> tuple[str, dict[str, Any]]:
-    if job.task == "embed":
+def _request(load: Load, prompt: Any) -> tuple[str, dict[str, Any]]:
+    if load.task == "embed":
         return "embeddings", {"input": prompt, "encoding_format": "base64"}
-    if job.task == "logits":
-        return "logits", {"prompt": prompt, "encoding_format": "safetensors", **job.fields}
+    if load.task == "logits":
+        return "logits", {"prompt": prompt, "encoding_format": "safetensors", **load.fields}
     if is_chat(prompt):
-        return "chat/completions", {"messages": prompt, **job.fields}
-    return "completions", {"prompt": prompt, **job.fields}
+        return "chat/completions", {"messages": prompt, **load.fields}
+    return "completions", {"prompt": prompt, **load.fields}
 
 
 @contextmanager
@@ -68,14 +68,14 @@ def python(setup: Setup, flags: list[str]) -> Iterator[Run]:
     pairs = zip(flags[::2], flags[1::2], strict=True)
     with LLM(setup.model.name, **{name[2:].replace("-", "_"): v for name, v in pairs}) as llm:
 
-        def run(job: Job) -> None:
-            if job.task == "embed":
-                for texts in job.prompts:
+        def run(load: Load) -> None:
+            if load.task == "embed":
+                for texts in load.prompts:
                     llm.embed(texts)
                 return
-            method = getattr(llm, "chat" if is_chat(job.prompts[0]) else job.task)
-            for prompts in job.prompts if job.concurrency == 1 else [job.prompts]:
-                method(prompts, **job.fields)
+            method = getattr(llm, "chat" if is_chat(load.prompts[0]) else load.task)
+            for prompts in load.prompts if load.concurrency == 1 else [load.prompts]:
+                method(prompts, **load.fields)
 
         yield run
 
@@ -85,19 +85,22 @@ def worker(setup: Setup, flags: list[str]) -> Iterator[Run]:
     with TemporaryDirectory() as folder:
         address = f"ipc://{folder}/worker"
         command = [_ONWARD, "worker", setup.model.name, "--bind", address, *flags]
-        with spawn(command, {}, setup.folder / "corners-worker.log"), WorkerClient(address) as own:
+        with (
+            spawn(command, {}, setup.folder / "scenarios-worker.log"),
+            WorkerClient(address) as own,
+        ):
             size = own.info.block_size
-            yield lambda job: own.forward(
-                ForwardInput.from_prompts(job.prompts, size, **job.fields)
+            yield lambda load: own.forward(
+                ForwardInput.from_prompts(load.prompts, size, **load.fields)
             )
 
 
 @contextmanager
 def batch_command(setup: Setup, flags: list[str]) -> Iterator[Run]:
-    def run(job: Job) -> None:
+    def run(load: Load) -> None:
         with TemporaryDirectory() as folder:
             with (file := Path(folder, "in.jsonl")).open("w") as lines:
-                for number, (path, body) in enumerate(_request(job, p) for p in job.prompts):
+                for number, (path, body) in enumerate(_request(load, p) for p in load.prompts):
                     line = {"custom_id": str(number), "method": "POST", "url": f"/v1/{path}"}
                     print(json.dumps(line | {"body": body}), file=lines)
             setup.run(_ONWARD, "batch", setup.model.name, file, "-o", f"{folder}/out", *flags)
@@ -107,9 +110,9 @@ def batch_command(setup: Setup, flags: list[str]) -> Iterator[Run]:
 
 @contextmanager
 def generate_command(setup: Setup, flags: list[str]) -> Iterator[Run]:
-    def run(job: Job) -> None:
-        [[message]] = job.prompts
-        fields = [f"--{name.replace('_', '-')}={value}" for name, value in job.fields.items()]
+    def run(load: Load) -> None:
+        [[message]] = load.prompts
+        fields = [f"--{name.replace('_', '-')}={value}" for name, value in load.fields.items()]
         setup.run(_ONWARD, "generate", *flags, *fields, "--", setup.model.name, message["content"])
 
     yield run

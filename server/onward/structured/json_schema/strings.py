@@ -6,20 +6,20 @@ from contextlib import contextmanager, suppress
 from functools import cache
 from typing import NamedTuple
 
-from onward.structured.grammar.json_schema.automata import Automaton
-from onward.structured.grammar.json_schema.document import (
-    Document,
+from onward.structured.json_schema.automata import Automaton
+from onward.structured.json_schema.document import (
     Schema,
+    SchemaDocument,
     UnenforceableError,
     compile_fault,
 )
-from onward.structured.grammar.json_schema.regexes import (
+from onward.structured.json_schema.regexes import (
     ANY_CHAR,
     ANYTHING,
     END,
     START,
     Ahead,
-    Choice,
+    Alternation,
     Node,
     Regex,
     RegexError,
@@ -75,14 +75,14 @@ class Pattern(NamedTuple):
     place: str
 
 
-class Text(NamedTuple):
+class StringSet(NamedTuple):
     """The strings of these lengths that contain a match of each pattern."""
 
     patterns: tuple[Pattern, ...]
     least: int = 0
     most: int | None = None
 
-    def shortened(self) -> Iterator["Text"]:
+    def shortened(self) -> Iterator["StringSet"]:
         yield self
         if self.most:
             yield from (self._replace(most=n) for n in _SHORTER if self.least <= n < self.most)
@@ -98,11 +98,11 @@ def one_of(words: Iterable[str]) -> str:
 
 
 class Strings:
-    def __init__(self, document: Document, asserts_formats: bool) -> None:
+    def __init__(self, document: SchemaDocument, asserts_formats: bool) -> None:
         self._document, self._asserts_formats = document, asserts_formats
         self._automaton = cache(lambda source: Automaton((ANYTHING, *parse(source), ANYTHING)))
 
-    def text(self, parts: Sequence[Schema], *, formats: bool = False) -> Text:
+    def text(self, parts: Sequence[Schema], *, formats: bool = False) -> StringSet:
         """A format guides what is written, but by the standard it makes no value invalid."""
         document, patterns, formats = self._document, {}, formats or self._asserts_formats
         for part in parts:
@@ -111,17 +111,17 @@ class Strings:
             if formats and (source := _FORMATS.get(str(part.get("format")))):
                 patterns[f"^({source})$"] = document.place(part, "format")
         least, most = document.bounds(parts, "minLength", "maxLength")
-        return Text(tuple(map(Pattern._make, patterns.items())), least, most)
+        return StringSet(tuple(map(Pattern._make, patterns.items())), least, most)
 
     def matches(self, pattern: Pattern, string: str) -> bool:
         with _blamed(pattern):
             return self._automaton(pattern.source).accepts(string)
 
-    def admits(self, text: Text, string: str) -> bool:
+    def admits(self, text: StringSet, string: str) -> bool:
         fits = text.least <= len(string) and (text.most is None or len(string) <= text.most)
         return fits and all(self.matches(pattern, string) for pattern in text.patterns)
 
-    def is_empty(self, text: Text) -> bool:
+    def is_empty(self, text: StringSet) -> bool:
         """True only where that can be shown."""
         if text.most is not None and text.least > text.most:
             return True
@@ -143,9 +143,9 @@ class Strings:
                     return _schema(sources, least, most)
         raise UnenforceableError(f"{bare.patterns[0].place} is too complex to enforce")
 
-    def one_pattern(self, text: Text) -> str:
+    def one_pattern(self, text: StringSet) -> str:
         """For the names of properties, which can have no other keyword."""
-        is_simple = text == Text(text.patterns[:1])
+        is_simple = text == StringSet(text.patterns[:1])
         if is_simple and len(sources := self._sources(text)) == 1:
             return sources[0]
         if not text.patterns:
@@ -159,7 +159,7 @@ class Strings:
                         return _anchored(Automaton((*tests, length)).plain())
             return _anchored(Automaton((*tests, shortest)).plain())
 
-    def _sources(self, text: Text) -> tuple[str, ...]:
+    def _sources(self, text: StringSet) -> tuple[str, ...]:
         sources: list[str] = []
         for pattern in text.patterns:
             if isinstance(plain := _plain_or_error(pattern.source), RegexError):
@@ -207,7 +207,7 @@ def _plain(source: str) -> list[str]:
             tests.append((Ahead(_widened(first.body), True), ANYTHING) if first.negated else whole)
             rest = rest[1:]
         options = [rest]
-    tests.append(options[0] if len(options) == 1 else (Choice(tuple(options)),))
+    tests.append(options[0] if len(options) == 1 else (Alternation(tuple(options)),))
     return [_anchored(test if is_plain(test) else Automaton(test).plain()) for test in tests]
 
 
@@ -216,8 +216,8 @@ def _widened(parsed: Regex) -> Regex:
     wider: list[Node] = []
     for node in parsed:
         match node:
-            case Choice(options):
-                wider.append(Choice(tuple(map(_widened, options))))
+            case Alternation(options):
+                wider.append(Alternation(tuple(map(_widened, options))))
             case Repeat(body, least, most):
                 wider.append(Repeat(_widened(body), least, None if (most or 0) > 40 else most))
             case _:

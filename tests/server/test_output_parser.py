@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from onward.structured.chat_format import Constraint, OutputSpec, ToolUse
 from onward.structured.formats import TOOL_FORMATS
 from onward.structured.parser import OutputParser
-from tests.server.answers import FUNCTIONS, parse
+from tests.server.tool_specs import FUNCTIONS, parse
 
 quick = settings(max_examples=150, derandomize=True, deadline=None)
 FORMATS = ["hermes", "qwen3_xml", "llama3_json"]
@@ -26,13 +26,13 @@ def unopened(call):
     return call.removeprefix("<tool_call>\n")
 
 
-def form(name, thinking="never"):
+def spec(name, thinking="never"):
     return OutputSpec(None, ToolUse(LOOSE, required=False, parallel=True), name, thinking)
 
 
 def read(name, text):
-    _, content, calls = whole = parse(form(name), text)
-    assert parse(form(name), *text) == whole
+    _, content, calls = whole = parse(spec(name), text)
+    assert parse(spec(name), *text) == whole
     return content, [(function, json.loads(arguments)) for function, arguments in calls]
 
 
@@ -97,7 +97,7 @@ def test_xml_values_take_the_type_of_their_schema():
 @pytest.mark.parametrize("name", FORMATS)
 def test_arguments_stream_before_they_end(name):
     text = TOOL_FORMATS[name].write(*PARIS)
-    [piece] = OutputParser(form(name)).add(text[: text.index("ris")]).calls
+    [piece] = OutputParser(spec(name)).add(text[: text.index("ris")]).calls
     assert (piece.index, piece.name, piece.arguments) == (0, "get_weather", '{"city": "Pa')
 
 
@@ -112,15 +112,15 @@ def test_what_is_written_is_read_back(name, city):
 @pytest.mark.parametrize("name", FORMATS)
 @quick
 @given(data=st.data(), thinking=st.sampled_from(["never", "may", "begun"]))
-def test_any_split_gives_the_same_answer(name, data, thinking):
+def test_any_split_gives_the_same_output(name, data, thinking):
     call = TOOL_FORMATS[name].write(*PARIS)
     fragments = st.sampled_from([call, unopened(call), "<think>", "</think>", *' \n;"{}a'])
     fragments |= st.builds(slice, st.none(), st.integers(0, len(call))).map(call.__getitem__)
     text = "".join(data.draw(st.lists(fragments, max_size=8)))
     cuts = sorted(data.draw(st.lists(st.integers(0, len(text)))))
     pieces = [text[start:end] for start, end in zip([0, *cuts], [*cuts, None], strict=True)]
-    answer = form(name, thinking)
-    assert parse(answer, *pieces) == parse(answer, *text) == parse(answer, text)
+    output = spec(name, thinking)
+    assert parse(output, *pieces) == parse(output, *text) == parse(output, text)
 
 
 @pytest.mark.parametrize(
@@ -135,7 +135,7 @@ def test_any_split_gives_the_same_answer(name, data, thinking):
     ],
 )
 def test_reasoning(thinking, text, reasoning, content):
-    assert parse(form("hermes", thinking), *text) == (reasoning, content, [])
+    assert parse(spec("hermes", thinking), *text) == (reasoning, content, [])
 
 
 @pytest.mark.parametrize(
@@ -171,11 +171,11 @@ def test_calls_that_end_the_reasoning_are_made(name, call, text, reasoning, cont
 
     calls = [("get_weather", '{"city": "Paris"}')] * count
     for pieces in ([fill(text)], fill(text)):
-        assert parse(form(name, "begun"), *pieces) == (fill(reasoning), content, calls)
+        assert parse(spec(name, "begun"), *pieces) == (fill(reasoning), content, calls)
 
 
 @pytest.mark.parametrize(("name", "call"), [("hermes", HERMES), ("qwen3_xml", XML)])
 def test_constrained_content_may_quote_a_call(name, call):
-    constrained = replace(form(name), constraint=Constraint("regex", "(?s).*", "field"))
+    constrained = replace(spec(name), constraint=Constraint("regex", "(?s).*", "field"))
     assert parse(constrained, *f"Say {call}") == ("", f"Say {call}", [])
     assert parse(constrained, *call)[1:] == ("", [("get_weather", '{"city": "Paris"}')])

@@ -27,7 +27,7 @@ def compile_fault(schema: Schema) -> str:
     return LLMatcher.validate_grammar(LLMatcher.grammar_from_json_schema(json.dumps(schema)))
 
 
-class Document:
+class SchemaDocument:
     def __init__(self, root: Schema) -> None:
         self.root = root
         draft = re.search(r"draft-0([3467])|org/schema", str(root.get("$schema")))
@@ -51,7 +51,7 @@ class Document:
             waiting += [(v, node, k, base) for k, v in entries if isinstance(v, dict | list)]
 
     def derived(self, schema: Schema, origin: Schema, keyword: str) -> Schema:
-        """Notes that we wrote `schema` for a keyword of another, which is to blame for it."""
+        """Notes that we wrote `schema` for a keyword of another, which errors then name."""
         self._origins[id(schema)] = (schema, origin, keyword)
         return schema
 

@@ -7,31 +7,31 @@ from contextlib import suppress
 from itertools import islice, permutations
 from typing import Any
 
-from onward.structured.grammar.json_schema.branches import (
+from onward.structured.json_schema.branches import (
     EVERYTHING,
     KEYWORDS,
     NUMBERS,
     AllOf,
     Branch,
 )
-from onward.structured.grammar.json_schema.containers import Items, Members
-from onward.structured.grammar.json_schema.document import (
-    Document,
+from onward.structured.json_schema.containers import Items, Members
+from onward.structured.json_schema.document import (
     Schema,
+    SchemaDocument,
     SchemaError,
     UnenforceableError,
     compile_fault,
 )
-from onward.structured.grammar.json_schema.numbers import Interval
-from onward.structured.grammar.json_schema.pruning import (
+from onward.structured.json_schema.numbers import Interval
+from onward.structured.json_schema.pruning import (
     DEFINITIONS,
     any_of,
     nothing,
     pruned,
     subschemas,
 )
-from onward.structured.grammar.json_schema.shapes import Shapes
-from onward.structured.grammar.json_schema.strings import Pattern, Strings, Text, one_of, without
+from onward.structured.json_schema.shapes import Shapes
+from onward.structured.json_schema.strings import Pattern, Strings, StringSet, one_of, without
 
 _MAX_ITEMS = 2000
 """llguidance writes a rule for each item up to `maxItems`."""
@@ -82,7 +82,7 @@ def for_llguidance(rewritten: Schema) -> Schema:
 
 class _Rewriter:
     def __init__(self, root: Schema, strict: bool, asserts_formats: bool = False) -> None:
-        self._document, self._strict = Document(root), strict
+        self._document, self._strict = SchemaDocument(root), strict
         self._strings = Strings(self._document, asserts_formats)
         self._shapes = Shapes(self._document, self._strings)
         self._written: dict[int, Schema] = {id(EVERYTHING): {}}
@@ -165,7 +165,7 @@ class _Rewriter:
         properties = {name: self._schema(self._shapes.member(members, name)) for name in names}
         schema: Schema = {"type": "object", "properties": properties}
         schema["required"] = list(members.required)
-        if unnamed == [Text(())] and not members.patterns:
+        if unnamed == [StringSet(())] and not members.patterns:
             schema["additionalProperties"] = self._schema(members.unnamed())
         else:
             schema["additionalProperties"] = nothing("")
@@ -173,7 +173,7 @@ class _Rewriter:
         limits = {"minProperties": members.least, "maxProperties": members.most}
         return schema | limits
 
-    def _by_pattern(self, members: Members, unnamed: list[Text], names: list[str]) -> Schema:
+    def _by_pattern(self, members: Members, unnamed: list[StringSet], names: list[str]) -> Schema:
         """llguidance wants patterns of which no name matches two, and no listed name one.
 
         Where patterns overlap, a kind of name that is too complex to tell apart is given up.
@@ -197,14 +197,14 @@ class _Rewriter:
                 errors.append(error)
                 continue
             source = f"^({'|'.join(sources)})$"
-            trial = {"patternProperties": dict.fromkeys([*schemas, source], True)}
-            if sources and not (schemas and compile_fault(trial)):
+            together = {"patternProperties": dict.fromkeys([*schemas, source], True)}
+            if sources and not (schemas and compile_fault(together)):
                 schemas[source] = schema
         if errors and not schemas:
             raise errors[0]
         return schemas
 
-    def _unlisted(self, text: Text, names: list[str]) -> Text:
+    def _unlisted(self, text: StringSet, names: list[str]) -> StringSet:
         if not (own := [name for name in names if self._strings.admits(text, name)]):
             return text
         unlisted = Pattern(without(one_of(own)), text.patterns[0].place)
@@ -215,8 +215,10 @@ class _Rewriter:
         regions: list[tuple[list[Pattern], list[Pattern]]] = [([], [])]
         for pattern in patterns:
             for matched, unmatched in list(regions):
-                if not self._strings.is_empty(Text((*matched, pattern))):
-                    near = [p for p in unmatched if not self._strings.is_empty(Text((p, pattern)))]
+                if not self._strings.is_empty(StringSet((*matched, pattern))):
+                    near = [
+                        p for p in unmatched if not self._strings.is_empty(StringSet((p, pattern)))
+                    ]
                     regions.append(([*matched, pattern], near))
                     unmatched.append(pattern)
         return regions

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Sequence
 
-from onward.structured.grammar.json_schema.branches import AllOf
-from onward.structured.grammar.json_schema.document import Document, Schema
-from onward.structured.grammar.json_schema.strings import Pattern, Strings
+from onward.structured.json_schema.branches import AllOf
+from onward.structured.json_schema.document import Schema, SchemaDocument
+from onward.structured.json_schema.strings import Pattern, Strings
 
 
 class Members:
-    def __init__(self, document: Document, strings: Strings, parts: Sequence[Schema]) -> None:
+    def __init__(self, document: SchemaDocument, strings: Strings, parts: Sequence[Schema]) -> None:
         self._strings = strings
         self._parts = [
             (
@@ -49,7 +49,7 @@ class Members:
 
 
 class Items:
-    def __init__(self, document: Document, parts: Sequence[Schema]) -> None:
+    def __init__(self, document: SchemaDocument, parts: Sequence[Schema]) -> None:
         self._parts = [document.items(part) for part in parts]
         self.prefix = max([0, *(len(prefix) for prefix, _ in self._parts)])
         self.least, self.most = document.bounds(parts, "minItems", "maxItems")
@@ -60,7 +60,7 @@ class Items:
         return [schema for schema in schemas if schema is not None]
 
 
-def _required(document: Document, part: Schema) -> list[str]:
+def _required(document: SchemaDocument, part: Schema) -> list[str]:
     """Draft 3 wrote `"required": true` in a property, where it says nothing of its members."""
     names = document.get(part, "required", list | bool, [])
     if isinstance(names, list) and not all(isinstance(name, str) for name in names):

@@ -26,14 +26,14 @@ Chat = list[dict[str, Any]]
 
 
 @dataclass(frozen=True)
-class Job:
+class Load:
     prompts: list[Any]
     """Each is a text, token ids or a chat."""
     fields: dict[str, Any] = field(default_factory=dict)
     concurrency: int = 256
     task: str = "generate"
     """Or logits, or embed."""
-    earlier: "Job | None" = None
+    earlier: "Load | None" = None
     """Runs first, and is not timed."""
 
 

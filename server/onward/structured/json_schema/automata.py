@@ -6,13 +6,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from onward.structured.grammar.json_schema.regexes import (
+from onward.structured.json_schema.regexes import (
     ANY_CHAR,
     ANYTHING,
     Ahead,
+    Alternation,
     Behind,
     Chars,
-    Choice,
     Regex,
     RegexError,
     Repeat,
@@ -154,7 +154,7 @@ class _Paths:
         regex = tuple(node for step in steps for node in step.regex)
         size, depth = sum(step.size for step in steps), max(step.depth for step in steps)
         if other := self.leaving[source].get(target):
-            regex = (Choice((other.regex, regex)),)
+            regex = (Alternation((other.regex, regex)),)
             size, depth = size + other.size + 1, max(depth, other.depth) + 1
         if size > _MAX_NODES or depth > _MAX_DEPTH:
             raise RegexError(_TOO_COMPLEX)
@@ -189,7 +189,7 @@ def _step(state: Regex, past: int, code: int, seen: tuple[Regex, ...] = ()) -> _
     match state[0]:
         case Chars() as chars:
             return rest if code in chars else False
-        case Choice(options):
+        case Alternation(options):
             return _joined(False, (_step(option + rest, past, code, seen) for option in options))
         case Behind(chars, negated):
             return (past in chars) != negated and _step(rest, past, code, seen)

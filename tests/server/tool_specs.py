@@ -1,4 +1,4 @@
-"""Functions, and a way to join the parts of an answer, for the tests of tools."""
+"""Functions, and a way to join the parts of an output, for the tests of tools."""
 
 from onward.structured.parser import OutputParser
 from onward.structured.tool_format import ToolSpec

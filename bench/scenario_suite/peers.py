@@ -15,9 +15,9 @@ from engines.openvino_pipeline import OpenVino
 from engines.vllm_cpu import Vllm
 from PIL import Image
 
-from corner_cases.interfaces import Run, through_http
-from corner_cases.jobs import Job
 from onward_protocol.hub.model_files import ModelFiles
+from scenario_suite.inputs import Load
+from scenario_suite.interfaces import Run, through_http
 
 
 def llama_cpp(setup: Setup, flags: list[str]) -> Any:
@@ -33,9 +33,9 @@ def vllm(setup: Setup, flags: list[str]) -> Any:
 
 @contextmanager
 def openvino(setup: Setup, flags: list[str]) -> Iterator[Run]:
-    engine, log = OpenVino(setup, "fp16"), setup.folder / "corners-openvino.log"
+    engine, log = OpenVino(setup, "fp16"), setup.folder / "scenarios-openvino.log"
     with engine.drive([*engine.arguments("batch"), *flags], log) as (_, ask):
-        yield lambda job: ask(job.prompts, job.fields, job.concurrency)
+        yield lambda load: ask(load.prompts, load.fields, load.concurrency)
 
 
 @contextmanager
@@ -51,13 +51,13 @@ def onnx_runtime(setup: Setup, flags: list[str]) -> Iterator[Run]:
         setup.model.require("tokenizer.json"),
     )
     command = [python, "-P", driver, "onnxruntime", *files, LONGEST]
-    with drive(command, setup.folder / "corners-onnxruntime.log") as (_, ask):
+    with drive(command, setup.folder / "scenarios-onnxruntime.log") as (_, ask):
         tuned = set()
 
-        def run(job: Job) -> None:
-            """The first job of each kind is the warm-up."""
-            is_bulk = len(job.prompts) == 1
-            ask("run" if is_bulk in tuned else "tune", job.prompts)
+        def run(load: Load) -> None:
+            """The first load of each kind is the warm-up."""
+            is_bulk = len(load.prompts) == 1
+            ask("run" if is_bulk in tuned else "tune", load.prompts)
             tuned.add(is_bulk)
 
         yield run
@@ -74,11 +74,11 @@ def transformers(setup: Setup, flags: list[str]) -> Iterator[Run]:
     tokenizer = AutoTokenizer.from_pretrained(setup.checkpoint())
 
     @torch.inference_mode()
-    def run(job: Job) -> None:
-        fields = job.fields
-        for prompt in job.prompts:
+    def run(load: Load) -> None:
+        fields = load.fields
+        for prompt in load.prompts:
             ids = torch.tensor([tokenizer.encode(prompt) if isinstance(prompt, str) else prompt])
-            if job.task == "logits":
+            if load.task == "logits":
                 model(ids, use_cache=False)
             elif fields.get("echo"):
                 model(ids, use_cache=False).logits.log_softmax(-1).topk(fields["logprobs"])
@@ -100,8 +100,8 @@ def transformers_vision(setup: Setup, flags: list[str]) -> Iterator[Run]:
     model, processor = peer.load(torch.float32), peer.processor
 
     @torch.inference_mode()
-    def run(job: Job) -> None:
-        [[message]] = job.prompts
+    def run(load: Load) -> None:
+        [[message]] = load.prompts
         *parts, question = message["content"]
         files = [base64.b64decode(part["image_url"]["url"].partition(",")[2]) for part in parts]
         chat = [message | {"content": [*[{"type": "image"}] * len(parts), question]}]
@@ -113,6 +113,6 @@ def transformers_vision(setup: Setup, flags: list[str]) -> Iterator[Run]:
             do_image_splitting=False,
             return_tensors="pt",
         )
-        model.generate(**inputs, max_new_tokens=job.fields["max_tokens"], do_sample=False)
+        model.generate(**inputs, max_new_tokens=load.fields["max_tokens"], do_sample=False)
 
     yield run

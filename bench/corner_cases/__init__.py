@@ -1,1 +1,0 @@
-"""The parts of corners.py: its jobs, who runs them, and the table of cases."""

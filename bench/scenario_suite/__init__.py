@@ -1,0 +1,1 @@
+"""The parts of scenarios.py: its loads, who runs them, and the table of scenarios."""
