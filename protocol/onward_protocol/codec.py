@@ -17,7 +17,7 @@ import msgpack
 import numpy as np
 from numpy.typing import NDArray
 
-from onward_protocol.arrays import aligned
+from onward_protocol.arrays import Indexing, aligned
 from onward_protocol.errors import ProtocolError
 
 REVISION = 1
@@ -98,6 +98,8 @@ class Codec(Generic[Message]):
 
 def _derive(kind: Any, path: str) -> _Field:
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if origin is Annotated and isinstance(arguments[1], Indexing):
+        return _derive(arguments[0], path)
     if origin is Annotated:
         return _array(np.dtype(arguments[1]), arguments[2], path)
     if origin in (typing.Union, types.UnionType) and arguments[1:] == (types.NoneType,):

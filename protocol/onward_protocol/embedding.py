@@ -1,16 +1,24 @@
 """What a model reads besides token ids and images: ready embeddings and recurrent states."""
 
 from dataclasses import dataclass
+from typing import Annotated
 
 import numpy as np
 
-from onward_protocol.arrays import I32, F32Matrix
+from onward_protocol.arrays import (
+    I32,
+    Action,
+    F32Matrix,
+    OnArrival,
+    Padding,
+    PerSequence,
+)
 from onward_protocol.errors import ProtocolError
 from onward_protocol.limits import BatchGroup, BatchShape, WorkerInfo, check_range
 from onward_protocol.sampling import SAMPLE
 
 PADDING_STATE = 0
-"""Serves made-up sequences, and never holds a real one's state."""
+"""Serves dummy sequences, and never holds a real one's state."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,11 +31,11 @@ class StateCopy:
 class States:
     """Addresses the states that linear-attention layers keep instead of pages."""
 
-    ids: I32
-    """Per sequence. One with nothing cached starts afresh."""
-    restores: StateCopy | None = None
+    ids: Annotated[PerSequence[I32], Padding(PADDING_STATE)]
+    """A sequence with nothing cached starts afresh."""
+    restores: Action[StateCopy] | None = None
     """Made before the step."""
-    saves: StateCopy | None = None
+    saves: Action[StateCopy] | None = None
     """Made after it."""
 
     def check(self, sequences: int, last: int) -> None:
@@ -44,17 +52,17 @@ class InputEmbeddings:
     token_indices: I32
     """Into the step's tokens."""
     rows: F32Matrix
-    """They replace those tokens' embeddings. For prediction layers, they are hidden states."""
+    """They replace those tokens' embeddings. For MTP layers, they are hidden states."""
 
 
 @dataclass(frozen=True, slots=True)
 class EmbeddingInput(BatchGroup):
-    inputs: InputEmbeddings | None = None
+    inputs: OnArrival[InputEmbeddings] | None = None
     states: States | None = None
-    next_tokens: I32 | None = None
-    """Per sequence: the token that follows its chunk, or -1 for the one that this step samples."""
-    second_texts: I32 | None = None
-    """Per sequence: the position at which the second text of a pair begins, or 0."""
+    next_tokens: PerSequence[I32] | None = None
+    """The token that follows the chunk, or -1 for the one that this step samples."""
+    second_texts: PerSequence[I32] | None = None
+    """The position at which the second text of a pair begins, or 0."""
 
     def check(self, batch: BatchShape, limits: WorkerInfo) -> None:
         sequences, tokens = batch.num_sequences, batch.num_tokens

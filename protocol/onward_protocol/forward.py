@@ -7,10 +7,24 @@ import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, replace
 from enum import IntEnum
+from typing import Annotated, Any, Self
 
 import numpy as np
 
-from onward_protocol.arrays import I32, F32Matrix, I32Matrix, ceil_div
+from onward_protocol.arrays import (
+    I32,
+    Action,
+    BatchIndex,
+    F32Matrix,
+    I32Matrix,
+    OnArrival,
+    Padding,
+    PerBatch,
+    PerSequence,
+    PerToken,
+    ceil_div,
+    take_plan,
+)
 from onward_protocol.diffusion import Diffusion, DiffusionOutput
 from onward_protocol.embedding import EmbeddingInput, States
 from onward_protocol.errors import ProtocolError
@@ -39,12 +53,12 @@ class ForwardType(IntEnum):
 
 @dataclass(frozen=True, slots=True)
 class AttentionInput:
-    """One entry per sequence. The worker derives KV lengths, cache slots and the paged layout."""
+    """The worker derives KV lengths, cache slots and the paged layout."""
 
-    query_lens: I32
+    query_lens: Annotated[PerSequence[I32], Padding(1)]
     """Tokens in this step. A sequence with none is stopped."""
-    cached_lens: I32
-    block_tables: I32Matrix
+    cached_lens: PerSequence[I32]
+    block_tables: Annotated[PerSequence[I32Matrix], Padding(PADDING_BLOCK)]
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,8 +72,7 @@ class BatchMeta:
     @classmethod
     def describe(cls, batch_id: int, attention: AttentionInput) -> "BatchMeta":
         query_lens, cached_lens = attention.query_lens, attention.cached_lens
-        max_query_len = int(query_lens.max(initial=0))
-        max_kv_len = int((query_lens + cached_lens).max(initial=0))
+        max_query_len, max_kv_len = _longest(query_lens), _longest(query_lens + cached_lens)
         if max_query_len == 0:
             kind = ForwardType.EMPTY
         elif not np.count_nonzero(cached_lens):
@@ -71,6 +84,11 @@ class BatchMeta:
         else:
             kind = ForwardType.CHUNKED_PREFILL
         return cls(batch_id, kind, len(query_lens), max_query_len, max_kv_len)
+
+
+def _longest(lengths: I32) -> int:
+    """On short arrays argmax is several times faster than max."""
+    return lengths.item(lengths.argmax()) if len(lengths) else 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -118,26 +136,28 @@ class Speculation(BatchGroup):
 
 @dataclass(frozen=True, slots=True)
 class ForwardInput:
-    token_ids: I32
+    """Each field says what it is indexed by, or is a group whose own fields do."""
+
+    token_ids: PerToken[I32]
     """Every sequence's tokens for this step, end to end."""
-    positions: I32
-    logit_rows: I32
-    """Per sequence, how many of its last tokens need logits."""
-    meta: BatchMeta
+    positions: PerToken[I32]
+    logit_rows: Annotated[PerSequence[I32], Padding(1)]
+    """How many of its last tokens need logits."""
+    meta: PerBatch[BatchMeta]
     attention: AttentionInput
     sampling: Sampling | None = None
-    block_copy: BlockCopy | None = None
-    speculation: Speculation | None = None
+    block_copy: Action[BlockCopy] | None = None
+    speculation: OnArrival[Speculation] | None = None
     guidance: Guidance | None = None
     selection: Selection | None = None
     embedding: EmbeddingInput | None = None
-    multimodal: Multimodal | None = None
-    parallel: ParallelInput | None = None
-    experts: ExpertInput | None = None
-    position_offsets: I32Matrix | None = None
-    """Per token: what its rotary time, height and width add to its position."""
-    recommendation: Recommendation | None = None
-    diffusion: Diffusion | None = None
+    multimodal: OnArrival[Multimodal] | None = None
+    parallel: OnArrival[ParallelInput] | None = None
+    experts: Action[ExpertInput] | None = None
+    position_offsets: PerToken[I32Matrix] | None = None
+    """For multimodal RoPE: what a token's time, height and width add to its position."""
+    recommendation: OnArrival[Recommendation] | None = None
+    diffusion: OnArrival[Diffusion] | None = None
 
     @property
     def logits_only(self) -> bool:
@@ -150,6 +170,26 @@ class ForwardInput:
         if self.embedding is not None and self.embedding.states is not None:
             return self.embedding.states
         return States(np.arange(1, self.meta.num_sequences + 1, dtype=np.int32))
+
+    def take(self, index: BatchIndex, **given: Any) -> Self:
+        """A new batch of these sequences, tokens and rows, with every group to match.
+
+        A keyword gives the value of the field of that name, in whichever group it is.
+        """
+        plan = take_plan(type(self))
+        if not given.keys() <= plan.names:
+            raise TypeError(f"a batch has no field {', '.join(given.keys() - plan.names)}")
+        if "attention" not in given:
+            given["attention"] = take_plan(AttentionInput).take(self.attention, index, given)
+        if "meta" not in given:
+            given["meta"] = BatchMeta.describe(self.meta.batch_id, given["attention"])
+        if "embedding" not in given and not (self.embedding and self.embedding.states):
+            # The default states go by place in the batch, which is about to change.
+            states = given.setdefault("states", take_plan(States).take(self.states, index, given))
+            if self.embedding is None:
+                given["embedding"] = EmbeddingInput(states=states)
+        taken: Self = plan.take(self, index, given)
+        return taken
 
     @classmethod
     def from_prompts(
@@ -171,6 +211,7 @@ class ForwardInput:
         )
 
 
+take_plan(ForwardInput)  # So that a field with no declaration fails at import.
 _fields_of = operator.attrgetter(*(field.name for field in fields(ForwardInput)))
 
 
@@ -225,7 +266,7 @@ def _check_tokens(batch: ForwardInput, tokens: int, limits: WorkerInfo) -> None:
 def _check_blocks(batch: ForwardInput, lengths: I32, limits: WorkerInfo) -> None:
     tables = batch.attention.block_tables
     check_range("block_tables", tables, batch.meta.num_sequences, 0, limits.num_blocks - 1)
-    longest = lengths.item(lengths.argmax()) if len(lengths) else 0
+    longest = _longest(lengths)
     if tables.shape[1] * limits.block_size < longest:
         raise ProtocolError(f"block_tables is too narrow for {longest} tokens")
     check_limit("block_tables columns", tables.shape[1], limits.max_model_len)

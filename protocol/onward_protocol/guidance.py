@@ -4,7 +4,14 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from onward_protocol.arrays import F32, I32, U8
+from onward_protocol.arrays import (
+    F32,
+    I32,
+    U8,
+    Action,
+    OnArrival,
+    SequenceList,
+)
 from onward_protocol.errors import ProtocolError
 from onward_protocol.limits import (
     BatchGroup,
@@ -88,10 +95,10 @@ class GuideStart:
 
 @dataclass(frozen=True, slots=True)
 class Guidance(BatchGroup):
-    sequences: I32
-    """Those of the batch that have logits processors, in order."""
-    starts: tuple[GuideStart, ...] = ()
-    vacated: I32 = field(default_factory=lambda: np.empty(0, np.int32))
+    sequences: SequenceList[I32]
+    """Those of the batch that have logits processors."""
+    starts: OnArrival[tuple[GuideStart, ...]] = ()
+    vacated: Action[I32] = field(default_factory=lambda: np.empty(0, np.int32))
     """Slots whose sequences have left, so that the worker can free what it kept for them."""
 
     def check(self, batch: BatchShape, limits: WorkerInfo) -> None:

@@ -1,10 +1,20 @@
 """How tokens are sampled: for a request, for a batch, and the scores that come back."""
 
 from dataclasses import dataclass
+from typing import Annotated
 
 import numpy as np
 
-from onward_protocol.arrays import F32, I32, I64, F32Matrix, I32Matrix
+from onward_protocol.arrays import (
+    F32,
+    I32,
+    I64,
+    F32Matrix,
+    I32Matrix,
+    Padding,
+    PerRow,
+    PerSequence,
+)
 from onward_protocol.errors import ProtocolError
 from onward_protocol.limits import (
     BatchGroup,
@@ -58,19 +68,17 @@ class SamplerSettings(RequestPart):
 
 @dataclass(frozen=True, slots=True)
 class Sampling(BatchGroup):
-    """`targets` has one entry per logit row; the other fields have one per sequence."""
-
-    targets: I32
+    targets: PerRow[I32]
     """The token to score, or SAMPLE, which only a sequence's last row may ask for."""
-    slots: I32
+    slots: PerSequence[I32]
     """The row of the worker's slot table that keeps the sampled token for the next step."""
-    temperature: F32
-    top_k: I32
+    temperature: PerSequence[F32]
+    top_k: PerSequence[I32]
     """0 keeps every token."""
-    top_p: F32
-    min_p: F32
-    seed: I64
-    num_logprobs: I32
+    top_p: Annotated[PerSequence[F32], Padding(1)]
+    min_p: PerSequence[F32]
+    seed: PerSequence[I64]
+    num_logprobs: Annotated[PerSequence[I32], Padding(NO_LOGPROBS)]
     """How many alternatives to report beside the token's own logprob, or NO_LOGPROBS."""
 
     def check(self, batch: BatchShape, limits: WorkerInfo) -> None:

@@ -4,7 +4,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from onward_protocol.arrays import F32, I32, F32Matrix, I32Matrix
+from onward_protocol.arrays import (
+    F32,
+    I32,
+    F32Matrix,
+    I32Matrix,
+    PerBatch,
+    PerRow,
+)
 from onward_protocol.errors import ProtocolError
 from onward_protocol.limits import (
     BatchGroup,
@@ -36,12 +43,12 @@ class LogitQuery(RequestPart):
 
 @dataclass(frozen=True, slots=True)
 class Selection(BatchGroup):
-    """Asks for a few values from each row of a logits-only batch. One entry per logit row."""
+    """Asks for a few values from each row of a logits-only batch."""
 
-    top_k: I32
-    picks: I32Matrix
+    top_k: PerRow[I32]
+    picks: PerRow[I32Matrix]
     """The tokens whose logits are wanted."""
-    whole_rows: bool = False
+    whole_rows: PerBatch[bool] = False
     """Whether the rows themselves are wanted too."""
 
     def check(self, batch: BatchShape, limits: WorkerInfo) -> None:

@@ -10,11 +10,12 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as npst
 
 from onward_protocol import control, requests
+from onward_protocol.arrays import Indexing
 from onward_protocol.forward import PENDING, AttentionInput, BatchMeta, BlockCopy, ForwardInput
 from onward_protocol.limits import WorkerInfo
 from onward_protocol.sampling import NO_LOGPROBS, SAMPLE, Sampling
 
-seeded = settings(derandomize=True, deadline=None, max_examples=30)
+seeded = settings(derandomize=True, deadline=None, max_examples=60)
 
 LIMITS = WorkerInfo(
     vocab_size=100,
@@ -41,8 +42,10 @@ def kinds_of(codec):
 
 def instances(kind):
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if origin is typing.Annotated and isinstance(arguments[1], Indexing):
+        return instances(arguments[0])
     if origin is typing.Annotated:
-        _, dtype, rank = arguments
+        _, dtype, rank, *_ = arguments
         shapes = npst.array_shapes(min_dims=rank, max_dims=rank, min_side=0, max_side=20)
         return npst.arrays(dtype, shapes)
     if origin in (typing.Union, types.UnionType):

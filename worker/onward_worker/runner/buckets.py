@@ -1,20 +1,14 @@
 """Graphs have fixed sizes: reshapes a batch into the decode step of one of them."""
 
-import dataclasses
-
 import numpy as np
 
-from onward_protocol.embedding import PADDING_STATE, EmbeddingInput, States
+from onward_protocol.arrays import BatchIndex
 from onward_protocol.forward import (
-    PADDING_BLOCK,
-    AttentionInput,
     BatchMeta,
     ForwardInput,
     ForwardType,
 )
 from onward_protocol.limits import WorkerInfo
-from onward_protocol.sampling import SETTINGS, Sampling
-from onward_worker.runner.dummy_batches import IDLE
 
 _LARGEST = 512
 """Beyond this the device is busy for longer than Python takes to launch the step."""
@@ -49,35 +43,21 @@ def decode_meta(batch_id: int, size: int, max_kv_len: int) -> BatchMeta:
 
 def as_decode(batch: ForwardInput, size: int, first_spare_slot: int) -> ForwardInput:
     """Each token as a sequence of its own, followed by one-token sequences in the padding block."""
-    attention, tokens = batch.attention, len(batch.token_ids)
-    sequence = np.arange(batch.meta.num_sequences).repeat(attention.query_lens)
-    firsts = attention.query_lens.cumsum() - attention.query_lens
-
-    def pad(values: np.ndarray, filler: int = 0) -> np.ndarray:
-        padded = np.full((size, *values.shape[1:]), filler, values.dtype)
-        padded[:tokens] = values
-        return padded
-
-    sampling = None
-    if (group := batch.sampling) is not None:
-        slots = first_spare_slot + np.arange(size, dtype=np.int32)
-        slots[firsts] = group.slots  # Only a first token can be pending.
-        own = {name: getattr(group, name)[sequence] for name in SETTINGS}
-        settings = {name: pad(values, getattr(IDLE, name)) for name, values in own.items()}
-        sampling = Sampling(targets=pad(group.targets), slots=slots, **settings)
-    states = States(pad(batch.states.ids[sequence], PADDING_STATE))
-    offsets = batch.position_offsets
+    lens, count = batch.attention.query_lens, len(batch.token_ids)
+    firsts = lens.cumsum() - lens
+    tokens = np.minimum(np.arange(size), count - 1)
+    sequences = np.arange(len(lens)).repeat(lens)[tokens]
+    cached = ((batch.attention.cached_lens - firsts)[sequences] + tokens).astype(np.int32)
+    cached[count:] = 0
     ones = np.ones(size, np.int32)
-    cached = ((attention.cached_lens - firsts)[sequence] + np.arange(tokens)).astype(np.int32)
-    tables = pad(attention.block_tables[sequence], PADDING_BLOCK)
-    return dataclasses.replace(
-        batch,
-        token_ids=pad(batch.token_ids),
-        positions=pad(batch.positions),
-        logit_rows=ones,
+    slots = np.arange(first_spare_slot, first_spare_slot + size, dtype=np.int32)
+    if batch.sampling is not None:
+        slots[firsts] = batch.sampling.slots  # Only a first token can be pending.
+    return batch.take(
+        BatchIndex(sequences, tokens, rows=tokens, padding=size - count),
         meta=decode_meta(batch.meta.batch_id, size, batch.meta.max_kv_len),
-        attention=AttentionInput(ones, pad(cached), tables),
-        sampling=sampling,
-        embedding=EmbeddingInput(states=states),
-        position_offsets=None if offsets is None else pad(offsets),
+        query_lens=ones,
+        cached_lens=cached,
+        logit_rows=ones,
+        slots=slots,
     )

@@ -1,18 +1,17 @@
 """A decoding sequence with its drafts, and the draft and validate inputs made from it."""
 
-import dataclasses
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
-from onward_protocol.embedding import EmbeddingInput, States
-from onward_protocol.forward import AttentionInput, BatchMeta, ForwardInput
-from onward_protocol.sampling import SAMPLE, Sampling
+from onward_protocol.arrays import BatchIndex
+from onward_protocol.forward import ForwardInput
 from onward_worker.tasks.generate.speculation.history import History
 from onward_worker.tasks.generate.speculation.odds import Odds
 
-_PER_SEQUENCE = [f.name for f in dataclasses.fields(Sampling) if f.name != "targets"]
+_UNGUIDED = {"guidance": None}
+"""A draft model runs without logits processors."""
 
 
 @dataclass(slots=True)
@@ -58,26 +57,27 @@ class Span(NamedTuple):
     rows: int
 
 
-def chunks(batch: ForwardInput, history: History, spans: list[Span]) -> ForwardInput:
-    """A draft or validate input, with the blocks and sampling settings that `batch` gives."""
+def chunks(
+    batch: ForwardInput, history: History, spans: list[Span], *, is_draft: bool = True
+) -> ForwardInput:
+    """A draft or validate input. In `batch`, each sequence has one token and one sampled row."""
     chains, starts, stops, rows = zip(*spans, strict=True)
-    indices = np.array([chain.index for chain in chains])
+    assert batch.sampling is not None
+    sequences = np.array([chain.index for chain in chains])
     cached, logit_rows = np.array(starts, np.int32), np.array(rows, np.int32)
-    tables = batch.attention.block_tables[indices]
-    attention = AttentionInput(np.array(stops, np.int32) - cached, cached, tables)
-    settings = {name: getattr(batch.sampling, name)[indices] for name in _PER_SEQUENCE}
+    lens = np.array(stops, np.int32) - cached
+    tokens = sequences.repeat(lens)
     positions = np.array([p for _, start, stop, _ in spans for p in range(start, stop)], np.int32)
-    # A sequence that decodes has one token in `batch`, and keeps its offsets from there on.
-    offsets = batch.position_offsets
-    if offsets is not None:
-        offsets = np.maximum(offsets[indices.repeat(attention.query_lens)], -positions[:, None])
-    return ForwardInput(
-        token_ids=history.tokens[settings["slots"].repeat(attention.query_lens), positions],
+    step = batch.take(
+        BatchIndex(sequences, tokens, sequences.repeat(logit_rows), is_draft=is_draft),
+        token_ids=history.tokens[batch.sampling.slots[tokens], positions],
         positions=positions,
         logit_rows=logit_rows,
-        meta=BatchMeta.describe(batch.meta.batch_id, attention),
-        attention=attention,
-        sampling=Sampling(targets=np.full(sum(rows), SAMPLE, np.int32), **settings),
-        embedding=EmbeddingInput(states=States(batch.states.ids[indices])),
-        position_offsets=offsets,
+        query_lens=lens,
+        cached_lens=cached,
+        **(_UNGUIDED if is_draft else {}),
     )
+    # A decoding sequence keeps its offsets, which must not put an earlier token below position 0.
+    if (offsets := step.position_offsets) is not None:
+        np.maximum(offsets, -positions[:, None], out=offsets)
+    return step

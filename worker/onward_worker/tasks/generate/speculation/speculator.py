@@ -121,8 +121,7 @@ class Speculator(Runner):
         self._draft(batch, chains)
 
         spans = [Span(c, c.position, c.end, rows=c.end - c.position) for c in chains]
-        validate = chunks(batch, self._history, spans)
-        validate = dataclasses.replace(validate, guidance=batch.guidance, experts=batch.experts)
+        validate = chunks(batch, self._history, spans, is_draft=False)
         drafted_at = time.perf_counter()
         launched = self._step(validate)
         output = launched.wait()

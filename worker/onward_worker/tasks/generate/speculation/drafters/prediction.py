@@ -9,7 +9,7 @@ from typing import Self
 
 import numpy as np
 
-from onward_protocol.arrays import F32, I32, F32Matrix
+from onward_protocol.arrays import F32, BatchIndex, F32Matrix
 from onward_protocol.embedding import EmbeddingInput, InputEmbeddings
 from onward_protocol.forward import MAX_DRAFTS, ForwardInput
 from onward_protocol.sampling import SAMPLE
@@ -52,15 +52,20 @@ class PredictionDrafter(ModelDrafter):
             for slot, end, count in zip(batch.sampling.slots.tolist(), ends, rows, strict=True):
                 kept = range(end - min(count, MAX_DRAFTS + 1), end)
                 self._hidden[slot] = {batch.positions.item(i): hidden[i].copy() for i in kept}
-        reading = ForwardInput(
-            following.clip(0),
-            batch.positions,
-            np.zeros_like(lens),
-            batch.meta,
-            batch.attention,
-            block_copy=batch.block_copy,
+        everything = np.arange(len(hidden))
+        prefill = batch.take(
+            BatchIndex(np.arange(len(lens)), everything, rows=everything[:0], is_draft=True),
+            token_ids=following.clip(0),
+            embedding=_as_embeddings(hidden),
+            meta=batch.meta,
+            attention=batch.attention,
+            logit_rows=np.zeros_like(lens),
+            sampling=None,
+            selection=None,
+            guidance=None,
+            block_copy=batch.block_copy,  # Its own cache needs the same copies.
         )
-        self._runner.launch(_fed(reading, reading.token_ids, hidden))
+        self._runner.launch(prefill)
 
     def extend(self, batch: ForwardInput, chains: list[Chain]) -> None:
         if not (chains := list(filter(self._can_extend, chains))):
@@ -68,7 +73,8 @@ class PredictionDrafter(ModelDrafter):
         spans = [Span(chain, chain.end - 2, chain.end - 1, rows=1) for chain in chains]
         newest = np.array([self._history.tokens[c.slot, c.end - 1] for c in chains], np.int32)
         hidden = np.stack([self._hidden[chain.slot][chain.end - 2] for chain in chains])
-        step = _fed(chunks(batch, self._history, spans), newest, hidden)
+        step = chunks(batch, self._history, spans)
+        step = dataclasses.replace(step, token_ids=newest, embedding=_as_embeddings(hidden))
         own = self._run(step, spans).hidden
         assert own is not None
         for span, row in zip(spans, own, strict=True):
@@ -83,6 +89,5 @@ class PredictionDrafter(ModelDrafter):
         return chain.end - 2 in self._hidden.get(chain.slot, ())
 
 
-def _fed(step: ForwardInput, token_ids: I32, hidden: F32Matrix) -> ForwardInput:
-    inputs = InputEmbeddings(np.arange(len(hidden), dtype=np.int32), hidden)
-    return dataclasses.replace(step, token_ids=token_ids, embedding=EmbeddingInput(inputs))
+def _as_embeddings(hidden: F32Matrix) -> EmbeddingInput:
+    return EmbeddingInput(InputEmbeddings(np.arange(len(hidden), dtype=np.int32), hidden))
