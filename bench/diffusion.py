@@ -26,7 +26,7 @@ sys.path.append(str(Path(__file__).parent.parent))
 from tests.launch import Server
 from tests.pipelines import difference, save_flux, save_pixart
 
-CONCURRENCY = 8
+AT_ONCE = 8
 PROMPT = "A lighthouse at dusk, number {}."
 """The random tokenizers take a token for each character."""
 PROMPT_TOKENS = 120
@@ -76,18 +76,18 @@ def _compare(name: str, server: Server, folder: str, side: int, steps: int) -> N
         with ThreadPoolExecutor(len(seeds)) as threads:
             return list(threads.map(post, seeds))
 
-    engines, seeds = {"diffusers": call_pipeline, "onward": post_together}, range(CONCURRENCY)
+    engines, seeds = {"diffusers": call_pipeline, "onward": post_together}, range(AT_ONCE)
     for generate in engines.values():
-        generate(CONCURRENCY)
+        generate(AT_ONCE)
     turns = [[_timed(generate, seed) for generate in engines.values()] for seed in seeds]
     alone = dict(zip(engines, zip(*turns, strict=True), strict=True))
     single = {engine: median(seconds for seconds, _ in runs) for engine, runs in alone.items()}
     batches = {engine: _timed(generate, *seeds) for engine, generate in engines.items()}
-    batched = {engine: seconds / CONCURRENCY for engine, (seconds, _) in batches.items()}
+    batched = {engine: seconds / AT_ONCE for engine, (seconds, _) in batches.items()}
 
     size = pipeline.transformer.num_parameters() / 1e6
     print(
-        f"\n| {name}, {size:.0f}M | One at a time | {CONCURRENCY} at once | Gain |\n|---|--:|--:|--:|"
+        f"\n| {name}, {size:.0f}M | One at a time | {AT_ONCE} at once | Gain |\n|---|--:|--:|--:|"
     )
     for engine in engines:
         gain = single[engine] / batched[engine]

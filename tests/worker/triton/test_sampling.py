@@ -3,7 +3,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from onward_protocol.sampling import NOT_FINITE, SAMPLE
+from onward_protocol.sampling import DEFERRED, NOT_FINITE, SAMPLE
 from onward_worker.kernels import ops
 from onward_worker.kernels import triton as kernels
 from onward_worker.kernels.triton import chunks
@@ -35,6 +35,11 @@ def test_greedy_takes_the_first_of_equal_peaks_unless_given_a_target(dtype):
     logits = randn(3, TWO_CHUNKS, dtype=dtype) - 20
     logits[0, [7, 9, -1]], logits[1, -1] = -1, -1
     assert check(logits, temperature=0, targets=[SAMPLE, SAMPLE, 5]) == [7, TWO_CHUNKS - 1, 5]
+
+
+def test_rows_with_targets_are_not_drawn_beside_rows_that_are():
+    targets = [DEFERRED, SAMPLE, 5]
+    assert check(randn(3, 300), top_k=9, top_p=0.8, targets=targets)[::2] == [DEFERRED, 5]
 
 
 def test_a_row_that_is_not_finite_gets_no_token_and_no_logprobs():

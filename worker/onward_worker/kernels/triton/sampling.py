@@ -36,7 +36,8 @@ def sample(logits: Tensor, rows: SamplingRows) -> Tensor:
     counts, masses = (chunks.results(_MAX_ROUNDS.value * _DIGITS.value) for _ in range(2))
     tokens = logits.new_empty(len(logits), dtype=torch.int32)
     options = {**chunks.sizes, "num_warps": WARPS}
-    search = (logits, peaks, counts, masses, rows.temperature, rows.top_k, rows.top_p)
+    settings = (rows.targets, rows.temperature, rows.top_k, rows.top_p)
+    search = (logits, peaks, counts, masses, *settings)
 
     _find_peaks[chunks.grid](logits, peaks, scores, winners, **options)
     for step in range(2 * rounds):
@@ -73,6 +74,7 @@ def _tally(
     peaks: tl.tensor,
     counts: tl.tensor,
     masses: tl.tensor,
+    targets: tl.tensor,
     temperatures: tl.tensor,
     top_ks: tl.tensor,
     top_ps: tl.tensor,
@@ -83,7 +85,7 @@ def _tally(
 ) -> None:
     """One round: first all those of top-k, which count tokens, then top-p's, which weigh them."""
     row, counting, done = program(0), step < ROUNDS, step % ROUNDS
-    temperature = tl.load(temperatures + row)
+    temperature = _temperature(targets, temperatures, row)
     top_k, top_p = tl.load(top_ks + row), tl.load(top_ps + row)
     if (temperature == 0) | ~tl.where(counting, (top_k > 0) & (top_k < VOCAB), top_p < 1):
         return
@@ -108,6 +110,7 @@ def _draw(
     peaks: tl.tensor,
     counts: tl.tensor,
     masses: tl.tensor,
+    targets: tl.tensor,
     temperatures: tl.tensor,
     top_ks: tl.tensor,
     top_ps: tl.tensor,
@@ -122,7 +125,7 @@ def _draw(
 ) -> None:
     """Replaces each chunk's greedy winner with the best of its kept tokens under the noise."""
     row = program(0)
-    temperature = tl.load(temperatures + row)
+    temperature = _temperature(targets, temperatures, row)
     if temperature == 0:
         return
     top_k, top_p, min_p = tl.load(top_ks + row), tl.load(top_ps + row), tl.load(min_ps + row)
@@ -139,6 +142,12 @@ def _draw(
         score, index = tl.max(tl.where(kept, weight / exponential, 0.0), 0, return_indices=True)
         tl.store(scores + row * CHUNKS + chunk, score)
         tl.store(winners + row * CHUNKS + chunk, index + chunk * CHUNK)
+
+
+@inline
+def _temperature(targets: tl.tensor, temperatures: tl.tensor, row: tl.tensor) -> tl.tensor:
+    """0 for a row that is not sampled, such as one that waits for its logits processors."""
+    return tl.where(tl.load(targets + row) == _SAMPLE, tl.load(temperatures + row), 0.0)
 
 
 @kernel
