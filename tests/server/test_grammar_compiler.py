@@ -2,6 +2,7 @@
 
 import asyncio
 import signal
+import subprocess
 import sys
 from contextlib import closing
 
@@ -61,3 +62,9 @@ def test_a_checker_that_has_grown_is_not_kept(watched, monkeypatch):
     monkeypatch.setattr(compiler, "_MOST_IDLE_BYTES", 0)
     assert b"a+" in asyncio.run(grammars.compile(spec("a+")))
     assert used[0].poll() is not None
+
+
+def test_a_checker_loads_no_tokenizer_or_template():
+    code = "import sys, onward.structured.grammar.checker; print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert not {"jinja2", "pydantic", "tokenizers", "transformers"} & set(modules)

@@ -175,7 +175,7 @@ def test_sampling_defaults(folder):
     assert (defaults(top_k=None).top_k, defaults().temperature) == (0, 1)
     assert defaults(temperature=0.6, do_sample=True).temperature == 0.6
     assert defaults(temperature=0.6, do_sample=False).temperature == 0
-    with pytest.raises(OnwardError, match=r"generation_config\.json has a bad top_p"):
+    with pytest.raises(OnwardError, match=r"generation_config\.json has a bad top_p = "):
         defaults(top_p=2)
 
 

@@ -23,14 +23,14 @@ from onward.generation.served_model import ServedModel
 from onward.http.middleware import Access, AuthMiddleware, LoggingMiddleware
 from onward.http.request import served_model
 from onward.http.response import error_response, json_response
-from onward.http.routes import ROUTES, Route
+from onward.http.routes import ROUTES, HttpRoute
 from onward_protocol.errors import OnwardError
 
 _PROBE_PATHS = frozenset(route.path for route in ROUTES if route.is_probe)
 
 
 def create_app(model: ServedModel, access: Access) -> ASGIApp:
-    # Its documentation pages would load scripts from a CDN.
+    # FastAPI's own documentation pages would load scripts from a CDN.
     app = FastAPI(openapi_url=None, redirect_slashes=False)
     app.state.model, app.state.upload_bytes = model, Counter[str]()
     app.state.reply_budget = budget = ReplyBudget()
@@ -63,7 +63,7 @@ def openapi_document(model_name: str) -> Json:
     return document
 
 
-def _declare(route: Route) -> APIRoute:
+def _declare(route: HttpRoute) -> APIRoute:
     """FastAPI learns what a route takes from a signature, which our handlers do not have."""
 
     def takes_body(body: Annotated[route.body, Body(media_type=route.body_type)]) -> None: ...  # type: ignore[name-defined]

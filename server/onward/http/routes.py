@@ -4,12 +4,12 @@ import time
 from collections.abc import Awaitable, Callable
 from functools import partial
 from types import UnionType
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from fastapi import Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
-from onward.endpoints.base import json_stream
+from onward.endpoints.base import Endpoint, json_stream
 from onward.endpoints.registry import ENDPOINTS
 from onward.endpoints.reply_schemas import ResponseSchema
 from onward.endpoints.requests import DetokenizeRequest, TokenizeChatRequest, TokenizeTextRequest
@@ -26,7 +26,7 @@ _TOKEN_BYTES = 48
 _STARTED = int(time.time())
 
 
-class Route(NamedTuple):
+class HttpRoute(NamedTuple):
     path: str
     handler: Callable[[Request], Awaitable[Response]]
     summary: str
@@ -149,24 +149,28 @@ async def metrics(request: Request) -> Response:
     return Response(text, media_type=CONTENT_TYPE_LATEST)
 
 
+def _route(to: Endpoint[Any, Any]) -> HttpRoute:
+    handler = partial(run_endpoint, to)
+    return HttpRoute(to.path, handler, to.summary, to.reply, to.body, to.body_type, to.other_reply)
+
+
 ROUTES = [
-    *(
-        Route(
-            e.path, partial(run_endpoint, e), e.summary, e.reply, e.body, e.body_type, e.other_reply
-        )
-        for e in ENDPOINTS
-    ),
-    Route(
+    *map(_route, ENDPOINTS),
+    HttpRoute(
         "/tokenize",
         tokenize,
         "The tokens of a text or a chat",
         TokenizeResponse,
         TokenizeTextRequest | TokenizeChatRequest,
     ),
-    Route("/detokenize", detokenize, "The text of tokens", DetokenizeResponse, DetokenizeRequest),
-    Route("/v1/models", list_models, "The served model", ModelList),
-    Route("/v1/models/{name:path}", show_model, "One model", ModelCard),
-    Route("/health", health, "Whether the server is serving", HealthResponse, is_probe=True),
-    Route("/health/live", liveness, "Whether it can recover", HealthResponse, is_probe=True),
-    Route("/metrics", metrics, "Prometheus metrics", None, other_reply="text/plain", is_probe=True),
+    HttpRoute(
+        "/detokenize", detokenize, "The text of tokens", DetokenizeResponse, DetokenizeRequest
+    ),
+    HttpRoute("/v1/models", list_models, "The served model", ModelList),
+    HttpRoute("/v1/models/{name:path}", show_model, "One model", ModelCard),
+    HttpRoute("/health", health, "Whether the server is serving", HealthResponse, is_probe=True),
+    HttpRoute("/health/live", liveness, "Whether it can recover", HealthResponse, is_probe=True),
+    HttpRoute(
+        "/metrics", metrics, "Prometheus metrics", None, other_reply="text/plain", is_probe=True
+    ),
 ]

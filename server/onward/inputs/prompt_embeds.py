@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from onward.errors import ContextError, RequestError
 from onward.inputs.prompt import Prompt, digest
 from onward.inputs.tokenizer import Tokenizer
-from onward_protocol.control import WorkerInfo
+from onward_protocol.limits import WorkerInfo
 from onward_protocol.multimodal import Media
 
 _PARAM = "prompt_embeds"

@@ -30,9 +30,7 @@ _REASONING = rf"/[ \t\r\n]*{THINK}(?s:.*)/"
 def output_rule(lark: Lark, spec: OutputSpec) -> str:
     """With a constraint, the message is content unless it must call. See `generation.lookahead`."""
     message = _content(lark, spec.constraint) if spec.constraint and not spec.must_call else ""
-    calls = (
-        _CallRules(lark, spec.tool_use, TOOL_FORMATS[spec.tool_format]) if spec.tool_use else None
-    )
+    calls = spec.tool_use and _CallRules(lark, spec.tool_use, TOOL_FORMATS[spec.tool_format])
     if calls and not message:
         message = calls.alone() if spec.must_call else calls.after_text(spec.thinking == "may")
     if spec.thinking == "never":
@@ -74,10 +72,8 @@ class _CallRules:
             for function in use.functions
         ]
         body, padding = lark.rule(" | ".join(bodies)), literal(tool_format.padding)
-        closer, self._opener = (
-            lark.marker(tool_format.closer),
-            lark.marker(tool_format.opener) + "?" * tool_format.bare,
-        )
+        self._opener = lark.marker(tool_format.opener) + "?" * tool_format.bare
+        closer = lark.marker(tool_format.closer)
         call = lark.rule(f"{padding} {literal(tool_format.body_opener)} {body} {padding} {closer}")
         more = f"({literal(tool_format.separator)} {self._opener} {call})*" if use.parallel else ""
         self._opened = f"{call} {more}"
@@ -92,9 +88,8 @@ class _CallRules:
         text = _TEXT_BUT_NO_OBJECT if tool_format.bare else ANY_TEXT
         if may_think:
             text = self._lark.terminal(f"{text} & ~{_REASONING}")
-        rule = (
-            f"{text} | {through(tool_format.opener, text)}{'?' * tool_format.bare} {self._opened}"
-        )
+        opening = through(tool_format.opener, text) + "?" * tool_format.bare
+        rule = f"{text} | {opening} {self._opened}"
         return f"{rule} | {self._with_no_opener(text)}" if tool_format.body_opener else rule
 
     def after_reasoning(self, marker_ids: dict[str, int]) -> str:
