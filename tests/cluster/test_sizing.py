@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from ray.exceptions import GetTimeoutError, NodeDiedError, OutOfMemoryError
 
 from onward.options import ModelOptions
-from onward.replicas import replica
+from onward.replicas import replica, supervisor
 from onward.replicas.ray.launcher import RayLauncher
-from onward.replicas.ray.sizing import Share, largest_share
+from onward.replicas.ray.sizing import WorkerResources, largest_share
 from onward_protocol.errors import OnwardError
 
 
@@ -30,12 +30,12 @@ def test_a_cpu_share_is_the_largest_that_fits(cpus, workers):
 
 def test_a_worker_has_one_gpu_however_many_there_are():
     nodes = [{"CPU": 64, "GPU": 8}, {"CPU": 4}]
-    assert largest_share(nodes, "GPU", 2) == Share("GPU", 1)
+    assert largest_share(nodes, "GPU", 2) == WorkerResources("GPU", 1)
     assert largest_share(nodes, "GPU", 9) is None
 
 
 def start(address):
-    return replica.Replica(ModelOptions("any", ray_address=address).replica_config())
+    return supervisor.start_replica(ModelOptions("any", ray_address=address).replica_config())
 
 
 @pytest.mark.parametrize("address", ["local", "auto", "ray://head:10001", "head:99999", ""])
@@ -54,7 +54,7 @@ def test_a_head_that_is_not_there(monkeypatch):
 
 
 def test_a_missing_extra_is_named(monkeypatch):
-    monkeypatch.setattr(replica, "find_spec", lambda _: None)
+    monkeypatch.setattr(supervisor, "find_spec", lambda _: None)
     with pytest.raises(OnwardError, match=r"onward\[ray\]"):
         start("head:6379")
 
@@ -66,5 +66,5 @@ def test_a_missing_extra_is_named(monkeypatch):
 def test_only_a_lack_of_memory_may_be_a_requests_doing(monkeypatch, error, cut_off):
     monkeypatch.setattr("ray.get", Mock(side_effect=error))
     with pytest.raises(replica.ReplicaLost) as loss:
-        RayLauncher._gather(Mock(_launch=Mock(names=["worker"])), [None], seconds=0)
+        RayLauncher._gather(Mock(_actors=Mock(names=["worker"])), [None], seconds=0)
     assert loss.value.cut_off == cut_off

@@ -20,10 +20,10 @@ FAILING_REPLICA = """
 import asyncio
 from onward.replicas.ray import actor, placement
 from onward.options import ModelOptions
-from onward.replicas.replica import Replica
+from onward.replicas.supervisor import start_replica
 {setup}
 options = ModelOptions({model!r}, ray_address={address!r}, tensor_parallel_size={size})
-cause = asyncio.run(Replica(options.replica_config()).follow(print, lambda: None))
+cause = asyncio.run(start_replica(options.replica_config()).follow(print, lambda: None))
 print(cause.explained, cause)
 """
 

@@ -82,9 +82,9 @@ def test_a_replica_that_cannot_even_be_spawned_is_tried_again(monkeypatch):
     async def lost_at_once(*_):
         return ReplicaLost("lost")
 
-    first = Mock(processes={}, follow=lost_at_once, make_way=AsyncMock())
+    first = Mock(processes={}, follow=lost_at_once, wait_closed=AsyncMock())
     spawn = Mock(side_effect=[first, *[OSError("no memory")] * 4])
-    monkeypatch.setattr(supervisor, "Replica", spawn)
+    monkeypatch.setattr(supervisor, "start_replica", spawn)
     monkeypatch.setattr(supervisor, "_BACKOFF_SECONDS", [0] * 6)
     config = ModelOptions("fake").replica_config()
     with pytest.raises(OnwardError, match=r"5 times: .* no memory"):

@@ -15,8 +15,7 @@ from onward.engine.routing import Router, SeenPrefixes, Target, prefixes_of
 from onward.errors import UnavailableError
 from onward.options import ModelOptions
 from onward.replicas import supervisor
-from onward.replicas.child import ProcessStatus
-from onward.replicas.replica import ReplicaLost
+from onward.replicas.replica import ProcessStatus, ReplicaLost
 from onward_protocol.errors import WorkerError
 from onward_protocol.limits import BatchingLimits
 from onward_protocol.multimodal import Media
@@ -196,7 +195,7 @@ def test_a_stream_outlives_two_replicas_that_never_come_back(cut_off):
             lost = next(filter(world.engine.is_busy, range(3)))
             world.crash(lost, crashed=False, cut_off=cut_off)
         assert any(map(world.engine.is_busy, range(3))) == cut_off  # Or else it is isolated.
-        world.engine.on_vacancy(lost)
+        world.engine.on_overdue(lost)
         await step_until(world, task)
         assert task.result() == undisturbed(stream)
 
@@ -206,18 +205,18 @@ def test_a_stream_outlives_two_replicas_that_never_come_back(cut_off):
 def test_a_loss_is_reported_though_the_processes_never_exit(monkeypatch):
     async def main():
         listener, overdue = Mock(), asyncio.Event()
-        listener.on_vacancy = lambda _: overdue.set()
+        listener.on_overdue = lambda _: overdue.set()
         config = ModelOptions("fake").replica_config()
         task = asyncio.create_task(supervisor.Supervisor(config).run(listener))
         await asyncio.wait_for(overdue.wait(), 60)
         assert [call[0] for call in listener.mock_calls] == ["on_loss"]
-        assert [call[0] for call in crew.mock_calls] == ["examine", "kill"]
+        assert [call[0] for call in launcher.mock_calls] == ["poll", "kill"]
         task.cancel()
 
-    crew = Mock(socket=None, wait=asyncio.Event().wait)
-    crew.examine.return_value = {"worker": ProcessStatus(status=1)}
-    monkeypatch.setattr("onward.replicas.replica._start", lambda _: crew)
-    monkeypatch.setattr(supervisor, "_VACANT_SECONDS", 0)
+    launcher = Mock(socket=None, wait=asyncio.Event().wait)
+    launcher.poll.return_value = {"worker": ProcessStatus(status=1)}
+    monkeypatch.setattr(supervisor, "LocalLauncher", lambda *_: launcher)
+    monkeypatch.setattr(supervisor, "_OVERDUE_SECONDS", 0)
     asyncio.run(main())
 
 
@@ -232,7 +231,7 @@ def test_a_replica_that_cannot_start_is_tried_for_as_long_as_another_serves(monk
     def spawn(config):
         contexts.append(config.worker.max_model_len)
         follow = fail if config.index and len(contexts) < 12 else serve
-        return Mock(processes={}, follow=follow, make_way=AsyncMock())
+        return Mock(processes={}, follow=follow, wait_closed=AsyncMock())
 
     async def main():
         config = ModelOptions("fake", data_parallel_size=2).replica_config()
@@ -245,7 +244,7 @@ def test_a_replica_that_cannot_start_is_tried_for_as_long_as_another_serves(monk
         task.cancel()
 
     contexts = []
-    monkeypatch.setattr(supervisor, "Replica", spawn)
+    monkeypatch.setattr(supervisor, "start_replica", spawn)
     monkeypatch.setattr(supervisor, "_BACKOFF_SECONDS", [0] * 6)
     asyncio.run(main())
     assert contexts == [None, None] + [100] * 10

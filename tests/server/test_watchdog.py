@@ -4,9 +4,8 @@ from contextlib import nullcontext
 
 import pytest
 
-from onward.replicas.child import ProcessStatus
-from onward.replicas.replica import CHECK_SECONDS, ReplicaLost
-from onward.replicas.watchdog import Watchdog
+from onward.replicas.replica import CHECK_SECONDS, ProcessStatus, ReplicaLost
+from onward.replicas.supervisor import Watchdog
 from tests.protocol.messages import LIMITS
 
 # What each adds in a second.

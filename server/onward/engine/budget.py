@@ -17,19 +17,19 @@ MAX_PENDING_BYTES = 256 << 20
 _SMALL_BYTES = 2 << 20
 _SPARE_SHARE, _LARGE_SHARE, _SMALL_SHARE = 1 / 4, 1 / 2, 15 / 16
 """Of the room that other tenants leave, how much a tenant may fill for each kind of need."""
-_MOST_RESERVED_SHARE = 1 / 5
+_MAX_RESERVED_SHARE = 1 / 5
 """A larger reply, which its endpoint bounds, counts as this much, to fit beside a busy tenant."""
-_MOST_WAITING = 1024
+_MAX_WAITING = 1024
 _STALLED_SECONDS = 2.0
 """Nobody waits for the room of a client that has read nothing for this long."""
 _EVICTION_SECONDS = 30.0
 """After this long, any reply may take that room."""
-_PATIENCE_SECONDS = 300.0
+_MAX_WAIT_SECONDS = 300.0
 """For some large reply to end. A client may read just enough not to count as stalled."""
 _POLL_SECONDS = 0.25
 
 
-class _Account:
+class _TenantReplies:
     """One tenant's. It lasts as long as a reservation has it."""
 
     def __init__(self) -> None:
@@ -45,7 +45,7 @@ class _Stall(NamedTuple):
 class ReplyBudget:
     def __init__(self, limit: float = MAX_PENDING_BYTES) -> None:
         self.limit, self.held = limit, 0
-        self.accounts = WeakValueDictionary[str, _Account]()
+        self.accounts = WeakValueDictionary[str, _TenantReplies]()
         self.stalls: dict[Reservation, _Stall] = {}
         """Oldest first."""
         self.overdrawer: Reservation | None = None
@@ -63,16 +63,16 @@ class Reservation:
 
     def __init__(self, budget: ReplyBudget | None = None, tenant: str = "") -> None:
         self._budget = budget or ReplyBudget(math.inf)
-        self._account = self._budget.accounts.setdefault(tenant, _Account())
+        self._account = self._budget.accounts.setdefault(tenant, _TenantReplies())
         self._held, self._has_ended = 0, False
 
     async def reserve(self, size: int) -> None:
         """Before the work. It waits its turn, or raises OverloadedError if that is of no use."""
-        account, size = self._account, int(min(size, self._budget.limit * _MOST_RESERVED_SHARE))
+        account, size = self._account, int(min(size, self._budget.limit * _MAX_RESERVED_SHARE))
         is_small, started = self._stays_small(size), time.monotonic()
         if (is_small or not account.waiting) and self._take(size):
             return
-        if account.waiting >= _MOST_WAITING:
+        if account.waiting >= _MAX_WAITING:
             raise self._refusal("too many requests are waiting for it")
         account.waiting += 1
         try:
@@ -173,7 +173,7 @@ class Reservation:
         return True
 
     async def _await_change(self, started: float) -> None:
-        if time.monotonic() - max(started, self._budget.last_freed) > _PATIENCE_SECONDS:
+        if time.monotonic() - max(started, self._budget.last_freed) > _MAX_WAIT_SECONDS:
             raise self._refusal("other replies have long held it")
         self._budget.freed.clear()
         with suppress(TimeoutError):

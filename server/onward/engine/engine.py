@@ -166,7 +166,7 @@ class Engine:
         if self._limits:
             self._trouble = f"recovering, because {cause}"
 
-    def on_vacancy(self, index: int) -> None:
+    def on_overdue(self, index: int) -> None:
         self.dispatcher.stop_waiting_for(index)
 
     def _settle_limits(self, heard_from: int) -> None:

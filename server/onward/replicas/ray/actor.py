@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 import psutil
 
-from onward.replicas.child import Child, ProcessStatus
 from onward.replicas.ray import network
-from onward.replicas.ray.sizing import Node, Share
+from onward.replicas.ray.sizing import RayNode, WorkerResources
+from onward.replicas.replica import ChildProcess, ProcessStatus
 from onward_protocol.codec import Codec
 from onward_protocol.control import FROM_WORKER, TO_WORKER, WorkerConfig
 from onward_protocol.requests import FROM_SCHEDULER, TO_SCHEDULER, SchedulerConfig
@@ -22,13 +22,13 @@ from onward_protocol.transport import curve
 
 REPORT_SECONDS = 0.4
 _LEASE_SECONDS = 10
-"""A keeper that is not asked for a report in this time has been cut off, and replaced."""
+"""An actor that is not asked for a report in this time has been cut off, and replaced."""
 _PIPE_BYTES = 1 << 16
-_JANITOR = 'exec 3<&0; (read _ <&3; rm -rf -- "$0") &'
+_CLEANUP_SCRIPT = 'exec 3<&0; (read _ <&3; rm -rf -- "$0") &'
 """Removes a folder when its input closes. It is a grandchild: Ray kills an actor's children."""
 
 
-class Site(NamedTuple):
+class ProcessAddress(NamedTuple):
     """Where a process will be found."""
 
     folder: str
@@ -50,23 +50,25 @@ class ProcessActor:
         """The first call, which every release must answer."""
         return version()
 
-    def prepare(self, node: Node) -> Site:
+    def prepare(self, node: RayNode) -> ProcessAddress:
         self._node, self._secret = node, curve.new_secret()
         self._held = ExitStack()
         self._folder = tempfile.mkdtemp(prefix="onward-")
-        janitor = ["sh", "-c", _JANITOR, self._folder]
+        cleanup = ["sh", "-c", _CLEANUP_SCRIPT, self._folder]
         self._held.enter_context(
-            subprocess.Popen(janitor, stdin=subprocess.PIPE, start_new_session=True)
+            subprocess.Popen(cleanup, stdin=subprocess.PIPE, start_new_session=True)
         )
         ports = [self._held.enter_context(network.reserve_port(node.host)) for _ in range(2)]
         address, rendezvous = map(network.tcp_address, ports)
-        return Site(self._folder, address, rendezvous, curve.public_key(self._secret))
+        return ProcessAddress(self._folder, address, rendezvous, curve.public_key(self._secret))
 
-    def out_of_reach(self, nodes: list[Node]) -> list[Node]:
+    def out_of_reach(self, nodes: list[RayNode]) -> list[RayNode]:
         silent = network.silent([node.service for node in nodes])
         return [node for node in nodes if node.service in silent]
 
-    def start_worker(self, config: WorkerConfig, peers: dict[str, str], share: Share) -> None:
+    def start_worker(
+        self, config: WorkerConfig, peers: dict[str, str], share: WorkerResources
+    ) -> None:
         interface = network.interface_of(self._node.host)
         environment = {
             "GLOO_SOCKET_IFNAME": os.environ.get("GLOO_SOCKET_IFNAME", interface),
@@ -90,10 +92,10 @@ class ProcessActor:
         self._asked.set()
         with suppress(subprocess.TimeoutExpired):
             self._child.process.wait(REPORT_SECONDS)
-        vitals, printed = self._child.vitals(), b""
+        status, printed = self._child.poll(), b""
         with suppress(BlockingIOError):
             printed = os.read(self._log, _PIPE_BYTES)
-        return vitals, printed
+        return status, printed
 
     def stop(self) -> None:
         self._held.close()
@@ -104,7 +106,7 @@ class ProcessActor:
         self._log, log = os.pipe()
         os.set_blocking(self._log, False)
         environment |= curve.environment(self._secret, peers)
-        self._child = Child(role, config, self._folder, environment, log)
+        self._child = ChildProcess(role, config, self._folder, environment, log)
         self._held.callback(self._child.close)
         self._asked = threading.Event()
         threading.Thread(target=self._end_when_forgotten, daemon=True).start()

@@ -14,26 +14,26 @@ from ray._private.state import available_resources_per_node
 from ray.util.placement_group import PlacementGroup
 
 from onward.replicas.ray import network
-from onward.replicas.ray.sizing import Node, Share, largest_share, places
+from onward.replicas.ray.sizing import RayNode, WorkerResources, count_shares, largest_share
 from onward_protocol.errors import OnwardError
 
 _ROUND_SECONDS = 5
 _GROWTH_SECONDS = 60
 """For a cluster that has never held the server's workers. One that has is waited for."""
-_SHUNNED_SECONDS = 60
+_AVOIDED_SECONDS = 60
 _POLL_SECONDS = 0.05
 
 _log = logging.getLogger("onward")
 
 
-class Placement(NamedTuple):
+class ReplicaPlacement(NamedTuple):
     group: PlacementGroup
-    share: Share
-    bundles: list[tuple[int, Node]]
+    share: WorkerResources
+    bundles: list[tuple[int, RayNode]]
     """By rank. Neighbouring ranks, which exchange the most, share a node."""
 
 
-class Cluster:
+class RayCluster:
     """One for all of a server's replicas. Its methods block."""
 
     def __init__(self, address: str, device: str, size: int, replicas: int) -> None:
@@ -44,7 +44,7 @@ class Cluster:
         self._resource = {"auto": None, "cpu": "CPU"}.get(device, "GPU")
         self._joining = threading.Lock()
         self._has_sufficed = False
-        self._shunned_until: dict[str, float] = {}
+        self._avoided_until: dict[str, float] = {}
 
     def join(self) -> str:
         """Returns this node's own address."""
@@ -60,12 +60,12 @@ class Cluster:
                     raise OnwardError(f"cannot join Ray at {address}; {advice}: {error}") from error
         return str(ray.util.get_node_ip_address())
 
-    def shun(self, node: Node) -> None:
+    def avoid(self, node: RayNode) -> None:
         """For a node that answers the server, but not its peers."""
-        self._shunned_until[node.id] = time.monotonic() + _SHUNNED_SECONDS
+        self._avoided_until[node.id] = time.monotonic() + _AVOIDED_SECONDS
 
     @contextmanager
-    def place(self, pause: Callable[[float], None]) -> Iterator[Placement]:
+    def place(self, pause: Callable[[float], None]) -> Iterator[ReplicaPlacement]:
         """Room for one replica. It waits by calling `pause`, which may raise."""
         started, said = time.monotonic(), ""
         for attempt in itertools.count():
@@ -84,41 +84,47 @@ class Cluster:
                     continue  # The shares may now be larger.
                 if may_start and (bundles := _bundles(group)):
                     self._resource = share.resource
-                    yield Placement(group, share, [(index, known[at]) for at, index in bundles])
+                    yield ReplicaPlacement(
+                        group, share, [(index, known[at]) for at, index in bundles]
+                    )
                     return
             if not may_start and time.monotonic() - started > _GROWTH_SECONDS:
                 raise OnwardError(f"{shortage}: add nodes, or lower the parallel sizes")
             if (news := shortage or f"the Ray cluster has too few free {share.resource}s") != said:
                 _log.warning("%s; waiting", said := news)
 
-    def _usable(self, nodes: dict[str, Node]) -> dict[str, Node]:
+    def _usable(self, nodes: dict[str, RayNode]) -> dict[str, RayNode]:
         """Ray goes on placing work on a lost node for half a minute or more."""
         silent, now = network.silent([node.service for node in nodes.values()]), time.monotonic()
         return {
             node.id: node
             for node in nodes.values()
-            if node.service not in silent and self._shunned_until.get(node.id, 0) < now
+            if node.service not in silent and self._avoided_until.get(node.id, 0) < now
         }
 
-    def _choose_share(self, nodes: dict[str, Node], *, from_free: bool) -> Share:
+    def _choose_share(self, nodes: dict[str, RayNode], *, from_free: bool) -> WorkerResources:
         totals = [node.resources for node in nodes.values()]
-        resource = self._resource or ("GPU" if places(totals, Share("GPU", 1)) else "CPU")
-        share = largest_share(totals, resource, self._workers) or Share(resource, 1)
+        resource = self._resource or (
+            "GPU" if count_shares(totals, WorkerResources("GPU", 1)) else "CPU"
+        )
+        share = largest_share(totals, resource, self._workers) or WorkerResources(resource, 1)
         if from_free:
             free = [left for id_, left in available_resources_per_node().items() if id_ in nodes]
             return min(share, largest_share(free, resource, self._size) or share)
         return share
 
-    def _shortage(self, nodes: dict[str, Node], resource: str) -> str | None:
-        present = places((node.resources for node in nodes.values()), Share(resource, 1))
+    def _shortage(self, nodes: dict[str, RayNode], resource: str) -> str | None:
+        present = count_shares(
+            (node.resources for node in nodes.values()), WorkerResources(resource, 1)
+        )
         if present >= self._workers:
             return None
         return f"{self._workers} workers need a {resource} each, and the Ray cluster has {present}"
 
 
-def _nodes() -> dict[str, Node]:
+def _nodes() -> dict[str, RayNode]:
     return {
-        n["NodeID"]: Node(
+        n["NodeID"]: RayNode(
             n["NodeID"], (n["NodeManagerAddress"], n["NodeManagerPort"]), n["Resources"]
         )
         for n in ray.nodes()
@@ -127,7 +133,7 @@ def _nodes() -> dict[str, Node]:
 
 
 @contextmanager
-def _reserve(share: Share, size: int, avoided: set[str]) -> Iterator[PlacementGroup]:
+def _reserve(share: WorkerResources, size: int, avoided: set[str]) -> Iterator[PlacementGroup]:
     selector = {"ray.io/node-id": f"!in({','.join(avoided)})"} if avoided else {}
     group = ray.util.placement_group(
         [{share.resource: share.amount}] * size, "PACK", bundle_label_selector=[selector] * size

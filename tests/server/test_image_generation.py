@@ -27,8 +27,8 @@ CONTEXT = 24
 CAT = {"prompt": "A cat.", "size": "48x32", "seed": 1, "steps": 3}
 ENDLESS = CAT | {"size": "256x256", "steps": 1000}
 PHOTO = Image.fromarray(np.random.default_rng(0).integers(256, size=(40, 70, 3), dtype=np.uint8))
-REPAINTED = Image.new("L", PHOTO.size)
-REPAINTED.paste(255, (10, 5, 41, 30))
+MASK = Image.new("L", PHOTO.size)
+MASK.paste(255, (10, 5, 41, 30))
 SPECK = Image.new("L", PHOTO.size)
 SPECK.putpixel((3, 3), 255)
 
@@ -39,13 +39,13 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def diffusion_info(folder):
+def flux(folder):
     with Server(folder, "--max-model-len", CONTEXT) as running:
         yield running
         assert "Traceback" not in running.output()
 
 
-def draw(server, prompt, stream=False, **fields):
+def generate(server, prompt, stream=False, **fields):
     return server.client.images.generate(prompt=prompt, stream=stream, extra_body=fields)
 
 
@@ -66,7 +66,7 @@ def png(image, holes=None):
     return file.getvalue()
 
 
-def test_concurrent_requests_match_the_pipeline_and_themselves_alone(diffusion_info, folder):
+def test_concurrent_requests_match_the_pipeline_and_themselves_alone(flux, folder):
     reference = load_reference(folder)
     requests = [
         CAT,
@@ -74,71 +74,68 @@ def test_concurrent_requests_match_the_pipeline_and_themselves_alone(diffusion_i
         CAT | {"size": "32x32", "negative_prompt": "Dog", "true_cfg_scale": 2.5},
     ]
     with ThreadPoolExecutor(len(requests)) as threads:
-        replies = list(threads.map(lambda fields: draw(diffusion_info, **fields), requests))
+        replies = list(threads.map(lambda fields: generate(flux, **fields), requests))
     for fields, reply in zip(requests, replies, strict=True):
         expected = reference(**fields, max_sequence_length=CONTEXT)
         assert difference(opened(reply.data[0]), expected) <= 2
-        assert reply.data == draw(diffusion_info, **fields).data
+        assert reply.data == generate(flux, **fields).data
 
 
-def test_each_image_reports_the_seed_that_draws_it_again(diffusion_info):
-    before = diffusion_info.metric("vllm:request_success_total", finished_reason="stop")
-    reply = draw(diffusion_info, **CAT | {"seed": None, "n": 3})
-    assert diffusion_info.metric("vllm:request_success_total", finished_reason="stop") == before + 3
+def test_each_image_reports_the_seed_that_generates_it_again(flux):
+    before = flux.metric("vllm:request_success_total", finished_reason="stop")
+    reply = generate(flux, **CAT | {"seed": None, "n": 3})
+    assert flux.metric("vllm:request_success_total", finished_reason="stop") == before + 3
     assert (reply.size, reply.usage.input_tokens, reply.usage.output_tokens) == ("48x32", 8, 18)
-    diffusion_info.wait_for_output(
-        r"generations outcome=200 prompt_tokens=8 \S+ completion_tokens=18"
-    )
+    flux.wait_for_output(r"generations outcome=200 prompt_tokens=8 \S+ completion_tokens=18")
     assert len({image.b64_json for image in reply.data}) == 3
-    assert draw(diffusion_info, **CAT | {"seed": reply.data[2].seed}).data == reply.data[2:]
+    assert generate(flux, **CAT | {"seed": reply.data[2].seed}).data == reply.data[2:]
 
 
-def test_seeds_wrap_around_at_their_limit(diffusion_info):
-    last, first = draw(diffusion_info, **CAT | {"seed": 2**63 - 1, "n": 2}).data
+def test_seeds_wrap_around_at_their_limit(flux):
+    last, first = generate(flux, **CAT | {"seed": 2**63 - 1, "n": 2}).data
     assert (last.seed, first.seed) == (2**63 - 1, 0)
 
 
 @pytest.mark.parametrize("kind", ["jpeg", "webp"])
-def test_other_formats(diffusion_info, kind):
+def test_other_formats(flux, kind):
     [fine], [coarse] = (
-        draw(diffusion_info, **CAT, output_format=kind, output_compression=q).data
-        for q in (None, 10)
+        generate(flux, **CAT, output_format=kind, output_compression=q).data for q in (None, 10)
     )
     assert opened(fine).format == kind.upper()
     assert len(coarse.b64_json) < len(fine.b64_json)
 
 
-def test_a_stream_counts_steps_and_ends_in_the_image(diffusion_info):
-    *progress, last = draw(diffusion_info, **CAT, stream=True, partial_images=0)
+def test_a_stream_counts_steps_and_ends_in_the_image(flux):
+    *progress, last = generate(flux, **CAT, stream=True, partial_images=0)
     assert [(e.type, e.step, e.steps) for e in progress] == [
         ("image_generation.progress", step, 3) for step in (1, 2)
     ]
     openai.types.ImageGenCompletedEvent.model_validate(last.to_dict())
-    assert last.b64_json == draw(diffusion_info, **CAT).data[0].b64_json
+    assert last.b64_json == generate(flux, **CAT).data[0].b64_json
 
 
 @pytest.mark.parametrize(
     ("files", "fields", "expected"),
     [
-        ((png(PHOTO), png(PHOTO, REPAINTED)), {}, {"strength": 1}),
-        (([png(PHOTO)], png(PHOTO, REPAINTED)), {"strength": 0.5, "size": "32x48"}, {}),
+        ((png(PHOTO), png(PHOTO, MASK)), {}, {"strength": 1}),
+        (([png(PHOTO)], png(PHOTO, MASK)), {"strength": 0.5, "size": "32x48"}, {}),
         ((png(PHOTO),), {}, {"mask_image": Image.new("L", PHOTO.size, 255)}),
         (
-            (png(PHOTO, REPAINTED),),
+            (png(PHOTO, MASK),),
             {},
             {
                 "strength": 1,
-                "image": Image.composite(Image.new("RGB", PHOTO.size, "white"), PHOTO, REPAINTED),
+                "image": Image.composite(Image.new("RGB", PHOTO.size, "white"), PHOTO, MASK),
             },
         ),
     ],
     ids=["mask", "resized", "whole", "own holes"],
 )
-def test_edits_match_the_inpainting_pipeline(diffusion_info, folder, files, fields, expected):
+def test_edits_match_the_inpainting_pipeline(flux, folder, files, fields, expected):
     fields = {"seed": 5, "steps": 5, "guidance": 2.5} | fields
-    inputs = {"size": "64x32", "image": PHOTO, "mask_image": REPAINTED} | fields | expected
+    inputs = {"size": "64x32", "image": PHOTO, "mask_image": MASK} | fields | expected
     reference = load_reference(folder, diffusers.FluxInpaintPipeline)
-    [image] = edit(diffusion_info, *files, **fields).data
+    [image] = edit(flux, *files, **fields).data
     assert difference(opened(image), reference("A cat.", **inputs, max_sequence_length=24)) <= 2
 
 
@@ -162,11 +159,11 @@ def test_edits_match_the_inpainting_pipeline(diffusion_info, folder, files, fiel
     ],
     ids=str,
 )
-def test_refusals_name_the_field(diffusion_info, fields):
-    steps = diffusion_info.metric("onward:steps_total")
+def test_refusals_name_the_field(flux, fields):
+    steps = flux.metric("onward:steps_total")
     with pytest.raises(openai.BadRequestError) as refusal:
-        draw(diffusion_info, **CAT | fields)
-    assert diffusion_info.metric("onward:steps_total") == steps
+        generate(flux, **CAT | fields)
+    assert flux.metric("onward:steps_total") == steps
     assert refusal.value.param == next(iter(fields))
 
 
@@ -177,61 +174,61 @@ def test_refusals_name_the_field(diffusion_info, fields):
         ((b"GIF89a",), "image", "corrupt GIF"),
         ((png(PHOTO)[:200],), "image", "corrupt"),
         (([png(PHOTO)] * 2,), "image", "only one"),
-        ((png(PHOTO), png(REPAINTED)), "mask", "no fully transparent area"),
+        ((png(PHOTO), png(MASK)), "mask", "no fully transparent area"),
         ((png(PHOTO), png(PHOTO, SPECK)), "mask", "too thin"),
         ((png(PHOTO), png(Image.new("RGBA", (8, 8)))), "mask", "the mask is 8x8"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_bad_files_are_refused(diffusion_info, files, param, cause):
+def test_bad_files_are_refused(flux, files, param, cause):
     with pytest.raises(openai.BadRequestError, match=cause) as refusal:
-        edit(diffusion_info, *files)
+        edit(flux, *files)
     assert refusal.value.param == param
 
 
-def test_text_endpoints_say_what_the_model_is_for(diffusion_info):
+def test_text_endpoints_say_what_the_model_is_for(flux):
     chat = {"messages": [{"role": "user", "content": "Hi"}]}
     bodies = {"/v1/chat/completions": chat, "/v1/completions": {"prompt": [0]}, "/tokenize": chat}
     for path, body in bodies.items():
-        response = diffusion_info.http.post(path, json=body)
+        response = flux.http.post(path, json=body)
         assert (response.status_code, "gives images" in response.text) == (400, True)
-    assert diffusion_info.client.models.list().data[0].max_model_len == CONTEXT
+    assert flux.client.models.list().data[0].max_model_len == CONTEXT
 
 
-def test_a_client_that_leaves_or_runs_out_of_time_stops_its_image(diffusion_info):
-    before = diffusion_info.metric("onward:steps_total")
-    with draw(diffusion_info, **ENDLESS, stream=True) as events:
+def test_a_client_that_leaves_or_runs_out_of_time_stops_its_image(flux):
+    before = flux.metric("onward:steps_total")
+    with generate(flux, **ENDLESS, stream=True) as events:
         next(events)
     with pytest.raises(openai.APIStatusError, match="timeout"):
-        draw(diffusion_info, **ENDLESS, timeout=0.05)
-    draw(diffusion_info, **CAT)
-    wait_for(lambda: diffusion_info.metric("vllm:num_requests_running") == 0)
-    assert diffusion_info.metric("onward:steps_total") < before + ENDLESS["steps"]
-    assert diffusion_info.metric("vllm:request_success_total", finished_reason="abort") >= 2
+        generate(flux, **ENDLESS, timeout=0.05)
+    generate(flux, **CAT)
+    wait_for(lambda: flux.metric("vllm:num_requests_running") == 0)
+    assert flux.metric("onward:steps_total") < before + ENDLESS["steps"]
+    assert flux.metric("vllm:request_success_total", finished_reason="abort") >= 2
 
 
 @pytest.mark.slow
-def test_an_image_survives_its_worker(diffusion_info):
+def test_an_image_survives_its_worker(flux):
     fields = {"seed": 1, "steps": 100, "strength": 0.9}
     events, worker = (
-        edit(diffusion_info, png(PHOTO), stream=True, **fields),
-        diffusion_info.children(),
+        edit(flux, png(PHOTO), stream=True, **fields),
+        flux.children(),
     )
     first = next(events)
     worker["onward-worker-0"].send_signal(signal.SIGKILL)
     *progress, last = events
     assert [event.step for event in (first, *progress, last)] == list(range(1, 91))
-    assert last.b64_json == edit(diffusion_info, png(PHOTO), **fields).data[0].b64_json
-    assert diffusion_info.metric("onward:replica_restarts_total") == 1
+    assert last.b64_json == edit(flux, png(PHOTO), **fields).data[0].b64_json
+    assert flux.metric("onward:replica_restarts_total") == 1
 
 
-def test_the_docs_run_and_list_every_field(diffusion_info, tmp_path, monkeypatch, capsys):
+def test_the_docs_run_and_list_every_field(flux, tmp_path, monkeypatch, capsys):
     [code] = examples(PAGE, "python")
     code = code.replace("256", "32").replace("96", "16")
     code = code.replace('"seed": 7', '"steps": 2')
     code = code.replace("stream=", 'extra_body={"steps": 2}, stream=')
     monkeypatch.chdir(tmp_path)
-    exec(code.replace("http://127.0.0.1:8000", diffusion_info.url), {})
+    exec(code.replace("http://127.0.0.1:8000", flux.url), {})
     assert "image_edit.completed" in capsys.readouterr().out
     assert Image.open(tmp_path / "storm.png").size == (32, 32)
     page = (ROOT / PAGE).read_text()
@@ -239,25 +236,25 @@ def test_the_docs_run_and_list_every_field(diffusion_info, tmp_path, monkeypatch
 
 
 @pytest.mark.slow
-def test_python_draws_and_edits(folder, diffusion_info, tmp_path):
+def test_python_generates_and_edits(folder, flux, tmp_path):
     fields = {"seed": 1, "steps": 3, "size": "48x32"}
-    (tmp_path / "mask.png").write_bytes(mask := png(PHOTO, REPAINTED))
+    (tmp_path / "mask.png").write_bytes(mask := png(PHOTO, MASK))
     with LLM(folder, max_model_len=CONTEXT) as llm:
         images = llm.draw(["A dog.", "A cat."], n=2, **fields)
         [edited] = llm.draw("A cat.", image=PHOTO, mask=tmp_path / "mask.png", **fields)
         with pytest.raises(RequestError, match="prompt has 26 tokens"):
             llm.draw("x" * CONTEXT)
     assert [image.info["seed"] for image in images] == [1, 2, 1, 2]
-    assert np.array_equal(images[2], opened(draw(diffusion_info, **CAT).data[0]))
-    assert np.array_equal(edited, opened(edit(diffusion_info, png(PHOTO), mask, **fields).data[0]))
+    assert np.array_equal(images[2], opened(generate(flux, **CAT).data[0]))
+    assert np.array_equal(edited, opened(edit(flux, png(PHOTO), mask, **fields).data[0]))
 
 
 @pytest.mark.slow
-def test_pixart_over_two_replicas_draws_and_cannot_edit(tmp_path):
+def test_pixart_over_two_replicas_generates_and_cannot_edit(tmp_path):
     with Server(save_pixart(tmp_path), "--data-parallel-size", 2, "--transport", "msgpack") as two:
-        first, second = draw(two, **CAT, n=2).data
+        first, second = generate(two, **CAT, n=2).data
         assert difference(opened(first), load_reference(tmp_path)(**CAT)) <= 2
-        assert draw(two, **CAT | {"seed": 2}).data == [second]
+        assert generate(two, **CAT | {"seed": 2}).data == [second]
         with pytest.raises(openai.BadRequestError, match="PixArtSigmaPipeline cannot edit"):
             edit(two, png(PHOTO))
 
@@ -273,19 +270,19 @@ def test_guidance_that_a_pipeline_lacks_is_refused(guidance, is_cfg, field):
 
 
 @given(st.integers(1, 20_000), st.integers(1, 20_000))
-def test_any_original_gets_a_size_that_can_be_drawn(width, height):
-    diffusion_params = ImageRequest(prompt="A cat.").diffusion_params(
+def test_any_original_gets_a_size_that_the_pipeline_takes(width, height):
+    params = ImageRequest(prompt="A cat.").diffusion_params(
         DiffusionInfo("", 1, 16, 64, 4, 0), (width, height)
     )
-    assert diffusion_params.width <= max(width, 16)
-    assert diffusion_params.height <= max(height, 16)
+    assert params.width <= max(width, 16)
+    assert params.height <= max(height, 16)
 
 
 def test_the_default_size_shrinks_to_what_memory_allows():
-    diffusion_params = ImageRequest(prompt="A cat.").diffusion_params(
+    params = ImageRequest(prompt="A cat.").diffusion_params(
         DiffusionInfo("", 1, 16, 1024, 4, 0, max_area=600**2)
     )
-    assert (diffusion_params.width, diffusion_params.height) == (592, 592)
+    assert (params.width, params.height) == (592, 592)
 
 
 _FORM = b'--b\r\nContent-Disposition: form-data; name="a"; filename="a"\r\n\r\nfile\r\n--b--\r\n'
