@@ -66,7 +66,7 @@ def damaged(data, batch):
 @pytest.mark.parametrize("kernels", ["portable, which check their bounds", "cpu"])
 def test_damaged_batches_get_an_answer_or_a_clean_error(kernels, tmp_path, monkeypatch):
     if kernels != "cpu":
-        plain = dataclasses.replace(platforms.detect("cpu"), kernels=None, recorded=False)
+        plain = dataclasses.replace(platforms.detect("portable"), name="cpu")
         monkeypatch.setattr(platforms, "detect", lambda *_: plain)
     model = save_tiny_llama(tmp_path, vocab_size=VOCABULARY, max_position_embeddings=64)
     sizes = {"max_num_seqs": 4, "max_num_batched_tokens": 16, "kv_cache_memory_bytes": 150_000}

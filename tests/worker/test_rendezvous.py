@@ -15,13 +15,14 @@ from onward_protocol.parallel import Rank
 from onward_worker.distributed import rendezvous
 from onward_worker.kernels import platforms
 from onward_worker.loader.model_loader import ModelLoader
+from onward_worker.tasks.loading import join_ranks
 from tests.checkpoints import rewrite_config, save_tiny_llama
 
 
 def join(folder, index, draft=None):
     rank = Rank(index, tensor_size=2, rendezvous=str(folder / "ranks"))
     config = WorkerConfig(str(folder / str(index)), "", rank=rank)
-    return rendezvous.join(ModelLoader(config, platforms.detect("cpu")), draft)
+    return join_ranks(ModelLoader(config, platforms.detect("cpu")), draft)
 
 
 def retrain(model):

@@ -19,9 +19,9 @@ def exchange(rank, path):
     for counts in torch.randint(9, (12, RANKS)) * (torch.rand(12, RANKS) < 0.7):
         rows, *parts = torch.randn(1 + RANKS, int(counts.sum()), 1).expand(-1, -1, WIDTH).clone()
         x, *own = (tensor.split(counts.tolist())[rank] for tensor in (rows, *parts))
-        crowd = DPMetadata(counts.int(), rows)
-        assert torch.equal(group.gather_rows(x, crowd), rows)
-        assert torch.equal(group.return_rows(parts[rank], crowd, x, x), sum(own) + x)
+        dp_metadata = DPMetadata(counts.int(), rows)
+        assert torch.equal(group.gather_rows(x, dp_metadata), rows)
+        assert torch.equal(group.return_rows(parts[rank], dp_metadata, x, x), sum(own) + x)
 
 
 def test_rows_go_to_every_rank_and_come_back_added_in_order(tmp_path):

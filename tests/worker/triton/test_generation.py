@@ -83,7 +83,7 @@ def test_greedy_tokens_and_logprobs_equal_those_of_transformers(reference, start
 
 @each_dtype
 @pytest.mark.usefixtures("rows_alike")
-def test_deterministic_logits_are_the_same_alone_in_a_crowd_and_chunked(start, dtype):
+def test_deterministic_logits_are_the_same_alone_in_a_batch_and_chunked(start, dtype):
     runner = start(dtype=str(dtype).removeprefix("torch."), deterministic=True)
     assert ops.linear.kernel is deterministic.linear
     prompt, other = prompts_of(7, 4)
@@ -92,11 +92,11 @@ def test_deterministic_logits_are_the_same_alone_in_a_crowd_and_chunked(start, d
         return runner.run(make_batch(chunks, cached, tables)).logits.copy()
 
     alone = logits([prompt], [0], [[1]])
-    in_a_crowd = logits([other[:3], prompt[:2]], [0, 0], [[2], [3]])[3:]
+    in_a_batch = logits([other[:3], prompt[:2]], [0, 0], [[2], [3]])[3:]
     beside_a_decode = logits([prompt[2:6], other[3:]], [2, 3], [[3], [2]])[:4]
     decoded = logits([prompt[6:]], [6], [[3]])
     assert np.isfinite(alone).all()
-    np.testing.assert_array_equal(np.concatenate([in_a_crowd, beside_a_decode, decoded]), alone)
+    np.testing.assert_array_equal(np.concatenate([in_a_batch, beside_a_decode, decoded]), alone)
 
 
 @each_dtype

@@ -53,7 +53,11 @@ class RankGroup:
         return x
 
     def gather_rows(self, x: Tensor, dp_metadata: DPMetadata) -> Tensor:
-        """Sends this rank's rows to every rank, and returns everyone's."""
+        """Sends this rank's rows to every rank, and returns everyone's.
+
+        Even a rank that holds none of a token's experts gets it. So sizes follow from the
+        scheduler's token counts, and a GPU never waits for the host.
+        """
         return x
 
     def return_rows(
@@ -90,7 +94,10 @@ class TorchGroup(RankGroup):
     """On torch.distributed. A GPU's graphs capture these like any kernel."""
 
     def __init__(self, group: distributed.ProcessGroup, ordered: bool) -> None:
-        """Unless `ordered`, the order of a sum depends on the element's place in the batch."""
+        """Unless `ordered`, the order of a sum depends on the element's place in the batch.
+
+        With it, three or more ranks gather their parts and add them in rank order.
+        """
         self.rank, self.size, self._group = group.rank(), group.size(), group
         self._ordered = ordered
 

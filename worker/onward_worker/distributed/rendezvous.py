@@ -1,7 +1,6 @@
 """How ranks find each other, check that they agree, and form their groups."""
 
 import functools
-import hashlib
 import json
 import mmap
 import os
@@ -13,14 +12,11 @@ from urllib.parse import urlsplit
 from torch import distributed
 from torch._C._distributed_c10d import FileStore, Store, TCPStore
 
-from onward_protocol.control import TO_WORKER, LoadFormat, WorkerConfig
+from onward_protocol.control import TO_WORKER, WorkerConfig
 from onward_protocol.errors import OnwardError
-from onward_protocol.hub.model_files import ModelFiles
 from onward_protocol.parallel import Rank
 from onward_worker.distributed.groups import RankGroup, Ranks, TorchGroup
 from onward_worker.kernels.platforms import Platform
-from onward_worker.loader.model_loader import ModelLoader
-from onward_worker.models.config import ModelConfig
 
 _ARRIVAL_PATIENCE = timedelta(hours=6)
 """A rank may be downloading. Noticing that one is lost is the server's job."""
@@ -28,29 +24,17 @@ _PATIENCE = timedelta(minutes=30)
 """Once all have arrived. One may still be that much slower to read its weights and to compile."""
 
 
-def join(source: ModelLoader, draft: ModelFiles | None = None) -> Ranks:
-    config, platform, rank = source.worker, source.platform, source.worker.rank
-    if rank.size == 1:
-        return Ranks(layout=rank)
-    # Once they have met, ranks no longer wait as long as a download may take.
-    if draft and config.load_format != LoadFormat.DUMMY:
-        draft.shards()
-    # Samples catch most mistakes before the load. After it, the scheduler compares every byte.
-    weights, store = source.checkpoint.fingerprint(), _open_store(rank)
-    settings = source.files.require("config.json").read_bytes()
-    own = {
-        "protocol version": TO_WORKER.version,
-        "config.json": hashlib.sha256(settings).hexdigest(),
-        "weights": weights,
-        "platform": platform.name,
-    }
+def join(config: WorkerConfig, platform: Platform, facts: dict[str, str]) -> Ranks:
+    """Every rank must bring the same `facts` about its model."""
+    rank, store = config.rank, _open_store(config.rank)
+    own = {"protocol version": TO_WORKER.version, **facts, "platform": platform.name}
     for index, theirs in enumerate(_exchange(store, rank, "facts", json.dumps(own))):
         for what, value in json.loads(theirs).items():
             if value != own.get(what):
                 raise OnwardError(f"ranks {index} and {rank.index} differ in their {what}")
     store.set_timeout(_PATIENCE)
     one_host = len(set(_exchange(store, rank, "host", _host_identity()))) == 1
-    if one_host and platform.recorded:
+    if one_host and platform.uses_numba:
         form = functools.partial(_mailbox_group, store)
     else:
         _start_torch(store, rank, platform, one_host)
@@ -69,7 +53,8 @@ def join(source: ModelLoader, draft: ModelFiles | None = None) -> Ranks:
     return Ranks(tensor, data, whole[0] if whole else divide([range(size)]), rank)
 
 
-def check_experts(config: WorkerConfig, model: ModelConfig) -> None:
+def check_experts(config: WorkerConfig, architecture: str, experts: int) -> None:
+    """Refuses ranks among which a model with so many experts in a layer cannot be divided."""
     if (rank := config.rank).data_size > 1 and (config.draft_length or config.draft_model):
         raise OnwardError(
             f"{'--draft-model' if config.draft_model else '--speculate'} cannot be honoured with "
@@ -77,13 +62,13 @@ def check_experts(config: WorkerConfig, model: ModelConfig) -> None:
         )
     if not rank.expert_parallel:
         return
-    if not model.experts:
+    if not experts:
         raise OnwardError(
-            f"--enable-expert-parallel: {model.architecture} has no experts that onward can spread"
+            f"--enable-expert-parallel: {architecture} has no experts that onward can spread"
         )
-    if rank.redundant_experts > (most := model.experts * (rank.size - 1)):
+    if rank.redundant_experts > (most := experts * (rank.size - 1)):
         raise OnwardError(f"--num-redundant-experts: {most} already put every expert on every rank")
-    if rank.size > (places := model.experts + rank.redundant_experts):
+    if rank.size > (places := experts + rank.redundant_experts):
         raise OnwardError(
             f"--enable-expert-parallel: {places} experts cannot fill {rank.size} ranks"
         )
@@ -114,7 +99,6 @@ def _host_identity() -> str:
 
 def _mailbox_group(store: Store, members: range, index: int) -> RankGroup | None:
     """The memory has no name: the others open it through the first member's descriptor."""
-    # These need Numba.
     from onward_worker.distributed.cpu_groups import MailboxGroup
     from onward_worker.kernels.cpu.collectives import MAILBOX_BYTES
 
@@ -145,8 +129,8 @@ def _torch_group(platform: Platform, ordered: bool, members: range, index: int) 
     group = distributed.new_group(list(members), timeout=_PATIENCE)
     if index not in members:
         return None
-    if platform.recorded:
-        from onward_worker.distributed.cpu_groups import GlooGroup  # Needs Numba.
+    if platform.uses_numba:
+        from onward_worker.distributed.cpu_groups import GlooGroup
 
         return GlooGroup(group, ordered)
     return TorchGroup(group, ordered)

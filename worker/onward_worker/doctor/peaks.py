@@ -27,8 +27,8 @@ class Peaks(NamedTuple):
 
 def measure(platform: Platform, dtype: torch.dtype) -> Peaks:
     """With the products that the platform uses for this dtype."""
-    if platform.recorded:
-        from onward_worker.doctor import cpu_peaks  # Only this platform needs Numba.
+    if platform.uses_numba:
+        from onward_worker.doctor import cpu_peaks
 
         stream, product = cpu_peaks.stream(), cpu_peaks.product(dtype)
     else:

@@ -45,8 +45,8 @@ def examine(config: DoctorConfig) -> None:
 
 def _describe(platform: Platform, dtype: torch.dtype) -> dict[str, str]:
     facts = {"Platform": platform.name, "Device": platform.device_type}
-    if platform.recorded:
-        from onward_worker.kernels.cpu.isa import ISA, TARGET  # Only this platform needs Numba.
+    if platform.uses_numba:
+        from onward_worker.kernels.cpu.isa import ISA, TARGET
 
         facts["Device"] = f"{TARGET[1]}, {host.thread_count()} threads"
         facts["Instruction set"] = ISA.name

@@ -1,5 +1,6 @@
 """The kinds of device that a worker can run on."""
 
+import functools
 import importlib
 import sys
 from collections.abc import Callable
@@ -11,6 +12,8 @@ import torch
 
 from onward_protocol.errors import OnwardError
 
+_CPU_KERNELS = "onward_worker.kernels.cpu"
+
 
 @dataclass(frozen=True)
 class Platform:
@@ -18,7 +21,7 @@ class Platform:
     device_type: str
     is_present: Callable[[], bool]
     kernels: str | None = None
-    """The module whose functions replace the portable operations of the same name."""
+    """The module whose kernels replace portable operations. See `dispatch`."""
     deterministic_kernels: str | None = None
     """The module that replaces those of them whose results depend on the batch."""
     collectives: str = "gloo"
@@ -27,15 +30,24 @@ class Platform:
     recorded: bool = False
     """Whether the kernels record a step themselves, once for every batch."""
     runtime_module: str | None = None
+    packs_weights: bool = False
+    """Whether the kernels keep weights in a format of their own, which may be narrow integers."""
+    batch_invariant: bool = False
+    """Whether a row's bits never depend on its batch, even without `--deterministic`."""
 
     @property
+    def uses_numba(self) -> bool:
+        """Only then may `kernels.cpu` be imported: Numba is slow to load, and large."""
+        return self.kernels == _CPU_KERNELS
+
+    @functools.cached_property
     def runtime(self) -> Any:
         """Events, graphs and memory figures, under the names that `torch.cuda` gives them."""
         if self.runtime_module:
             return importlib.import_module(self.runtime_module)
         return torch.get_device_module(self.device_type)
 
-    @property
+    @functools.cached_property
     def is_accelerator(self) -> bool:
         """Whether the device has its own memory, and works while the host goes on."""
         return self.runtime is not torch.cpu
@@ -73,8 +85,6 @@ def _extension(
     return Platform(name, device_type, is_present, collectives=collectives, graph_class=graph_class)
 
 
-_CPU_KERNELS = "onward_worker.kernels.cpu"
-
 PLATFORMS = (
     _extension("ascend", "npu", "torch_npu", "hccl", "NPUGraph"),
     _extension("mlu", "mlu", "torch_mlu", "cncl", "MLUGraph"),
@@ -85,7 +95,16 @@ PLATFORMS = (
     _cuda("maca", lambda: getattr(torch.version, "maca", None)),
     _cuda("rocm", lambda: torch.version.hip, triton=True),
     _cuda("cuda", lambda: True, triton=True),
-    Platform("cpu", "cpu", lambda: True, _CPU_KERNELS, _CPU_KERNELS, recorded=True),
+    Platform(
+        "cpu",
+        "cpu",
+        lambda: True,
+        kernels=_CPU_KERNELS,
+        deterministic_kernels=_CPU_KERNELS,
+        recorded=True,
+        packs_weights=True,
+        batch_invariant=True,
+    ),
     Platform("portable", "cpu", lambda: True),
 )
 

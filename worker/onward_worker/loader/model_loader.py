@@ -112,7 +112,7 @@ class ModelLoader:
 def choose_bits(config: WorkerConfig, platform: platforms.Platform) -> formats.WeightBits:
     if config.quantization:
         return formats.QUANTIZED[config.quantization]
-    if platform.recorded and choose_dtype(config.dtype) != torch.float32:
+    if platform.packs_weights and choose_dtype(config.dtype) != torch.float32:
         return formats.CPU_DEFAULT
     return formats.WeightBits()
 

@@ -1,16 +1,18 @@
 """From a `WorkerConfig` to a runner that is ready for its first step."""
 
+import hashlib
 import sys
 import time
 from dataclasses import replace
 
-from onward_protocol.control import RunnerKind, WorkerConfig
+from onward_protocol.control import LoadFormat, RunnerKind, WorkerConfig
 from onward_protocol.errors import OnwardError
 from onward_protocol.hub.file_watch import FileWatch
 from onward_protocol.hub.image_settings import read_image_settings
 from onward_protocol.hub.model_files import ModelFiles
 from onward_protocol.limits import Pins, Task
 from onward_worker.distributed import rendezvous
+from onward_worker.distributed.groups import Ranks
 from onward_worker.kernels import dispatch, platforms
 from onward_worker.loader.model_loader import ModelLoader
 from onward_worker.loader.sizing import OUT_OF_MEMORY, is_out_of_memory
@@ -39,8 +41,8 @@ def load_runner(config: WorkerConfig) -> Runner:
             raise OnwardError(OUT_OF_MEMORY) from error
         raise
     runner.limits = replace(runner.limits, pins=pins, files=watch.digests())
-    if platform.recorded:
-        from onward_worker.kernels.cpu import kernel_cache  # Only this platform needs Numba.
+    if platform.uses_numba:
+        from onward_worker.kernels.cpu import kernel_cache
 
         kernel_cache.dismiss_compiler()
     if config.rank.index:
@@ -66,7 +68,7 @@ def _load(
     if config.catalogue is not None:
         _refuse(config, "--catalogue", *_FOR_TEXT, "--runner")
     source = ModelLoader(config, platform, files)
-    rendezvous.check_experts(config, source.config)
+    rendezvous.check_experts(config, source.config.architecture, source.config.experts)
     task = _choose_task(source)
     if config.checks_tokenizer:
         # Not watched: the server keeps what it has read, so a later edit need not stop a successor.
@@ -79,10 +81,25 @@ def _load(
         draft = ModelFiles(name, pin=config.pins.draft_model, watch=watch, role="the draft model")
         draft.refuse_adapter()
         pins = Pins(files.pin, draft.pin)
-    source.ranks = rendezvous.join(source, draft)
+    source.ranks = join_ranks(source, draft)
     if task == Task.RECOMMEND:
         return load_recommender(source, watch), pins
     return load_pooling(source) if task == Task.POOL else load_text(source, draft), pins
+
+
+def join_ranks(source: ModelLoader, draft: ModelFiles | None) -> Ranks:
+    config = source.worker
+    if config.rank.size == 1:
+        return Ranks(layout=config.rank)
+    # Once they have met, ranks no longer wait as long as a download may take.
+    if draft and config.load_format != LoadFormat.DUMMY:
+        draft.shards()
+    # Samples catch most mistakes before the load. After it, the scheduler compares every byte.
+    facts = {
+        "config.json": hashlib.sha256(source.files.require("config.json").read_bytes()).hexdigest(),
+        "weights": source.checkpoint.fingerprint(),
+    }
+    return rendezvous.join(config, source.platform, facts)
 
 
 def _choose_task(source: ModelLoader) -> Task:

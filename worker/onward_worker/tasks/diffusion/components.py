@@ -37,7 +37,7 @@ class Components:
         self.pipeline = str(self._index.get("_class_name"))
         self.device, self.dtype = torch.device(platform.device_type), choose_dtype(config.dtype)
         # In 16 bits torch is slow on most CPUs. There, it is the packed weights that are narrow.
-        if platform.recorded or (config.dtype == "auto" and not platform.is_accelerator):
+        if platform.packs_weights or (config.dtype == "auto" and not platform.is_accelerator):
             self.dtype = torch.float32
         self._bits = choose_bits(config, platform).down
         self.elements = 0
@@ -102,9 +102,9 @@ class Components:
         is_dummy = self._config.load_format == LoadFormat.DUMMY
         torch.manual_seed(0)  # Every replica draws the same dummy weights.
         network = build() if is_dummy else self._read(part, kind)
-        if self._platform.recorded:
+        if self._platform.packs_weights:
             pack_linears(network, self._bits)
-        if self._platform.recorded or is_dummy:
+        if self._platform.packs_weights or is_dummy:
             torch.nn.Module.to(network, self.dtype)
         if not self._platform.is_accelerator:
             # The libraries leave tensors mapped, where they would change with their file.
@@ -120,7 +120,9 @@ class Components:
         first, *_ = self._shards(part)
         with self._naming_errors(part):
             dtype = self.dtype
-            if self._platform.recorded:  # Until they are packed, they stay as narrow as stored.
+            if (
+                self._platform.packs_weights
+            ):  # Until they are packed, they stay as narrow as stored.
                 with safe_open(first, "pt") as file:
                     dtype = file.get_tensor(file.keys()[-1]).dtype
             network, report = kind.from_pretrained(

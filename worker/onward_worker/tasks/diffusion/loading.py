@@ -72,7 +72,7 @@ def _check_flags(config: WorkerConfig, platform: Platform) -> None:
         "--kv-cache-memory-bytes": config.kv_cache_memory_bytes,
         "--exact-graph-sizes": config.exact_graph_sizes,
         "--quantization int4": config.quantization == Quantization.INT4,
-        f"--quantization on {platform.name}": config.quantization and not platform.recorded,
+        f"--quantization on {platform.name}": config.quantization and not platform.packs_weights,
     }
     for flag in filter(unusable.get, unusable):
         raise OnwardError(f"{flag} is not supported with a diffusion pipeline")

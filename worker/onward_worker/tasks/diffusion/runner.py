@@ -32,7 +32,9 @@ class DiffusionRunner(Runner):
     ) -> None:
         self.limits, self._family, self._platform = limits, family, platform
         # Only our CPU kernels give the same bits in any batch.
-        self._batches = platform.recorded or (platform.is_accelerator and not config.deterministic)
+        self._batches = platform.batch_invariant or (
+            platform.is_accelerator and not config.deterministic
+        )
         self._states: dict[int, ImageState] = {}
         self._faults: dict[int, str] = {}
         """Both by slot. A cancelled image stays until its slot is taken again."""
@@ -96,7 +98,7 @@ class DiffusionRunner(Runner):
         """For each image, an entry for each of its prompts."""
         states = [self._states[slot] for slot in slots]
         entries = [(state, prompt) for state in states for prompt in state.prompts]
-        with ImageByImage() if self._platform.recorded else nullcontext():
+        with ImageByImage() if self._platform.batch_invariant else nullcontext():
             predictions = self._family.predict(entries)
         return predictions[:, None].split_with_sizes([len(state.prompts) for state in states])
 

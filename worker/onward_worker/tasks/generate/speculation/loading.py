@@ -47,7 +47,7 @@ class Drafting:
             self._model = self._source.build(sizing, target.bits, drafts=True)
         elif predictor := model.load_predictor(target.checkpoint):
             self._model, self._source, model.shows_hidden = predictor, target, True
-        elif target.platform.recorded and is_finer and sizing.has_room_for(target.elements):
+        elif target.platform.packs_weights and is_finer and sizing.has_room_for(target.elements):
             coarse = formats.DRAFT._replace(embedding=target.bits.embedding)  # So it is shared.
             self._model = target.build(sizing, coarse, "Making the draft copy", drafts=True)
 
