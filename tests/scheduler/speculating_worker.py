@@ -6,9 +6,8 @@ from types import SimpleNamespace
 from onward_protocol.forward import validate
 from onward_worker.distributed.groups import RankGroup
 from onward_worker.runner.base import Launched
-from onward_worker.tasks.generate.speculation.history import History
-from onward_worker.tasks.generate.speculation.odds import Odds
-from onward_worker.tasks.generate.speculation.speculator import Speculator
+from onward_worker.tasks.generate.speculation.drafts import AcceptanceRate, TokenHistory
+from onward_worker.tasks.generate.speculation.runner import SpeculativeRunner
 from tests.scheduler.fake_worker import FakeWorker, sample
 
 FINISHED = SimpleNamespace(query=lambda: True, synchronize=lambda: None)
@@ -20,7 +19,7 @@ class LuckyDrafter:
     def __init__(self, history):
         self.history, self.random = history, random.Random(0)
 
-    def chance(self, chain):
+    def acceptance(self, chain):
         return self.random.random()
 
     def extend(self, batch, chains):
@@ -28,7 +27,7 @@ class LuckyDrafter:
         for chain in chains:
             context = history.tokens[chain.slot, : chain.end].tolist()
             token = sample(context, int(batch.sampling.seed[chain.index]))
-            chain.extend(history, token if self.random.random() < 0.8 else 3, Odds(0.5))
+            chain.extend(history, token if self.random.random() < 0.8 else 3, AcceptanceRate(0.5))
 
     def follow(self, batch, launched):
         pass
@@ -42,8 +41,8 @@ class SpeculatingWorker(FakeWorker):
         super().__init__(info)
         runner = SimpleNamespace(limits=info, launch=lambda b: Launched(self.compute(b), FINISHED))
         runner.ranks = RankGroup()
-        drafter = LuckyDrafter(History(info))
-        self.speculator = Speculator(
+        drafter = LuckyDrafter(TokenHistory(info))
+        self.speculator = SpeculativeRunner(
             runner, drafter.history, [drafter], info.max_drafts, frozenset()
         )
         self.speculator._planner.may_draft = lambda _: drafter.random.random() < 0.8

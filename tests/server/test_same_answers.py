@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 
 from onward_protocol.hub.model_files import ModelFiles
 from tests.checkpoints import SMOL_135M
-from tests.launch import Server
+from tests.launch import Server, wait_for
 
 STORY = (
     "The lighthouse keeper had not seen a ship for eleven days when the fog lifted and showed him"
@@ -17,6 +17,18 @@ STORY = (
     " hundred steps to the water, and"
 )
 SAMPLED = {"temperature": 0.9, "top_p": 0.95, "extra": {"ignore_eos": True, "top_k": 50}}
+CITY = {
+    "type": "object",
+    "properties": {"name": {"type": "string", "maxLength": 20}, "big": {"type": "boolean"}},
+    "required": ["name", "big"],
+}
+CITY_IN_JSON = {
+    "messages": "Describe the capital of France in JSON.",
+    "response_format": {"type": "json_schema", "json_schema": {"name": "city", "schema": CITY}},
+    "seed": 5,
+    "max_tokens": 32,
+    "logprobs": True,
+}
 REQUESTS = [
     {"prompt": STORY},
     {"prompt": STORY + " there", "seed": 1, **SAMPLED},
@@ -32,7 +44,7 @@ def ask(server, request):
     return server.complete(**options).choices[0].model_dump()
 
 
-def ask_in_a_crowd(server):
+def ask_concurrently(server):
     strangers = [{"prompt": f"Stranger {n}: {STORY}", "temperature": 1} for n in range(4)]
     with ThreadPoolExecutor(16) as pool:
         return list(pool.map(lambda r: ask(server, r), strangers + REQUESTS))[len(strangers) :]
@@ -45,7 +57,7 @@ def alone(server):
 
 def test_in_a_crowd_and_from_the_prefix_cache(server, alone):
     hits = server.metric("vllm:prefix_cache_hits_total")
-    assert ask_in_a_crowd(server) == alone
+    assert ask_concurrently(server) == alone
     assert server.metric("vllm:prefix_cache_hits_total") > hits
 
 
@@ -57,17 +69,17 @@ def test_chunked_differently_over_msgpack_with_no_cache(tight_server, alone):
 
 def test_after_preemption(tight_server, alone):
     preemptions = tight_server.metric("vllm:num_preemptions_total")
-    assert ask_in_a_crowd(tight_server) == alone
+    assert ask_concurrently(tight_server) == alone
     assert tight_server.metric("vllm:num_preemptions_total") > preemptions
 
 
 @pytest.mark.parametrize(
     "drafter",
     [[], pytest.param(["--draft-model", SMOL_135M], marks=pytest.mark.slow)],
-    ids=["own copy", "model"],
+    ids=["self-draft", "model"],
 )
 def test_with_drafts_in_every_step(drafter, tight_server):
-    """Alone, and in a crowd with preemption, against a server that never drafts."""
+    """Alone, and in a batch with preemption, against a server that never drafts."""
     flags = "--speculate 3 --max-model-len 128 --max-num-batched-tokens 24"
     flags += (
         f" --no-enable-prefix-caching --kv-cache-memory-bytes {7_500_000 * (1 + bool(drafter))}"
@@ -75,11 +87,11 @@ def test_with_drafts_in_every_step(drafter, tight_server):
     with Server(SMOL_135M, *flags.split(), *drafter) as server:
         expected = [ask(tight_server, request) for request in REQUESTS]
         assert [ask(server, request) for request in REQUESTS[:2]] == expected[:2]
-        assert ask_in_a_crowd(server) == expected
+        assert ask_concurrently(server) == expected
         # Short prompts are all admitted, and then outgrow the cache.
         growing = {"prompt": ["One", "Two", "Three", "Four"], "max_tokens": 110}
-        crowded, plain = (s.complete(**growing, **SAMPLED, seed=4) for s in (server, tight_server))
-        assert crowded.choices == plain.choices
+        batched, plain = (s.complete(**growing, **SAMPLED, seed=4) for s in (server, tight_server))
+        assert batched.choices == plain.choices
         assert server.metric("vllm:num_preemptions_total") > 0
         for ending in ({"stop": ["."]}, {}):
             question = {"messages": "Name one planet.", "max_tokens": 60, **ending}
@@ -91,6 +103,10 @@ def test_with_drafts_in_every_step(drafter, tight_server):
         rate = accepted / server.metric("vllm:spec_decode_num_draft_tokens_total")
         # The model itself, drawing with the same noise, is nearly always right.
         assert 0.95 < rate <= 1 if drafter else 0.3 < rate < 0.95
+        for temperature in (0, 1.2):  # Drafts are accepted under a grammar too.
+            city = CITY_IN_JSON | {"temperature": temperature}
+            assert server.chat(**city).choices == tight_server.chat(**city).choices
+        wait_for(lambda: server.metric("vllm:spec_decode_num_accepted_tokens_total") > accepted)
     assert tight_server.metric("vllm:spec_decode_num_drafts_total") == 0
 
 

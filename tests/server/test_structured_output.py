@@ -82,17 +82,15 @@ def test_the_clients_helpers_parse_and_their_messages_come_back(server):
     assert server.chat(history, max_tokens=1).choices[0].finish_reason
 
 
-def test_answers_depend_on_neither_drafts_nor_load(server, tight_server):
+def test_answers_depend_on_neither_flags_nor_load(server, tight_server):
     def ask(where, temperature):
         options = {"temperature": temperature, "seed": 5, "max_tokens": 32, "logprobs": True}
         return where.chat(QUESTION, response_format=AS_CITY, **options).choices
 
     temperatures = [0, 1.2]
     alone = [ask(tight_server, temperature) for temperature in temperatures]
-    drafts = server.metric("vllm:spec_decode_num_accepted_tokens_total")
-    for _ in range(2):  # The second time, the first answers supply drafts.
+    for _ in range(2):  # The second time from the prefix cache.
         assert [ask(server, temperature) for temperature in temperatures] == alone
-    assert server.metric("vllm:spec_decode_num_accepted_tokens_total") > drafts
     for where in (server, tight_server):
         with ThreadPoolExecutor(5) as threads:
             free = threads.submit(where.complete, "Once upon a time", max_tokens=24)

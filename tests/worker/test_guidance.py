@@ -1,4 +1,4 @@
-"""Rules and selections, through the real scheduler and worker, against plain references."""
+"""Logits processors and selections, through the real scheduler and worker, against references."""
 
 import copy
 import dataclasses
@@ -8,6 +8,7 @@ import threading
 import weakref
 from collections import Counter, deque
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -24,7 +25,11 @@ from onward_protocol.sampling import SamplerSettings
 from onward_protocol.selection import LogitQuery
 from onward_scheduler.scheduler import Scheduler
 from onward_worker.kernels import ops
+from onward_worker.tasks.generate import speculation
 from onward_worker.tasks.generate.guidance import matching
+from onward_worker.tasks.generate.runner import TextRunner
+from onward_worker.tasks.generate.speculation.drafts import Chain
+from onward_worker.tasks.generate.speculation.planner import StepCosts
 from onward_worker.tasks.loading import load_runner
 from tests.checkpoints import save_tiny_llama
 from tests.worker.batches import ints, make_batch, sampled, sampling_rows
@@ -51,14 +56,18 @@ def runners(model):
     return {n: load_runner(WorkerConfig(model, "", draft_length=n, **config)) for n in (0, 4)}
 
 
-def request(index, prompt, temperature=0.0, pattern=None, bias=None, **rules):
+def request(index, prompt, temperature=0.0, pattern=None, bias=None, **processors):
     if pattern:
-        rules["grammar"] = np.frombuffer(LLMatcher.grammar_from_regex(pattern).encode(), np.uint8)
+        processors["grammar"] = np.frombuffer(
+            LLMatcher.grammar_from_regex(pattern).encode(), np.uint8
+        )
     if bias:
-        rules |= {"bias_tokens": ints(list(bias)), "biases": np.float32(list(bias.values()))}
+        processors |= {"bias_tokens": ints(list(bias)), "biases": np.float32(list(bias.values()))}
     params = SamplerSettings(NEW_TOKENS, index, temperature, num_logprobs=0, stop_token_ids=(EOS,))
-    rules = LogitsProcessors(len(prompt), stop_tokens=ints([EOS]), **rules) if rules else None
-    return Submit(ints(prompt), len(prompt) - 1, params, rules, request_id=index)
+    processors = (
+        LogitsProcessors(len(prompt), stop_tokens=ints([EOS]), **processors) if processors else None
+    )
+    return Submit(ints(prompt), len(prompt) - 1, params, processors, request_id=index)
 
 
 def serve(runner, requests, after_step=lambda rows: None):
@@ -93,20 +102,22 @@ def logits_of(runner, tokens):
 def check_against_reference(runner, tokenizer, request, rows):
     prompt, generated = request.prompt.tolist(), tokens_of(rows)
     assert len(generated) == NEW_TOKENS or generated[-1] == EOS
-    rules = request.logits_processors or LogitsProcessors(len(prompt))
-    matcher = rules.grammar is not None and LLMatcher(tokenizer, rules.grammar.tobytes().decode())
+    processors = request.logits_processors or LogitsProcessors(len(prompt))
+    matcher = processors.grammar is not None and LLMatcher(
+        tokenizer, processors.grammar.tobytes().decode()
+    )
     raw = logits_of(runner, prompt + generated[:-1])[len(prompt) - 1 :]
     for step, (logits, token) in enumerate(zip(raw.clone(), generated, strict=True)):
         seen = torch.tensor(sorted({*prompt, *generated[:step]}))
-        penalty = rules.repetition_penalty
+        penalty = processors.repetition_penalty
         logits[seen] = torch.where(logits[seen] > 0, logits[seen] / penalty, logits[seen] * penalty)
-        logits[rules.bias_tokens] += torch.tensor(rules.biases)
+        logits[processors.bias_tokens] += torch.tensor(processors.biases)
         for earlier, count in Counter(generated[:step]).items():
-            logits[earlier] -= rules.presence_penalty + count * rules.frequency_penalty
-        if step < rules.min_tokens:
+            logits[earlier] -= processors.presence_penalty + count * processors.frequency_penalty
+        if step < processors.min_tokens:
             logits[EOS] = -1e6
-        if rules.allowed_tokens is not None:
-            logits[np.setdiff1d(range(len(logits)), rules.allowed_tokens)] = -1e9
+        if processors.allowed_tokens is not None:
+            logits[np.setdiff1d(range(len(logits)), processors.allowed_tokens)] = -1e9
         if matcher:
             allowed = np.frombuffer(matcher.compute_logit_bias(), np.uint8)[: len(logits)]
             logits[allowed == 0] = -1e9
@@ -119,7 +130,7 @@ def check_against_reference(runner, tokenizer, request, rows):
         assert output.logprobs.chosen[index] == pytest.approx(logprob, 1e-4)
 
 
-def crowd(seed):
+def mixed_requests(seed):
     rng = random.Random(seed)
     few = {token: rng.uniform(8, 9) for token in range(300, 304)}  # So that drafts are found.
     kinds = [
@@ -147,14 +158,49 @@ def crowd(seed):
 
 @pytest.mark.parametrize("slow", [False, True])
 @pytest.mark.parametrize("drafts", [0, 4])
-def test_rules_give_the_reference_tokens(runners, tokenizer, monkeypatch, drafts, slow):
+def test_logits_processors_give_the_reference_tokens(runners, tokenizer, monkeypatch, drafts, slow):
     if slow:  # Every mask is made in the background, and nothing waits for it.
         for name in ("MASK", "LONE_MASK", "PATIENCE", "LONE_PATIENCE"):
             monkeypatch.setattr(f"onward_worker.tasks.generate.guidance.sampler._{name}_SECONDS", 0)
-    requests = crowd(drafts + slow)
+    requests = mixed_requests(drafts + slow)
     served = serve(runners[drafts], requests)
     for each in requests:
         check_against_reference(runners[0], tokenizer, each, served[each.request_id])
+
+
+@pytest.mark.parametrize(("row_seconds", "drafts"), [(0.001, True), (10, False)])
+def test_auto_drafts_under_a_grammar_if_that_pays(
+    model, runners, tokenizer, monkeypatch, row_seconds, drafts
+):
+    """On a clock that only the target's steps advance, by known costs."""
+    clock, accepted = [0.0], []
+
+    def seconds(rows):
+        return 1 + row_seconds * (rows - 1)
+
+    def measure(runner):
+        scale = 1 if runner._guided else 0.1
+        return StepCosts({rows: scale * seconds(rows) for rows in (1, 32)}, 0.0, 0.0)
+
+    def launch(batch):
+        clock[0] += seconds(len(batch.token_ids))
+        return TextRunner.launch(auto._runner, batch)
+
+    def accept(chain, samples, original=Chain.accept):
+        accepted.append(original(chain, samples))
+        return accepted[-1]
+
+    monkeypatch.setattr(StepCosts, "measure", measure)
+    monkeypatch.setattr(Chain, "accept", accept)
+    for module in (speculation.runner, speculation.drafters):
+        monkeypatch.setattr(module, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
+    auto = load_runner(WorkerConfig(model, "", device="cpu", max_model_len=96))
+    auto._runner.launch = launch
+    only_a = ints(tokenizer.tokenize_str("a"))
+    constrained = request(0, [5, 6], pattern="a{200}", allowed_tokens=only_a)
+    rows = serve(auto, [constrained])[0]
+    check_against_reference(runners[0], tokenizer, constrained, rows)
+    assert any(accepted) == drafts
 
 
 def test_a_grammar_that_is_compiling_stalls_nobody(runners, tokenizer, monkeypatch):

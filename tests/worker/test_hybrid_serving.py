@@ -19,9 +19,8 @@ from onward_protocol.requests import Progress, Submit
 from onward_protocol.sampling import DEFERRED, SamplerSettings
 from onward_scheduler.scheduler import Scheduler
 from onward_worker.tasks.generate.guidance.processors import ProcessorState
-from onward_worker.tasks.generate.speculation.chains import Chain
-from onward_worker.tasks.generate.speculation.drafters.lookup import TextDrafter
-from onward_worker.tasks.generate.speculation.drafters.model import ModelDrafter
+from onward_worker.tasks.generate.speculation.drafters import ModelDrafter, NgramDrafter
+from onward_worker.tasks.generate.speculation.drafts import Chain
 from onward_worker.tasks.loading import load_runner
 from tests.worker.batches import ints, make_batch
 from tests.worker.hybrid import save_tiny_hybrid
@@ -117,7 +116,7 @@ def random_request(index, rng):
     )
 
 
-def crowd(runners, drafts, seed):
+def serve_at_random(runners, drafts, seed):
     """Requests come and are cancelled at random, under tight limits. Returns the statistics."""
     rng = random.Random(seed)
     limits = {"num_blocks": rng.choice([8, 9, 40]), "num_states": 1 + SLOTS + rng.choice([1, 4])}
@@ -140,34 +139,34 @@ def crowd(runners, drafts, seed):
 @pytest.fixture
 def seen(runners, monkeypatch):
     """Defers a grammar's rows at random, and counts those and the fate of each draft."""
-    counts, rng, mask, settle = Counter(), random.Random(0), ProcessorState.mask, Chain.settle
+    counts, rng, mask, accept = Counter(), random.Random(0), ProcessorState.mask, Chain.accept
 
-    def mask_or_defer(guide, _):
-        if guide._deferred_length is None and rng.random() < 0.1:
-            guide._deferred_length = guide.length
+    def mask_or_defer(state, _):
+        if state._deferred_length is None and rng.random() < 0.1:
+            state._deferred_length = state.length
             counts["deferred"] += 1
             return DEFERRED
-        return mask(guide, time.monotonic() + 60)
+        return mask(state, time.monotonic() + 60)
 
     def count_drafts(chain, samples):
-        accepted = settle(chain, samples)
-        for index, (_, odds) in enumerate(chain.drafts[: accepted + 1]):
-            counts[TextDrafter if len(odds) == 1 else ModelDrafter, index < accepted] += 1
+        accepted = accept(chain, samples)
+        for index, (_, rates) in enumerate(chain.drafts[: accepted + 1]):
+            counts[NgramDrafter if len(rates) == 1 else ModelDrafter, index < accepted] += 1
         return accepted
 
     monkeypatch.setattr(ProcessorState, "mask", mask_or_defer)
-    monkeypatch.setattr(Chain, "settle", count_drafts)
+    monkeypatch.setattr(Chain, "accept", count_drafts)
     # Left alone, the drafter with the better record would make every draft.
-    monkeypatch.setattr(ModelDrafter, "chance", lambda *_: rng.choice([0.01, 1]))
+    monkeypatch.setattr(ModelDrafter, "acceptance", lambda *_: rng.choice([0.01, 1]))
     return counts
 
 
 @pytest.mark.parametrize("drafts", [0, 15])
-def test_a_crowd_gets_the_answers_that_each_gets_alone(runners, seen, drafts):
+def test_batched_requests_get_the_answers_that_each_gets_alone(runners, seen, drafts):
     for seed in range(3):
-        seen.update(crowd(runners, drafts, seed))
+        seen.update(serve_at_random(runners, drafts, seed))
     assert all(seen[event] for event in ("preemptions", "prefix_hit_tokens", "deferred")), seen
-    for drafter in (TextDrafter, ModelDrafter) if drafts else ():
+    for drafter in (NgramDrafter, ModelDrafter) if drafts else ():
         assert min(seen[drafter, True], seen[drafter, False]) > 0, seen
 
 
@@ -184,7 +183,7 @@ def test_a_second_turn_resumes_at_the_first_prompts_last_block(runners):
     assert_hits(runners, [[first], [request(1, text(0, 70) + answer + text(1, 9))]], [0, 64])
 
 
-def test_choices_read_their_prompt_once(runners):
+def test_choices_prefill_their_prompt_once(runners):
     assert_hits(runners, [[request(index, text(0, 100)) for index in range(3)]], [2 * 96])
 
 

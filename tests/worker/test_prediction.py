@@ -13,7 +13,7 @@ from onward_protocol.control import WorkerConfig
 from onward_protocol.forward import validate
 from onward_protocol.hub.model_files import ModelFiles
 from onward_protocol.parallel import Rank
-from onward_worker.tasks.generate.speculation.drafters.prediction import PredictionDrafter
+from onward_worker.tasks.generate.speculation.drafters import MTPDrafter
 from onward_worker.tasks.loading import load_runner
 from tests.checkpoints import SMOL_135M, TINY_LLAMA
 from tests.scheduler.fake_worker import generate
@@ -115,7 +115,7 @@ def test_tensor_ranks_draft_too(trained, spread):
 
 
 def test_the_drafts_are_those_of_the_layer_in_torch(trained, monkeypatch):
-    run, drafts = PredictionDrafter._run, []
+    run, drafts = MTPDrafter._run, []
 
     def watch(self, step, spans):
         launched = run(self, step, spans)
@@ -123,7 +123,7 @@ def test_the_drafts_are_those_of_the_layer_in_torch(trained, monkeypatch):
         drafts.append((spans[0].start, output.tokens.item(), output.logprobs.chosen.item()))
         return launched
 
-    monkeypatch.setattr(PredictionDrafter, "_run", watch)
+    monkeypatch.setattr(MTPDrafter, "_run", watch)
     rig = serve(trained[0], draft_length=1, max_num_batched_tokens=16, dtype="float32")
     request = generate(0, np.random.default_rng(0).integers(3, WORDS, size=37), 12, num_logprobs=0)
     rig.run(request)

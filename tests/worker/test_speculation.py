@@ -1,16 +1,13 @@
-"""The text drafter, and `--speculate auto` on a simulated clock."""
+"""The n-gram drafter, and `--speculate auto` on a simulated clock."""
 
 import random
 from types import SimpleNamespace
 
 import pytest
 
-from onward_worker.tasks.generate.speculation.chains import Chain
-from onward_worker.tasks.generate.speculation.costs import StepCosts
-from onward_worker.tasks.generate.speculation.drafters.lookup import TextDrafter
-from onward_worker.tasks.generate.speculation.history import History
-from onward_worker.tasks.generate.speculation.odds import Odds
-from onward_worker.tasks.generate.speculation.planner import AutoPlanner
+from onward_worker.tasks.generate.speculation.drafters import NgramDrafter
+from onward_worker.tasks.generate.speculation.drafts import AcceptanceRate, Chain, TokenHistory
+from onward_worker.tasks.generate.speculation.planner import AutoPlanner, StepCosts
 
 
 @pytest.mark.parametrize(
@@ -22,12 +19,12 @@ from onward_worker.tasks.generate.speculation.planner import AutoPlanner
         pytest.param([1, 8, 256, 0, 1], [8, 256, 0], id="bytes that only look alike"),
     ],
 )
-def test_the_text_drafter(tokens, expected):
-    history = History(SimpleNamespace(max_num_seqs=2, max_model_len=16))
+def test_the_ngram_drafter(tokens, expected):
+    history = TokenHistory(SimpleNamespace(max_num_seqs=2, max_model_len=16))
     history.tokens[0], history.tokens[1, : len(tokens)] = 3, tokens
     chain = Chain(0, slot=1, position=len(tokens) - 1, room=3)
     for _ in range(3):
-        TextDrafter(history).extend(None, [chain])
+        NgramDrafter(history).extend(None, [chain])
     assert [token for token, _ in chain.drafts] == expected
 
 
@@ -39,18 +36,18 @@ class Simulation:
     """Also the drafter, which costs `price` steps a draft and has none for `barren` slots."""
 
     def __init__(self, price, barren=()):
-        self.price, self.barren, self.odds = price, barren, Odds(0.8)
-        self.doubt, self.random = self.odds.doubt, random.Random(0)
+        self.price, self.barren, self.rate = price, barren, AcceptanceRate(0.8)
+        self.discount_past, self.random = self.rate.discount_past, random.Random(0)
         costs = StepCosts({rows: step_seconds(rows) for rows in (1, 16)}, 0.0, 0.0)
         self.planner = AutoPlanner([self], costs)
 
-    def chance(self, chain):
-        return 0 if chain.slot in self.barren else self.odds.chance
+    def acceptance(self, chain):
+        return 0 if chain.slot in self.barren else self.rate.value
 
     def seconds(self, chains):
         return self.price * step_seconds(len(chains))
 
-    def preparation(self, chains):
+    def prefill_seconds(self, chains):
         return 0
 
     def step(self, slots, acceptance):
@@ -63,12 +60,12 @@ class Simulation:
             for _, group in list(self.planner.assign(growing, chains)) if growing else []:
                 drafting += self.seconds(group)
                 for chain in (chain for chain in group if chain.slot not in self.barren):
-                    chain.drafts.append((True, (self.odds,)))
-                    chain.survival *= self.odds.chance
-        validating = step_seconds(sum(1 + len(chain.drafts) for chain in chains))
-        accepted = [c.settle([self.random.random() < acceptance for _ in c.drafts]) for c in chains]
-        self.planner.review(chains, accepted, drafting + validating, validating)
-        return drafting + validating, accepted
+                    chain.drafts.append((True, (self.rate,)))
+                    chain.survival *= self.rate.value
+        verifying = step_seconds(sum(1 + len(chain.drafts) for chain in chains))
+        accepted = [c.accept([self.random.random() < acceptance for _ in c.drafts]) for c in chains]
+        self.planner.observe(chains, accepted, drafting + verifying, verifying)
+        return drafting + verifying, accepted
 
     def speedup(self, sequences, acceptance, tokens=1000):
         """Over no speculation, for a batch that is done when its last sequence is."""

@@ -35,7 +35,7 @@ def serve(config: WorkerConfig) -> None:
         if config.standalone:
             print(f"onward: listening on {config.address}", file=sys.stderr)
         in_flight: deque[tuple[bytes, _Pending, float]] = deque()
-        last_answered = 0.0
+        last_answered, is_first_rank = 0.0, config.rank.tensor_rank == 0
         # A signal that comes just as ZeroMQ starts to wait is acted on only when the wait ends.
         most_ms = 1000 if config.standalone else None
 
@@ -44,7 +44,7 @@ def serve(config: WorkerConfig) -> None:
             client, answer, started = in_flight.popleft()
             started = max(started, last_answered)
             reply = _timed(answer, started) if isinstance(answer, Launched) else answer
-            if config.rank.tensor_rank and isinstance(reply, ForwardOutput):
+            if not is_first_rank and isinstance(reply, ForwardOutput):
                 # The first rank's answer is the same, which the tokens prove.
                 reply = ForwardOutput(reply.batch_id, tokens=reply.tokens)
             endpoint.answer(client, reply)
@@ -52,7 +52,7 @@ def serve(config: WorkerConfig) -> None:
 
         while True:
             # While a step runs, watch both the device and the socket: the next batch usually
-            # arrives meanwhile, and must be launched before this one ends.
+            # arrives meanwhile, and must be launched before this one ends. That keeps a core busy.
             if delivery := endpoint.receive(runner.limits, wait=not in_flight, most_ms=most_ms):
                 client, message = delivery
                 if isinstance(message, ForwardInput):

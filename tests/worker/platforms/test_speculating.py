@@ -73,25 +73,25 @@ def generate(folder, **options):
     return [list(sequence.tokens) for sequence in endpoint.sequences], endpoint.scheduler.stats()
 
 
-def test_speculation_changes_no_token_and_validates_in_graphs(toy, tmp_path, monkeypatch):
+def test_speculation_changes_no_token_and_verifies_in_graphs(toy, tmp_path, monkeypatch):
     options = {"device": "toy", "dtype": "float32"}
     plain, _ = generate(tmp_path, draft_length=0, **options)
     assert [len(tokens) - NEW_TOKENS for tokens in plain] == PROMPTS
     assert generate(tmp_path, draft_length=None, **options)[0] == plain
 
-    validations, run = [], Graphs.run
+    verify_steps, run = [], Graphs.run
 
     def watch(graphs, batch):
         toy.log.clear()
         result = run(graphs, batch)
         if batch.sampling is not None and batch.logit_rows.max() > 1:
-            validations.append((len(batch.token_ids), "replay" in (entry[0] for entry in toy.log)))
+            verify_steps.append((len(batch.token_ids), "replay" in (entry[0] for entry in toy.log)))
         return result
 
     monkeypatch.setattr(Graphs, "run", watch)
     fixed, stats = generate(tmp_path, draft_length=5, **options)
     assert fixed == plain
     assert 0 < stats.accepted_tokens < stats.drafted_tokens
-    rows, replayed = zip(*validations, strict=True)
+    rows, replayed = zip(*verify_steps, strict=True)
     assert max(rows) > MAX_SEQUENCES
     assert all(replayed)

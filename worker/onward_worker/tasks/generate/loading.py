@@ -11,12 +11,12 @@ from onward_worker.runner.base import Runner
 from onward_worker.runner.step import TextStep
 from onward_worker.tasks.generate.guidance.vocabulary import Vocabulary
 from onward_worker.tasks.generate.runner import TextRunner
-from onward_worker.tasks.generate.speculation.loading import Drafting
+from onward_worker.tasks.generate.speculation.loading import DraftLoader
 
 
 def load_text(source: ModelLoader, draft: ModelFiles | None) -> Runner:
     config, platform, shape = source.worker, source.platform, source.config
-    drafting = Drafting(source, draft)
+    drafting = DraftLoader(source, draft)
     sizing = Sizing(config, shape, platform, source.ranks.world)
     vocabulary = Vocabulary(source.files, shape.vocab_size, shape.end_tokens)
     drafting.fetch()

@@ -1,1 +1,1 @@
-"""Speculative decoding: cheap guesses at the next tokens, checked by the model in one step."""
+"""Speculative decoding: cheap guesses at the next tokens, verified by the model in one step."""

@@ -11,18 +11,15 @@ from onward_worker.models.base import Model
 from onward_worker.runner.base import Runner
 from onward_worker.runner.step import TextStep
 from onward_worker.tasks.generate.runner import TextRunner
-from onward_worker.tasks.generate.speculation.drafters.base import Means
-from onward_worker.tasks.generate.speculation.drafters.lookup import TextDrafter
-from onward_worker.tasks.generate.speculation.drafters.model import ModelDrafter
-from onward_worker.tasks.generate.speculation.drafters.prediction import PredictionDrafter
-from onward_worker.tasks.generate.speculation.history import History
-from onward_worker.tasks.generate.speculation.speculator import Speculator
+from onward_worker.tasks.generate.speculation.drafters import ModelDrafter, MTPDrafter, NgramDrafter
+from onward_worker.tasks.generate.speculation.drafts import Drafter, TokenHistory
+from onward_worker.tasks.generate.speculation.runner import SpeculativeRunner
 from onward_worker.weights import formats
 
 _COPY_ROWS = 16
 
 
-class Drafting:
+class DraftLoader:
     """Made before any weights are loaded, so that a wrong flag is refused at once."""
 
     def __init__(self, target: ModelLoader, files: ModelFiles | None) -> None:
@@ -58,12 +55,16 @@ class Drafting:
     def wrap(self, runner: TextRunner) -> Runner:
         if not self._is_wanted:
             return runner
-        history = History(runner.limits)
-        drafting = self._start(self._model, runner.step) if self._model else None
-        means = Means(history, drafting, shares_cache=self._source is None)
-        created = (kind.create(means) for kind in (TextDrafter, ModelDrafter, PredictionDrafter))
+        history = TokenHistory(runner.limits)
+        drafters: list[Drafter] = [NgramDrafter(history)]
+        if self._model:
+            draft = self._start(self._model, runner.step)
+            if self._model.lookahead:
+                drafters.append(MTPDrafter(history, draft))
+            else:
+                drafters.append(ModelDrafter(history, draft, shares_cache=self._source is None))
         length, end_tokens = self._target.worker.draft_length, self._target.config.end_tokens
-        return Speculator(runner, history, list(filter(None, created)), length, end_tokens)
+        return SpeculativeRunner(runner, history, drafters, length, end_tokens)
 
     def _start(self, model: Model, target: TextStep) -> TextRunner:
         platform, config = self._target.platform, self._target.worker

@@ -1,4 +1,8 @@
-"""Wraps a text runner, and turns its decode steps into draft, validate and accept."""
+"""Wraps a text runner, and turns its decode steps into draft, verify and accept.
+
+The target samples at every position as if there were no drafts, and drafts are kept while they
+equal its samples. So speculation changes no token.
+"""
 
 import copy
 import dataclasses
@@ -20,18 +24,21 @@ from onward_protocol.forward import (
 from onward_protocol.sampling import SAMPLE
 from onward_worker.runner.base import Launched, Runner
 from onward_worker.tasks.generate.runner import TextRunner
-from onward_worker.tasks.generate.speculation.chains import Chain, Span, chunks
-from onward_worker.tasks.generate.speculation.costs import StepCosts
-from onward_worker.tasks.generate.speculation.drafters.base import Drafter
-from onward_worker.tasks.generate.speculation.history import History
-from onward_worker.tasks.generate.speculation.planner import AutoPlanner, Planner
+from onward_worker.tasks.generate.speculation.drafts import (
+    Chain,
+    ChainSpan,
+    Drafter,
+    TokenHistory,
+    batch_of_spans,
+)
+from onward_worker.tasks.generate.speculation.planner import AutoPlanner, DraftPlanner, StepCosts
 
 
-class Speculator(Runner):
+class SpeculativeRunner(Runner):
     def __init__(
         self,
         runner: TextRunner,
-        history: History,
+        history: TokenHistory,
         drafters: list[Drafter],
         draft_length: int | None,
         end_tokens: frozenset[int],
@@ -44,17 +51,17 @@ class Speculator(Runner):
         )
         self._runner, self._history, self._end_tokens = runner, history, end_tokens
         self._drafters = drafters
-        self._planner = Planner(self._drafters)
+        self._planner = DraftPlanner(self._drafters)
         if draft_length is None:
             self._planner = AutoPlanner(self._drafters, StepCosts.measure(runner))
         self._positions = np.zeros(self.limits.max_num_seqs, np.int32)
         """Per slot, where its next token goes."""
         self._newest = np.full(self.limits.max_num_seqs, PENDING, np.int32)
-        """That token, if drafts have left a different one in the device's slot table."""
+        """That token, if drafts have left a different one in the device's token table."""
         self._unrecorded: deque[tuple[ForwardInput, Launched]] = deque()
 
     def will_wait(self, batch: ForwardInput) -> bool:
-        """It drafts from their tokens."""
+        """Drafting needs the tokens of the steps before, on the host."""
         return _only_decodes(batch) and self._planner.may_draft(batch.meta.num_sequences)
 
     def launch(self, batch: ForwardInput) -> Launched:
@@ -75,6 +82,74 @@ class Speculator(Runner):
         self._unrecorded.append((batch if launched.is_done() else copy.deepcopy(batch), launched))
         self._record(wait=False)
         return launched
+
+    def _speculate(self, batch: ForwardInput, slots: I32, reach: I32) -> Launched:
+        self._record(wait=True)
+        started = time.perf_counter()
+        batch = self._resolve(batch, slots, reach)
+        chains = self._start_chains(batch, slots, reach)
+        self._draft(batch, chains)
+
+        spans = [ChainSpan(c, c.position, c.end, rows=c.end - c.position) for c in chains]
+        verify = batch_of_spans(batch, self._history, spans, is_draft=False)
+        drafted_at = time.perf_counter()
+        launched = self._step(verify)
+        output = launched.wait()
+        verifying = time.perf_counter() - drafted_at
+
+        output, accepted = self._accept(chains, output)
+        seconds = self._runner.ranks.least([time.perf_counter() - started, verifying])
+        self._planner.observe(chains, accepted, *seconds.tolist())
+        return launched._replace(output=output, draft_seconds=drafted_at - started)
+
+    def _start_chains(self, batch: ForwardInput, slots: I32, reach: I32) -> list[Chain]:
+        known = batch.token_ids != PENDING
+        self._history.tokens[slots[known], batch.positions[known]] = batch.token_ids[known]
+        for slot, position in zip(slots[known], batch.positions[known].tolist(), strict=True):
+            self._rewind(slot, position)  # A deferred row comes again, behind what drafters saw.
+        # The token after the last draft needs a place too: its step is already on its way.
+        rooms = np.minimum(reach - batch.positions - 2, self.limits.max_drafts)
+        fields = (range(len(slots)), slots.tolist(), batch.positions.tolist(), rooms.tolist())
+        return [Chain(*values) for values in zip(*fields, strict=True)]
+
+    def _draft(self, batch: ForwardInput, chains: list[Chain]) -> None:
+        """Grows the chains a token at a time, for as long as the planner asks for more."""
+        most_rows = min(self.limits.max_num_batched_tokens, self.limits.max_logit_rows)
+        spare_rows = most_rows - len(chains)
+        growing, tokens = chains, self._history.tokens
+        for depth in range(self.limits.max_drafts):
+            growing = [
+                chain
+                for chain in growing
+                if len(chain.drafts) == depth < chain.room
+                and tokens.item(chain.slot, chain.end - 1) not in self._end_tokens
+            ][:spare_rows]
+            if not growing:
+                return
+            for drafter, group in list(self._planner.assign(growing, chains)):
+                drafter.extend(batch, group)
+                spare_rows -= len(group)
+
+    def _accept(
+        self, chains: list[Chain], output: ForwardOutput
+    ) -> tuple[ForwardOutput, list[int]]:
+        """Advance each slot past its accepted drafts, and drop the rows after them."""
+        assert output.tokens is not None
+        samples, first, accepted = output.tokens.tolist(), 0, []
+        kept: list[int] = []
+        for chain in chains:
+            count = chain.accept(samples[first : first + len(chain.drafts)])
+            position, token = chain.position + count + 1, max(samples[first + count], 0)
+            self._history.tokens[chain.slot, position] = self._newest[chain.slot] = token
+            self._positions[chain.slot] = position
+            self._rewind(chain.slot, position)
+            accepted.append(count)
+            kept += range(first, first + count + 1)
+            first += len(chain.drafts) + 1
+        if len(samples) > len(chains):
+            counts = np.array([[len(chain.drafts) for chain in chains], accepted], np.int32)
+            output = dataclasses.replace(output.take(kept), acceptance=Acceptance(*counts))
+        return output, accepted
 
     def _step(self, batch: ForwardInput) -> Launched:
         launched = self._runner.launch(batch)
@@ -106,71 +181,8 @@ class Speculator(Runner):
             attention=attention,
         )
 
-    def _speculate(self, batch: ForwardInput, slots: I32, reach: I32) -> Launched:
-        self._record(wait=True)
-        started = time.perf_counter()
-        batch = self._resolve(batch, slots, reach)
-        known = batch.token_ids != PENDING
-        self._history.tokens[slots[known], batch.positions[known]] = batch.token_ids[known]
-        for slot, position in zip(slots[known], batch.positions[known].tolist(), strict=True):
-            self._rewind(slot, position)  # A deferred row comes again, behind what drafters saw.
-        # The token after the last draft needs a place too: its step is already on its way.
-        rooms = np.minimum(reach - batch.positions - 2, self.limits.max_drafts)
-        fields = (range(len(slots)), slots.tolist(), batch.positions.tolist(), rooms.tolist())
-        chains = [Chain(*values) for values in zip(*fields, strict=True)]
-        self._draft(batch, chains)
-
-        spans = [Span(c, c.position, c.end, rows=c.end - c.position) for c in chains]
-        validate = chunks(batch, self._history, spans, is_draft=False)
-        drafted_at = time.perf_counter()
-        launched = self._step(validate)
-        output = launched.wait()
-        validating = time.perf_counter() - drafted_at
-
-        output, accepted = self._accept(chains, output)
-        seconds = self._runner.ranks.least([time.perf_counter() - started, validating])
-        self._planner.review(chains, accepted, *seconds.tolist())
-        return launched._replace(output=output, draft_seconds=drafted_at - started)
-
-    def _accept(
-        self, chains: list[Chain], output: ForwardOutput
-    ) -> tuple[ForwardOutput, list[int]]:
-        """Advance each slot past its accepted drafts, and drop the rows after them."""
-        assert output.tokens is not None
-        samples, first, accepted = output.tokens.tolist(), 0, []
-        kept: list[int] = []
-        for chain in chains:
-            count = chain.settle(samples[first : first + len(chain.drafts)])
-            position, token = chain.position + count + 1, max(samples[first + count], 0)
-            self._history.tokens[chain.slot, position] = self._newest[chain.slot] = token
-            self._positions[chain.slot] = position
-            self._rewind(chain.slot, position)
-            accepted.append(count)
-            kept += range(first, first + count + 1)
-            first += len(chain.drafts) + 1
-        if len(samples) > len(chains):
-            counts = np.array([[len(chain.drafts) for chain in chains], accepted], np.int32)
-            output = dataclasses.replace(output.take(kept), acceptance=Acceptance(*counts))
-        return output, accepted
-
-    def _draft(self, batch: ForwardInput, chains: list[Chain]) -> None:
-        most_rows = min(self.limits.max_num_batched_tokens, self.limits.max_logit_rows)
-        spare_rows = most_rows - len(chains)
-        growing, tokens = chains, self._history.tokens
-        for depth in range(self.limits.max_drafts):
-            growing = [
-                chain
-                for chain in growing
-                if len(chain.drafts) == depth < chain.room
-                and tokens.item(chain.slot, chain.end - 1) not in self._end_tokens
-            ][:spare_rows]
-            if not growing:
-                return
-            for drafter, group in list(self._planner.assign(growing, chains)):
-                drafter.extend(batch, group)
-                spare_rows -= len(group)
-
     def _record(self, *, wait: bool) -> None:
+        """Adds the tokens of steps that ran without drafts to the history."""
         while self._unrecorded and (wait or self._unrecorded[0][1].is_done()):
             batch, launched = self._unrecorded.popleft()
             self._history.record(batch, launched.wait())

@@ -1,1 +1,0 @@
-"""Sources of draft tokens."""
