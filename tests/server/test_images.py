@@ -15,6 +15,7 @@ import pytest
 import torch
 
 from onward import LLM
+from onward.engine.engine import Dispatcher
 from onward.errors import RequestError
 from tests.image_models import (
     IMAGE_TOKEN,
@@ -229,18 +230,68 @@ def test_an_answer_about_an_image_survives_a_crash(qwen):
     assert not [m for m in psutil.Process(qwen.process.pid).memory_maps() if "libtorch" in m.path]
 
 
-def test_smolvlm_in_python(tmp_path):
-    reference = Reference(folder := save_tiny_smolvlm(tmp_path))
-    with LLM(folder, dtype="float32", max_num_batched_tokens=24, speculate=3) as llm:
-        [result] = llm.chat(chat_of(*TURNS), temperature=0, **SCORED)
-        [output], prompt = result.outputs, result.prompt_token_ids
-        logprobs = [score.logprob for score in output.logprobs]
-        assert_greedy_as_in_transformers(reference, TURNS, prompt, output.token_ids, logprobs)
+@pytest.fixture(scope="module")
+def smolvlm_folder(tmp_path_factory):
+    return save_tiny_smolvlm(tmp_path_factory.mktemp("smolvlm"))
 
-        low = [{"role": "user", "content": [image_part(WIDE, detail="low")]}]
-        assert llm.chat(low, max_tokens=1)[0].prompt_token_ids.count(IMAGE_TOKEN) == 9
-        rows = reference.model.get_input_embeddings()(torch.tensor([5, 6, 7]))
-        given, looked_up = llm.generate([{"prompt_embeds": rows}, [5, 6, 7]], temperature=0)
-        assert given.outputs == looked_up.outputs
-        with pytest.raises(RequestError, match="no matrix"):
-            llm.generate({"prompt_embeds": [[1], [2, 3]]})
+
+@pytest.fixture(scope="module")
+def llm(smolvlm_folder):
+    with LLM(smolvlm_folder, dtype="float32", max_num_batched_tokens=24, speculate=3) as running:
+        yield running
+
+
+def test_smolvlm_in_python(llm, smolvlm_folder):
+    reference = Reference(smolvlm_folder)
+    [result] = llm.chat(chat_of(*TURNS), temperature=0, **SCORED)
+    [output], prompt = result.outputs, result.prompt_token_ids
+    logprobs = [score.logprob for score in output.logprobs]
+    assert_greedy_as_in_transformers(reference, TURNS, prompt, output.token_ids, logprobs)
+
+    low = [{"role": "user", "content": [image_part(WIDE, detail="low")]}]
+    assert llm.chat(low, max_tokens=1)[0].prompt_token_ids.count(IMAGE_TOKEN) == 9
+    rows = reference.model.get_input_embeddings()(torch.tensor([5, 6, 7]))
+    given, looked_up = llm.generate([{"prompt_embeds": rows}, [5, 6, 7]], temperature=0)
+    assert given.outputs == looked_up.outputs
+    with pytest.raises(RequestError, match="no matrix"):
+        llm.generate({"prompt_embeds": [[1], [2, 3]]})
+
+
+@pytest.fixture
+def sent(monkeypatch):
+    """Of each sequence that goes to the replica: its size, and how many are open with it."""
+    record, open_sequence = [], Dispatcher.open
+
+    def watch(dispatcher, sequence, request):
+        open_sequence(dispatcher, sequence, request)
+        # A beam has one row, and stays in the window until that has been read.
+        record.append((sequence.submit.nbytes, len(request.sequences) + len(request.unread)))
+
+    monkeypatch.setattr(Dispatcher, "open", watch)
+    return record
+
+
+def beams_of(llm, width):
+    [result] = llm.chat(chat_of([TALL, "?"]), use_beam_search=True, n=width, max_tokens=3)
+    return [output.token_ids for output in result.outputs]
+
+
+def test_beams_take_turns_when_their_images_add_up(llm, smolvlm_folder, sent, monkeypatch):
+    reference = Reference(smolvlm_folder)
+    options = {"max_new_tokens": 3, "num_beams": 8, "num_return_sequences": 8}
+    expected = reference.model.generate(**reference.inputs([TALL, "?"]), **options)[:, -3:].tolist()
+    assert beams_of(llm, 8) == expected
+    assert max(count for _, count in sent) == 8
+    monkeypatch.setattr("onward.engine.stream.MAX_OPEN_MEDIA_BYTES", 3 * sent[0][0])
+    sent.clear()
+    assert beams_of(llm, 8) == expected
+    assert len(sent) == 1 + 8 + 8
+    assert max(count for _, count in sent) == 3
+
+
+def test_a_search_too_wide_for_its_images_is_refused(llm, sent, monkeypatch):
+    beams_of(llm, 1)
+    monkeypatch.setattr("onward.endpoints.planning.MAX_BEAM_MEDIA_BYTES", 4 * sent[0][0])
+    assert len(beams_of(llm, 4)) == 4
+    with pytest.raises(RequestError, match=r"has 5 beams; .* of media the limit is 4"):
+        beams_of(llm, 5)

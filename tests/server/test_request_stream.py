@@ -144,3 +144,51 @@ def test_a_full_queue_refuses_the_flood_but_not_a_light_tenant(monkeypatch):
         world.engine.check_room("flood")
 
     asyncio.run(main())
+
+
+def test_sequences_are_built_only_as_the_window_has_room(monkeypatch):
+    monkeypatch.setattr("onward.engine.stream._MAX_OPEN_BYTES", 2 * generate(0, [1], 1).nbytes)
+    built, read_order = [], []
+
+    def sequences(indices):
+        for index in indices:
+            built.append(index)
+            yield index, generate(0, [1], 1)
+
+    async def main():
+        world = World()
+        async with stream_of(world.engine) as stream:
+            await stream.submit(sequences(range(4)))
+            await stream.submit(sequences([9]))
+            assert built == [0, 1]
+            stepping = asyncio.create_task(step_for_ever(world))
+            async for batch in stream:
+                assert len(built) - len(read_order) <= 2
+                read_order.extend(rows.sequence.index for rows in batch)
+            stepping.cancel()
+
+    asyncio.run(asyncio.wait_for(main(), 60))
+    assert built == read_order == [0, 1, 9, 2, 3]
+
+
+async def step_for_ever(world):
+    while True:
+        world.step()
+        await asyncio.sleep(0)
+
+
+def test_a_cancelled_sequence_gives_no_more_rows_even_of_the_batch_at_hand():
+    async def main():
+        world, indices = World(), []
+        async with stream_of(world.engine) as stream:
+            await stream.submit(enumerate([generate(0, [1], 3)] * 2))
+            while not world.is_idle():
+                world.step()
+            async for batch in stream:
+                for rows in batch:
+                    indices.append(rows.sequence.index)
+                    if rows.sequence.index == 0:
+                        stream.cancel(rows.sequence)
+        assert indices == [0, 1, 1, 1]
+
+    asyncio.run(asyncio.wait_for(main(), 60))
