@@ -33,8 +33,8 @@ ONNX_EXPORT = "Xenova/all-MiniLM-L6-v2"
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 LONGEST = 256
 PACKAGES = ("torch==2.13.0", "sentence-transformers==6.3.0", "onnxruntime==1.32.0", "onnx")
-LEAST_COSINE = 0.9999
-MOST_SCORE_ERROR = 0.05
+MIN_COSINE = 0.9999
+MAX_SCORE_ERROR = 0.05
 """Of logits that span about 20."""
 _SETTLE_SECONDS = 0.5
 """For the last engine's threads to stop spinning."""
@@ -71,7 +71,7 @@ def embeddings(
         results = post("rerank", query=query, documents=documents)["results"]
     error = max(abs(r["relevance_score"] - expected[r["index"]]) for r in results)
     print(f"\n{RERANKER}: the largest difference from sentence-transformers' score is {error:.4f}")
-    if cosine < LEAST_COSINE or error > MOST_SCORE_ERROR:
+    if cosine < MIN_COSINE or error > MAX_SCORE_ERROR:
         raise OnwardError("the engines disagree")
 
 
@@ -108,12 +108,12 @@ def _compare(workload: str, rounds: list[Calls], post: Ask, peers: dict[str, Ask
     return min(cosines.values())
 
 
-def _deal(texts: int, questions: int, rounds: int, draw: random.Random) -> dict[str, list[Calls]]:
+def _deal(texts: int, questions: int, rounds: int, rng: random.Random) -> dict[str, list[Calls]]:
     """No text comes twice. In bulk they are sentences, paragraphs, and runs of paragraphs."""
     paragraphs, pieces = read_paragraphs(), []
-    draw.shuffle(paragraphs)
+    rng.shuffle(paragraphs)
     while paragraphs:
-        if count := draw.choice((0, 0, 1, 1, 3)):
+        if count := rng.choice((0, 0, 1, 1, 3)):
             pieces.append(" ".join(paragraphs[-count:]))
             del paragraphs[-count:]
         else:
@@ -122,7 +122,7 @@ def _deal(texts: int, questions: int, rounds: int, draw: random.Random) -> dict[
     lines = Path(__file__).with_name("questions.txt").read_text().splitlines()
     if rounds * texts > len(pieces) or rounds * questions > len(lines):
         raise OnwardError(f"there are only {len(pieces)} fresh texts and {len(lines)} questions")
-    pieces, lines = draw.sample(pieces, rounds * texts), draw.sample(lines, rounds * questions)
+    pieces, lines = rng.sample(pieces, rounds * texts), rng.sample(lines, rounds * questions)
     return {
         "bulk": [[pieces[i::rounds]] for i in range(rounds)],
         "single": [[[line] for line in lines[i::rounds]] for i in range(rounds)],

@@ -1,13 +1,13 @@
 """The `onward` command, with replicas that take turns whatever they have cached."""
 
 from onward.cli import main
-from onward.engine.routing import Prefix, Router, Target
+from onward.engine.routing import Prefix, ReplicaRouter, Target
 
 
-def choose(self: Router, prefixes: list[Prefix], targets: list[Target]) -> Target:
+def choose(self: ReplicaRouter, prefixes: list[Prefix], targets: list[Target]) -> Target:
     return min(targets, key=lambda target: target.last_turn)
 
 
 if __name__ == "__main__":
-    Router.choose = choose  # type: ignore[method-assign]
+    ReplicaRouter.choose = choose  # type: ignore[method-assign]
     main()

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from onward.engine.engine import Engine
-from onward.engine.routing import Router, SeenPrefixes, Target, prefixes_of
+from onward.engine.routing import ReplicaRouter, SeenPrefixes, Target, prefixes_of
 from onward.errors import UnavailableError
 from onward.options import ModelOptions
 from onward.replicas import supervisor
@@ -66,7 +66,7 @@ def test_memory_is_bounded_and_the_oldest_end_goes_first():
 
 
 def test_conversations_spread_and_then_stay():
-    router, targets, homes, routes = Router(), targets_of(4), {}, {}
+    router, targets, homes, routes = ReplicaRouter(), targets_of(4), {}, {}
     for length in (300, 500, 900):
         for user in random.Random(length).sample(range(16), 16):
             if user in routes:
@@ -81,14 +81,14 @@ def test_conversations_spread_and_then_stay():
 
 
 def test_a_hot_prefix_is_prefilled_everywhere():
-    router, targets = Router(), targets_of(4)
+    router, targets = ReplicaRouter(), targets_of(4)
     for user in range(40):
         router.open(request(text(99, 8000) + text(user, 50)), targets)
     assert min(target.sequences for target in targets) >= 5
 
 
 def test_choices_and_beams_stay_together_while_there_are_slots():
-    router, targets, route = Router(), targets_of(2), None
+    router, targets, route = ReplicaRouter(), targets_of(2), None
     for beam in range(64):
         route = router.open(request(text(99, 20) + text(beam, beam)), targets, route)
     assert [target.sequences for target in targets] == [64, 0]
@@ -99,7 +99,7 @@ def test_choices_and_beams_stay_together_while_there_are_slots():
 def test_the_prompts_of_one_request_spread(pools):
     """With no cache, even those that are the same."""
     targets = targets_of(2, replace(ROOMY, batching=BatchingLimits(caches_prefixes=not pools)))
-    router, route = Router(), None
+    router, route = ReplicaRouter(), None
     for index in range(10):
         route = router.open(request(text(0 if pools else index, 200)), targets, route)
     assert [target.sequences for target in targets] == [5, 5]

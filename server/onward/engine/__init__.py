@@ -1,1 +1,1 @@
-"""Keeps each open sequence on some replica, and brings its rows back."""
+"""Open requests, their routing and their recovery. `stream.py` is the way in."""

@@ -13,7 +13,7 @@ from dataclasses import replace
 from onward.engine.metrics import Metrics
 from onward.engine.poison import PoisonDetector
 from onward.engine.request import Caller, RequestState, Rows, SequenceState
-from onward.engine.routing import Route, Router, Target
+from onward.engine.routing import ReplicaRouter, Route, Target
 from onward.errors import OverloadedError, RequestError, UnavailableError
 from onward.replicas.replica import Replica, ReplicaLost
 from onward.replicas.supervisor import Supervisor
@@ -206,7 +206,7 @@ class Dispatcher:
         self._targets: list[Target] = []
         self._sent: dict[int, SequenceState] = {}
         self._replica_loads = Counter[int]()
-        self._router = Router() if targets > 1 else None
+        self._router = ReplicaRouter() if targets > 1 else None
         self._routes: dict[SequenceState, Route] = {}
         self._metrics, self._poison = metrics, PoisonDetector()
         self._request_ids = itertools.count()

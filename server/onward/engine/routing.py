@@ -89,11 +89,11 @@ class Route(NamedTuple):
     target: Target
     load: int
     prefixes: list[Prefix]
-    stem: I32
-    """The prompt that it shares with the other choices or beams of its request."""
+    shared_prompt: I32
+    """With the other choices or beams of its request."""
 
 
-class Router:
+class ReplicaRouter:
     def __init__(self) -> None:
         self._users = Counter[Prefix]()
         self._turns = itertools.count(1)
@@ -103,11 +103,13 @@ class Router:
         caches = targets[0].limits.batching.caches_prefixes
         prefixes = prefixes_of(submit) if caches else []
         if previous and caches and _follows(submit, previous, targets):
-            target, stem = previous.target, previous.stem
+            target, shared = previous.target, previous.shared_prompt
         else:
-            target, stem = self.choose(prefixes, targets), submit.prompt
+            target, shared = self.choose(prefixes, targets), submit.prompt
         uncached = len(submit.prompt) - target.seen.longest(prefixes)
-        route = Route(target, _SEQUENCE_LOAD + uncached // _PROMPT_TOKENS_PER_LOAD, prefixes, stem)
+        route = Route(
+            target, _SEQUENCE_LOAD + uncached // _PROMPT_TOKENS_PER_LOAD, prefixes, shared
+        )
         target.seen.add(prefixes)
         target.sequences += 1
         target.load += route.load
@@ -125,18 +127,18 @@ class Router:
     def choose(self, prefixes: list[Prefix], targets: list[Target]) -> Target:
         hot = longest_among(prefixes, {p for p in prefixes if self._users[p] >= _HOT_USERS})
 
-        def drawbacks(target: Target) -> tuple[int, ...]:
+        def cost(target: Target) -> tuple[int, ...]:
             cached = target.seen.longest(prefixes)
             return target.is_full, target.load - max(cached, hot), -cached, target.last_turn
 
-        return min(targets, key=drawbacks)
+        return min(targets, key=cost)
 
 
 def _follows(submit: Submit, previous: Route, targets: list[Target]) -> bool:
     """Choices and beams stay together while there are slots, since they share cached blocks."""
-    target, stem = previous.target, previous.stem
+    target, shared = previous.target, previous.shared_prompt
     return (
         target in targets
         and not target.is_full
-        and np.array_equal(submit.prompt[: len(stem)], stem)
+        and np.array_equal(submit.prompt[: len(shared)], shared)
     )

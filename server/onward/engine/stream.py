@@ -79,7 +79,7 @@ class RequestStream:
             self.metrics.abort_unfinished()
 
     async def submit(self, sequences: Iterable[tuple[int, Submit]]) -> None:
-        """Each with an index for its rows. They are drawn lazily, ahead of any that still wait.
+        """Each with an index for its rows. They are taken lazily, ahead of any that still wait.
 
         The first call may refuse the request. After it, none is refused for lack of room.
         """
@@ -123,10 +123,10 @@ class RequestStream:
 
     async def _fill_window(self) -> None:
         while self._waiting and self._open_cost < self._window:
-            if (drawn := next(self._waiting[-1], None)) is None:
+            if (item := next(self._waiting[-1], None)) is None:
                 self._waiting.pop()
                 continue
-            sequence = SequenceState(*drawn)
+            sequence = SequenceState(*item)
             cost, self._window = self._measure(sequence.submit)
             self._open[sequence] = cost
             self._open_cost += cost
