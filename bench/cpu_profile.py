@@ -19,7 +19,7 @@ from onward_worker.kernels import platforms
 from onward_worker.kernels.cpu.isa import ISA
 from onward_worker.kernels.cpu.weights import PackedWeight
 from onward_worker.kernels.operands import BLOCK_SIZE
-from onward_worker.layers.dense import Product
+from onward_worker.layers.dense import Linear
 from onward_worker.models.registry import identify
 from onward_worker.tasks.loading import load_runner
 
@@ -112,7 +112,7 @@ class Profiler:
         model.expert_load.zero_()
         self._runner.run(batch)
         for layer, load in zip(model.layers, model.expert_load, strict=False):
-            for weight in layer.mlp.stacks if load.any() else ():
+            for weight in [stack.value for stack in layer.mlp.stacks] if load.any() else ():
                 size += weight.matrix.nbytes * int(load.count_nonzero()) // len(load)
                 products += int(load.sum()) * _elements(weight)
         print(f"  The chosen experts hold {size / 1e6:,.0f} MB")
@@ -120,7 +120,7 @@ class Profiler:
 
 
 def _dense_weights(mlp: torch.nn.Module) -> int:
-    return sum(_elements(part.weight) for part in mlp.modules() if isinstance(part, Product))
+    return sum(_elements(part.weight.value) for part in mlp.modules() if isinstance(part, Linear))
 
 
 def _elements(weight: PackedWeight) -> int:

@@ -6,6 +6,7 @@ import shutil
 from pathlib import Path
 
 import huggingface_hub as hub
+import numpy as np
 import psutil
 import pytest
 import torch
@@ -154,9 +155,9 @@ def test_no_tensor_still_maps_its_file(tmp_path, kind, dtype):
 def test_experts_are_not_read_again_from_other_weights(tmp_path):
     rank = Rank(expert_parallel=True, balances_experts=True)
     runner = load(save_mixture(tmp_path, "GraniteMoe", vocab_size=300), rank=rank)
-    reader = next(iter(runner.step.model.expert_layers.values()))._reader
+    layer, placement = runner.step.model.expert_layers[0], np.array([1, 0, 2, 3, 4, 5], np.int32)
     os.utime(weights := tmp_path / "model.safetensors", (0, 0))
-    reader.pack_again(0)
+    layer.preload(placement)
     flip_one_bit(weights)
     with pytest.raises(OnwardError, match="has changed since it was loaded"):
-        reader.pack_again(0)
+        layer.preload(placement)

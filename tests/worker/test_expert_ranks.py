@@ -18,7 +18,7 @@ from onward_protocol.experts import NO_LAYER, ExpertInput
 from onward_protocol.hub.model_files import ModelFiles
 from onward_protocol.parallel import Rank
 from onward_protocol.transport.client import receive_all
-from onward_worker.layers.expert_weights import ExpertReader
+from onward_worker.weights.checkpoint import Checkpoint
 from tests.scheduler.fake_worker import generate
 from tests.worker.agreement import PROMPTS, expected_logits
 from tests.worker.batches import load
@@ -121,7 +121,7 @@ def test_experts_that_cannot_be_read_stay_where_they_are(tmp_path, monkeypatch, 
     runner = load(folder, rank=Rank(expert_parallel=True, balances_experts=True))
     batch = ForwardInput.from_prompts(PROMPTS, 32)
     logits = runner.run(batch).logits.copy()
-    monkeypatch.setattr(ExpertReader, "pack", Mock(side_effect=OSError("the disk is gone")))
+    monkeypatch.setattr(Checkpoint, "read", Mock(side_effect=OSError("the disk is gone")))
     preload = ExpertInput(False, 1, placement=np.array([4, 1, 0, 2, 3], np.int32))
     for _ in range(4):
         output = runner.run(replace(batch, experts=preload))

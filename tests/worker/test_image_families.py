@@ -103,9 +103,11 @@ def test_agrees_with_transformers(tmp_path, save, settings):
         runner.run(replace(make_batch([[1, 2]], [0], [[1]]), multimodal=Multimodal((odd,))))
 
 
-def test_a_draft_copy_has_no_tower(tmp_path):
+def test_a_self_draft_has_no_tower(tmp_path):
     config, platform = WorkerConfig(save_tiny_smolvlm(tmp_path), ""), platforms.detect("cpu")
     dispatch.use_platform(platform)
-    source = ModelLoader(config, platform)
-    source.build(Sizing(config, source.config, platform), DRAFT, drafts=True)
-    assert not [key for key in source.checkpoint.packed if "vision" in key[0]]
+    loader = ModelLoader(config, platform)
+    model = loader.build(Sizing(config, loader.config, platform), DRAFT, drafts=True)
+    names = [part.name for param in model.weights.params for part in param.parts]
+    assert names
+    assert not [name for name in names if "vision" in name]

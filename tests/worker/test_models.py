@@ -23,10 +23,8 @@ VARIANTS = {
     "tied, float16": {"tie_word_embeddings": True, "dtype": torch.float16},
     "biases, float32": {"attention_bias": True, "mlp_bias": True, "dtype": torch.float32},
     "odd sizes": {"hidden_size": 72, "intermediate_size": 101, "head_dim": 24},
-    "llama3 rotation": {"rope_parameters": LLAMA3_ROPE},
-    "linear rotation": {
-        "rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4}
-    },
+    "llama3 RoPE": {"rope_parameters": LLAMA3_ROPE},
+    "linear RoPE": {"rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4}},
 }
 
 

@@ -12,10 +12,10 @@ from onward_worker.kernels import ops
 from onward_worker.kernels.operands import AttentionMetadata, Shard
 from onward_worker.kernels.ops import AttentionSpec, HeadNorms, KVCacheSpec
 from onward_worker.layers.context import Context
-from onward_worker.layers.dense import Linear, Product, read_vector
+from onward_worker.layers.dense import Linear
 from onward_worker.layers.head_balance import balance_heads, balance_norms
 from onward_worker.layers.rope import RopeConfig, RotaryEmbedding
-from onward_worker.weights.checkpoint import Checkpoint
+from onward_worker.weights.params import WeightRegistry
 
 _BIDIRECTIONAL = AttentionSpec(causal=False)
 
@@ -72,35 +72,38 @@ def divide_heads(heads: int, kv_heads: int, ranks: RankGroup) -> tuple[Shard, Sh
 class Attention(Mixer):
     def __init__(
         self,
-        checkpoint: Checkpoint,
+        weights: WeightRegistry,
         name: str,
         style: AttentionStyle,
         rope: RotaryEmbedding | None,
         norm_offset: float = 0.0,
     ) -> None:
         super().__init__()
-        self.style, self._rope, self._norms = style, rope, None
-        heads = divide_heads(style.heads, style.kv_heads, checkpoint.ranks.tensor)
+        self.style, self._rope = style, rope
+        self._norms: HeadNorms | None = None
+        heads = divide_heads(style.heads, style.kv_heads, weights.ranks.tensor)
         self.spec = style.spec
-        self.kv_cache_spec = KVCacheSpec(heads[1].size, style.head_dim, checkpoint.dtype)
+        self.kv_cache_spec = KVCacheSpec(heads[1].size, style.head_dim, weights.dtype)
         self.queries, self.keys = (part.times(style.head_dim) for part in heads)
-        self.qkv = self.load_qkv(checkpoint, name)
+        self.qkv = self.load_qkv(weights, name)
         out = {f"{name}.o_proj": style.width}
-        self.out = Linear(checkpoint, self.queries, out, "attention", style.out_bias)
+        self.out = o_proj = Linear(weights, self.queries, out, "attention", style.out_bias)
         rotated = rope.table.shape[1] if rope else 0
-        if style.head_norm_eps is not None:
-            query, key = (
-                read_vector(checkpoint, f"{name}.{part}_norm.weight", style.head_dim) + norm_offset
-                for part in "qk"
-            )
-            self._norms = balance_norms(HeadNorms(query, key, style.head_norm_eps), rotated)
-        layers = (self.qkv, self.qkv, self.out)
-        balance_heads(checkpoint, *layers, style.head_dim, None if self._norms else rotated)
+        if (eps := style.head_norm_eps) is not None:
+            query, key = (weights.tensor(f"{name}.{p}_norm.weight", style.head_dim) for p in "qk")
 
-    def load_qkv(self, checkpoint: Checkpoint, name: str) -> Product:
+            def set_norms() -> None:
+                norms = HeadNorms(query.value + norm_offset, key.value + norm_offset, eps)
+                self._norms = balance_norms(norms, rotated)
+
+            weights.then(set_norms)
+        layers = (self.qkv, self.qkv, o_proj)
+        balance_heads(weights, *layers, style.head_dim, rotated if eps is None else None)
+
+    def load_qkv(self, weights: WeightRegistry, name: str) -> Linear:
         parts = {"q": self.queries, "k": self.keys, "v": self.keys}
         sizes = {f"{name}.{kind}_proj": part for kind, part in parts.items()}
-        return Linear(checkpoint, self.style.width, sizes, "attention", self.style.qkv_bias)
+        return Linear(weights, self.style.width, sizes, "attention", self.style.qkv_bias)
 
     def forward(self, x: Tensor, cache: Tensor, context: Context) -> Tensor:
         style, metadata = self.style, context.attention
@@ -119,7 +122,7 @@ class EncoderAttention(nn.Module):
 
     def __init__(
         self,
-        checkpoint: Checkpoint,
+        weights: WeightRegistry,
         qkv: list[str],
         out: str,
         width: int,
@@ -129,11 +132,11 @@ class EncoderAttention(nn.Module):
         """`qkv` names three projections, or one that holds them all. Each has a bias."""
         super().__init__()
         sizes = dict.fromkeys(qkv, 3 * width // len(qkv))
-        self._qkv = Linear(checkpoint, width, sizes, "attention", bias=True)
-        self.out = Linear(checkpoint, width, {out: width}, "attention", bias=True)
+        self._qkv = Linear(weights, width, sizes, "attention", bias=True)
+        self.out = Linear(weights, width, {out: width}, "attention", bias=True)
         self._head_dim = width // heads
         rotated = self._head_dim if rotates else 0
-        balance_heads(checkpoint, self._qkv, self._qkv, self.out, self._head_dim, rotated)
+        balance_heads(weights, self._qkv, self._qkv, self.out, self._head_dim, rotated)
 
     def forward(
         self, x: Tensor, cache: Tensor, metadata: AttentionMetadata, angles: Tensor | None = None

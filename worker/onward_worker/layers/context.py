@@ -55,6 +55,6 @@ class Context(StepTensors):
 
     def angles(self, rope: RotaryEmbedding) -> Tensor:
         if rope not in self._angles:
-            places = (self.attention.positions, self.position_offsets)
-            self._angles[rope] = ops.gather_angles(rope.table, *places, rope.axes)
+            positions = (self.attention.positions, self.position_offsets)
+            self._angles[rope] = ops.gather_angles(rope.table, *positions, rope.axes)
         return self._angles[rope]

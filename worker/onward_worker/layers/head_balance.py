@@ -12,8 +12,8 @@ from torch import Tensor
 
 from onward_worker.kernels.operands import ScaledWeight
 from onward_worker.kernels.ops import HeadNorms
-from onward_worker.layers.dense import Product
-from onward_worker.weights.checkpoint import Checkpoint
+from onward_worker.layers.dense import Linear
+from onward_worker.weights.params import MatrixParam, WeightRegistry
 
 _WIDEST_EXPONENT = 24
 
@@ -33,21 +33,24 @@ def head_factors(query: Tensor, key: Tensor, value: Tensor, rotated: int = 0) ->
 
 
 def balance_heads(
-    checkpoint: Checkpoint,
-    q: Product,
-    kv: Product,
-    out: Product,
-    head_dim: int,
-    rotated: int | None,
+    weights: WeightRegistry, q: Linear, kv: Linear, out: Linear, head_dim: int, rotated: int | None
 ) -> None:
-    """`q` and `kv` may be one layer. `rotated` is None if queries and keys must stay as they are.
+    """Takes effect once the layers are loaded. `q` and `kv` may be one.
 
-    The factors do not depend on the weights' bits, so a self-draft can share the cache.
+    `rotated` is None if queries and keys must stay as they are.
     """
-    layers, last = list(dict.fromkeys([q, kv])), out.weight
-    weights = [layer.weight for layer in layers if isinstance(layer.weight, ScaledWeight)]
-    if checkpoint.dtype == torch.float32 or not isinstance(last, ScaledWeight):
+    if weights.dtype != torch.float32:
+        inputs = list(dict.fromkeys([q.weight, kv.weight]))
+        weights.then(lambda: _balance(inputs, out.weight, head_dim, rotated))
+
+
+def _balance(
+    inputs: list[MatrixParam], out: MatrixParam, head_dim: int, rotated: int | None
+) -> None:
+    """The factors do not depend on the weights' bits, so a self-draft can share the KV cache."""
+    if not isinstance(last := out.value, ScaledWeight):
         return
+    weights = [param.value for param in inputs if isinstance(param.value, ScaledWeight)]
     heads = last.inputs // head_dim
     sizes = torch.cat([weight.output_sizes() for weight in weights]).view(-1, head_dim)
     query, (key, _) = sizes[:heads], sizes[heads:].chunk(2)
@@ -57,9 +60,9 @@ def balance_heads(
         query, key = torch.ones_like(query), torch.ones_like(key)
     factors = head_factors(query, key, value, rotated or 0)
     parts = factors.qkv.split_with_sizes([weight.outputs for weight in weights])
-    for layer, weight, part in zip(layers, weights, parts, strict=True):
-        layer.weight = weight.scale_outputs(part)
-    out.weight = replace(last, input_scales=last.input_scales * factors.output)
+    for param, weight, part in zip(inputs, weights, parts, strict=True):
+        param.value = weight.scale_outputs(part)
+    out.value = replace(last, input_scales=last.input_scales * factors.output)
 
 
 def balance_norms(norms: HeadNorms, rotated: int) -> HeadNorms:

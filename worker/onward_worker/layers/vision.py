@@ -14,9 +14,10 @@ from onward_worker.kernels import layout, ops
 from onward_worker.kernels.operands import BLOCK_SIZE, AttentionMetadata
 from onward_worker.kernels.ops import KVCacheSpec
 from onward_worker.layers.attention import EncoderAttention
-from onward_worker.layers.dense import Norm, pack
+from onward_worker.layers.dense import Norm
 from onward_worker.layers.kv_cache import KVCache
-from onward_worker.weights.checkpoint import Checkpoint
+from onward_worker.weights.checkpoint import Shape, TensorSlice
+from onward_worker.weights.params import MatrixParam, WeightRegistry
 
 
 def in_groups(grid: Tensor, side: int) -> Tensor:
@@ -26,25 +27,35 @@ def in_groups(grid: Tensor, side: int) -> Tensor:
     return squares.reshape(-1, side * side, *rest)
 
 
-def trial_image(checkpoint: Checkpoint, side: int) -> Tensor:
-    """For a tower to read as it loads. Compiling its kernels later would look like a freeze."""
-    return torch.zeros(side, side, 3, dtype=torch.uint8, device=checkpoint.device)
+def warm_up(weights: WeightRegistry, embed: Callable[[Tensor], Tensor], side: int) -> None:
+    """Runs a tower once it is loaded. Compiling its kernels later would look like a freeze."""
+    shape, device = (side, side, 3), weights.device
+    weights.then(lambda: embed(torch.zeros(shape, dtype=torch.uint8, device=device)))
 
 
 class PatchEmbedding:
     def __init__(
-        self, checkpoint: Checkpoint, kernel: Tensor, bias: Tensor | None, settings: dict[str, Any]
+        self,
+        weights: WeightRegistry,
+        name: str,
+        shape: Shape,
+        settings: dict[str, Any],
+        bias: bool = False,
     ) -> None:
-        """`kernel` is [width, 3, side, side], and `settings` are the image processor's."""
-        self._side = kernel.shape[-1]
-        self._weight = pack(checkpoint, kernel.permute(0, 2, 3, 1).flatten(1), bias, "embedding")
-        stored = self._weight.matrix.dtype
-        self._dtype = stored if stored.is_floating_point else torch.float32
+        """A convolution of `shape` [width, 3, side, side], or [width, 3, frames, side, side].
+
+        `settings` are the image processor's.
+        """
+        self._side = shape[-1]
+        kernel = (TensorSlice.of(f"{name}.weight", *shape),)
+        offsets = (TensorSlice.of(f"{name}.bias", shape[0]),) if bias else ()
+        matrix = MatrixParam(kernel, "embedding", transform=_as_matrix, bias=offsets)
+        self._weight = weights.add(matrix)
         factor = settings.get("rescale_factor", 1 / 255) if settings.get("do_rescale", True) else 1
         given = settings["image_mean"], settings["image_std"]
         try:
             mean, std = (
-                torch.tensor(values, dtype=torch.float32, device=checkpoint.device).expand(3)
+                torch.tensor(values, dtype=torch.float32, device=weights.device).expand(3)
                 for values in (given if settings.get("do_normalize", True) else (0, 1))
             )
             self._scale, self._shift = factor / std, -mean / std
@@ -55,23 +66,35 @@ class PatchEmbedding:
         """[rows, columns, width], in float32. Pixels that fill no whole patch are left out."""
         rows, columns = (length // self._side for length in pixels.shape[:2])
         patches = in_groups(pixels[: rows * self._side, : columns * self._side], self._side)
-        x = patches.float().mul_(self._scale).add_(self._shift).flatten(1).to(self._dtype)
-        return ops.linear(x, self._weight).float().view(rows, columns, -1)
+        x, weight = patches.float().mul_(self._scale).add_(self._shift), self._weight.value
+        dtype = weight.matrix.dtype if weight.matrix.is_floating_point() else torch.float32
+        return ops.linear(x.flatten(1).to(dtype), weight).float().view(rows, columns, -1)
 
 
-class Block(NamedTuple):
+def _as_matrix(kernel: Tensor) -> Tensor:
+    if kernel.ndim == 5:  # A still image is the same in every frame.
+        kernel = kernel.float().sum(2)
+    return kernel.permute(0, 2, 3, 1).flatten(1)
+
+
+class VisionBlock(NamedTuple):
     attention_norm: Norm
     attention: EncoderAttention
     mlp_norm: Norm
     mlp: Callable[[Tensor], Tensor]
 
 
-class Encoder:
+class VisionEncoder:
     def __init__(
-        self, checkpoint: Checkpoint, blocks: list[Block], norm: Norm, heads: int, head_dim: int
+        self,
+        weights: WeightRegistry,
+        blocks: list[VisionBlock],
+        norm: Norm,
+        heads: int,
+        head_dim: int,
     ) -> None:
-        self._blocks, self._norm, self._device = blocks, norm, checkpoint.device
-        self._specs = [KVCacheSpec(heads, head_dim, checkpoint.dtype)]
+        self._blocks, self._norm, self._device = blocks, norm, weights.device
+        self._specs = [KVCacheSpec(heads, head_dim, weights.dtype)]
         self._pages = KVCache(self._specs, 1, self._device).layers[0]
 
     def divide(self, lengths: list[int]) -> AttentionMetadata:

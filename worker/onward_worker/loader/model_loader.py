@@ -13,18 +13,15 @@ from onward_protocol.hub.image_settings import read_image_settings
 from onward_protocol.hub.model_files import ModelFiles
 from onward_worker.distributed.groups import Ranks
 from onward_worker.kernels import platforms
-from onward_worker.layers.expert_weights import expert_elements
 from onward_worker.layers.kv_cache import KVCache
 from onward_worker.loader.sizing import Sizing
 from onward_worker.models.base import Model
 from onward_worker.models.decoder import Decoder
 from onward_worker.models.registry import identify
 from onward_worker.weights import formats
-from onward_worker.weights.checkpoint import (
-    Checkpoint,
-    RandomCheckpoint,
-    StoredCheckpoint,
-)
+from onward_worker.weights.checkpoint import Checkpoint, RandomCheckpoint, StoredCheckpoint
+from onward_worker.weights.loader import WeightLoader
+from onward_worker.weights.params import WeightRegistry
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 _DTYPES |= {"float": torch.float32, "half": torch.float16}
@@ -57,15 +54,11 @@ class ModelLoader:
         if self.worker.load_format == LoadFormat.DUMMY:
             return RandomCheckpoint(self._device, self._dtype)
         quantization = self.config.quantization_config
-        return StoredCheckpoint(self.files, self._device, self._dtype, quantization)
+        return StoredCheckpoint(self.files, self._device, quantization)
 
-    @property
-    def elements(self) -> int:
-        """About as many as this rank loads."""
-        rank, experts = self.worker.rank, self.config.experts
-        routed = expert_elements(self.checkpoint, experts) if experts else 0
-        placed = routed + routed * rank.redundant_experts // max(experts, 1)
-        return (self.checkpoint.elements - routed) // rank.tensor_size + placed // rank.size
+    @functools.cached_property
+    def _weight_loader(self) -> WeightLoader:
+        return WeightLoader(self.checkpoint)
 
     def build(
         self,
@@ -76,31 +69,31 @@ class ModelLoader:
         with_head: bool = True,
         drafts: bool = False,
     ) -> Model:
-        checkpoint, total, read = self.checkpoint, self.elements, 0
-        element_bytes = bits.down / 8 if bits.down else self._dtype.itemsize
-        sizing.check_weights(total * element_bytes)
-        quiet = self.worker.rank.local_index > 0
+        """The model declares its weights, and they are read only if all are there and fit."""
+        ranks = self.ranks
+        if drafts:  # Its experts stay where they are.
+            fixed = replace(ranks.layout, balances_experts=False, redundant_experts=0)
+            ranks = ranks._replace(layout=fixed)
+        weights = self._registry(ranks)
+        model = self._family(self.config, weights, sizing.context)
+        if with_head:
+            model.load_head(weights)
+        if self.config.takes_images and not drafts:
+            model.load_tower(weights, read_image_settings(self.files))
+        total, quiet = weights.elements, self.worker.rank.local_index > 0
+        sizing.check_weights(total * (bits.down / 8 if bits.down else self._dtype.itemsize))
         with tqdm(total=total, disable=quiet, desc=task, unit="", unit_scale=True) as bar:
-
-            def on_read(count: int) -> None:
-                # A tied tensor is read twice, and random ones have no total to check beforehand.
-                nonlocal read
-                count = min(count, total - read) if total else count
-                read += count
-                bar.update(count)
-                sizing.check_weights(read * element_bytes)
-
-            checkpoint.on_read, checkpoint.bits, checkpoint.ranks = on_read, bits, self.ranks
-            if drafts:  # Its experts stay where they are.
-                fixed = replace(self.ranks.layout, balances_experts=False, redundant_experts=0)
-                checkpoint.ranks = self.ranks._replace(layout=fixed)
-            model = self._family(self.config, checkpoint, sizing.context)
-            if with_head:
-                model.load_head(checkpoint)
-            if self.config.takes_images and not drafts:
-                model.load_tower(checkpoint, read_image_settings(self.files))
-        checkpoint.on_read = lambda _: None
+            self._weight_loader.load(weights, bits, bar.update)
         return model
+
+    def build_predictor(self, model: Model) -> Model | None:
+        """The checkpoint's own MTP layer, if it has one."""
+        if predictor := model.load_predictor(self._registry(self.ranks)):
+            self._weight_loader.load(predictor.weights, self.bits)
+        return predictor
+
+    def _registry(self, ranks: Ranks) -> WeightRegistry:
+        return WeightRegistry(self._device, self._dtype, ranks, self.checkpoint.shapes)
 
     def allocate_cache(self, model: Model, blocks: int) -> KVCache:
         return KVCache(model.kv_cache_specs, blocks, self._device)

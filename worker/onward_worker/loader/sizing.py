@@ -36,7 +36,10 @@ _LEAST_PAIR_BYTES = 4
 _CPU_CACHE_SHARE = 0.5
 """Of the memory left once the weights are loaded."""
 _RESIDENT_SHARE = 0.75
-"""Of one context: what cached prefixes may keep resident when no request needs it."""
+"""Of one context: what cached prefixes may keep resident when no request needs it.
+
+The scheduler raises that whenever a prompt misses a block that was evicted.
+"""
 _MOST_SAVED_STATES = 32
 _HEADROOM = 0.97
 """Of what other programs have left of an accelerator."""
@@ -84,7 +87,7 @@ class Sizing:
     ) -> WorkerInfo:
         """`start` makes a runner that is ready to serve within the limits given."""
         budget = self._cache_budget(start)
-        if state_bytes:
+        if state_bytes:  # Recurrent states get at most half of the cache's memory.
             self.make_room_for_states(self._agree(budget // 2 // state_bytes))
             budget -= self._states * state_bytes
         config, context = self._config, self.context

@@ -24,19 +24,19 @@ class _AddedToken(BaseModel):
     special: bool = False
 
 
-class _Model(BaseModel):
+class _TokenizerModel(BaseModel):
     vocab: dict[str, int] | list[tuple[str, float]] = Field(union_mode="left_to_right")
 
 
-class _Definition(BaseModel):
+class _TokenizerFile(BaseModel):
     """Of tokenizer.json. Leaving out its merges saves most of the time."""
 
-    model: _Model
+    model: _TokenizerModel
     added_tokens: list[_AddedToken] = []
     post_processor: Any = None
 
 
-class _Config(BaseModel, extra="allow"):
+class _TokenizerConfig(BaseModel, extra="allow"):
     added_tokens_decoder: dict[int, _AddedToken] | None = None
 
 
@@ -45,9 +45,9 @@ def check_tokenizer(files: ModelFiles, embeddings: int, *, needed: bool) -> None
     path = files.require("tokenizer.json") if needed else files.find("tokenizer.json")
     if path is None:
         return
-    definition, config = _read(_Definition, path), _Config()
+    definition, config = _read(_TokenizerFile, path), _TokenizerConfig()
     if path := files.find("tokenizer_config.json"):
-        config = _read(_Config, path)
+        config = _read(_TokenizerConfig, path)
     for path in (files.find("generation_config.json"), files.on_disk("special_tokens_map.json")):
         if path:
             read_json(path)

@@ -10,11 +10,15 @@ from onward_worker.layers.attention import divide_heads
 from onward_worker.layers.context import Context
 from onward_worker.layers.experts import Experts
 from onward_worker.models.config import ModelConfig
-from onward_worker.weights.checkpoint import Checkpoint
+from onward_worker.weights.checkpoint import TensorSlice
+from onward_worker.weights.params import WeightRegistry
 
 
 class Model(nn.Module):
-    """A step is `embed`, then `forward`, then `head`, over dispatched operations only."""
+    """A step is `embed`, then `forward`, then `head`, over dispatched operations only.
+
+    The constructor and the `load_` methods only declare weights, which a `WeightLoader` then fills.
+    """
 
     architectures: ClassVar[tuple[str, ...]] = ()
     """As in config.json, without an ending such as ForCausalLM."""
@@ -30,12 +34,13 @@ class Model(nn.Module):
     shows_hidden = False
     """Whether `forward` returns every token's row, and not only those that need logits."""
     expert_load: Tensor | None = None
-    """By layer and place: tokens routed there since the runner last cleared it."""
+    """By layer and physical expert: tokens routed there since the runner last cleared it."""
 
-    def __init__(self, config: ModelConfig, checkpoint: Checkpoint, max_model_len: int) -> None:
+    def __init__(self, config: ModelConfig, weights: WeightRegistry, max_model_len: int) -> None:
         super().__init__()
-        self.config, self.ranks, self.dtype = config, checkpoint.ranks, checkpoint.dtype
+        self.config, self.ranks, self.dtype = config, weights.ranks, weights.dtype
         self.expert_layers: dict[int, Experts] = {}
+        self.weights, weights.stored_as = weights, self.stored_as
 
     @classmethod
     def leaves_to_transformers(cls, fields: dict[str, Any]) -> bool:
@@ -54,20 +59,24 @@ class Model(nn.Module):
         """As in the config, but only this rank's part."""
         return self.config.state_shape
 
-    def load_head(self, checkpoint: Checkpoint) -> None:
+    def stored_as(self, part: TensorSlice) -> TensorSlice:
+        """Where the checkpoint has what a layer declares, if its names or layout are unusual."""
+        return part
+
+    def load_head(self, weights: WeightRegistry) -> None:
         """Sets `head`. A model whose hidden states are pooled needs none."""
         raise NotImplementedError
 
-    def load_tower(self, checkpoint: Checkpoint, settings: dict[str, Any]) -> None:
+    def load_tower(self, weights: WeightRegistry, settings: dict[str, Any]) -> None:
         """What `embed_image` needs, with the image processor's settings. A drafter needs none."""
         raise NotImplementedError
 
-    def load_predictor(self, checkpoint: Checkpoint) -> "Model | None":
-        """The checkpoint's own prediction layer, if it has one."""
+    def load_predictor(self, weights: WeightRegistry) -> "Model | None":
+        """The checkpoint's own MTP layer, if it has one: a model with `weights` of its own."""
         return None
 
     def encode(self, residual: Tensor, context: Context) -> None:
-        """With a `decoder_start`, this reads the prompt, and `forward` only what follows it."""
+        """With a `decoder_start`, this takes the prompt, and `forward` only what follows it."""
         raise NotImplementedError
 
     def forward(self, residual: Tensor, context: Context) -> Tensor:

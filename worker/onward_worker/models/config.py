@@ -40,7 +40,7 @@ class ModelConfig(BaseModel):
 
     @property
     def decoder_start(self) -> int | None:
-        """If an encoder reads the prompt: the token that the decoder starts from."""
+        """If an encoder takes the prompt: the token that the decoder starts from."""
         return None
 
     @property
@@ -129,7 +129,7 @@ class DecoderConfig(ModelConfig):
 
     @classmethod
     def normalise(cls, fields: dict[str, Any]) -> dict[str, Any]:
-        """Before transformers 5, the rotation stood at the top level and in `rope_scaling`."""
+        """Before transformers 5, RoPE stood at the top level and in `rope_scaling`."""
         fields = super().normalise(fields)
         nested = fields.get("rope_scaling") or fields.get("rope_parameters") or {}
         if not isinstance(nested, dict) or any(isinstance(v, dict) for v in nested.values()):
@@ -149,7 +149,7 @@ class DecoderConfig(ModelConfig):
         return self
 
     @model_validator(mode="after")
-    def _check_rotation(self) -> Self:
+    def _check_rope(self) -> Self:
         if self.rope_parameters.partial_rotary_factor != 1 and not self.rotates_in_part:
             raise ValueError("partial_rotary_factor must be 1")
         if self.rope_parameters.rotated(self.head_size) % 2:

@@ -16,7 +16,7 @@ from onward_worker.layers.experts import Experts
 from onward_worker.layers.rope import RotaryEmbedding
 from onward_worker.models.base import Model
 from onward_worker.models.config import DecoderConfig, ModelConfig
-from onward_worker.weights.checkpoint import Checkpoint
+from onward_worker.weights.params import WeightRegistry
 
 _ROOTS = ("model.", "", "model.language_model.", "model.text_model.", "language_model.model.")
 """Where checkpoints put the decoder's tensors."""
@@ -36,65 +36,65 @@ class Decoder(Model):
     """Added to every norm's stored weights."""
     mlp_norm_name: ClassVar[str] = "post_attention_layernorm"
 
-    def __init__(self, config: DecoderConfig, checkpoint: Checkpoint, max_model_len: int) -> None:
-        super().__init__(config, checkpoint, max_model_len)
-        self.root = next((r for r in _ROOTS if f"{r}embed_tokens.weight" in checkpoint), _ROOTS[0])
+    def __init__(self, config: DecoderConfig, weights: WeightRegistry, max_model_len: int) -> None:
+        super().__init__(config, weights, max_model_len)
+        self.root = next((r for r in _ROOTS if f"{r}embed_tokens.weight" in weights), _ROOTS[0])
         # Layers with the same RoPE share a table.
         self.get_rope = functools.cache(
-            functools.partial(RotaryEmbedding, positions=max_model_len, device=checkpoint.device)
+            functools.partial(RotaryEmbedding, positions=max_model_len, device=weights.device)
         )
-        if config.experts:  # With a row to spare, for a prediction layer.
-            places = config.experts + self.ranks.layout.redundant_experts
-            shape = (config.num_hidden_layers + 1, places)
-            self.expert_load = torch.zeros(shape, dtype=torch.int32, device=checkpoint.device)
+        if config.experts:  # With a row to spare, for an MTP layer.
+            physical = config.experts + self.ranks.layout.redundant_experts
+            shape = (config.num_hidden_layers + 1, physical)
+            self.expert_load = torch.zeros(shape, dtype=torch.int32, device=weights.device)
         sizes = (config.vocab_size, config.hidden_size, config.scales.embedding)
-        self.embed = Embedding(checkpoint, f"{self.root}embed_tokens", *sizes)
-        self.layers = [self.load_layer(checkpoint, i) for i in range(config.num_hidden_layers)]
-        self.norm = self.load_norm(checkpoint, f"{self.root}norm")
+        self.embed = Embedding(weights, f"{self.root}embed_tokens", *sizes)
+        self.layers = [self.load_layer(weights, i) for i in range(config.num_hidden_layers)]
+        self.norm = self.load_norm(weights, f"{self.root}norm")
 
     @property
     def kv_cache_specs(self) -> list[KVCacheSpec]:
         return paged_specs(self.layers, super().kv_cache_specs[0])
 
-    def load_layer(self, checkpoint: Checkpoint, index: int) -> DecoderLayer:
+    def load_layer(self, weights: WeightRegistry, index: int) -> DecoderLayer:
         name = f"{self.root}layers.{index}"
         layer = DecoderLayer(
-            self.load_norm(checkpoint, f"{name}.input_layernorm"),
-            self.load_mixer(checkpoint, name, index),
-            self.load_norm(checkpoint, f"{name}.{self.mlp_norm_name}"),
-            self.load_mlp(checkpoint, name, index),
+            self.load_norm(weights, f"{name}.input_layernorm"),
+            self.load_mixer(weights, name, index),
+            self.load_norm(weights, f"{name}.{self.mlp_norm_name}"),
+            self.load_mlp(weights, name, index),
         )
         if isinstance(layer.mlp, Experts):
             self.expert_layers[index] = layer.mlp
+        elif isinstance(layer.mlp, GatedMLP):
+            layer.mlp.gate_up.weight.input_sizes = layer.mlp_norm.output_sizes
         return layer
 
-    def load_norm(self, checkpoint: Checkpoint, name: str) -> Norm:
+    def load_norm(self, weights: WeightRegistry, name: str) -> Norm:
         width, eps = self.config.hidden_size, self.config.rms_norm_eps
-        return RMSNorm(checkpoint, name, width, eps, self.norm_offset, self.config.scales.update)
+        return RMSNorm(weights, name, width, eps, self.norm_offset, self.config.scales.update)
 
-    def load_mixer(self, checkpoint: Checkpoint, layer: str, index: int) -> Mixer:
+    def load_mixer(self, weights: WeightRegistry, layer: str, index: int) -> Mixer:
         style = self.config.attention(index)
         rope = self.get_rope(style.rope, style.head_dim)
-        return Attention(checkpoint, f"{layer}.self_attn", style, rope, self.norm_offset)
+        return Attention(weights, f"{layer}.self_attn", style, rope, self.norm_offset)
 
     def load_mlp(
-        self, checkpoint: Checkpoint, layer: str, index: int
+        self, weights: WeightRegistry, layer: str, index: int
     ) -> Callable[[Tensor], Tensor]:
         config = self.config
         style = (config.hidden_size, config.intermediate_size, config.hidden_act, config.mlp_bias)
-        sizes = self.load_norm(checkpoint, f"{layer}.{self.mlp_norm_name}").output_sizes()
-        return GatedMLP(checkpoint, f"{layer}.mlp", *style, sizes)
+        return GatedMLP(weights, f"{layer}.mlp", *style)
 
-    def load_head(self, checkpoint: Checkpoint) -> None:
+    def load_head(self, weights: WeightRegistry) -> None:
         config = self.config
         name = "language_model.lm_head" if self.root.startswith("language_model") else "lm_head"
-        if config.tie_word_embeddings and f"{name}.weight" not in checkpoint:
+        if config.tie_word_embeddings and f"{name}.weight" not in weights:
             name = f"{self.root}embed_tokens"
-        self.head = LMHead(checkpoint, name, config.vocab_size, self.norm)
-        self.norm.scale(config.scales.logits)
+        self.head = LMHead(weights, name, config.vocab_size, self.norm, config.scales.logits)
 
     def embed_positions(self, context: Context) -> Tensor | None:
-        """Rows to add to the embeddings, in a family that does not rotate its keys instead."""
+        """Rows to add to the embeddings, in a family that has no RoPE."""
         return None
 
     def forward(self, residual: Tensor, context: Context) -> Tensor:

@@ -6,12 +6,14 @@ from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
 from onward_worker.kernels import ops
+from onward_worker.kernels.operands import Shard
 from onward_worker.layers.attention import EncoderAttention
 from onward_worker.layers.context import Context
-from onward_worker.layers.dense import ActivationName, Embedding, LayerNorm, Linear, pack
+from onward_worker.layers.dense import ActivationName, Embedding, LayerNorm, Linear
 from onward_worker.models.base import Model
 from onward_worker.models.config import ModelConfig
-from onward_worker.weights.checkpoint import Checkpoint
+from onward_worker.weights.checkpoint import Extent, TensorSlice
+from onward_worker.weights.params import MatrixParam, WeightRegistry
 
 
 class EncoderConfig(ModelConfig):
@@ -37,18 +39,6 @@ class EncoderConfig(ModelConfig):
         return 0
 
 
-class _Norms(Checkpoint):
-    """Old checkpoints call a norm's weight `gamma`, and its bias `beta`."""
-
-    def __init__(self, whole: Checkpoint) -> None:
-        super().__init__(whole.device, whole.dtype)
-        self._whole = whole
-
-    def _read_whole(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        old = name.replace(".weight", ".gamma").replace(".bias", ".beta")
-        return self._whole.read(old if old in self._whole else name, *shape)
-
-
 class EncoderLayer(NamedTuple):
     attention: EncoderAttention
     attention_norm: LayerNorm
@@ -64,27 +54,33 @@ class Encoder(Model):
     classifier: ClassVar[tuple[str, str]]
     """The two layers, with tanh between, that score the first token's row."""
 
-    def __init__(self, config: EncoderConfig, checkpoint: Checkpoint, max_model_len: int) -> None:
-        super().__init__(config, checkpoint, max_model_len)
-        root = "" if "embeddings.word_embeddings.weight" in checkpoint else self.prefix
+    def __init__(self, config: EncoderConfig, weights: WeightRegistry, max_model_len: int) -> None:
+        super().__init__(config, weights, max_model_len)
+        root = "" if "embeddings.word_embeddings.weight" in weights else self.prefix
         name, width, unused = f"{root}embeddings", config.hidden_size, config.unused_positions
-        self.embed = Embedding(checkpoint, f"{name}.word_embeddings", config.vocab_size, width)
+        self.embed = Embedding(weights, f"{name}.word_embeddings", config.vocab_size, width)
         rows = unused + config.max_position_embeddings
-        positions = checkpoint.read(f"{name}.position_embeddings.weight", rows, width)
-        self._positions = pack(checkpoint, positions[unused:].clone(), None, "embedding")
+        used = Shard(rows, unused, rows)
+        self._positions = self._load_table(weights, f"{name}.position_embeddings", used)
         rows = config.type_vocab_size
-        types = checkpoint.read(f"{name}.token_type_embeddings.weight", rows, width)
         # With only one type, both texts of a pair have it.
-        self._types = pack(checkpoint, types[[0, min(rows - 1, 1)]], None, "embedding")
+        types = tuple(Shard(rows, row, row + 1) for row in (0, min(rows - 1, 1)))
+        self._types = self._load_table(weights, f"{name}.token_type_embeddings", types)
         # Only norms add to the residual stream. This one is there for that alone.
-        self._add = self._load_norm(checkpoint, name, replaces=False)
-        self._norm = self._load_norm(checkpoint, name)
+        self._add = self._load_norm(weights, name, replaces=False)
+        self._norm = self._load_norm(weights, name)
         names = (f"{root}encoder.layer.{i}" for i in range(config.num_hidden_layers))
-        self.layers = [self._load_layer(checkpoint, layer) for layer in names]
+        self.layers = [self._load_layer(weights, layer) for layer in names]
+
+    def stored_as(self, part: TensorSlice) -> TensorSlice:
+        """Old checkpoints call a norm's weight `gamma`, and its bias `beta`."""
+        old = part.name.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta")
+        return part._replace(name=old) if old in self.weights else part
 
     def forward(self, residual: Tensor, context: Context) -> Tensor:
-        self._add(ops.embed(self._types, context.token_types), residual)
-        x: Tensor = self._norm(ops.embed(self._positions, context.attention.positions), residual)
+        self._add(ops.embed(self._types.value, context.token_types), residual)
+        positions = ops.embed(self._positions.value, context.attention.positions)
+        x: Tensor = self._norm(positions, residual)
         for layer, cache in zip(self.layers, context.caches, strict=True):
             mixed = layer.attention(x, cache, context.attention)
             if layer is self.layers[-1] and not self.shows_hidden:
@@ -94,21 +90,25 @@ class Encoder(Model):
             x = layer.mlp_norm(layer.mlp(x), residual)
         return residual
 
-    def _load_layer(self, checkpoint: Checkpoint, name: str) -> EncoderLayer:
+    def _load_table(self, weights: WeightRegistry, name: str, rows: Extent) -> MatrixParam:
+        table = TensorSlice.of(f"{name}.weight", rows, self.config.hidden_size)
+        return weights.add(MatrixParam((table,), "embedding"))
+
+    def _load_layer(self, weights: WeightRegistry, name: str) -> EncoderLayer:
         config = self.config
         width, inner, heads = config.hidden_size, config.intermediate_size, config.kv_heads
         qkv = [f"{name}.attention.self.{part}" for part in ("query", "key", "value")]
         up, down = {f"{name}.intermediate.dense": inner}, {f"{name}.output.dense": width}
         return EncoderLayer(
-            EncoderAttention(checkpoint, qkv, f"{name}.attention.output.dense", width, heads),
-            self._load_norm(checkpoint, f"{name}.attention.output"),
+            EncoderAttention(weights, qkv, f"{name}.attention.output.dense", width, heads),
+            self._load_norm(weights, f"{name}.attention.output"),
             nn.Sequential(
-                Linear(checkpoint, width, up, "down", bias=True, activation=config.hidden_act),
-                Linear(checkpoint, inner, down, "down", bias=True),
+                Linear(weights, width, up, "down", bias=True, activation=config.hidden_act),
+                Linear(weights, inner, down, "down", bias=True),
             ),
-            self._load_norm(checkpoint, f"{name}.output"),
+            self._load_norm(weights, f"{name}.output"),
         )
 
-    def _load_norm(self, checkpoint: Checkpoint, block: str, replaces: bool = True) -> LayerNorm:
+    def _load_norm(self, weights: WeightRegistry, block: str, replaces: bool = True) -> LayerNorm:
         width, eps = self.config.hidden_size, self.config.layer_norm_eps
-        return LayerNorm(_Norms(checkpoint), f"{block}.LayerNorm", width, eps, replaces)
+        return LayerNorm(weights, f"{block}.LayerNorm", width, eps, replaces)

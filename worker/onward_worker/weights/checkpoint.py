@@ -4,10 +4,10 @@ import functools
 import math
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -16,50 +16,67 @@ from torch import Tensor
 from onward_protocol.errors import OnwardError
 from onward_protocol.hub.fingerprint import fingerprint
 from onward_protocol.hub.model_files import ModelFiles
-from onward_worker.distributed.groups import Ranks
-from onward_worker.kernels.operands import Shard, Weight
+from onward_worker.kernels.operands import Shard
 from onward_worker.weights import fp8
-from onward_worker.weights.formats import WeightBits
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 _MOST_MAPPED_BYTES = 32 << 20
 
+Shape = tuple[int, ...]
+Extent = int | Shard | tuple[Shard, ...]
+"""Of one dimension: all of it, a shard, or several shards end to end."""
 
-class Checkpoint(ABC):
-    """Hands layers their parameters, and says on which device and in which dtype they run."""
 
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        self.device, self.dtype = device, dtype
-        self.bits, self.ranks = WeightBits(), Ranks()
-        self.packed: dict[tuple[object, ...], Weight] = {}
-        """By names and bits, so that tied layers and a draft copy share what they can."""
-        self._joined = torch.empty(0, device=device)
-        self.shapes: dict[str, tuple[int, ...]] = {}
-        """Of the tensors that are known before any is read."""
-        self.on_read: Callable[[int], None] = lambda elements: None
+class TensorSlice(NamedTuple):
+    """What one rank needs of one stored tensor."""
+
+    name: str
+    shards: tuple[tuple[Shard, ...], ...]
+    """For each stored dimension."""
+    transposed: bool = False
+    """Whether a matrix is stored as [inputs, outputs]."""
+
+    @classmethod
+    def of(cls, name: str, *shape: Extent, transposed: bool = False) -> "TensorSlice":
+        shards = ((Shard.of(size),) if isinstance(size, int | Shard) else size for size in shape)
+        return cls(name, tuple(shards), transposed)
+
+    @property
+    def shape(self) -> Shape:
+        """Of the whole stored tensor."""
+        return tuple(shards[0].total for shards in self.shards)
 
     @property
     def elements(self) -> int:
-        return sum(map(math.prod, self.shapes.values()))
+        return math.prod(sum(shard.size for shard in shards) for shards in self.shards)
 
-    def __contains__(self, name: str) -> bool:
-        """Whether a tensor that config.json does not call for is there anyway."""
-        return name in self.shapes
+    def check(self, stored: Mapping[str, Shape]) -> None:
+        if self.name not in stored:
+            raise OnwardError(f"the checkpoint has no tensor {self.name}")
+        if (shape := stored[self.name]) != self.shape:
+            raise OnwardError(f"{self.name} has shape {shape}; config.json gives {self.shape}")
 
-    def join_briefly(self, parts: list[Tensor]) -> Tensor:
-        """Valid until the next call. Reusing memory saves a third of the loading time."""
-        if len(parts) == 1:
-            return parts[0]
-        self._joined = self._joined.to(parts[0].dtype).resize_(0)
-        return torch.cat(parts, out=self._joined)
+    def take(self, whole: Tensor) -> Tensor:
+        for dim, shards in enumerate(self.shards):
+            pieces = [whole.narrow(dim, shard.start, shard.size) for shard in shards]
+            whole = pieces[0] if len(pieces) == 1 else torch.cat(pieces, dim)
+        return whole.t() if self.transposed else whole
 
-    def read(self, name: str, *shape: int | Shard) -> Tensor:
+
+class Checkpoint(ABC):
+    shapes: Mapping[str, Shape] | None = None
+    """Of its tensors. None if it has whatever is asked of it."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    @property
+    def elements(self) -> int:
+        return sum(map(math.prod, (self.shapes or {}).values()))
+
+    def read(self, part: TensorSlice) -> Tensor:
         """As stored, or float32 for FP8. It may map a file: copy it to keep or change it."""
-        parts = [Shard.of(size) for size in shape]
-        whole = self._read_whole(name, tuple(part.total for part in parts))
-        self.on_read(math.prod(part.size for part in parts))
-        own = whole[tuple(slice(part.start, part.stop) for part in parts)]
-        return own.to(self.device).contiguous()
+        return part.take(self._read_whole(part)).to(self.device).contiguous()
 
     def fingerprint(self) -> str:
         """Tells checkpoints of one shape apart, without reading them."""
@@ -70,29 +87,30 @@ class Checkpoint(ABC):
         return nullcontext()
 
     @abstractmethod
-    def _read_whole(self, name: str, shape: tuple[int, ...]) -> Tensor:
+    def _read_whole(self, part: TensorSlice) -> Tensor:
         """Where it can, it leaves the bytes in their file until they are used."""
 
 
 class RandomCheckpoint(Checkpoint):
     """For timing a model's shape without its files. Every start draws the same weights."""
 
-    def _read_whole(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        torch.manual_seed(zlib.crc32(name.encode()))
-        is_norm = len(shape) == 1 and name.endswith(".weight")
-        tensor = torch.empty(shape, dtype=self.dtype, device=self.device)
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        super().__init__(device)
+        self._dtype = dtype
+
+    def _read_whole(self, part: TensorSlice) -> Tensor:
+        torch.manual_seed(zlib.crc32(part.name.encode()))
+        is_norm = len(part.shape) == 1 and part.name.endswith(".weight")
+        tensor = torch.empty(part.shape, dtype=self._dtype, device=self.device)
         return tensor.normal_(mean=float(is_norm), std=0.02)
 
 
 class StoredCheckpoint(Checkpoint):
     def __init__(
-        self,
-        files: ModelFiles,
-        device: torch.device,
-        dtype: torch.dtype,
-        quantization: fp8.Fp8Config | None = None,
+        self, files: ModelFiles, device: torch.device, quantization: fp8.Fp8Config | None = None
     ) -> None:
-        super().__init__(device, dtype)
+        super().__init__(device)
+        self.shapes: dict[str, Shape] = {}
         self._files, self._quantization = files, quantization
         self._shards: dict[str, Path] = {}
         self._open = functools.lru_cache(1)(_open)
@@ -112,12 +130,11 @@ class StoredCheckpoint(Checkpoint):
     def unchanged(self) -> AbstractContextManager[None]:
         return self._files.unchanged()
 
-    def _read_whole(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        if name not in self:
-            raise OnwardError(f"the checkpoint has no tensor {name}")
-        check_shape(name, self.shapes[name], shape)
-        scales = next((name + end for end in fp8.SCALE_ENDINGS if name + end in self), None)
-        if self._quantization is None or scales is None or len(shape) < 2:
+    def _read_whole(self, part: TensorSlice) -> Tensor:
+        part.check(self.shapes)
+        name = part.name
+        scales = next((name + end for end in fp8.SCALE_ENDINGS if name + end in self.shapes), None)
+        if self._quantization is None or scales is None or len(part.shape) < 2:
             return self._load(name, _FLOATS)
         weight, factors = self._load(name, _FLOATS + fp8.DTYPES), self._load(scales, _FLOATS)
         weight, factors = weight.to(self.device), factors.to(self.device)
@@ -140,8 +157,3 @@ class StoredCheckpoint(Checkpoint):
 
 def _open(shard: Path) -> Any:
     return safe_open(shard, "pt")
-
-
-def check_shape(name: str, stored: tuple[int, ...], expected: tuple[int, ...]) -> None:
-    if stored != expected:
-        raise OnwardError(f"{name} has shape {tuple(stored)}; config.json gives {tuple(expected)}")

@@ -2,9 +2,18 @@
 
 from typing import Literal, NamedTuple
 
+import torch
+
 from onward_protocol.control import Quantization
 
-Kind = Literal["embedding", "attention", "gated", "down", "vocabulary"]
+Role = Literal["embedding", "attention", "gated", "down", "vocabulary", "float32"]
+"""What a matrix is for. The last is never rounded, whatever the model's precision."""
+
+
+class WeightFormat(NamedTuple):
+    dtype: torch.dtype
+    bits: int | None
+    """Of integer weights."""
 
 
 class WeightBits(NamedTuple):
@@ -15,6 +24,11 @@ class WeightBits(NamedTuple):
     gated: int | None = None
     down: int | None = None
     vocabulary: int | None = None
+
+    def format_of(self, role: Role, dtype: torch.dtype) -> WeightFormat:
+        if role == "float32":
+            return WeightFormat(torch.float32, None)
+        return WeightFormat(dtype, getattr(self, role))
 
 
 CPU_DEFAULT = WeightBits(embedding=11, attention=10, gated=10, down=11, vocabulary=11)

@@ -1,1 +1,1 @@
-"""Runs a decoder that has no family with transformers' code, on our products and paged cache."""
+"""Runs a decoder that has no family with transformers' code, on our matmuls and paged cache."""

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from onward_protocol.errors import OnwardError
@@ -16,13 +17,16 @@ from onward_worker.kernels.ops import AttentionSpec
 from onward_worker.layers.context import Context
 from onward_worker.layers.head_balance import HeadFactors
 from onward_worker.models.fallback.replays import Replayer
-from onward_worker.models.fallback.rounding import EvenRounding
 
 IMPLEMENTATION = "onward"
 
 _WITHOUT_EFFECT = frozenset({"position_ids", "cache_position", "sliding_window", "is_causal"})
 """Arguments for other implementations. The mask says which keys a query sees."""
 _MEANINGS = {"s_aux": "attention sinks", "softcap": "soft-capped attention scores"}
+_UNEVEN = frozenset(
+    {torch.sigmoid, Tensor.sigmoid, functional.silu, functional.gelu, functional.softplus}
+)
+"""They take a thread's last few elements one by one, with other rounding than in vectors."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,20 @@ Attend = Callable[[Tensor, Tensor, Tensor, Mask, float | None], Tensor]
 
 _attend: ContextVar[Attend] = ContextVar("attend")
 """Some models pass no arguments on to their attention."""
+
+
+class EvenRounding(TorchFunctionMode):
+    """Keeps torch's elementwise CPU functions from depending on what shares a batch.
+
+    In float64 the difference is far too small to show in a float32.
+    """
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if func in _UNEVEN and args[0].is_cpu:
+            return func(args[0].double(), *args[1:], **kwargs or {}).to(args[0].dtype)
+        return func(*args, **kwargs or {})
 
 
 @torch.no_grad()

@@ -1,4 +1,4 @@
-"""Stand-ins for a model's large parameters, which hand their products to `ops.linear`."""
+"""Stand-ins for a model's large parameters, which hand their matmuls to `ops.linear`."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -25,21 +25,27 @@ class Matrix(nn.Parameter):
     replayer: Replayer
 
     @classmethod
-    def of(cls, packed: "Weight | list[Matrix]", like: Tensor, label: str) -> "Matrix":
-        shell = torch.full((), torch.nan, device=like.device).expand(like.shape)
+    def of(
+        cls, packed: Weight | list[Weight], shape: torch.Size, device: torch.device, label: str
+    ) -> "Matrix":
+        shell = torch.full((), torch.nan, device=device).expand(shape)
         matrix = Tensor._make_subclass(cls, shell)
-        matrix.packed, matrix.label = packed, label
+        matrix.label = label
         if isinstance(packed, Weight):
-            matrix.replayer = Replayer(packed.matrix)
+            matrix.packed, matrix.replayer = packed, Replayer(packed.matrix)
+        else:
+            matrix.packed = [
+                cls.of(one, shape[1:], device, f"{label}.{i}") for i, one in enumerate(packed)
+            ]
         return matrix
 
     def project(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
         (*leading, width), weight = x.shape, self.packed
         assert isinstance(weight, Weight)
-        product = self.replayer.run(lambda rows: ops.linear(rows, weight), x.reshape(-1, width))
+        output = self.replayer.run(lambda rows: ops.linear(rows, weight), x.reshape(-1, width))
         if bias is not None:
-            product += bias
-        return product.view(*leading, product.shape[1])
+            output += bias
+        return output.view(*leading, output.shape[1])
 
     @classmethod
     def __torch_function__(

@@ -1,39 +1,39 @@
-"""transformers' model behind our `Model`. What lies between its products runs in float32."""
+"""transformers' model behind our `Model`. What lies between its matmuls runs in float32."""
 
 import torch
 from torch import Tensor, nn
 
-from onward_protocol.errors import OnwardError
 from onward_worker.kernels import ops
 from onward_worker.layers.context import Context
 from onward_worker.models.base import Model
-from onward_worker.models.fallback import weights
 from onward_worker.models.fallback.attention import on_pages, run
 from onward_worker.models.fallback.config import FallbackConfig
 from onward_worker.models.fallback.probe import probe
 from onward_worker.models.fallback.replays import Replayer
-from onward_worker.weights.checkpoint import Checkpoint
+from onward_worker.models.fallback.weights import build_empty, declare, foreign_code
+from onward_worker.weights.params import WeightRegistry
 
 
 class Fallback(Model):
     config_class = FallbackConfig
     replayable = False
 
-    def __init__(self, config: FallbackConfig, checkpoint: Checkpoint, max_model_len: int) -> None:
-        super().__init__(config, checkpoint, max_model_len)
+    def __init__(self, config: FallbackConfig, weights: WeightRegistry, max_model_len: int) -> None:
+        super().__init__(config, weights, max_model_len)
         self._gives_logits = False
         self._attention_layers: dict[object, Replayer] = {}
-        try:
-            self._native = weights.build_empty(config)
-            weights.fill(self._native, checkpoint)
-            sizes = (config.vocab_size, max_model_len, checkpoint.device)
-            heads, self._factors = probe(self._native, self.embed, *sizes)
-        except Exception as error:  # Code that we have never seen may fail in any way.
-            reason = error if isinstance(error, OnwardError) else f"its code raised {error!r}"
-            raise OnwardError(f"cannot run {config.architecture}: {reason}") from error
-        self.config = config.model_copy(update=heads._asdict())
+        with foreign_code(config.architecture):
+            self._native = build_empty(config)
+            declare(self._native, weights)
+        weights.then(lambda: self._probe(max_model_len))
 
-    def load_head(self, checkpoint: Checkpoint) -> None:
+    def _probe(self, context: int) -> None:
+        with foreign_code(self.config.architecture):
+            sizes = (self.config.vocab_size, context, self.weights.device)
+            heads, self._factors = probe(self._native, self.embed, *sizes)
+        self.config = self.config.model_copy(update=heads._asdict())
+
+    def load_head(self, weights: WeightRegistry) -> None:
         """Many models scale or cap their logits, so `forward` runs their own code to the end."""
         self._gives_logits, self.head = True, nn.Identity()
 

@@ -55,9 +55,9 @@ def probe(
     positions = torch.arange(_TOKENS, device=device) * context // _TOKENS
     order = torch.tensor([5, 2, 7, 0, 3, 6, 1, 4], device=device)
 
-    def record(places: Tensor | None, **inputs: Tensor) -> _Recorder:
+    def record(position_ids: Tensor | None, **inputs: Tensor) -> _Recorder:
         recorder = _Recorder(context)
-        logits = run(model, places, recorder, **inputs)
+        logits = run(model, position_ids, recorder, **inputs)
         recorder.rows.append(logits)
         return recorder
 

@@ -1,9 +1,11 @@
-"""Builds transformers' model without weights, and then fills it one tensor at a time."""
+"""Builds transformers' model without weights, and declares those that it needs."""
 
+import contextlib
 import copy
 import functools
 import re
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 import transformers
@@ -14,19 +16,42 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.pytorch_utils import Conv1D
 
 from onward_protocol.errors import OnwardError
-from onward_worker.kernels import ops
 from onward_worker.models.fallback.attention import IMPLEMENTATION
 from onward_worker.models.fallback.config import FallbackConfig
 from onward_worker.models.fallback.matrices import Matrix
-from onward_worker.weights.checkpoint import Checkpoint, check_shape
-from onward_worker.weights.formats import Kind
+from onward_worker.weights.checkpoint import TensorSlice
+from onward_worker.weights.formats import Role
+from onward_worker.weights.params import (
+    MatrixListParam,
+    MatrixParam,
+    Param,
+    TensorParam,
+    WeightRegistry,
+)
 
 _BEFORE_LAST_NORM = re.compile(r"\.\d+\.|emb")
 """In the paths of the layers' norms, and of an embedding's."""
 
 
+class _Origin(NamedTuple):
+    """Where a checkpoint has one of the model's tensors."""
+
+    parts: tuple[TensorSlice, ...]
+    join: Callable[[Iterator[Tensor]], Tensor] | None = None
+
+
+@contextlib.contextmanager
+def foreign_code(architecture: str) -> Iterator[None]:
+    """Code that we have never seen may fail in any way. This makes one sentence of it."""
+    try:
+        yield
+    except Exception as error:
+        reason = error if isinstance(error, OnwardError) else f"its code raised {error!r}"
+        raise OnwardError(f"cannot run {architecture}: {reason}") from error
+
+
 def build_empty(config: FallbackConfig) -> Any:
-    """Parameters take no memory. Buffers, such as a rotation's frequencies, are real."""
+    """Parameters take no memory. Buffers, such as RoPE's frequencies, are real."""
 
     def hollow(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
         return None if parameter.is_meta else nn.Parameter(parameter.to("meta"), False)
@@ -41,95 +66,108 @@ def build_empty(config: FallbackConfig) -> Any:
     return model
 
 
-def fill(model: Any, checkpoint: Checkpoint) -> None:
+def declare(model: Any, weights: WeightRegistry) -> None:
+    """Each parameter takes its place in the model as soon as it has been loaded."""
     for module in model.modules():
         for name, buffer in module.named_buffers(recurse=False):
-            setattr(module, name, buffer.to(checkpoint.device))
+            setattr(module, name, buffer.to(weights.device))
     wanted = model.state_dict(keep_vars=True)
-    jobs = _conversions(model, checkpoint, wanted)
-    missing = {name: empty for name, empty in wanted.items() if name not in jobs}
+    stored = _origins(model, weights, wanted)
+    tied = {id(wanted[name]): origin for name, origin in stored.items()}
     table = model.get_input_embeddings()
     embedding = next(f"{path}.weight" for path, module in model.named_modules() if module is table)
-    # A head is packed by the gains of the last norm, so vectors come first.
-    for first, job in sorted(jobs.items(), key=lambda entry: wanted[entry[0]].ndim > 1):
-        for name, found in job.convert(first, model=model, config=model.config).items():
-            tensor = found[0] if isinstance(found, list) else found
-            check_shape(name, tensor.shape, wanted[name].shape)
-            aliases = {name, *(tied for tied in missing if wanted[tied] is wanted[name])}
-            # A tied head shares what is packed for the embedding, so the order changes the bits.
-            for alias in sorted(aliases, key=lambda alias: (alias != embedding, alias)):
-                _place(model, alias, tensor, checkpoint, name)
-                missing.pop(alias, None)
-    for name, empty in missing.items():  # Random weights, or else an error that names it.
-        _place(model, name, checkpoint.read(name, *empty.shape), checkpoint, name)
+    # A head is packed by the gains of the last norm, or else shares its tied embedding.
+    for name in sorted(wanted, key=lambda name: (wanted[name].ndim > 1, name != embedding)):
+        shape = wanted[name].shape
+        # What is not stored gets random weights, or else an error that names it.
+        usual = _Origin((TensorSlice.of(name, *shape),))
+        origin = stored.get(name) or tied.get(id(wanted[name]), usual)
+        param = weights.add(_param(model, name, len(shape), origin))
+        weights.then(functools.partial(_place, model, name, param, shape, weights.device))
 
 
-def _conversions(model: Any, checkpoint: Checkpoint, wanted: dict[str, Tensor]) -> dict[str, Any]:
-    """Jobs that read stored tensors, and rename and join them as `from_pretrained` does."""
+def _origins(model: Any, weights: WeightRegistry, wanted: dict[str, Tensor]) -> dict[str, _Origin]:
+    """Stored tensors are renamed and joined as `from_pretrained` would."""
     rules: list[Any] = get_model_conversion_mapping(model)
     renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
     converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
     by_pattern = {pattern: rule for rule in converters for pattern in rule.source_patterns}
-    jobs: dict[str, Any] = {}
-    for stored in sorted(checkpoint.shapes, key=loading.dot_natural_key):
-        prefix = model.base_model_prefix
+    shapes, prefix = weights.stored or {}, model.base_model_prefix
+    origins: dict[str, _Origin] = {}
+    converted: dict[str, dict[TensorSlice, str]] = {}
+    for stored in sorted(shapes, key=loading.dot_natural_key):
         name, pattern = loading.rename_source_key(stored, renamings, converters, prefix, wanted)
         if name not in wanted:
             name, pattern = loading.rename_source_key(stored, [], [], prefix, wanted)
-        if name in wanted:
-            if name not in jobs:
-                rule = by_pattern[pattern] if pattern else loading.WeightRenaming(stored, name)
-                jobs[name] = copy.deepcopy(rule)
-            read = functools.partial(checkpoint.read, stored, *checkpoint.shapes[stored])
-            jobs[name].add_tensor(name, stored, pattern or stored, read)
-    return jobs
+        if name in wanted and pattern:
+            converted.setdefault(name, {})[TensorSlice.of(stored, *shapes[stored])] = pattern
+        elif name in wanted:
+            origins.setdefault(name, _Origin((TensorSlice.of(stored, *wanted[name].shape),)))
+    for first, patterns in converted.items():
+        conversion = _Conversion(model, by_pattern[next(iter(patterns.values()))], first, patterns)
+        # It may make several tensors. A dry run says which.
+        empty = (torch.empty(part.shape, device="meta") for part in patterns)
+        for name, tensor in conversion.run(empty).items():
+            TensorSlice.of(name, *wanted[name].shape).check({name: tuple(tensor.shape)})
+            origins[name] = _Origin(tuple(patterns), functools.partial(conversion.make, name))
+    return origins
 
 
-def _place(model: Any, name: str, tensor: Tensor, checkpoint: Checkpoint, stored: str) -> None:
+class _Conversion(NamedTuple):
+    """One of transformers' converters, and the pattern by which it takes each stored tensor."""
+
+    model: Any
+    rule: Any
+    first_name: str
+    patterns: dict[TensorSlice, str]
+
+    def run(self, tensors: Iterator[Tensor]) -> dict[str, Tensor]:
+        rule = copy.deepcopy(self.rule)
+        for part, pattern in self.patterns.items():
+            rule.add_tensor(self.first_name, part.name, pattern, next(tensors))
+        made = rule.convert(self.first_name, model=self.model, config=self.model.config)
+        return {name: one[0] if isinstance(one, list) else one for name, one in made.items()}
+
+    def make(self, name: str, tensors: Iterator[Tensor]) -> Tensor:
+        with foreign_code(type(self.model).__name__):
+            return self.run(tensors)[name]
+
+
+def _param(model: Any, name: str, ndim: int, origin: _Origin) -> Param[Any]:
     path, _, attribute = name.rpartition(".")
-    module = model.get_submodule(path)
-    value: nn.Parameter | None = None
-    if tensor.ndim == 2 and attribute == "weight":
+    module, (parts, join) = model.get_submodule(path), origin
+    role = _role(model, module, name)
+    if ndim == 3 and "Experts" in type(module).__name__:
+        return MatrixListParam(parts, role, join=join)
+    if ndim == 2 and attribute == "weight":
         if path.endswith(("gate", "router")):  # Rounding these would change the choice of experts.
-            weight = ops.pack_weight(tensor.clone(), None, False, torch.float32)
-            value = Matrix.of(weight, tensor, name)
-        elif isinstance(module, nn.Linear | Conv1D) or module is model.get_input_embeddings():
-            matrix = tensor.T if isinstance(module, Conv1D) else tensor
-            kind = _kind(model, module, name)
-            sizes = _input_sizes(model, kind, matrix.shape[1])
-            value = _pack(matrix, checkpoint, kind, stored, sizes)
-    elif tensor.ndim == 3 and "Experts" in type(module).__name__:
-        kind = _kind(model, module, name)
-        experts = [_pack(one, checkpoint, kind, f"{stored}.{i}") for i, one in enumerate(tensor)]
-        value = Matrix.of(experts, tensor, name)
-    if value is None:
-        value = nn.Parameter(tensor.to(torch.float32, copy=True), False)
-    setattr(module, attribute, value)
+            return MatrixParam(parts, "float32", join=join)
+        if isinstance(module, Conv1D):
+            return MatrixParam(parts, role, join=join, transform=Tensor.t)
+        if isinstance(module, nn.Linear) or role == "embedding":
+            param = MatrixParam(parts, role, join=join)
+            if role == "vocabulary":
+                param.input_sizes = functools.partial(_norm_sizes, model, module.weight.shape[1])
+            return param
+    return TensorParam(parts, join=join)
 
 
-def _pack(
-    matrix: Tensor,
-    checkpoint: Checkpoint,
-    kind: Kind,
-    stored: str,
-    input_sizes: Tensor | None = None,
-) -> Matrix:
-    bits = getattr(checkpoint.bits, kind)
-    if (key := (stored, bits)) not in checkpoint.packed:
-        own = matrix if bits else matrix.clone(memory_format=torch.contiguous_format)
-        checkpoint.packed[key] = ops.pack_weight(
-            own, None, False, checkpoint.dtype, bits, input_sizes=input_sizes
-        )
-    return Matrix.of(checkpoint.packed[key], matrix, stored)
+def _place(
+    model: Any, name: str, param: Param[Any], shape: torch.Size, device: torch.device
+) -> None:
+    path, _, attribute = name.rpartition(".")
+    if isinstance(param, TensorParam):
+        value = nn.Parameter(param.value, False)
+    else:
+        value = Matrix.of(param.value, shape, device, name)
+    setattr(model.get_submodule(path), attribute, value)
 
 
-def _input_sizes(model: Any, kind: Kind, width: int) -> Tensor | None:
-    """As the families give them: even for an embedding, and the last norm's for a head.
+def _norm_sizes(model: Any, width: int) -> Tensor | None:
+    """Of the last norm's outputs, for the head.
 
-    Wrong sizes cost far more than none, so a head gets them only if its norm is beyond doubt.
+    Wrong sizes cost far more than none, so there are none unless that norm is beyond doubt.
     """
-    if kind != "vocabulary":
-        return torch.ones(width) if kind == "embedding" else None
     norms = [
         module
         for path, module in model.named_modules()
@@ -142,11 +180,12 @@ def _input_sizes(model: Any, kind: Kind, width: int) -> Tensor | None:
     if not gains.is_cpu or gains.shape != (width,):
         return None
     signs = torch.tensor([[1.0, -1.0], [-1.0, 1.0]]).repeat(1, width)[:, :width]
-    sizes: Tensor = norms[0](signs).norm(dim=0)  # Some norms add 1 to their gains.
+    with foreign_code(type(model).__name__):
+        sizes: Tensor = norms[0](signs).norm(dim=0)  # Some norms add 1 to their gains.
     return sizes
 
 
-def _kind(model: Any, module: nn.Module, name: str) -> Kind:
+def _role(model: Any, module: nn.Module, name: str) -> Role:
     if module is model.get_input_embeddings():
         return "embedding"
     if module is model.get_output_embeddings():

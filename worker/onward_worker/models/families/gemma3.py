@@ -1,4 +1,4 @@
-"""Gemma 3's text: norms on both sides of each block, and windows with a rotation of their own."""
+"""Gemma 3's text: norms on both sides of each block, and windows with a RoPE of their own."""
 
 from collections.abc import Callable
 from typing import Any, Literal
@@ -11,7 +11,7 @@ from onward_worker.layers.dense import ActivationName, Norm
 from onward_worker.layers.rope import RopeConfig
 from onward_worker.models.config import ModelConfig, Scales, WindowedConfig
 from onward_worker.models.decoder import Decoder, DecoderLayer
-from onward_worker.weights.checkpoint import Checkpoint
+from onward_worker.weights.params import WeightRegistry
 
 
 class Gemma3Config(WindowedConfig):
@@ -51,9 +51,9 @@ class Gemma3Config(WindowedConfig):
         match fields.get("rope_parameters") or {"full_attention": {}, "sliding_attention": {}}:
             case {"full_attention": dict(full), "sliding_attention": dict(local)}:
                 local = {"rope_theta": fields.get("rope_local_base_freq", 1e4)} | local
-                rotations = {"rope_parameters": full, "local_rope_parameters": local}
+                ropes = {"rope_parameters": full, "local_rope_parameters": local}
                 theta = full.get("rope_theta", fields.get("rope_theta", 1e6))
-                return super().normalise(fields | rotations | {"rope_theta": theta})
+                return super().normalise(fields | ropes | {"rope_theta": theta})
         raise ValueError("rope_parameters must hold full_attention and sliding_attention")
 
 
@@ -73,11 +73,11 @@ class Gemma3(Decoder):
     norm_offset = 1.0
     mlp_norm_name = "pre_feedforward_layernorm"
 
-    def load_layer(self, checkpoint: Checkpoint, index: int) -> DecoderLayer:
-        layer, name = super().load_layer(checkpoint, index), f"{self.root}layers.{index}"
+    def load_layer(self, weights: WeightRegistry, index: int) -> DecoderLayer:
+        layer, name = super().load_layer(weights, index), f"{self.root}layers.{index}"
         # What Llama calls post_attention_layernorm, and puts before its MLP, ends attention here.
         after_mixer, after_mlp = (
-            self.load_norm(checkpoint, f"{name}.post_{block}_layernorm")
+            self.load_norm(weights, f"{name}.post_{block}_layernorm")
             for block in ("attention", "feedforward")
         )
         layer.mixer.out = _Normed(layer.mixer.out, after_mixer)

@@ -3,7 +3,6 @@
 import re
 from typing import Any, Literal
 
-import torch
 from pydantic import Field, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
@@ -15,7 +14,8 @@ from onward_worker.layers.context import Context
 from onward_worker.layers.dense import ACTIVATIONS, ActivationName, LayerNorm, Linear
 from onward_worker.models.config import DecoderConfig
 from onward_worker.models.decoder import Decoder
-from onward_worker.weights.checkpoint import Checkpoint
+from onward_worker.weights.checkpoint import TensorSlice
+from onward_worker.weights.params import MatrixParam, WeightRegistry
 
 _STORED_NAMES = {
     "model.layers": "h",
@@ -51,28 +51,6 @@ class GPT2Config(DecoderConfig):
         return super().attention(layer)._replace(scale=scale / depth)
 
 
-class _AsLlama(Checkpoint):
-    """The stored tensors, with the names and shapes that `Decoder` asks for."""
-
-    def __init__(self, stored: Checkpoint) -> None:
-        super().__init__(stored.device, stored.dtype)
-        self.bits, self.ranks, self.packed = stored.bits, stored.ranks, stored.packed
-        self.shapes, self._stored = stored.shapes, stored
-        self._root = "" if "wte.weight" in stored else "transformer."
-
-    def _read_whole(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        for usual, own in _STORED_NAMES.items():
-            name = name.replace(usual, own)
-        if not name.startswith("h."):
-            return self._stored.read(name if "lm_head" in name else self._root + name, *shape)
-        outputs, *inputs = map(Shard.of, shape)
-        if joined := re.search(r"self_attn\.(.)_proj", name):
-            third = "qkv".index(joined[1])
-            name = name.replace(joined[0], "attn.c_attn")
-            outputs = Shard(3, third, third + 1).times(outputs.total)
-        return self._stored.read(self._root + name, *inputs, outputs).t()
-
-
 class GPT2(Decoder):
     architectures = ("GPT2", "GPT2LMHead")
     config_class = GPT2Config
@@ -82,29 +60,40 @@ class GPT2(Decoder):
     def leaves_to_transformers(cls, fields: dict[str, Any]) -> bool:
         return str(fields.get("activation_function", "gelu_new")) not in ACTIVATIONS
 
-    def __init__(self, config: GPT2Config, checkpoint: Checkpoint, max_model_len: int) -> None:
+    def __init__(self, config: GPT2Config, weights: WeightRegistry, max_model_len: int) -> None:
         if max_model_len > (most := config.max_position_embeddings):  # As another model's draft.
             raise OnwardError(f"GPT-2 has {most} positions: lower --max-model-len to that")
-        super().__init__(config, checkpoint := _AsLlama(checkpoint), max_model_len)
-        table = checkpoint.read("wpe.weight", config.max_position_embeddings, config.hidden_size)
-        self._positions = ops.pack_weight(table.clone(), None, False, torch.float32)
+        super().__init__(config, weights, max_model_len)
+        table = TensorSlice.of("wpe.weight", config.max_position_embeddings, config.hidden_size)
+        self._positions = weights.add(MatrixParam((table,), "float32"))
 
-    def load_norm(self, checkpoint: Checkpoint, name: str) -> LayerNorm:
-        return LayerNorm(checkpoint, name, self.config.hidden_size, self.config.layer_norm_epsilon)
+    def stored_as(self, part: TensorSlice) -> TensorSlice:
+        """`Decoder` declares Llama's names, with separate queries, keys and values."""
+        name, root = part.name, "" if "wte.weight" in self.weights else "transformer."
+        for usual, own in _STORED_NAMES.items():
+            name = name.replace(usual, own)
+        if not name.startswith("h."):
+            return part._replace(name=name if "lm_head" in name else root + name)
+        [outputs], *inputs = part.shards
+        if fused := re.search(r"self_attn\.(.)_proj", name):
+            name = name.replace(fused[0], "attn.c_attn")
+            skip = "qkv".index(fused[1]) * outputs.total
+            outputs = Shard(3 * outputs.total, skip + outputs.start, skip + outputs.stop)
+        return TensorSlice.of(root + name, *inputs, outputs, transposed=True)
 
-    def load_mixer(self, checkpoint: Checkpoint, layer: str, index: int) -> Attention:
-        return Attention(checkpoint, f"{layer}.self_attn", self.config.attention(index), None)
+    def load_norm(self, weights: WeightRegistry, name: str) -> LayerNorm:
+        return LayerNorm(weights, name, self.config.hidden_size, self.config.layer_norm_epsilon)
 
-    def load_mlp(self, checkpoint: Checkpoint, layer: str, index: int) -> nn.Module:
+    def load_mixer(self, weights: WeightRegistry, layer: str, index: int) -> Attention:
+        return Attention(weights, f"{layer}.self_attn", self.config.attention(index), None)
+
+    def load_mlp(self, weights: WeightRegistry, layer: str, index: int) -> nn.Module:
         width, activation = self.config.hidden_size, self.config.hidden_act
-        inner = checkpoint.ranks.tensor.part(self.config.intermediate_size)
+        inner = weights.ranks.tensor.part(self.config.intermediate_size)
         return nn.Sequential(
-            Linear(checkpoint, width, {f"{layer}.mlp.c_fc": inner}, "down", True, activation),
-            Linear(checkpoint, inner, {f"{layer}.mlp.c_proj": width}, "down", True),
+            Linear(weights, width, {f"{layer}.mlp.c_fc": inner}, "down", True, activation),
+            Linear(weights, inner, {f"{layer}.mlp.c_proj": width}, "down", True),
         )
 
-    def load_head(self, checkpoint: Checkpoint) -> None:
-        super().load_head(_AsLlama(checkpoint))
-
     def embed_positions(self, context: Context) -> Tensor:
-        return ops.embed(self._positions, context.attention.positions)
+        return ops.embed(self._positions.value, context.attention.positions)

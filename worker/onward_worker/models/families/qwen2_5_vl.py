@@ -10,13 +10,19 @@ from onward_protocol.errors import ProtocolError
 from onward_worker.layers.attention import EncoderAttention
 from onward_worker.layers.dense import ActivationName, GatedMLP, Linear, RMSNorm
 from onward_worker.layers.rope import RopeConfig, cos_sin_table
-from onward_worker.layers.vision import Block, Encoder, PatchEmbedding, in_groups, trial_image
+from onward_worker.layers.vision import (
+    PatchEmbedding,
+    VisionBlock,
+    VisionEncoder,
+    in_groups,
+    warm_up,
+)
 from onward_worker.models.decoder import Decoder
 from onward_worker.models.families.qwen2 import Qwen2Config
-from onward_worker.weights.checkpoint import Checkpoint
+from onward_worker.weights.params import WeightRegistry
 
 _EPS = 1e-6
-_ROTATION = {"rope_theta": 1e6, "mrope_section": (16, 24, 24)}
+_ROPE = {"rope_theta": 1e6, "mrope_section": (16, 24, 24)}
 _NORMALISATION = {
     "image_mean": (0.48145466, 0.4578275, 0.40821073),
     "image_std": (0.26862954, 0.26130258, 0.27577711),
@@ -28,7 +34,7 @@ class AxialRope(BaseModel):
     rope_theta: PositiveFloat = 10_000.0
 
 
-class TowerConfig(BaseModel):
+class Qwen2_5VisionConfig(BaseModel):
     depth: PositiveInt = 32
     hidden_size: PositiveInt = 3584
     intermediate_size: PositiveInt = 3420
@@ -46,14 +52,14 @@ class Qwen2_5VLConfig(Qwen2Config):
     takes_images = True
 
     rms_norm_eps: PositiveFloat = 1e-5
-    vision_config: TowerConfig
+    vision_config: Qwen2_5VisionConfig
 
     @classmethod
     def normalise(cls, fields: dict[str, Any]) -> dict[str, Any]:
         """Some versions of transformers tied the embeddings only in `text_config`."""
         flat, text = super().normalise(fields), fields.get("text_config") or {}
         tied = bool(flat.get("tie_word_embeddings") or text.get("tie_word_embeddings"))
-        rope = _ROTATION | flat["rope_parameters"]
+        rope = _ROPE | flat["rope_parameters"]
         return flat | {"tie_word_embeddings": tied, "rope_parameters": rope}
 
 
@@ -62,23 +68,22 @@ class Qwen2_5VL(Decoder):
     config_class = Qwen2_5VLConfig
     config: Qwen2_5VLConfig
 
-    def load_tower(self, checkpoint: Checkpoint, settings: dict[str, Any]) -> None:
+    def load_tower(self, weights: WeightRegistry, settings: dict[str, Any]) -> None:
         tower = self.config.vision_config
-        root = "model.visual" if "model.visual.merger.ln_q.weight" in checkpoint else "visual"
+        root = "model.visual" if "model.visual.merger.ln_q.weight" in weights else "visual"
         width, patch, heads = tower.hidden_size, tower.patch_size, tower.num_heads
-        shape = (width, 3, tower.temporal_patch_size, patch, patch)
-        # A still image is the same in every frame.
-        kernel = checkpoint.read(f"{root}.patch_embed.proj.weight", *shape).float().sum(2)
-        self._patches = PatchEmbedding(checkpoint, kernel, None, _NORMALISATION | settings)
-        blocks = [_block(checkpoint, tower, f"{root}.blocks.{i}") for i in range(tower.depth)]
-        norm = RMSNorm(checkpoint, f"{root}.merger.ln_q", width, _EPS)
-        self._encoder = Encoder(checkpoint, blocks, norm, heads, width // heads)
+        kernel = (width, 3, tower.temporal_patch_size, patch, patch)
+        settings = _NORMALISATION | settings
+        self._patches = PatchEmbedding(weights, f"{root}.patch_embed.proj", kernel, settings)
+        blocks = [_block(weights, tower, f"{root}.blocks.{i}") for i in range(tower.depth)]
+        norm = RMSNorm(weights, f"{root}.merger.ln_q", width, _EPS)
+        self._encoder = VisionEncoder(weights, blocks, norm, heads, width // heads)
         merged, name = width * tower.spatial_merge_size**2, f"{root}.merger.mlp"
         self._merger = nn.Sequential(
-            Linear(checkpoint, merged, {f"{name}.0": merged}, "down", bias=True, activation="gelu"),
-            Linear(checkpoint, merged, {f"{name}.2": self.config.hidden_size}, "down", bias=True),
+            Linear(weights, merged, {f"{name}.0": merged}, "down", bias=True, activation="gelu"),
+            Linear(weights, merged, {f"{name}.2": self.config.hidden_size}, "down", bias=True),
         )
-        self.embed_image(trial_image(checkpoint, patch * tower.spatial_merge_size))
+        warm_up(weights, self.embed_image, patch * tower.spatial_merge_size)
 
     def embed_image(self, pixels: Tensor) -> Tensor:
         tower = self.config.vision_config
@@ -87,33 +92,33 @@ class Qwen2_5VL(Decoder):
             raise ProtocolError(f"this model takes images whose sides are multiples of {unit}")
         grid = self._patches(pixels)
         rows, columns, _ = grid.shape
-        places = torch.cartesian_prod(torch.arange(rows), torch.arange(columns))
-        places = in_groups(places.view(rows, columns, 2), merge)
-        down, across = (places[:, 0] // (tower.window_size // unit * merge)).T
+        positions = torch.cartesian_prod(torch.arange(rows), torch.arange(columns))
+        positions = in_groups(positions.view(rows, columns, 2), merge)
+        down, across = (positions[:, 0] // (tower.window_size // unit * merge)).T
         windows, order = (down * columns + across).sort(stable=True)
         lengths = windows.unique_consecutive(return_counts=True)[1] * merge**2
         local, whole = (self._encoder.divide(n) for n in (lengths.tolist(), [rows * columns]))
         runs = [whole if i in tower.fullatt_block_indexes else local for i in range(tower.depth)]
-        angles = _angles(tower, places[order].flatten(0, 1)).to(pixels.device)
+        angles = _angles(tower, positions[order].flatten(0, 1)).to(pixels.device)
         hidden = self._encoder(in_groups(grid, merge)[order].flatten(0, 1), runs, angles)
         tokens: Tensor = self._merger(hidden.view(len(order), -1))
         return tokens[order.argsort()]
 
 
-def _angles(tower: TowerConfig, places: Tensor) -> Tensor:
+def _angles(tower: Qwen2_5VisionConfig, positions: Tensor) -> Tensor:
     """Half of the frequencies follow a patch's row, and half its column."""
     rope = RopeConfig.model_validate({"rope_theta": tower.rope_parameters.rope_theta})
     half = tower.hidden_size // tower.num_heads // 2
-    table = cos_sin_table(rope, half, int(places.max()) + 1)
-    return table[places].view(len(places), 2, 2, -1).transpose(1, 2).flatten(1)
+    table = cos_sin_table(rope, half, int(positions.max()) + 1)
+    return table[positions].view(len(positions), 2, 2, -1).transpose(1, 2).flatten(1)
 
 
-def _block(checkpoint: Checkpoint, tower: TowerConfig, name: str) -> Block:
+def _block(weights: WeightRegistry, tower: Qwen2_5VisionConfig, name: str) -> VisionBlock:
     width, inner, attention = tower.hidden_size, tower.intermediate_size, f"{name}.attn"
     projections = ([f"{attention}.qkv"], f"{attention}.proj")
-    return Block(
-        RMSNorm(checkpoint, f"{name}.norm1", width, _EPS),
-        EncoderAttention(checkpoint, *projections, width, tower.num_heads, rotates=True),
-        RMSNorm(checkpoint, f"{name}.norm2", width, _EPS),
-        GatedMLP(checkpoint, f"{name}.mlp", width, inner, tower.hidden_act, bias=True),
+    return VisionBlock(
+        RMSNorm(weights, f"{name}.norm1", width, _EPS),
+        EncoderAttention(weights, *projections, width, tower.num_heads, rotates=True),
+        RMSNorm(weights, f"{name}.norm2", width, _EPS),
+        GatedMLP(weights, f"{name}.mlp", width, inner, tower.hidden_act, bias=True),
     )

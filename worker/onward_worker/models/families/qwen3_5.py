@@ -9,7 +9,7 @@ from onward_worker.layers.attention import Mixer
 from onward_worker.layers.hybrid import GatedAttention, GatedDeltaNet
 from onward_worker.models.decoder import Decoder
 from onward_worker.models.families.qwen3 import Qwen3Config
-from onward_worker.weights.checkpoint import Checkpoint
+from onward_worker.weights.params import WeightRegistry
 
 
 class Qwen35Config(Qwen3Config):
@@ -45,7 +45,7 @@ class Qwen35Config(Qwen3Config):
 
     @classmethod
     def normalise(cls, fields: dict[str, Any]) -> dict[str, Any]:
-        """A text token's time, height and width are all its position: a plain rotation."""
+        """A text token's time, height and width are all its position: plain RoPE."""
         fields = super().normalise({"partial_rotary_factor": 0.25} | fields)
         return fields | {"rope_parameters": fields["rope_parameters"] | {"mrope_section": None}}
 
@@ -71,11 +71,11 @@ class Qwen35(Decoder):
         own = [layer.mixer.shape for layer in self.layers if isinstance(layer.mixer, GatedDeltaNet)]
         return len(own), own[0].state_floats if own else 0
 
-    def load_mixer(self, checkpoint: Checkpoint, layer: str, index: int) -> Mixer:
+    def load_mixer(self, weights: WeightRegistry, layer: str, index: int) -> Mixer:
         config = self.config
         if config.is_linear(index):
             sizes = (config.hidden_size, config.delta_shape, config.rms_norm_eps)
-            return GatedDeltaNet(checkpoint, f"{layer}.linear_attn", *sizes)
+            return GatedDeltaNet(weights, f"{layer}.linear_attn", *sizes)
         style = config.attention(index)
         rope = self.get_rope(style.rope, style.head_dim)
-        return GatedAttention(checkpoint, f"{layer}.self_attn", style, rope, self.norm_offset)
+        return GatedAttention(weights, f"{layer}.self_attn", style, rope, self.norm_offset)

@@ -2,23 +2,28 @@
 
 from typing import Any, Literal
 
-import torch
 from pydantic import BaseModel, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
 from onward_protocol.errors import ProtocolError
 from onward_worker.layers.attention import EncoderAttention
 from onward_worker.layers.dense import ActivationName, LayerNorm, Linear
-from onward_worker.layers.vision import Block, Encoder, PatchEmbedding, in_groups, trial_image
+from onward_worker.layers.vision import (
+    PatchEmbedding,
+    VisionBlock,
+    VisionEncoder,
+    in_groups,
+    warm_up,
+)
 from onward_worker.models.config import DecoderConfig
 from onward_worker.models.decoder import Decoder
-from onward_worker.weights.checkpoint import Checkpoint
+from onward_worker.weights.params import WeightRegistry
 
 _TOWER = "model.vision_model"
 _NORMALISATION = {"image_mean": 0.5, "image_std": 0.5}
 
 
-class TowerConfig(BaseModel):
+class SiglipConfig(BaseModel):
     hidden_size: PositiveInt = 1152
     intermediate_size: PositiveInt = 3072
     num_hidden_layers: PositiveInt = 12
@@ -40,7 +45,7 @@ class SmolVLMConfig(DecoderConfig):
     intermediate_size: PositiveInt = 11008
     num_hidden_layers: PositiveInt = 32
     num_attention_heads: PositiveInt = 32
-    vision_config: TowerConfig
+    vision_config: SiglipConfig
     scale_factor: PositiveInt = 2
     """A square of this many patches a side makes one token."""
 
@@ -50,21 +55,23 @@ class SmolVLM(Decoder):
     config_class = SmolVLMConfig
     config: SmolVLMConfig
 
-    def load_tower(self, checkpoint: Checkpoint, settings: dict[str, Any]) -> None:
+    def load_tower(self, weights: WeightRegistry, settings: dict[str, Any]) -> None:
         tower, merged = self.config.vision_config, self.config.scale_factor**2
         width, patch, heads = tower.hidden_size, tower.patch_size, tower.num_attention_heads
         name, side = f"{_TOWER}.embeddings", tower.image_size // patch
-        kernel = checkpoint.read(f"{name}.patch_embedding.weight", width, 3, patch, patch)
-        bias = checkpoint.read(f"{name}.patch_embedding.bias", width)
-        self._patches = PatchEmbedding(checkpoint, kernel, bias, _NORMALISATION | settings)
-        table = checkpoint.read(f"{name}.position_embedding.weight", side * side, width)
-        self._places = table.view(side, side, width).to(torch.float32, copy=True)
-        blocks = [_block(checkpoint, tower, index) for index in range(tower.num_hidden_layers)]
-        norm = LayerNorm(checkpoint, f"{_TOWER}.post_layernorm", width, tower.layer_norm_eps)
-        self._encoder = Encoder(checkpoint, blocks, norm, heads, width // heads)
+        kernel, settings = (width, 3, patch, patch), _NORMALISATION | settings
+        self._patches = PatchEmbedding(weights, f"{name}.patch_embedding", kernel, settings, True)
+        self._positions = weights.tensor(
+            f"{name}.position_embedding.weight",
+            *(side * side, width),
+            transform=lambda table: table.view(side, side, width),
+        )
+        blocks = [_block(weights, tower, index) for index in range(tower.num_hidden_layers)]
+        norm = LayerNorm(weights, f"{_TOWER}.post_layernorm", width, tower.layer_norm_eps)
+        self._encoder = VisionEncoder(weights, blocks, norm, heads, width // heads)
         projection = {"model.connector.modality_projection.proj": self.config.hidden_size}
-        self._projection = Linear(checkpoint, merged * width, projection, "down")
-        self._embed(trial_image(checkpoint, patch * self.config.scale_factor))
+        self._projection = Linear(weights, merged * width, projection, "down")
+        warm_up(weights, self._embed, patch * self.config.scale_factor)
 
     def embed_image(self, pixels: Tensor) -> Tensor:
         if pixels.shape[:2] != (side := self.config.vision_config.image_size, side):
@@ -73,7 +80,7 @@ class SmolVLM(Decoder):
 
     def _embed(self, pixels: Tensor) -> Tensor:
         grid = self._patches(pixels)
-        grid += self._places[: len(grid), : len(grid)]
+        grid += self._positions.value[: len(grid), : len(grid)]
         # With each token's patches side by side, merging them is only a change of shape.
         groups = in_groups(grid, self.config.scale_factor)
         whole = self._encoder.divide([len(grid) ** 2])
@@ -83,17 +90,17 @@ class SmolVLM(Decoder):
         return rows
 
 
-def _block(checkpoint: Checkpoint, tower: TowerConfig, index: int) -> Block:
+def _block(weights: WeightRegistry, tower: SiglipConfig, index: int) -> VisionBlock:
     name, width = f"{_TOWER}.encoder.layers.{index}", tower.hidden_size
     inner, eps = tower.intermediate_size, tower.layer_norm_eps
     *qkv, out = (f"{name}.self_attn.{part}_proj" for part in ("q", "k", "v", "out"))
     up, down = {f"{name}.mlp.fc1": inner}, {f"{name}.mlp.fc2": width}
-    return Block(
-        LayerNorm(checkpoint, f"{name}.layer_norm1", width, eps),
-        EncoderAttention(checkpoint, qkv, out, width, tower.num_attention_heads),
-        LayerNorm(checkpoint, f"{name}.layer_norm2", width, eps),
+    return VisionBlock(
+        LayerNorm(weights, f"{name}.layer_norm1", width, eps),
+        EncoderAttention(weights, qkv, out, width, tower.num_attention_heads),
+        LayerNorm(weights, f"{name}.layer_norm2", width, eps),
         nn.Sequential(
-            Linear(checkpoint, width, up, "attention", bias=True, activation=tower.hidden_act),
-            Linear(checkpoint, inner, down, "down", bias=True),
+            Linear(weights, width, up, "attention", bias=True, activation=tower.hidden_act),
+            Linear(weights, inner, down, "down", bias=True),
         ),
     )

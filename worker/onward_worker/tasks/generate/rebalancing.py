@@ -9,7 +9,7 @@ from onward_protocol.errors import ProtocolError
 from onward_protocol.experts import NO_LAYER, ExpertInput
 from onward_protocol.forward import ForwardOutput
 from onward_worker.kernels.platforms import Platform
-from onward_worker.layers.expert_weights import Stacks
+from onward_worker.layers.experts import Preloaded
 from onward_worker.models.base import Model
 from onward_worker.runner.buffers import StepBuffer
 
@@ -21,7 +21,7 @@ class ExpertRebalancer:
     def __init__(self, model: Model, platform: Platform) -> None:
         self._layers, self._load, self._ranks = model.expert_layers, model.expert_load, model.ranks
         self._platform, self._thread = platform, ThreadPoolExecutor(1)
-        self._under_way: dict[tuple[int, bytes], Future[dict[int, Stacks]]] = {}
+        self._under_way: dict[tuple[int, bytes], Future[Preloaded]] = {}
         """The latest layer and placement, unless that has been activated."""
         self._failed: tuple[int, bytes] | None = None
         """One that a rank could not preload. It never becomes ready."""
@@ -60,7 +60,7 @@ class ExpertRebalancer:
         return state == _READY
 
 
-def _state(job: Future[dict[int, Stacks]]) -> int:
+def _state(job: Future[Preloaded]) -> int:
     if not job.done():
         return _RUNNING
     if (error := job.exception()) is None:

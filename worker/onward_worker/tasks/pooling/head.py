@@ -11,12 +11,14 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from onward_protocol.hub.model_files import ModelFiles
-from onward_worker.kernels import ops
-from onward_worker.layers.dense import read_vector
+from onward_worker.layers.dense import Linear
 from onward_worker.models.base import Model
 from onward_worker.models.encoder import Encoder
 from onward_worker.tasks.pooling.config import ActivationName, Dense, PoolerConfig
 from onward_worker.weights.checkpoint import Checkpoint, StoredCheckpoint
+from onward_worker.weights.formats import WeightBits
+from onward_worker.weights.loader import WeightLoader
+from onward_worker.weights.params import WeightRegistry
 
 
 class PoolerHead:
@@ -24,17 +26,18 @@ class PoolerHead:
         self,
         pooler: PoolerConfig,
         model: Model,
-        checkpoint: Checkpoint,
-        modules: dict[str, Checkpoint],
+        weights: WeightRegistry,
+        modules: dict[str, WeightRegistry],
     ) -> None:
+        """A classifier is among the model's `weights`. Each dense stage has a folder of its own."""
         self.size = model.config.hidden_size * len(pooler.modes)
         self._stages: list[Callable[[Tensor], Tensor]] = []
         if (activation := pooler.score_activation) and isinstance(model, Encoder):
             hidden, last = model.classifier
-            self._add_dense(checkpoint, hidden, self.size, "Tanh", bias=True)
-            self._add_dense(checkpoint, last, 1, activation, bias=True)
+            self._add_dense(weights, hidden, self.size, "Tanh", bias=True)
+            self._add_dense(weights, last, 1, activation, bias=True)
         elif activation:
-            self._add_dense(checkpoint, "score", 1, activation, bias=False)
+            self._add_dense(weights, "score", 1, activation, bias=False)
         for stage in pooler.stages:
             if isinstance(stage, Dense):
                 own, dense = modules[stage.folder], stage.settings
@@ -50,14 +53,28 @@ class PoolerHead:
         return pooled[:, : self.size]
 
     def _add_dense(
-        self, source: Checkpoint, name: str, outputs: int, activation: ActivationName, bias: bool
+        self,
+        weights: WeightRegistry,
+        name: str,
+        outputs: int,
+        activation: ActivationName,
+        bias: bool,
     ) -> None:
-        matrix = source.read(f"{name}.weight", outputs, self.size).clone()
-        offsets = read_vector(source, f"{name}.bias", outputs) if bias else None
-        weight = ops.pack_weight(matrix, offsets, False, torch.float32)
+        linear = Linear(weights, self.size, {name: outputs}, "float32", bias)
         activate = getattr(nn, activation)()
-        self._stages.append(lambda x: activate(ops.linear(x, weight).double()))
+        self._stages.append(lambda x: activate(linear(x).double()))
         self.size = outputs
+
+
+def load_head(
+    pooler: PoolerConfig, model: Model, main: Checkpoint, modules: dict[str, Checkpoint]
+) -> PoolerHead:
+    checkpoints = [main, *modules.values()]
+    declared = [WeightRegistry(c.device, torch.float32, stored=c.shapes) for c in checkpoints]
+    head = PoolerHead(pooler, model, declared[0], dict(zip(modules, declared[1:], strict=True)))
+    for checkpoint, weights in zip(checkpoints, declared, strict=True):
+        WeightLoader(checkpoint).load(weights, WeightBits())
+    return head
 
 
 def open_modules(
@@ -72,4 +89,4 @@ def _module_checkpoint(files: ModelFiles, folder: str, main: Checkpoint) -> Chec
     if not isinstance(main, StoredCheckpoint):
         return main  # Random weights, of any name.
     own = ModelFiles(str(files.require(f"{folder}/model.safetensors").parent))
-    return StoredCheckpoint(own, main.device, torch.float32)
+    return StoredCheckpoint(own, main.device)

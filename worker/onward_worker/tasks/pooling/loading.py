@@ -14,7 +14,7 @@ from onward_worker.loader.sizing import OUT_OF_MEMORY, Sizing
 from onward_worker.models.config import ModelConfig
 from onward_worker.runner.step import TextStep
 from onward_worker.tasks.pooling.config import read_pooler_config
-from onward_worker.tasks.pooling.head import PoolerHead, open_modules
+from onward_worker.tasks.pooling.head import load_head, open_modules
 from onward_worker.tasks.pooling.runner import PoolingRunner
 
 _CPU_STEP_OPERATIONS = 1e13
@@ -32,7 +32,7 @@ def load_pooling(source: ModelLoader) -> PoolingRunner:
         bits = bits._replace(attention=bits.down, gated=bits.down)
     modules = open_modules(pooler, source.checkpoint, source.files)
     model = source.build(sizing, bits, with_head=False)
-    head = PoolerHead(pooler, model, source.checkpoint, modules)
+    head = load_head(pooler, model, source.checkpoint, modules)
 
     # A text is whole in its step, so one layer's pages serve every layer in turn.
     shape = model.config

@@ -40,11 +40,12 @@ class DraftLoader:
         target = self._target
         # Reading weights bounds a CPU's decoding, so there a coarse copy is a cheap drafter.
         is_finer = model.replayable and target.worker.quantization != Quantization.INT4
+        elements = model.weights.elements
         if self._source:
             self._model = self._source.build(sizing, target.bits, drafts=True)
-        elif predictor := model.load_predictor(target.checkpoint):
+        elif predictor := target.build_predictor(model):
             self._model, self._source, model.shows_hidden = predictor, target, True
-        elif target.platform.packs_weights and is_finer and sizing.has_room_for(target.elements):
+        elif target.platform.packs_weights and is_finer and sizing.has_room_for(elements):
             coarse = formats.DRAFT._replace(embedding=target.bits.embedding)  # So it is shared.
             self._model = target.build(sizing, coarse, "Making the draft copy", drafts=True)
 

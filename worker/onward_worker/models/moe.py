@@ -6,12 +6,12 @@ from pydantic import AliasChoices, Field, PositiveInt, model_validator
 from torch import Tensor
 
 from onward_worker.kernels.ops import Routing
-from onward_worker.layers.expert_weights import ExpertStyle
+from onward_worker.layers.experts import ExpertStyle
 from onward_worker.models.config import DecoderConfig
 from onward_worker.models.decoder import Decoder
 
 
-class MixtureConfig(DecoderConfig):
+class MoEConfig(DecoderConfig):
     num_experts: PositiveInt = Field(
         validation_alias=AliasChoices("num_experts", "num_local_experts", "n_routed_experts")
     )
@@ -42,5 +42,5 @@ class MixtureConfig(DecoderConfig):
         return self
 
 
-class Mixture(Decoder):
+class MoEDecoder(Decoder):
     expert_load: Tensor
