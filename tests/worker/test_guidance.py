@@ -197,7 +197,7 @@ def test_auto_drafts_under_a_grammar_if_that_pays(
     auto = load_runner(WorkerConfig(model, "", device="cpu", max_model_len=96))
     auto._runner.launch = launch
     only_a = ints(tokenizer.tokenize_str("a"))
-    constrained = request(0, [5, 6], pattern="a{200}", allowed_tokens=only_a)
+    constrained = request(0, [5, 6], pattern="[ab]*", allowed_tokens=only_a)
     rows = serve(auto, [constrained])[0]
     check_against_reference(runners[0], tokenizer, constrained, rows)
     assert any(accepted) == drafts
