@@ -67,28 +67,28 @@ def _load(
         return load_diffusion(config, platform, files), pins
     if config.catalogue is not None:
         _refuse(config, "--catalogue", *_FOR_TEXT, "--runner")
-    source = ModelLoader(config, platform, files)
-    rendezvous.check_experts(config, source.config.architecture, source.config.experts)
-    task = _choose_task(source)
+    loader = ModelLoader(config, platform, files)
+    rendezvous.check_experts(config, loader.config.architecture, loader.config.experts)
+    task = _choose_task(loader)
     if config.checks_tokenizer:
         # Not watched: the server keeps what it has read, so a later edit need not stop a successor.
         unwatched = ModelFiles(config.model, pin=files.pin)
-        check_tokenizer(unwatched, source.config.vocab_size, needed=task != Task.RECOMMEND)
-    if source.config.takes_images:
+        check_tokenizer(unwatched, loader.config.vocab_size, needed=task != Task.RECOMMEND)
+    if loader.config.takes_images:
         read_image_settings(files)  # The model reads them only after its weights.
     draft = None
     if name := config.draft_model:
         draft = ModelFiles(name, pin=config.pins.draft_model, watch=watch, role="the draft model")
         draft.refuse_adapter()
         pins = Pins(files.pin, draft.pin)
-    source.ranks = join_ranks(source, draft)
+    loader.ranks = join_ranks(loader, draft)
     if task == Task.RECOMMEND:
-        return load_recommender(source, watch), pins
-    return load_pooling(source) if task == Task.POOL else load_text(source, draft), pins
+        return load_recommender(loader, watch), pins
+    return load_pooling(loader) if task == Task.POOL else load_text(loader, draft), pins
 
 
-def join_ranks(source: ModelLoader, draft: ModelFiles | None) -> Ranks:
-    config = source.worker
+def join_ranks(loader: ModelLoader, draft: ModelFiles | None) -> Ranks:
+    config = loader.worker
     if config.rank.size == 1:
         return Ranks(layout=config.rank)
     # Once they have met, ranks no longer wait as long as a download may take.
@@ -96,19 +96,19 @@ def join_ranks(source: ModelLoader, draft: ModelFiles | None) -> Ranks:
         draft.shards()
     # Samples catch most mistakes before the load. After it, the scheduler compares every byte.
     facts = {
-        "config.json": hashlib.sha256(source.files.require("config.json").read_bytes()).hexdigest(),
-        "weights": source.checkpoint.fingerprint(),
+        "config.json": hashlib.sha256(loader.files.require("config.json").read_bytes()).hexdigest(),
+        "weights": loader.checkpoint.fingerprint(),
     }
-    return rendezvous.join(config, source.platform, facts)
+    return rendezvous.join(config, loader.platform, facts)
 
 
-def _choose_task(source: ModelLoader) -> Task:
-    config, model = source.worker, source.config
+def _choose_task(loader: ModelLoader) -> Task:
+    config, model = loader.worker, loader.config
     if config.catalogue is not None:
         return Task.RECOMMEND
     if model.decoder_start is not None:
         raise OnwardError(f"{model.architecture} only recommends items: add --catalogue")
-    pools = not model.generates or source.files.find(MODULES) is not None
+    pools = not model.generates or loader.files.find(MODULES) is not None
     if config.runner == RunnerKind.POOLING or (pools and config.runner == RunnerKind.AUTO):
         _refuse(config, "a model that generates no text", *_FOR_TEXT, "--kv-cache-memory-bytes")
         return Task.POOL

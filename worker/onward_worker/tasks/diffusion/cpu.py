@@ -24,8 +24,8 @@ class _PackedLinear(nn.Module):
         self._packed = ops.pack_weight(linear.weight, bias, False, torch.float32, bits, activation)
 
     def forward(self, x: Tensor) -> Tensor:
-        product: Tensor = ops.linear(x.reshape(-1, x.shape[-1]).contiguous(), self._packed)
-        return product.view(*x.shape[:-1], -1)
+        output: Tensor = ops.linear(x.reshape(-1, x.shape[-1]).contiguous(), self._packed)
+        return output.view(*x.shape[:-1], -1)
 
 
 def pack_linears(module: nn.Module, bits: int | None) -> None:

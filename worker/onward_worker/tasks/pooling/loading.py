@@ -22,25 +22,25 @@ _CPU_STEP_OPERATIONS = 1e13
 _LEAST_CONTEXT = 512
 
 
-def load_pooling(source: ModelLoader) -> PoolingRunner:
-    config, platform, bits = source.worker, source.platform, source.bits
-    pooler = read_pooler_config(source.files, source.config)
-    context = config.max_model_len or _default_context(pooler.context, source)
+def load_pooling(loader: ModelLoader) -> PoolingRunner:
+    config, platform, bits = loader.worker, loader.platform, loader.bits
+    pooler = read_pooler_config(loader.files, loader.config)
+    context = config.max_model_len or _default_context(pooler.context, loader)
     config = replace(config, max_model_len=context)
-    sizing = Sizing(config, source.config, platform)
+    sizing = Sizing(config, loader.config, platform)
     if not config.quantization:  # Arithmetic bounds a step, so the widest format costs no time.
         bits = bits._replace(attention=bits.down, gated=bits.down)
-    modules = open_modules(pooler, source.checkpoint, source.files)
-    model = source.build(sizing, bits, with_head=False)
-    head = load_head(pooler, model, source.checkpoint, modules)
+    modules = open_modules(pooler, loader.checkpoint, loader.files)
+    model = loader.build(sizing, bits, with_head=False)
+    head = load_head(pooler, model, loader.checkpoint, modules)
 
     # A text is whole in its step, so one layer's pages serve every layer in turn.
     shape = model.config
-    allocate = partial(KVCache, model.kv_cache_specs, device=source.checkpoint.device, scratch=True)
+    allocate = partial(KVCache, model.kv_cache_specs, device=loader.checkpoint.device, scratch=True)
     pooling = Pooling(head.size, pooler.score_activation is not None, pooler.text)
     limits = replace(_limits(sizing, shape, allocate(1).nbytes), pooling=pooling)
     if not platform.is_accelerator:
-        stretch = max(_operations(source, context) / _CPU_STEP_OPERATIONS, 1)
+        stretch = max(_operations(loader, context) / _CPU_STEP_OPERATIONS, 1)
         limits = replace(limits, longest_step=limits.longest_step * stretch)
     cache = allocate(limits.num_blocks)
     return PoolingRunner(TextStep(model, cache, limits), pooler, head, platform, config)
@@ -58,11 +58,11 @@ def _limits(sizing: Sizing, shape: ModelConfig, block_bytes: int) -> WorkerInfo:
     return replace(limits, num_blocks=usable + 1, resident_blocks=usable, max_logit_rows=sequences)
 
 
-def _default_context(whole: int, source: ModelLoader) -> int:
-    if source.platform.is_accelerator:
+def _default_context(whole: int, loader: ModelLoader) -> int:
+    if loader.platform.is_accelerator:
         return whole
     context = whole
-    while context > _LEAST_CONTEXT and _operations(source, context) > _CPU_STEP_OPERATIONS:
+    while context > _LEAST_CONTEXT and _operations(loader, context) > _CPU_STEP_OPERATIONS:
         context = max(context // 2, _LEAST_CONTEXT)
     if context < whole:
         print(
@@ -73,9 +73,9 @@ def _default_context(whole: int, source: ModelLoader) -> int:
     return context
 
 
-def _operations(source: ModelLoader, tokens: int) -> int:
+def _operations(loader: ModelLoader, tokens: int) -> int:
     """Roughly, for one text: the matmuls with weights, and causal attention."""
-    model = source.config
-    weights = max(source.checkpoint.elements - model.vocab_size * model.hidden_size, 0)
+    model = loader.config
+    weights = max(loader.checkpoint.elements - model.vocab_size * model.hidden_size, 0)
     attention = model.kv_layers * model.num_attention_heads * model.head_size
     return 2 * tokens * (weights + attention * tokens)

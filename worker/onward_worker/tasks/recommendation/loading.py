@@ -21,21 +21,21 @@ _ACCELERATOR_BEAM_TOKENS = 8192
 _ACCELERATOR_BEAMS = 2048
 
 
-def load_recommender(source: ModelLoader, watch: FileWatch) -> Runner:
-    config, platform = source.worker, source.platform
+def load_recommender(loader: ModelLoader, watch: FileWatch) -> Runner:
+    config, platform = loader.worker, loader.platform
     assert config.catalogue is not None
-    whole = _context(source.config)
+    whole = _context(loader.config)
     if (path := Path(config.catalogue_copy or config.catalogue)).is_file():
         watch.add("the catalogue", path)
-    catalogue = load_catalogue(config.catalogue, source.config.vocab_size, config.catalogue_copy)
+    catalogue = load_catalogue(config.catalogue, loader.config.vocab_size, config.catalogue_copy)
     # Here --max-model-len, like the limit that is reported, counts the prompt alone.
     if (asked := config.max_model_len) and asked > whole:
         raise OnwardError(f"--max-model-len {asked} is more than a search's context, {whole}")
-    if asked or whole < source.config.max_position_embeddings:
+    if asked or whole < loader.config.max_position_embeddings:
         config = replace(config, max_model_len=min((asked or whole) + catalogue.depth, whole))
-    sizing = Sizing(config, source.config, platform)
-    model = source.build(sizing, source.bits)
-    allocate_cache = partial(source.allocate_cache, model)
+    sizing = Sizing(config, loader.config, platform)
+    model = loader.build(sizing, loader.bits)
+    allocate_cache = partial(loader.allocate_cache, model)
     beams = MAX_BEAMS
     if platform.is_accelerator:
         beams = min(max(_ACCELERATOR_BEAM_TOKENS // catalogue.depth, beams), _ACCELERATOR_BEAMS)
@@ -54,7 +54,7 @@ def load_recommender(source: ModelLoader, watch: FileWatch) -> Runner:
             limits = sizing.with_whole_prompts(limits)
         return RecommendationRunner(model, catalogue, allocate_cache, limits, platform, config)
 
-    return start(sizing.choose_limits(source.block_bytes(model), 0, start))
+    return start(sizing.choose_limits(loader.block_bytes(model), 0, start))
 
 
 def _context(model: ModelConfig) -> int:

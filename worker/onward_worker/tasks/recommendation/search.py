@@ -11,8 +11,7 @@ from onward_protocol.arrays import F32, I32
 from onward_protocol.beams import Indices, beam_step, best
 from onward_protocol.errors import ProtocolError
 from onward_protocol.recommendation import CatalogueSearch, RecommendedItems
-from onward_worker.tasks.recommendation.catalogue import Catalogue
-from onward_worker.tasks.recommendation.trie import Nodes
+from onward_worker.tasks.recommendation.catalogue import Catalogue, Nodes
 
 _IDS = TypeAdapter(list[str | StrictInt])
 

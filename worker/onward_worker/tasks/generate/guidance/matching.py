@@ -140,10 +140,8 @@ class CompiledGrammar:
         return None
 
     def _compile(self) -> _Lexer:
-        tokenizer, source = (
-            self._vocabulary.tokenizer.result(),
-            self.source.decode(errors="replace"),
-        )
+        tokenizer = self._vocabulary.tokenizer.result()
+        source = self.source.decode(errors="replace")
         assert tokenizer is not None
         start = LLMatcher(tokenizer, source, log_level=0, limits=self._limits)
         if start.is_error():
