@@ -1,4 +1,4 @@
-"""The real speculator around the fake worker, with a drafter that is often right."""
+"""The real speculative runner around the fake worker, with a drafter that is often right."""
 
 import random
 from types import SimpleNamespace
@@ -42,11 +42,11 @@ class SpeculatingWorker(FakeWorker):
         runner = SimpleNamespace(limits=info, launch=lambda b: Launched(self.compute(b), FINISHED))
         runner.ranks = RankGroup()
         drafter = LuckyDrafter(TokenHistory(info))
-        self.speculator = SpeculativeRunner(
+        self.runner = SpeculativeRunner(
             runner, drafter.history, [drafter], info.max_drafts, frozenset()
         )
-        self.speculator._planner.may_draft = lambda _: drafter.random.random() < 0.8
+        self.runner._planner.may_draft = lambda _: drafter.random.random() < 0.8
 
     def run(self, batch):
         validate(batch, self.info)
-        return self.speculator.launch(batch).wait()
+        return self.runner.launch(batch).wait()

@@ -46,16 +46,14 @@ class ImageRig:
         self.scheduler, self.batches, self.results, self.rows = Scheduler(self.limits), [], {}, []
 
     def submit(self, fields, first_row=0, **changes):
-        diffusion_params = replace(
-            ImageRequest(**fields).diffusion_params(self.limits.diffusion), **changes
-        )
+        params = replace(ImageRequest(**fields).params(self.limits.diffusion), **changes)
         steps, number = (
-            np.zeros(diffusion_params.steps - diffusion_params.skipped_steps, np.int32),
+            np.zeros(params.steps - params.skipped_steps, np.int32),
             len(self.rows),
         )
         self.rows.append(0)
         assert not self.scheduler.submit(
-            Submit(steps, first_row, diffusion=diffusion_params, request_id=number)
+            Submit(steps, first_row, diffusion=params, request_id=number)
         )
         return number
 
@@ -229,7 +227,7 @@ def test_bad_luck_harms_no_other_image(flux, monkeypatch):
     expected, predict = flux.generate(CAT), Flux.predict
 
     def predict_unless_large(family, passes):
-        if any(state.diffusion_params.seed == 13 for state, _ in passes):
+        if any(state.params.seed == 13 for state, _ in passes):
             raise torch.OutOfMemoryError
         return predict(family, passes)
 
@@ -281,11 +279,9 @@ def test_a_checkpoint_in_the_style_of_the_first_pixart_loads(folders, tmp_path):
     expected = load_reference(saved, dtype=torch.float32)(**fields)
     assert difference(rig.generate(fields), expected) <= 2
 
-    diffusion_info, tokenizer = rig.limits.diffusion, rig.runner._family._tokenizer
-    diffusion_params = ImageRequest(**fields, guidance=1).diffusion_params(diffusion_info)
-    assert count_tokens(diffusion_info, diffusion_params) == len(
-        tokenizer("an éclair,  猫").input_ids
-    )
+    info, tokenizer = rig.limits.diffusion, rig.runner._family._tokenizer
+    params = ImageRequest(**fields, guidance=1).params(info)
+    assert count_tokens(info, params) == len(tokenizer("an éclair,  猫").input_ids)
 
 
 @pytest.mark.parametrize(("scheduler", "most"), [("DPMSolverMultistep", 999), ("LCM", 50)])

@@ -30,12 +30,16 @@ EDGES = [-(2**31), -2, -1, 0, 1, 2, 3, 4, 7, 31, 32, 33, 63, 64, 69, 70, 2**31 -
 def real_batches(runner):
     """Between them they hold every group."""
     scheduler, batches = Scheduler(runner.limits), []
-    rules = LogitsProcessors(3, 1, 1, 2, ints([4]), np.float32([3]), 2, ints([2]), np.uint8([65]))
+    processors = LogitsProcessors(
+        3, 1, 1, 2, ints([4]), np.float32([3]), 2, ints([2]), np.uint8([65])
+    )
     query = LogitQuery(2, ints([[1, 2]] * 4))
     for index, length in enumerate([3, 9, 12, 35, 5, 8]):
         prompt, params = ints([5] * length), SamplerSettings(4, index, 0.5, num_logprobs=1)
         if index < 4:
-            own = dataclasses.replace(rules, grammar=rules.grammar if index == 3 else None)
+            own = dataclasses.replace(
+                processors, grammar=processors.grammar if index == 3 else None
+            )
             scheduler.submit(
                 Submit(prompt, length - 1, params, own if index % 2 else None, request_id=index)
             )

@@ -91,14 +91,16 @@ def text(seed, length):
     return random.Random(seed).choices(range(300, 330), k=length)
 
 
-def request(index, prompt, new_tokens=3, first_row=None, temperature=1.0, **rules):
+def request(index, prompt, new_tokens=3, first_row=None, temperature=1.0, **processors):
     params = SamplerSettings(new_tokens, index, temperature, num_logprobs=0, stop_token_ids=(EOS,))
-    rules = LogitsProcessors(len(prompt), stop_tokens=ints([EOS]), **rules) if rules else None
+    processors = (
+        LogitsProcessors(len(prompt), stop_tokens=ints([EOS]), **processors) if processors else None
+    )
     return Submit(
         ints(prompt),
         len(prompt) - 1 if first_row is None else first_row,
         params,
-        rules,
+        processors,
         request_id=index,
     )
 

@@ -1,4 +1,4 @@
-"""Drafts from a GLM-4 MoE checkpoint's own prediction layer, trained here for a few seconds."""
+"""Drafts from a GLM-4 MoE checkpoint's own MTP layer, trained here for a few seconds."""
 
 import copy
 import shutil
@@ -33,7 +33,7 @@ def sentences(count, seed):
 
 
 def predict(model, tokens):
-    """Logits for the next token, and the prediction layer's for the one after."""
+    """Logits for the next token, and the MTP layer's for the one after."""
     hidden, layer = model.model(tokens).last_hidden_state, model.model.layers[-1]
     following = layer.enorm(model.model.embed_tokens(tokens[:, 1:]))
     x = layer.eh_proj(torch.cat([following, layer.hnorm(hidden[:, :-1])], dim=-1))

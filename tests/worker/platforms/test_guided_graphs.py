@@ -1,4 +1,4 @@
-"""Rules on an accelerator, whose graphs leave the rows to be sampled afterwards."""
+"""Logits processors on an accelerator, whose graphs leave the rows to be sampled afterwards."""
 
 import dataclasses
 
@@ -9,19 +9,19 @@ from onward_protocol.guidance import Guidance, GuideStart, LogitsProcessors
 from tests.worker.batches import block_tables, ints, load, make_batch, sampled
 
 SMALL = {"dtype": "float32", "max_num_seqs": 4, "max_num_batched_tokens": 8, "max_model_len": 32}
-RULES = LogitsProcessors(
+PROCESSORS = LogitsProcessors(
     1, frequency_penalty=60, bias_tokens=ints([7, 9]), biases=np.float32([100, 90])
 )
 
 
 def generate(runner):
-    """Of three sequences, the second has rules."""
+    """Of three sequences, the second has logits processors."""
     tokens, logprobs = [], []
     for position in range(4):
         chunks = [[PENDING if position else first] for first in (3, 4, 5)]
         batch = make_batch(chunks, [position] * 3, block_tables([4] * 3))
         batch = sampled(batch, temperature=1, seed=[1, 2, 3], num_logprobs=0)
-        starts = () if position else (GuideStart(1, RULES, ints([])),)
+        starts = () if position else (GuideStart(1, PROCESSORS, ints([])),)
         output = runner.run(dataclasses.replace(batch, guidance=Guidance(ints([1]), starts)))
         tokens.append(output.tokens.tolist())
         logprobs.append(output.logprobs.chosen.tolist())

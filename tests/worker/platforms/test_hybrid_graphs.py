@@ -14,7 +14,7 @@ def test_graphs_give_the_answers_of_the_cpu_kernels(toy, tmp_path, drafts):
     model = save_tiny_hybrid(tmp_path, vocab_size=330)
     options = {"dtype": "float32", "max_num_seqs": 4, "max_num_batched_tokens": 48}
     options |= {"max_model_len": 128, "kv_cache_memory_bytes": 8_000_000}
-    # Rules make a state lag, and these make the text repeat, so that drafts are found.
+    # Logits processors make a state lag. These make the text repeat, so that drafts are found.
     few = {"bias_tokens": np.int32([300, 301]), "biases": np.float32([9, 9])}
     kinds = [(70, {}), (70, few), (1, few), (5, {})]
     requests = [request(i, text(0, n), 12 - i, **kind) for i, (n, kind) in enumerate(kinds)]
