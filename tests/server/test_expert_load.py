@@ -5,11 +5,11 @@ from prometheus_client.parser import text_string_to_metric_families
 from transformers import AutoModelForCausalLM
 
 from tests.launch import Server, wait_for
-from tests.worker.mixtures import save_mixture
+from tests.worker.moe import save_moe
 
 
 def test_each_experts_tokens_reach_the_metrics_once_the_server_is_idle(tmp_path):
-    folder, prompt = save_mixture(tmp_path, "GraniteMoe"), list(range(100, 120))
+    folder, prompt = save_moe(tmp_path, "GraniteMoe"), list(range(100, 120))
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     # More steps than lie between two collections, and not a multiple of those.
     text = model.generate(torch.tensor([prompt]), max_new_tokens=40, do_sample=False)

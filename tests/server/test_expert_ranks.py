@@ -5,14 +5,14 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.launch import Server, wait_for
 from tests.server.test_recovery import RESTARTS
-from tests.worker.mixtures import save_mixture
+from tests.worker.moe import save_moe
 
 FLAGS = ("--data-parallel-size", 2, "--enable-expert-parallel", "--enable-eplb")
 
 
 @pytest.mark.slow
 def test_streams_keep_their_text_while_experts_move_and_a_rank_dies(tmp_path):
-    folder, options = save_mixture(tmp_path, "GraniteMoe"), {"extra": {"ignore_eos": True}}
+    folder, options = save_moe(tmp_path, "GraniteMoe"), {"extra": {"ignore_eos": True}}
     with Server(folder, *FLAGS, "--num-redundant-experts", 1, "--dtype", "float32") as server:
 
         def streams():

@@ -23,7 +23,7 @@ from tests.image_models import save_tiny_qwen, save_tiny_smolvlm
 from tests.pipelines import save_flux, save_pixart
 from tests.sentence_files import add_modules
 from tests.worker.hybrid import save_tiny_hybrid
-from tests.worker.mixtures import save_mixture
+from tests.worker.moe import save_moe
 
 
 def load(model, **options):
@@ -119,10 +119,8 @@ SAVERS = {
     "gpt2": other("GPT2LMHeadModel"),
     "bert": other("BertModel"),
     "fallback": other("GPTNeoXForCausalLM"),
-    "experts": lambda folder, **options: save_mixture(folder, "Glm4Moe", vocab_size=300, **options),
-    "stacks": lambda folder, **options: save_mixture(
-        folder, "GraniteMoe", vocab_size=300, **options
-    ),
+    "experts": lambda folder, **options: save_moe(folder, "Glm4Moe", vocab_size=300, **options),
+    "stacks": lambda folder, **options: save_moe(folder, "GraniteMoe", vocab_size=300, **options),
     "hybrid": lambda folder, **options: save_tiny_hybrid(folder, **options),
     "smolvlm": lambda folder, **_: save_tiny_smolvlm(folder),
     "qwen_vl": lambda folder, **_: save_tiny_qwen(folder),
@@ -154,7 +152,7 @@ def test_no_tensor_still_maps_its_file(tmp_path, kind, dtype):
 
 def test_experts_are_not_read_again_from_other_weights(tmp_path):
     rank = Rank(expert_parallel=True, balances_experts=True)
-    runner = load(save_mixture(tmp_path, "GraniteMoe", vocab_size=300), rank=rank)
+    runner = load(save_moe(tmp_path, "GraniteMoe", vocab_size=300), rank=rank)
     layer, placement = runner.step.model.expert_layers[0], np.array([1, 0, 2, 3, 4, 5], np.int32)
     os.utime(weights := tmp_path / "model.safetensors", (0, 0))
     layer.preload(placement)

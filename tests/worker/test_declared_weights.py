@@ -23,7 +23,7 @@ from tests.checkpoints import rewrite_config, save_tiny, save_tiny_llama
 from tests.worker.agreement import PROMPTS, all_logits
 from tests.worker.batches import load
 from tests.worker.hybrid import save_tiny_hybrid
-from tests.worker.mixtures import save_mixture
+from tests.worker.moe import save_moe
 
 CPU = torch.device("cpu")
 
@@ -38,7 +38,7 @@ SAVERS = {
     "Granite": saver("GraniteForCausalLM", logits_scaling=3.0, tie_word_embeddings=True),
     "GPT-2": saver("GPT2LMHeadModel"),
     "hybrid": lambda folder: save_tiny_hybrid(folder, vocab_size=300),
-    "MoE": lambda folder: save_mixture(folder, "Glm4Moe", vocab_size=300),
+    "MoE": lambda folder: save_moe(folder, "Glm4Moe", vocab_size=300),
     "fallback": saver("GPTNeoXForCausalLM"),
 }
 
@@ -127,7 +127,7 @@ def test_loading_again_gives_the_same_answers(folder):
 
 
 def test_loading_again_leaves_moved_experts_where_they_are(tmp_path):
-    folder = save_mixture(tmp_path, "GraniteMoe", vocab_size=300)
+    folder = save_moe(tmp_path, "GraniteMoe", vocab_size=300)
     rank = Rank(expert_parallel=True, balances_experts=True)
     runner = load(folder, rank=rank, enforce_eager=True)
     expected = all_logits(runner)

@@ -23,7 +23,7 @@ from tests.scheduler.fake_worker import generate
 from tests.worker.agreement import PROMPTS, expected_logits
 from tests.worker.batches import load
 from tests.worker.hybrid import save_tiny_hybrid
-from tests.worker.mixtures import save_mixture
+from tests.worker.moe import save_moe
 from tests.worker.team import team
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -52,7 +52,7 @@ def routed_tokens(folder):
     ids=["stacked parts", "parts", "uneven", "2 by 2", "gloo", "portable"],
 )
 def test_ranks_agree_with_transformers_under_any_load(tmp_path, family, layout, options):
-    folder, last = save_mixture(tmp_path, family, vocab_size=300), layout.data_size - 1
+    folder, last = save_moe(tmp_path, family, vocab_size=300), layout.data_size - 1
     with team(folder, layout, **EXACT | options) as ranks:
         together = ranks.logits(PROMPTS, [0, last, last])
         # Now the other data ranks are idle.
@@ -70,7 +70,7 @@ def test_recurrent_layers_are_divided_by_heads(tmp_path):
 
 
 def test_experts_move_while_serving_and_nothing_else_changes(tmp_path):
-    folder = save_mixture(tmp_path, "GraniteMoe", vocab_size=300)
+    folder = save_moe(tmp_path, "GraniteMoe", vocab_size=300)
     layout = replace(DATA, balances_experts=True, redundant_experts=1)
     expected, routed = expected_logits(folder), np.array(routed_tokens(folder))
     tensors = load_file(path := f"{folder}/model.safetensors")
@@ -105,7 +105,7 @@ def test_experts_move_while_serving_and_nothing_else_changes(tmp_path):
 
 
 def test_a_moved_expert_gives_the_same_bits(tmp_path):
-    folder = save_mixture(tmp_path, "Qwen3Moe", vocab_size=300)
+    folder = save_moe(tmp_path, "Qwen3Moe", vocab_size=300)
     runner = load(folder, rank=Rank(expert_parallel=True, balances_experts=True))
     batch = ForwardInput.from_prompts(PROMPTS, 32, all_positions=True)
     placement = np.array([4, 1, 0, 2, 3], np.int32)
@@ -117,7 +117,7 @@ def test_a_moved_expert_gives_the_same_bits(tmp_path):
 
 
 def test_experts_that_cannot_be_read_stay_where_they_are(tmp_path, monkeypatch, capsys):
-    folder = save_mixture(tmp_path, "Qwen3Moe", vocab_size=300)
+    folder = save_moe(tmp_path, "Qwen3Moe", vocab_size=300)
     runner = load(folder, rank=Rank(expert_parallel=True, balances_experts=True))
     batch = ForwardInput.from_prompts(PROMPTS, 32)
     logits = runner.run(batch).logits.copy()

@@ -16,14 +16,14 @@ from onward_protocol.experts import ExpertInput
 from onward_worker.kernels import cpu, dispatch, ops, platforms
 from tests.worker.agreement import PROMPTS, all_logits, assert_agrees, expected_logits, mixed_logits
 from tests.worker.batches import block_tables, load, make_batch
-from tests.worker.mixtures import FAMILIES, Mixture, assert_routes, each_routing, save_mixture
+from tests.worker.moe import FAMILIES, RandomExperts, assert_routes, each_routing, save_moe
 
 EXACT = [("portable", "float32", 1e-4), ("cpu", "float32", 1e-4)]
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_family_agrees_with_transformers(tmp_path, family):
-    save_mixture(tmp_path, family, vocab_size=300)
+    save_moe(tmp_path, family, vocab_size=300)
     assert_agrees(tmp_path, settings=EXACT)
     runner = load(str(tmp_path))
     alone = np.concatenate([all_logits(runner, [prompt]) for prompt in PROMPTS])
@@ -33,7 +33,7 @@ def test_a_family_agrees_with_transformers(tmp_path, family):
 
 
 def test_the_load_is_what_transformers_routes(tmp_path):
-    folder = save_mixture(tmp_path, "GraniteMoe", vocab_size=300)
+    folder = save_moe(tmp_path, "GraniteMoe", vocab_size=300)
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     logits = model(torch.tensor(PROMPTS[:1]), output_router_logits=True).router_logits
     expected = [layer.topk(3).indices.flatten().bincount(minlength=6).tolist() for layer in logits]
@@ -73,23 +73,23 @@ def test_route(count, routing):
     inner=st.sampled_from([32, 50]),
 )
 def test_the_products(bits, tolerance, tokens, width, inner):
-    mixture = Mixture(tokens, width, inner)
-    mixture.x[1:2] = torch.nan
-    weights = mixture.pack(cpu.pack_weight, torch.float32, bits)
-    sums = mixture.run(cpu, weights)
-    torch.testing.assert_close(sums, mixture.expected(), atol=tolerance, rtol=0, equal_nan=True)
-    alone = mixture.run(cpu, weights, slice(-1, None))
+    moe = RandomExperts(tokens, width, inner)
+    moe.x[1:2] = torch.nan
+    weights = moe.pack(cpu.pack_weight, torch.float32, bits)
+    sums = moe.run(cpu, weights)
+    torch.testing.assert_close(sums, moe.expected(), atol=tolerance, rtol=0, equal_nan=True)
+    alone = moe.run(cpu, weights, slice(-1, None))
     torch.testing.assert_close(sums[-1:], alone, atol=0, rtol=0, equal_nan=True)
-    spread = mixture.run_on_ranks(cpu, cpu.pack_weight, torch.float32, bits)
+    spread = moe.run_on_ranks(cpu, cpu.pack_weight, torch.float32, bits)
     torch.testing.assert_close(spread, sums, equal_nan=True)
 
 
 @pytest.mark.parametrize("tokens", [0, 1, 7, 100])
 def test_the_portable_products(tokens):
     dispatch.use_platform(platforms.detect("portable"))
-    mixture = Mixture(tokens, 24, 8, count=20)
-    mixture.x[1:2] = torch.nan
-    sums = mixture.run(ops, mixture.pack(ops.pack_weight, torch.float32))
-    torch.testing.assert_close(sums, mixture.expected(), equal_nan=True)
-    spread = mixture.run_on_ranks(ops, ops.pack_weight, torch.float32)
+    moe = RandomExperts(tokens, 24, 8, count=20)
+    moe.x[1:2] = torch.nan
+    sums = moe.run(ops, moe.pack(ops.pack_weight, torch.float32))
+    torch.testing.assert_close(sums, moe.expected(), equal_nan=True)
+    spread = moe.run_on_ranks(ops, ops.pack_weight, torch.float32)
     torch.testing.assert_close(spread, sums, equal_nan=True)

@@ -21,7 +21,7 @@ from tests.sentence_files import add_modules, write_json
 from tests.worker.agreement import SETTINGS
 from tests.worker.batches import block_tables, ints, load, make_batch
 from tests.worker.hybrid import save_tiny_hybrid
-from tests.worker.mixtures import save_mixture
+from tests.worker.moe import save_moe
 
 TEXTS = [np.random.default_rng(n).integers(3, 300, size=n).tolist() for n in (70, 1, 33, 2, 150)]
 SECOND_TEXTS = [40, 0, 1, 1, 0]
@@ -87,7 +87,7 @@ def test_a_model_with_no_pooling_settings_gives_unit_vectors(tmp_path, name, mod
     "save",
     [
         save_tiny_hybrid,
-        partial(save_mixture, family="GraniteMoe"),
+        partial(save_moe, family="GraniteMoe"),
         partial(save_tiny, kind=transformers.Gemma3TextModel, head_dim=32, sliding_window=40),
     ],
     ids=["recurrent", "experts", "window"],

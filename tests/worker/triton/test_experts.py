@@ -9,7 +9,7 @@ from onward_worker.kernels import triton as kernels
 from onward_worker.kernels.operands import Shard
 from tests.worker.agreement import all_logits
 from tests.worker.batches import load
-from tests.worker.mixtures import Mixture, assert_routes, each_routing, save_mixture
+from tests.worker.moe import RandomExperts, assert_routes, each_routing, save_moe
 from tests.worker.triton.device import DEVICE, ON_GPU, each_dtype
 from tests.worker.triton.test_generation import INTERPRETED, rows_alike  # noqa: F401
 
@@ -24,24 +24,24 @@ def test_route(count, routing):
 @each_dtype
 @pytest.mark.parametrize("tokens", [0, 1, 90])
 def test_the_products(tokens, dtype):
-    mixture = Mixture(tokens, 72, 40, device=DEVICE)
-    mixture.x[1:2] = torch.nan
-    weights = mixture.pack(ops.pack_weight, dtype)
-    sums, tolerance = mixture.run(kernels, weights, dtype=dtype), 40 * torch.finfo(dtype).eps
-    expected = mixture.expected()
+    moe = RandomExperts(tokens, 72, 40, device=DEVICE)
+    moe.x[1:2] = torch.nan
+    weights = moe.pack(ops.pack_weight, dtype)
+    sums, tolerance = moe.run(kernels, weights, dtype=dtype), 40 * torch.finfo(dtype).eps
+    expected = moe.expected()
     torch.testing.assert_close(sums.float(), expected, atol=tolerance, rtol=0, equal_nan=True)
-    assert torch.equal(sums[-1:], mixture.run(kernels, weights, slice(-1, None), dtype))
+    assert torch.equal(sums[-1:], moe.run(kernels, weights, slice(-1, None), dtype))
 
 
 def test_ranks_that_hold_some_of_the_experts_add_up_to_the_whole():
-    mixture = Mixture(9, 72, 40, device=DEVICE)
-    mixture.x[1] = torch.nan
-    sums = mixture.run_on_ranks(kernels, ops.pack_weight, torch.float32)
-    torch.testing.assert_close(sums, mixture.expected(), equal_nan=True)
+    moe = RandomExperts(9, 72, 40, device=DEVICE)
+    moe.x[1] = torch.nan
+    sums = moe.run_on_ranks(kernels, ops.pack_weight, torch.float32)
+    torch.testing.assert_close(sums, moe.expected(), equal_nan=True)
 
 
 def test_a_sort_of_several_chunks():
-    experts = Mixture(700, 1, 1, device=DEVICE).experts
+    experts = RandomExperts(700, 1, 1, device=DEVICE).experts
     routes = kernels.sort_routes(experts, experts.new_zeros(5), Shard.of(5))
     order = experts.flatten().argsort(stable=True)
     assert routes.places.flatten().tolist() == order.argsort().tolist()
@@ -52,7 +52,7 @@ def test_a_sort_of_several_chunks():
 
 def test_a_deterministic_model_gives_a_prompt_the_same_bits_in_any_batch(tmp_path, monkeypatch):
     sizes = {"vocab_size": 50, "num_hidden_layers": 1, "first_k_dense_replace": 0}
-    folder, prompts = save_mixture(tmp_path, "Glm4Moe", **sizes), [[5, 6, 7], [8, 9]]
+    folder, prompts = save_moe(tmp_path, "Glm4Moe", **sizes), [[5, 6, 7], [8, 9]]
     expected = all_logits(load(folder, device="portable", dtype="float32"), prompts)
     if not ON_GPU:
         monkeypatch.setattr(platforms, "PLATFORMS", (INTERPRETED,))

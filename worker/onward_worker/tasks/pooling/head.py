@@ -29,7 +29,7 @@ class PoolerHead:
         weights: WeightRegistry,
         modules: dict[str, WeightRegistry],
     ) -> None:
-        """A classifier is among the model's `weights`. Each dense stage has a folder of its own."""
+        """A classifier is declared in `weights`, and each dense stage in its folder's registry."""
         self.size = model.config.hidden_size * len(pooler.modes)
         self._stages: list[Callable[[Tensor], Tensor]] = []
         if (activation := pooler.score_activation) and isinstance(model, Encoder):

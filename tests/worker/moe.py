@@ -31,7 +31,7 @@ each_routing = pytest.mark.parametrize(
 )
 
 
-def save_mixture(folder, family, **options):
+def save_moe(folder, family, **options):
     kind = getattr(transformers, f"{family}ForCausalLM")
     save_tiny(folder, kind, **{"num_experts_per_tok": 3} | FAMILIES[family] | options)
     tensors = load_file(path := f"{folder}/model.safetensors")
@@ -57,7 +57,7 @@ def assert_routes(kernels, count, routing, device="cpu"):
         assert len(set(row) & set(range(count))) == routing.choices
 
 
-class Mixture:
+class RandomExperts:
     """Random experts, some far more popular than others."""
 
     def __init__(self, tokens, width, inner, count=5, choices=2, device="cpu"):
