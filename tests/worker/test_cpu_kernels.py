@@ -20,8 +20,8 @@ def error(actual, expected):
 
 
 def reference_linear(x, weight):
-    product = torch.nn.functional.linear(x, weight.matrix, weight.bias)
-    return ops.activate(product, weight)
+    out = torch.nn.functional.linear(x, weight.matrix, weight.bias)
+    return ops.activate(out, weight)
 
 
 def tuned(name):
@@ -49,10 +49,10 @@ def test_linear(dtype, bits, tolerance, rows, inputs, outputs, gated, activation
     x, matrix = torch.randn(rows, inputs), torch.randn(outputs * (1 + gated), inputs)
     bias = torch.randn(len(matrix))
     weight = cpu.pack_weight(matrix, bias, gated, dtype, bits, activation)
-    product = cpu.linear(x, weight)
+    out = cpu.linear(x, weight)
     exact = ops.pack_weight.portable(matrix, bias, gated, EXACT, None, activation)
-    assert error(product, reference_linear(x, exact)) < tolerance
-    assert torch.equal(product[-1:], cpu.linear(x[-1:], weight))
+    assert error(out, reference_linear(x, exact)) < tolerance
+    assert torch.equal(out[-1:], cpu.linear(x[-1:], weight))
 
 
 @pytest.mark.parametrize("rows", [1, 24])
@@ -71,11 +71,11 @@ def test_outliers_zeros_and_nan_stay_in_their_rows():
     x[0, 7], x[1], x[2, 9], x[3, 0] = 1e6, 0, torch.nan, torch.inf
     x[4] *= 1e-20
     matrix[5] = 0
-    product = cpu.linear(x, cpu.pack_weight(matrix, None, False, PACKED))
-    assert product[2:4].isnan().all()
-    assert not product[1].any()
+    out = cpu.linear(x, cpu.pack_weight(matrix, None, False, PACKED))
+    assert out[2:4].isnan().all()
+    assert not out[1].any()
     for row in (0, *range(4, 16)):
-        assert error(product[row].double(), (x[row] @ matrix.T).double()) < 6e-3
+        assert error(out[row].double(), (x[row] @ matrix.T).double()) < 6e-3
 
 
 def attend(kernels, dtype, shape, sequences, steps, window=None, rotated=1, norms=None, **options):

@@ -78,7 +78,7 @@ def test_an_operation_that_is_not_dispatched_fails_the_recording(step):
         Recording(lambda: step(x), [])
 
 
-PRODUCT = """
+MATMUL = """
 import torch
 from onward_worker.kernels import cpu
 x = torch.arange(21 * 448).remainder(53).sub(20).float().view(21, 448)
@@ -90,12 +90,12 @@ print(digest)
 
 
 @pytest.fixture(scope="module")
-def product_digest():
-    return python("-c", PRODUCT, OMP_NUM_THREADS="1")
+def matmul_digest():
+    return python("-c", MATMUL, OMP_NUM_THREADS="1")
 
 
-def test_the_thread_count_does_not_change_a_result(product_digest):
-    assert python("-c", PRODUCT, OMP_NUM_THREADS="7") == product_digest
+def test_the_thread_count_does_not_change_a_result(matmul_digest):
+    assert python("-c", MATMUL, OMP_NUM_THREADS="7") == matmul_digest
 
 
 LARGE_SCRATCH = """
@@ -145,7 +145,7 @@ def test_a_damaged_or_unwritable_cache_costs_only_time(tmp_path):
     ],
     ids=["vnni", "avx512", "avx2", "sse2", "portable"],
 )
-def test_narrower_instruction_sets(name, processor, features, product_digest):
+def test_narrower_instruction_sets(name, processor, features, matmul_digest):
     if not set(features.split(",")) <= set(TARGET[2].split(",")):
         pytest.skip(f"this processor lacks {name}")
     if name == ISA.name:
@@ -153,12 +153,12 @@ def test_narrower_instruction_sets(name, processor, features, product_digest):
     masked = {"NUMBA_CPU_NAME": processor, "NUMBA_CPU_FEATURES": features}
     tests = Path(__file__).with_name("test_cpu_kernels.py")
     chosen = "overflow or (test_attention and dtype1) or outliers"
-    script = PRODUCT + "import sys, pytest; from onward_worker.kernels.cpu.isa import ISA\n"
+    script = MATMUL + "import sys, pytest; from onward_worker.kernels.cpu.isa import ISA\n"
     script += (
         f"assert ISA.name == {name!r}; sys.exit(pytest.main(['-q', '{tests}', '-k', {chosen!r}]))"
     )
     digest, *_, summary = python("-c", script, **masked).splitlines()
-    assert digest == product_digest
+    assert digest == matmul_digest
     assert " passed" in summary
 
 

@@ -1,7 +1,6 @@
 """Each vendor's torch is imitated by the marks that its builds carry."""
 
 import sys
-import types
 from importlib import metadata
 
 import pytest
@@ -11,6 +10,10 @@ from onward_protocol import OnwardError
 from onward_worker.kernels import dispatch, ops, platforms
 
 KNOWN = ["cpu", "cuda", "rocm", "dcu", "iluvatar", "maca", "gcu", "hpu", "mlu", "ascend"]
+VENDOR = """
+import os, types, torch
+torch.{device_type} = types.SimpleNamespace(is_available=lambda: int(os.environ["VENDOR_CARDS"]))
+"""
 
 
 @pytest.fixture
@@ -22,6 +25,13 @@ def gpu_present(monkeypatch):
 @pytest.fixture
 def no_gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+
+
+@pytest.fixture
+def no_triton(monkeypatch):
+    for name in [name for name in sys.modules if name.startswith("onward_worker.kernels.triton")]:
+        monkeypatch.delitem(sys.modules, name)
+    monkeypatch.setitem(sys.modules, "triton", None)
 
 
 def test_an_unknown_platform_gets_the_list_of_known_ones():
@@ -47,12 +57,18 @@ def test_an_absent_device_is_named(no_gpu, name):
         ("maca", [(torch.version, "maca", "3.8")]),
     ],
 )
-def test_vendors_that_report_cuda_are_told_apart(gpu_present, monkeypatch, name, marks):
+def test_vendors_that_report_cuda_are_told_apart(
+    gpu_present, no_triton, monkeypatch, capsys, name, marks
+):
     for mark in marks:
         monkeypatch.setattr(*mark, raising=False)
     platform = platforms.detect()
     assert (platform.name, platform.runtime) == (name, torch.cuda)
-    assert getattr(torch.cuda, platform.graph_class) is torch.cuda.graphs.CUDAGraph
+    dispatch.use_platform(platform)
+    # Only NVIDIA's and AMD's builds can run Triton's kernels, so only they may reach for them.
+    assert all(op.kernel is op.portable for op in dispatch.OPERATIONS.values())
+    missed = capsys.readouterr().err.count("without the kernels in onward_worker.kernels.triton")
+    assert missed == (name in ("cuda", "rocm"))
 
 
 @pytest.mark.parametrize(
@@ -65,13 +81,15 @@ def test_vendors_that_report_cuda_are_told_apart(gpu_present, monkeypatch, name,
     ],
 )
 def test_a_vendors_package_is_found(no_gpu, monkeypatch, tmp_path, name, device_type, package):
+    """torch knows the device type only once the package has been imported."""
     (tmp_path / package).mkdir(parents=True)
-    (tmp_path / package / "__init__.py").write_text("")
+    (tmp_path / package / "__init__.py").write_text(VENDOR.format(device_type=device_type))
     monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(torch, device_type, None, raising=False)
+    monkeypatch.setattr(torch, "get_device_module", lambda kind: getattr(torch, kind))
     try:
-        for available, expected in ((False, "cpu"), (True, name)):
-            modules = {device_type: types.SimpleNamespace(is_available=available.__bool__)}
-            monkeypatch.setattr(torch, "get_device_module", modules.__getitem__)
+        for cards, expected in (("0", "cpu"), ("1", name)):
+            monkeypatch.setenv("VENDOR_CARDS", cards)
             assert platforms.detect().name == expected
     finally:
         for module in (package.replace("/", "."), package.partition("/")[0]):
@@ -85,10 +103,7 @@ def test_a_broken_vendor_package_is_reported_and_passed_over(no_gpu, monkeypatch
     assert "without the ascend platform: OSError: libhccl.so" in capsys.readouterr().err
 
 
-def test_a_gpu_without_triton_runs_the_portable_operations(gpu_present, monkeypatch, capsys):
-    for name in [name for name in sys.modules if name.startswith("onward_worker.kernels.triton")]:
-        monkeypatch.delitem(sys.modules, name)
-    monkeypatch.setitem(sys.modules, "triton", None)
+def test_a_gpu_without_triton_runs_the_portable_operations(gpu_present, no_triton, capsys):
     dispatch.use_platform(platforms.detect())
     assert all(op.kernel is op.portable for op in dispatch.OPERATIONS.values())
     assert capsys.readouterr().err.count("without the kernels in onward_worker.kernels.triton") == 1

@@ -91,10 +91,7 @@ def test_answers_keep_their_order_while_steps_overlap(toy, tiny_model, tmp_path)
 def test_a_kernel_s_file_may_have_its_name(tmp_path, monkeypatch):
     (package := tmp_path / "own_kernels").mkdir()
     (package / "swiglu.py").write_text("def swiglu(x, y=None): return 'found'")
-    (package / "__init__.py").write_text(
-        "from onward_protocol.discovery import exports_of\n"
-        "__getattr__ = exports_of(__name__, but='')"
-    )
+    (package / "__init__.py").write_text("import own_kernels.swiglu")
     monkeypatch.syspath_prepend(tmp_path)
     dispatch.use_platform(platforms.Platform("own", "cpu", lambda: True, "own_kernels"))
     try:

@@ -9,7 +9,7 @@ from tests.worker.batches import block_tables, metadata_of
 ON_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if ON_GPU else "cpu"
 
-# The interpreter's bfloat16 products are wrong.
+# The interpreter's bfloat16 matmuls are wrong.
 _BFLOAT16 = [pytest.param(torch.bfloat16, marks=pytest.mark.gpu)] if ON_GPU else []
 each_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.float16, *_BFLOAT16], ids=str)
 

@@ -6,15 +6,8 @@ from typing import NamedTuple
 
 import torch
 
+from onward_worker.doctor.harness import Work
 from onward_worker.kernels.platforms import Platform
-
-
-class Work(NamedTuple):
-    run: Callable[[], object]
-    bytes: int
-    """Read and written, at the least."""
-    operations: int = 0
-    """A multiplication and an addition are two."""
 
 
 class Peaks(NamedTuple):
@@ -26,17 +19,17 @@ class Peaks(NamedTuple):
 
 
 def measure(platform: Platform, dtype: torch.dtype) -> Peaks:
-    """With the products that the platform uses for this dtype."""
+    """With the matmul that the platform uses for this dtype."""
     if platform.uses_numba:
         from onward_worker.doctor import cpu_peaks
 
-        stream, product = cpu_peaks.stream(), cpu_peaks.product(dtype)
+        stream, matmul = cpu_peaks.stream(), cpu_peaks.matmul(dtype)
     else:
         device = torch.device(platform.device_type)
-        stream, product = _copy(device), _product(device, dtype)
+        stream, matmul = _copy(device), _matmul(device, dtype)
     return Peaks(
         stream.bytes / seconds(stream.run, platform),
-        product.operations / seconds(product.run, platform),
+        matmul.operations / seconds(matmul.run, platform),
     )
 
 
@@ -61,7 +54,7 @@ def _copy(device: torch.device) -> Work:
     return Work(lambda: destination.copy_(source), 2 * source.nbytes)
 
 
-def _product(device: torch.device, dtype: torch.dtype) -> Work:
+def _matmul(device: torch.device, dtype: torch.dtype) -> Work:
     side = 1024 if device.type == "cpu" else 8192
     x, y = torch.randn(2, side, side, dtype=dtype, device=device)
     return Work(lambda: x @ y.T, 3 * x.nbytes, 2 * side**3)

@@ -7,9 +7,8 @@ from onward_protocol.control import DoctorConfig
 from onward_protocol.errors import OnwardError
 from onward_worker import host
 from onward_worker.doctor import peaks
-from onward_worker.doctor.check import Check
 from onward_worker.doctor.checks import CHECKS
-from onward_worker.doctor.inputs import Inputs
+from onward_worker.doctor.harness import Check, RandomOperands
 from onward_worker.kernels import dispatch, platforms
 from onward_worker.kernels.platforms import Platform
 from onward_worker.loader.model_loader import choose_dtype
@@ -35,7 +34,9 @@ def examine(config: DoctorConfig) -> None:
     bandwidth, arithmetic = (f"{rate / 1e9:,.1f}" for rate in limits)
     _print_pairs({"Bandwidth": f"{bandwidth} GB/s", "Arithmetic": f"{arithmetic} GFLOP/s"})
 
-    inputs = [Inputs(torch.device(platform.device_type), kind) for kind in (torch.float32, dtype)]
+    inputs = [
+        RandomOperands(torch.device(platform.device_type), kind) for kind in (torch.float32, dtype)
+    ]
     print(_ROW.format("Check", "Error", "Allowed", "µs", "GB/s", "GFLOP/s", "Of limit", "Result"))
     wrong = [c for c in CHECKS if not _passes(c, inputs, platform, config.deterministic, limits)]
     if wrong:
@@ -60,7 +61,11 @@ def _describe(platform: Platform, dtype: torch.dtype) -> dict[str, str]:
 
 
 def _passes(
-    check: Check, inputs: list[Inputs], platform: Platform, deterministic: bool, limits: peaks.Peaks
+    check: Check,
+    inputs: list[RandomOperands],
+    platform: Platform,
+    deterministic: bool,
+    limits: peaks.Peaks,
 ) -> bool:
     """Prints the check's row."""
     exact, given = inputs

@@ -1,4 +1,4 @@
-"""Paged attention, as two products around a running softmax.
+"""Paged attention, as two matmuls around a running softmax.
 
 Keys are taken in spans fixed by absolute position, and a span that a row cannot see leaves it
 untouched. So a row's result does not depend on how its sequence was chunked or batched.
@@ -22,7 +22,7 @@ from onward_worker.kernels.cpu.compiler import inline, subroutine
 from onward_worker.kernels.cpu.functions import LOG2_E
 from onward_worker.kernels.cpu.launching import launch, output
 from onward_worker.kernels.cpu.primitive import LANES, Pointer
-from onward_worker.kernels.cpu.softmax import NO_PEAK, Bias, Rows, Span, weigh
+from onward_worker.kernels.cpu.softmax import NO_PEAK, Bias, KeySpan, QueryRows, weigh
 from onward_worker.kernels.cpu.tile_primitives import ROW_WORDS
 from onward_worker.kernels.cpu.tiles import multiply, tile_count
 from onward_worker.kernels.cpu.vectors import (
@@ -53,7 +53,7 @@ class _Keys(NamedTuple):
     end: int
 
 
-class _Run(NamedTuple):
+class _TokenRun(NamedTuple):
     """Consecutive tokens of one sequence."""
 
     tokens: int
@@ -145,7 +145,7 @@ def _attend(
     position = kv_starts[sequence + 1] - kv_starts[sequence] - remaining
     entry = bias + (kv_head * group * distances + distances // 2 - position)
     biases = Bias(entry, distances, group)
-    shape = _Run(count, heads, group, head_dim, window, scale[0], causal)
+    shape = _TokenRun(count, heads, group, head_dim, window, scale[0], causal)
     first = token * heads + kv_head * group
     outputs = (out + first * head_dim, log2_masses + first, keeps_masses)
     _attend_run(query + first * head_dim, outputs, shape, biases, keys, upcoming)
@@ -165,7 +165,7 @@ def _from(keys: _Keys, start: int) -> _Keys:
 
 @subroutine
 def _attend_run(
-    query: Pointer, outputs: Any, run: _Run, bias: Bias, keys: _Keys, upcoming: _Keys
+    query: Pointer, outputs: Any, run: _TokenRun, bias: Bias, keys: _Keys, upcoming: _Keys
 ) -> None:
     (tokens, heads, group, head_dim, window, score_scale, causal), cache = run, keys.cache
     count, words, span = tokens * group, key_words(cache, head_dim), ROW_WORDS * per_word(cache)
@@ -174,7 +174,7 @@ def _attend_run(
     scores, sums = scratch(cache, count * span), scratch(cache, count * dims)
     results, scales = scratch(query, count * dims), scratch(query, 2 * span)
     state = scratch(query, 5 * count)
-    rows = Rows(state, state + count, state + 2 * count, state + 3 * count, state + 4 * count)
+    rows = QueryRows(state, state + count, state + 2 * count, state + 3 * count, state + 4 * count)
 
     for row in range(count):
         head = query + _offset(row, heads, group) * head_dim
@@ -186,11 +186,11 @@ def _attend_run(
 
     first_end, rows_per_key = (keys.end - tokens + 1, group) if causal else (keys.end, count)
     for start in range(keys.start // span * span, keys.end, span):
-        here, tile = _from(keys, start), Span(min(span, keys.end - start), scales, scales + span)
+        here, tile = _from(keys, start), KeySpan(min(span, keys.end - start), scales, scales + span)
         _score(scores, queries, count, words, here, tile)
-        sight = (first_end - start, rows_per_key, window)
+        visible = (first_end - start, rows_per_key, window)
         shifted = Bias(bias.table + start, bias.distances, group)
-        weigh(scores, count, rows, tile, sight, shifted, weights)
+        weigh(scores, count, rows, tile, visible, shifted, weights)
         following = _from(keys, start + span) if start + span < keys.end else upcoming
         _gather(sums, weights, count, words, here, tile, following)
         for row in range(count):
@@ -218,7 +218,7 @@ def _offset(row: int, heads: int, group: int) -> int:
 
 @inline
 def _score(
-    scores: Pointer, queries: Pointer, rows: int, words: int, keys: _Keys, span: Span
+    scores: Pointer, queries: Pointer, rows: int, words: int, keys: _Keys, span: KeySpan
 ) -> None:
     """Queries times a span's keys, while its values are prefetched."""
     pace = 4 * LANES // tile_count(rows)
@@ -238,7 +238,7 @@ def _gather(
     rows: int,
     words: int,
     keys: _Keys,
-    span: Span,
+    span: KeySpan,
     following: _Keys,
 ) -> None:
     """Weights times a span's values, while the keys of `following` are prefetched."""

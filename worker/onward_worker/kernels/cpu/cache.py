@@ -39,7 +39,7 @@ assert BLOCK_SIZE == LANES, "a page's keys are one panel"
 MAX_VALUE = 8191.0
 MAX_KEY = 32767.0
 _MAX_NORM = 46_000.0
-"""A query and a key this long, plus rounding, have a product that fits an int32."""
+"""A query and a key this long, plus rounding, have a dot product that fits an int32."""
 _TOKENS = 4
 
 
@@ -138,11 +138,11 @@ def _rotate_and_cache(
     kv_head, group, words = task % kv_heads, heads // kv_heads, key_words(cache, head_dim)
     for token in task_rows(task // kv_heads, tokens, _TOKENS):
         row = qkv + token * (heads + 2 * kv_heads) * head_dim
-        turn = (cos_sin + token * rotated, rotated, eps[0])
+        rope = (cos_sin + token * rotated, rotated, eps[0])
         for head in range(kv_head * group, (kv_head + 1) * group):
             into = query + (token * heads + head) * head_dim
-            _rotate(row + head * head_dim, head_dim, query_gain, turn, into)
-        _rotate(row + (heads + kv_head) * head_dim, head_dim, key_gain, turn, key)
+            _rotate(row + head * head_dim, head_dim, query_gain, rope, into)
+        _rotate(row + (heads + kv_head) * head_dim, head_dim, key_gain, rope, key)
 
         block, lane = divmod(cache_slots[token], BLOCK_SIZE)
         page = cache + block * block_stride + kv_head * head_stride
@@ -156,9 +156,9 @@ def _rotate_and_cache(
 
 
 @inline
-def _rotate(head: Pointer, head_dim: int, gain: Pointer, turn: Any, out: Pointer) -> None:
+def _rotate(head: Pointer, head_dim: int, gain: Pointer, rope: Any, out: Pointer) -> None:
     """An `eps` of 0 means that there is no norm."""
-    cos_sin, rotated, eps = turn
+    cos_sin, rotated, eps = rope
     if eps:
         rms_norm(head, gain, head_dim, eps, out)
         head = out

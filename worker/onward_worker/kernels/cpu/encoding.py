@@ -1,4 +1,4 @@
-"""Turns a row of activations or weights into the words that products multiply.
+"""Turns a row of activations or weights into the words that the matmul takes.
 
 Float32 words are the row itself. For integer words, the columns are equalized, and each 64 values
 pass through a Hadamard transform, which spreads outliers and leaves dot products as they were. They

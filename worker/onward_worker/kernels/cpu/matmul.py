@@ -73,12 +73,12 @@ def multiply_rows(
     """For a stack of matrices, each of the `tiles` names a matrix, a first row and a count."""
     matrix, strips = weight.matrix, -(-weight.outputs // LANES)
     columns = (matrix, Constant(weight.bits), weight.scales, weight.surplus, weight.bias)
-    job = (*rows, *columns, weight.gated, weight.activation, weight.words, out, weight.outputs)
+    operands = (*rows, *columns, weight.gated, weight.activation, weight.words, out, weight.outputs)
     if tile_count is None:
-        dense = (*job, rows.surplus, False)
+        dense = (*operands, rows.surplus, False)
         launch(_multiply, out, *dense, rows_per_task=BLOCK_ROWS, splits=strips, streams=matrix)
     else:
-        launch(_multiply, tile_count, *job, tiles, True, splits=strips)
+        launch(_multiply, tile_count, *operands, tiles, True, splits=strips)
 
 
 def _encode(

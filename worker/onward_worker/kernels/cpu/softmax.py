@@ -1,6 +1,6 @@
 """A running softmax: turns a span's scores into the weights of its values.
 
-Scores lie as the product left them, [pages, rows, 32], and are worked on in place. Each pass takes
+Scores lie as the matmul left them, [pages, rows, 32], and are worked on in place. Each pass takes
 several rows, so that one row's reduction overlaps the next row's loop.
 """
 
@@ -36,7 +36,7 @@ _MAX_WEIGHT_SUM = 0.999 * 2**31 / MAX_VALUE - ROW_WORDS
 """With weights that add up to this, plus rounding, a span's values fit an int32."""
 
 
-class Rows(NamedTuple):
+class QueryRows(NamedTuple):
     """Arrays with an entry for each row."""
 
     query_scale: Pointer
@@ -48,7 +48,7 @@ class Rows(NamedTuple):
     """The scale of this span's weights."""
 
 
-class Span(NamedTuple):
+class KeySpan(NamedTuple):
     keys: int
     key_scales: Pointer
     value_scales: Pointer
@@ -64,10 +64,16 @@ class Bias(NamedTuple):
 
 @inline
 def weigh(
-    scores: Pointer, count: int, rows: Rows, span: Span, sight: Any, bias: Bias, weights: Pointer
+    scores: Pointer,
+    count: int,
+    rows: QueryRows,
+    span: KeySpan,
+    visible: Any,
+    bias: Bias,
+    weights: Pointer,
 ) -> None:
-    """With `sight` as (end, group, window), row r sees a window of keys below end + r // group."""
-    end, group, window = sight
+    """`visible` is (end, group, window): row r sees a window of keys below end + r // group."""
+    end, group, window = visible
     work = recast(scores, np.float32)
     for first in range(0, count, _ROWS_PER_PASS):
         some = range(first, min(first + _ROWS_PER_PASS, count))
@@ -97,7 +103,7 @@ def weigh(
 
 
 @inline
-def _scale(scores: Pointer, stride: int, scale: Any, span: Span, low: int, high: int) -> Any:
+def _scale(scores: Pointer, stride: int, scale: Any, span: KeySpan, low: int, high: int) -> Any:
     """Make the scores real and mask those outside low to high. Returns the largest."""
     top = splat(LOWEST)
     for i in range(0, span.keys, LANES):
@@ -121,7 +127,7 @@ def _add_bias(work: Pointer, stride: int, entries: Pointer, keys: int) -> Any:
 
 
 @inline
-def _exponentiate(work: Pointer, stride: int, peak: Any, span: Span) -> tuple[Any, Any]:
+def _exponentiate(work: Pointer, stride: int, peak: Any, span: KeySpan) -> tuple[Any, Any]:
     """Returns the softmax mass, and the finest step to which the weights can be rounded."""
     mass = heaviest = weight_sum = splat(0.0)
     for i in range(0, span.keys, LANES):

@@ -127,7 +127,7 @@ def _assist(board_address: int, threads: int, thread: int) -> None:
                 share, warmed = upcoming, 0
             seen, spins = opened, 0
         elif share and warmed < _WARM_BYTES:
-            # The memory bus would stand idle during the small kernels between two products.
+            # The memory bus would stand idle during the small kernels between two matmuls.
             for line in range(0, 1024, 64):
                 prefetch(recast(share + warmed + line, np.uint8))
             warmed += 1024

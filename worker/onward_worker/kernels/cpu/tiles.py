@@ -1,4 +1,4 @@
-"""The inner loop of every product, in linear layers and in attention alike.
+"""The inner loop of every matmul, in linear layers and in attention alike.
 
 Winograd's identity, x0*w0 + x1*w1 = (x0 + w1)*(x1 + w0) - x0*x1 - w0*w1, trades a multiplication
 for two additions. Its last two terms, the surplus, belong to one row or one column and are
@@ -91,18 +91,18 @@ def multiply(
 
     Meanwhile it prefetches from `ahead` on, `pace` bytes for each word of each pass.
     """
-    job = (sums, x, panel, rows, words, crossed, fresh, pace)
-    row, ahead = _sweep(zero_tile(x, TILE_ROWS), np.int64(0), ahead, job)
-    row, ahead = _sweep(zero_tile(x, _EIGHT), row, ahead, job)
-    row, ahead = _sweep(zero_tile(x, _FOUR), row, ahead, job)
-    row, ahead = _sweep(zero_tile(x, _TWO), row, ahead, job)
-    _sweep(zero_tile(x, 1), row, ahead, job)
+    operands = (sums, x, panel, rows, words, crossed, fresh, pace)
+    row, ahead = _sweep(zero_tile(x, TILE_ROWS), np.int64(0), ahead, operands)
+    row, ahead = _sweep(zero_tile(x, _EIGHT), row, ahead, operands)
+    row, ahead = _sweep(zero_tile(x, _FOUR), row, ahead, operands)
+    row, ahead = _sweep(zero_tile(x, _TWO), row, ahead, operands)
+    _sweep(zero_tile(x, 1), row, ahead, operands)
 
 
 @inline
-def _sweep(zeros: Any, row: Any, ahead: Pointer, job: Any) -> tuple[int, Pointer]:
+def _sweep(zeros: Any, row: Any, ahead: Pointer, operands: Any) -> tuple[int, Pointer]:
     """Take as many tiles of this height as fit."""
-    sums, x, panel, rows, words, crossed, fresh, pace = job
+    sums, x, panel, rows, words, crossed, fresh, pace = operands
     while row + len(zeros) <= rows:
         tile = zeros if fresh else load_tile(zeros, sums + row * LANES)
         left = x + row * ROW_WORDS
@@ -141,22 +141,22 @@ def multiply_packed(
 
     It may read and write one row more than asked for.
     """
-    job = (sums, x, packed, words, fresh, ahead)
+    operands = (sums, x, packed, words, fresh, ahead)
     if rows == 1:
-        _sweep_packed(zero_tile(x, 1), bits, job)
+        _sweep_packed(zero_tile(x, 1), bits, operands)
     elif rows <= _QUARTER:
-        _sweep_packed(zero_tile(x, _QUARTER), bits, job)
+        _sweep_packed(zero_tile(x, _QUARTER), bits, operands)
     elif rows <= _HALF:
-        _sweep_packed(zero_tile(x, _HALF), bits, job)
+        _sweep_packed(zero_tile(x, _HALF), bits, operands)
     elif rows <= _THREE_QUARTERS:
-        _sweep_packed(zero_tile(x, _THREE_QUARTERS), bits, job)
+        _sweep_packed(zero_tile(x, _THREE_QUARTERS), bits, operands)
     else:
-        _sweep_packed(zero_tile(x, FEW_ROWS), bits, job)
+        _sweep_packed(zero_tile(x, FEW_ROWS), bits, operands)
 
 
 @inline
-def _sweep_packed(zeros: Any, bits: Any, job: Any) -> None:
-    sums, x, packed, words, fresh, ahead = job
+def _sweep_packed(zeros: Any, bits: Any, operands: Any) -> None:
+    sums, x, packed, words, fresh, ahead = operands
     tile = zeros if fresh else load_tile(zeros, sums)
     for unit in range(words // UNIT):
         first = unit * bits * LANES

@@ -11,7 +11,6 @@ from torch import Tensor
 from onward_worker.kernels.cpu import memory
 from onward_worker.kernels.cpu.compiler import inline
 from onward_worker.kernels.cpu.encoding import copy_row, padded, rotate_row, round_row, words_for
-from onward_worker.kernels.cpu.equalization import equalize
 from onward_worker.kernels.cpu.functions import clamp, nearest
 from onward_worker.kernels.cpu.launching import launch
 from onward_worker.kernels.cpu.primitive import LANES, Pointer
@@ -33,6 +32,11 @@ MAX_ACTIVATION = 2**15 - 2**12
 """Leaves room in an int16 for an activation plus a weight of up to 12 bits."""
 _MAX_WEIGHT_NORM = 46_000.0
 """Its square fits an int32. Only rows of some 90,000 inputs are that long."""
+_ROUNDS = 3
+_SAMPLED_ROWS = 256
+"""For every round of equalization but the last."""
+_BLOCKS = 4
+"""Whatever the number of threads, so that it cannot change a sum."""
 
 
 @dataclass(frozen=True)
@@ -82,7 +86,7 @@ def pack_weight(
         memory.permanent((len(source), size), torch.float32).fill_(1) for size in source.shape[1:]
     )
     if not exact:
-        row_sizes[:], input_scales[:] = equalize(source, input_sizes)
+        row_sizes[:], input_scales[:] = _equalize(source, input_sizes)
     given = (source, 1 / input_scales.where(input_scales > 0, 1), width, outputs, parts)
     launch(_pack, packed, *given, packed, words, bits, scales, surplus, squares)
     if bias is not None:
@@ -175,3 +179,54 @@ def _squeeze(unit: Pointer, bits: int, out: Pointer) -> None:
                 store(out, pending)
                 out += LANES
                 pending, filled = splat(0), 0
+
+
+def _equalize(matrices: Tensor, input_sizes: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The sizes of the rows and columns of each of [count, rows, width], by Sinkhorn's iteration.
+
+    A row of integers has one scale, so large columns would leave few bits for the others. Packing
+    divides each column by its size, and a matmul multiplies its input by the same. An input then
+    counts for as much as it adds to the outputs, however a checkpoint shares that between the two.
+
+    One round would not do: a few large columns skew the rows' sizes, and the other way round.
+    """
+    count, rows, width = matrices.shape
+    row_sizes, column_sizes = torch.empty(count, rows), torch.zeros(count, width)
+    for stride in [max(rows // _SAMPLED_ROWS, 1)] * (_ROUNDS - 1) + [1]:
+        squares = torch.zeros(count, _BLOCKS, width)
+        # A column that was all zeros in a sample may not be in the other rows.
+        given = (matrices, rows, width, stride, 1 / column_sizes.where(column_sizes > 0, 1))
+        launch(_measure, matrices, *given, row_sizes, squares, splits=_BLOCKS)
+        column_sizes = (squares.cumsum(1)[:, -1] * stride / rows).sqrt()
+    if input_sizes is not None:
+        # Where a large column meets a large input, enlarging the input costs more than it gains.
+        usual = (column_sizes * input_sizes).nanmedian(1, keepdim=True).values
+        column_sizes = column_sizes.fmin(usual.where(usual > 0, math.inf) / input_sizes)
+    return row_sizes, column_sizes
+
+
+def _measure(
+    task: int,
+    _: int,
+    matrices: Pointer,
+    rows: int,
+    width: int,
+    stride: int,
+    inverse_sizes: Pointer,
+    row_sizes: Pointer,
+    squares: Pointer,
+) -> None:
+    matrix, block = divmod(task, _BLOCKS)
+    factors, sums = inverse_sizes + matrix * width, squares + task * width
+    first = matrix * rows
+    for row in range(block * rows // _BLOCKS, (block + 1) * rows // _BLOCKS, stride):
+        source, own = matrices + (first + row) * width, splat(0.0)
+        for i in range(0, width, LANES):
+            x = load(source + i, width - i) * load(factors + i, width - i)
+            own = multiply_add(x, x, own)
+        row_sizes[first + row] = size = math.sqrt(total(own) / width)
+        if not 0 < size < math.inf:  # A damaged row must not spoil the others.
+            continue
+        for i in range(0, width, LANES):
+            x = load(source + i, width - i) * (1 / size)
+            store(sums + i, multiply_add(x, x, load(sums + i, width - i)), width - i)

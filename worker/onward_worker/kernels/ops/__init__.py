@@ -4,6 +4,7 @@
 The residual stream is float32 everywhere. Plug-ins match parameters and fields by name.
 """
 
+from onward_worker.kernels.dispatch import register
 from onward_worker.kernels.ops.beams import NO_SLOT, Attended, beam_attention, shared_attention
 from onward_worker.kernels.ops.dense import (
     activate,
@@ -91,6 +92,7 @@ __all__ = [
     "pack_weight",
     "place_rows",
     "rebuild_padding",
+    "register",
     "remove_padding",
     "replace_expert",
     "rotate_and_cache",

@@ -1,8 +1,47 @@
-"""The GPU kernels. Products are left to torch, and none of these reads from the device.
+"""The GPU kernels. Matmuls are left to torch, and none of these reads from the device."""
 
-A function in this folder that has an operation's name is its kernel.
-"""
+from onward_worker.kernels.ops import register
+from onward_worker.kernels.triton.attend import attention
+from onward_worker.kernels.triton.beams import beam_attention, shared_attention
+from onward_worker.kernels.triton.cache import copy_blocks, rotate_and_cache
+from onward_worker.kernels.triton.experts import combine_experts, expert_linear, route, sort_routes
+from onward_worker.kernels.triton.recurrent import delta_rule, sigmoid_gate
+from onward_worker.kernels.triton.rows import (
+    add_layer_norm,
+    add_rms_norm,
+    embed,
+    gather_angles,
+    linear,
+    rebuild_padding,
+    remove_padding,
+    store_tokens,
+    swiglu,
+)
+from onward_worker.kernels.triton.sampling import sample
+from onward_worker.kernels.triton.scoring import logprobs
 
-from onward_protocol.discovery import exports_of
-
-__getattr__ = exports_of(__name__, but="deterministic")
+register(
+    __name__,
+    attention,
+    shared_attention,
+    beam_attention,
+    copy_blocks,
+    rotate_and_cache,
+    route,
+    sort_routes,
+    expert_linear,
+    combine_experts,
+    sigmoid_gate,
+    delta_rule,
+    store_tokens,
+    remove_padding,
+    rebuild_padding,
+    embed,
+    gather_angles,
+    add_rms_norm,
+    add_layer_norm,
+    linear,
+    swiglu,
+    sample,
+    logprobs,
+)

@@ -99,13 +99,13 @@ def _rotate_and_cache(
         gain = _gain(query_gain, key_gain, dim, dim < HEAD_DIM, is_query)
         x = tl.where(is_value, x, x * factor * gain)
     if cos_sin is not None:
-        turns, partner = dim < 2 * HALF, dim + tl.where(dim < HALF, HALF, -HALF)
-        y = tl.load(source + partner, live & turns & ~is_value).to(tl.float32)
+        in_rope, partner = dim < 2 * HALF, dim + tl.where(dim < HALF, HALF, -HALF)
+        y = tl.load(source + partner, live & in_rope & ~is_value).to(tl.float32)
         if query_gain is not None:
-            y = y * factor * _gain(query_gain, key_gain, partner, turns, is_query)
+            y = y * factor * _gain(query_gain, key_gain, partner, in_rope, is_query)
         angles = cos_sin + token * 2 * HALF + dim - tl.where(dim < HALF, 0, HALF)
-        cos, sin = tl.load(angles, turns), tl.load(angles + HALF, turns)
-        x = tl.where(turns & ~is_value, x * cos + y * tl.where(dim < HALF, -sin, sin), x)
+        cos, sin = tl.load(angles, in_rope), tl.load(angles + HALF, in_rope)
+        x = tl.where(in_rope & ~is_value, x * cos + y * tl.where(dim < HALF, -sin, sin), x)
 
     tl.store(query + (token * HEADS + head) * HEAD_DIM + dim, x, live & is_query)
     slot = tl.load(slots + token).to(tl.int64)

@@ -9,18 +9,16 @@ import triton.language as tl
 from torch import Tensor
 
 from onward_worker.kernels.operands import AttentionMetadata, Weight
-from onward_worker.kernels.ops import AttentionSpec
+from onward_worker.kernels.ops import AttentionSpec, register
 from onward_worker.kernels.triton.compiler import kernel, pipeline_stages
 from onward_worker.kernels.triton.paged import choose_tiling, paged_attention
 from onward_worker.kernels.triton.rows import activate
 
-__all__ = ["attention", "linear"]
-
 _ATTENTION_ROWS = 64
 _SPLITS = 8
-# Rows, outputs and inputs of a product's tile, by bytes per element. Few outputs give a decode
+# Rows, outputs and inputs of a matmul's tile, by bytes per element. Few outputs give a decode
 # step more programs to stream the weights with.
-_PRODUCT_TILES = {2: (128, 64, 64), 4: (32, 64, 32)}
+_MATMUL_TILES = {2: (128, 64, 64), 4: (32, 64, 32)}
 _BAND = tl.constexpr(8)
 """Tiles of rows that run together, and so share the weights while those are in the L2 cache."""
 
@@ -35,7 +33,7 @@ def attention(
 def linear(x: Tensor, weight: Weight) -> Tensor:
     outputs, inputs = weight.matrix.shape
     out = x.new_empty(len(x), outputs)
-    tile = _PRODUCT_TILES[x.itemsize]
+    tile = _MATMUL_TILES[x.itemsize]
     grid = (triton.cdiv(len(x), tile[0]) * triton.cdiv(outputs, tile[1]),)
     operands = (x.contiguous(), weight.matrix.contiguous(), weight.bias, out)
     _multiply[grid](*operands, len(x), outputs, inputs, *tile, num_stages=pipeline_stages(4))
@@ -73,3 +71,6 @@ def _multiply(
     if bias is not None:
         total += tl.load(bias + output, output < OUTPUTS).to(tl.float32)
     tl.store(out + row * OUTPUTS + output, total, (row < rows) & (output < OUTPUTS))
+
+
+register(__name__, attention, linear)

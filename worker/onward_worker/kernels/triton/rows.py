@@ -1,4 +1,4 @@
-"""The kernels that treat each token alone: the lookups, the norms and the activations."""
+"""The kernels that treat each token alone: padding, lookups, norms and activations."""
 
 import torch
 import triton
@@ -6,12 +6,81 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn import functional
 
-from onward_worker.kernels.operands import Activation, Weight
+from onward_worker.kernels.operands import Activation, Packing, Weight
 from onward_worker.kernels.triton.compiler import inline, kernel, program
 
 _TILE = 1024
 _GELU, _GELU_TANH = tl.constexpr(Activation.GELU.value), tl.constexpr(Activation.GELU_TANH.value)
 _RELU = tl.constexpr(Activation.RELU.value)
+
+
+def store_tokens(input_ids: Tensor, cells: Tensor, tokens: Tensor) -> None:
+    _store_tokens[(triton.cdiv(len(cells), _TILE),)](input_ids, cells, tokens, len(cells), _TILE)
+
+
+@kernel
+def _store_tokens(
+    input_ids: tl.tensor, cells: tl.tensor, tokens: tl.tensor, count: int, TILE: tl.constexpr
+) -> None:
+    index = program(0) * TILE + tl.arange(0, TILE)
+    live = index < count
+    token = tl.maximum(tl.load(tokens + index, live), 0)
+    tl.store(input_ids + tl.load(cells + index, live), token, live)
+
+
+def remove_padding(input_ids: Tensor, packing: Packing) -> Tensor:
+    count = len(packing.batch_id_per_token)
+    out = input_ids.new_empty(count)
+    places = (packing.slots, packing.cu_seqlens_q, packing.batch_id_per_token)
+    grid = (triton.cdiv(count, _TILE),)
+    _remove_padding[grid](input_ids, *places, out, count, input_ids.stride(0), _TILE)
+    return out
+
+
+@kernel
+def _remove_padding(
+    input_ids: tl.tensor,
+    slots: tl.tensor,
+    starts: tl.tensor,
+    sequences: tl.tensor,
+    out: tl.tensor,
+    count: int,
+    width: int,
+    TILE: tl.constexpr,
+) -> None:
+    token = program(0) * TILE + tl.arange(0, TILE)
+    live = token < count
+    sequence = tl.load(sequences + token, live)
+    slot = tl.load(slots + sequence, live).to(tl.int64)
+    column = token - tl.load(starts + sequence, live)
+    tl.store(out + token, tl.load(input_ids + slot * width + column, live), live)
+
+
+def rebuild_padding(hidden: Tensor, packing: Packing) -> Tensor:
+    rows, width = len(packing.batch_id_per_row), hidden.shape[1]
+    out = hidden.new_empty(rows, width)
+    places = (packing.cu_seqlens_q, packing.cu_seqlens_q_output, packing.batch_id_per_row)
+    grid = (rows, triton.cdiv(width, _TILE))
+    _rebuild_padding[grid](hidden.contiguous(), *places, out, width, _TILE)
+    return out
+
+
+@kernel
+def _rebuild_padding(
+    hidden: tl.tensor,
+    starts: tl.tensor,
+    output_starts: tl.tensor,
+    sequences: tl.tensor,
+    out: tl.tensor,
+    WIDTH: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    row, column = program(0), tl.program_id(1) * TILE + tl.arange(0, TILE)
+    sequence = tl.load(sequences + row)
+    source = row + tl.load(starts + sequence + 1) - tl.load(output_starts + sequence + 1)
+    running = source >= tl.load(starts + sequence)
+    values = tl.load(hidden + source * WIDTH + column, (column < WIDTH) & running, other=0.0)
+    tl.store(out + row * WIDTH + column, values, column < WIDTH)
 
 
 def embed(table: Weight, token_ids: Tensor, scale: float = 1.0) -> Tensor:
@@ -133,11 +202,11 @@ def linear(x: Tensor, weight: Weight) -> Tensor:
     return activate(functional.linear(x, weight.matrix, weight.bias), weight)
 
 
-def activate(product: Tensor, weight: Weight) -> Tensor:
+def activate(x: Tensor, weight: Weight) -> Tensor:
     if not weight.gated and not weight.activation:
-        return product
-    gate, *value = product.contiguous().chunk(1 + weight.gated, dim=-1)
-    return _apply(weight.activation, gate, value[0] if value else None, product.shape[-1])
+        return x
+    gate, *value = x.contiguous().chunk(1 + weight.gated, dim=-1)
+    return _apply(weight.activation, gate, value[0] if value else None, x.shape[-1])
 
 
 def swiglu(x: Tensor, y: Tensor | None = None) -> Tensor:

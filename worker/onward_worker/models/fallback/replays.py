@@ -19,8 +19,8 @@ class Replayer:
 
     def __init__(self, stored: Tensor) -> None:
         self._dtype = stored.dtype if stored.is_floating_point() else torch.float32
-        homes = (op.kernel.__module__ for op in (ops.linear, ops.rotate_and_cache, ops.attention))
-        self._records = all(home.startswith("onward_worker.kernels.cpu") for home in homes)
+        used = (ops.linear, ops.rotate_and_cache, ops.attention)
+        self._records = all(operation.is_recordable for operation in used)
         self._replay: RowFunction | None = None
 
     def run(self, function: RowFunction, rows: Tensor) -> Tensor:

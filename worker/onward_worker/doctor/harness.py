@@ -1,5 +1,6 @@
-"""Random operands, of the sizes that a kind of device meets in practice."""
+"""What a check is: random operands of realistic sizes in, rows to compare and work to time out."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +12,7 @@ from onward_worker.kernels import layout, ops
 from onward_worker.kernels.operands import AttentionMetadata, Packing
 
 
-class Sizes(NamedTuple):
+class OperandSizes(NamedTuple):
     tokens: int
     sequences: int
     context: int
@@ -23,11 +24,11 @@ class Sizes(NamedTuple):
     vocab: int
 
 
-_CPU_SIZES = Sizes(512, 32, 512, 2048, 4096, 16, 4, 64, 49152)
-_ACCELERATOR_SIZES = Sizes(4096, 64, 512, 4096, 14336, 32, 8, 128, 128256)
+_CPU_SIZES = OperandSizes(512, 32, 512, 2048, 4096, 16, 4, 64, 49152)
+_ACCELERATOR_SIZES = OperandSizes(4096, 64, 512, 4096, 14336, 32, 8, 128, 128256)
 
 
-class Inputs:
+class RandomOperands:
     """Values are rounded to bfloat16, so that a float32 reference starts from the same ones."""
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
@@ -60,3 +61,29 @@ class Inputs:
     def metadata(self, new: list[int], cached: list[int], tables: Any) -> AttentionMetadata:
         host = AttentionInput(np.array(new, np.int32), np.array(cached, np.int32), tables)
         return layout.attention_metadata(host, self.device)
+
+
+class Work(NamedTuple):
+    run: Callable[[], object]
+    bytes: int
+    """Read and written, at the least."""
+    operations: int = 0
+    """A multiplication and an addition are two."""
+
+
+Outcome = tuple[Tensor, Work]
+"""The rows to compare, and what to time."""
+
+
+class Check(NamedTuple):
+    name: str
+    operations: tuple[str, ...]
+    run: Callable[[RandomOperands], Outcome]
+    tolerance: float | None = None
+    """None is the dtype's own."""
+
+
+def once(run: Callable[[], Tensor], copies: float = 1) -> Outcome:
+    """For work that moves this many times the bytes of its result."""
+    result = run()
+    return result, Work(run, int(copies * result.nbytes))
