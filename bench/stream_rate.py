@@ -30,7 +30,7 @@ from onward_protocol.requests import (
 )
 from onward_protocol.runtime import process
 from onward_protocol.transport.client import WorkerClient
-from onward_scheduler.server_link import ServerLink
+from onward_scheduler.service import ServerLink
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

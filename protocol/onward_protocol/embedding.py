@@ -1,4 +1,4 @@
-"""What a model reads besides token ids and images: ready embeddings and recurrent states."""
+"""What a model takes besides token ids and images: ready embeddings and recurrent states."""
 
 from dataclasses import dataclass
 from typing import Annotated

@@ -26,12 +26,12 @@ class ExpertInput(BatchGroup):
     """Carried out after the step, in the order of the fields. Every rank gets the same."""
 
     collect_load: bool
-    """Report how many tokens each place has had since that was last reported."""
+    """Report how many tokens each physical expert has had since that was last reported."""
     layer_to_preload: int = NO_LAYER
     """Fetch what `placement` needs, in the background. Repeat it until the reply says it is."""
     layer_to_activate: int = NO_LAYER
     placement: I32 | None = None
-    """Of that layer: the expert in each place. The ranks hold even runs of the places."""
+    """Of that layer: the logical expert in each physical one. Ranks hold even runs of them."""
 
     def check(self, batch: BatchShape, limits: WorkerInfo) -> None:
         """The layer itself checks a placement."""
@@ -51,4 +51,4 @@ class ExpertLoad:
     rank_tokens: I32Matrix | None = None
     """By layer and rank, if the ranks hold whole experts."""
     moves: int = 0
-    """Places that were given another expert."""
+    """Physical experts that were given another logical one."""

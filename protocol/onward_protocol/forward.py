@@ -307,7 +307,7 @@ class ForwardOutput:
     acceptance: Acceptance | None = None
     selected: Selected | None = None
     expert_load: I32Matrix | None = None
-    """By layer and place, over all ranks. Without balancing, a place is an expert."""
+    """By layer and physical expert, over all ranks."""
     preloaded: bool = False
     """Whether every rank is ready to activate the layer to preload."""
     times: StepTimes = field(default=StepTimes(), compare=False)

@@ -19,7 +19,7 @@ class Rank:
     """Whether each rank has some of the experts, and not a part of each."""
     balances_experts: bool = False
     redundant_experts: int = 0
-    """In each layer: places for further copies of the busiest experts."""
+    """In each layer: extra physical experts, for replicas of the busiest ones."""
     rendezvous: str = ""
     """Where the ranks meet: a file's path, or tcp://HOST:PORT, on which rank 0 listens."""
     local_index: int = 0
@@ -35,9 +35,9 @@ class Rank:
         return self.index % self.tensor_size
 
     def first_placement(self, experts: int) -> I32:
-        """The expert in each of a layer's places, until it is balanced."""
+        """The logical expert in each of a layer's physical ones, until it is balanced."""
         return np.arange(experts + self.redundant_experts, dtype=np.int32) % experts
 
-    def place_bounds(self, places: int) -> list[int]:
-        """With `expert_parallel`, rank `i` holds the places from entry `i` up to the next."""
-        return [places * index // self.size for index in range(self.size + 1)]
+    def place_bounds(self, physical: int) -> list[int]:
+        """With `expert_parallel`, rank `i` holds physical experts from entry `i` to the next."""
+        return [physical * index // self.size for index in range(self.size + 1)]

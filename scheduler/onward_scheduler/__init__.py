@@ -1,1 +1,1 @@
-"""Turns requests into batches: sequences, blocks, the prefix cache and the policy."""
+"""Turns requests into batches, and owns the KV cache's blocks and the prefix cache."""

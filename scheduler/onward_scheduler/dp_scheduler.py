@@ -1,4 +1,4 @@
-"""The policies of data ranks that share experts, stepping together. Usually there is just one."""
+"""The schedulers of data ranks that share experts, stepping together. Usually there is just one."""
 
 from dataclasses import fields, replace
 
@@ -9,7 +9,7 @@ from onward_protocol.forward import ForwardInput, ForwardOutput
 from onward_protocol.limits import WorkerInfo
 from onward_protocol.parallel import Rank
 from onward_protocol.requests import PrefillStart, RequestFailure, SchedulerStats, Submit
-from onward_scheduler.experts import ExpertKeeper
+from onward_scheduler.eplb import ExpertBalancer
 from onward_scheduler.scheduler import Report, Scheduler
 
 
@@ -18,7 +18,7 @@ class DPScheduler:
 
     def __init__(self, limits: WorkerInfo, layout: Rank) -> None:
         self._ranks = [Scheduler(limits) for _ in range(layout.data_size)]
-        self._experts = ExpertKeeper(layout) if limits.has_experts else None
+        self._experts = ExpertBalancer(layout) if limits.has_experts else None
 
     def submit(self, request: Submit) -> list[Report]:
         if not 0 <= request.data_rank < len(self._ranks):
@@ -47,9 +47,9 @@ class DPScheduler:
             batches = [replace(batch, parallel=parallel) for batch in batches]
         return batches
 
-    def readings(self) -> list[PrefillStart]:
+    def prefill_starts(self) -> list[PrefillStart]:
         """Of the step last scheduled."""
-        return [reading for rank in self._ranks if (reading := rank.in_flight[-1].reading())]
+        return [start for rank in self._ranks if (start := rank.in_flight[-1].prefill_start())]
 
     def complete(self, outputs: list[ForwardOutput]) -> list[Report | ExpertLoad]:
         reports: list[Report | ExpertLoad] = []

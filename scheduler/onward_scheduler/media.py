@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import math
 from array import array
 from bisect import bisect_right
 from collections.abc import Iterator
@@ -54,22 +53,23 @@ class StepMedia:
 
     def __init__(self) -> None:
         self.images: list[ImageItem] = []
-        self.most_images = math.inf
         self._indices: list[int] = []
         self._rows: list[F32Matrix] = []
 
-    @property
-    def is_full(self) -> bool:
-        return len(self.images) >= self.most_images
-
     def add(
-        self, prompt: PromptMedia, sequence: int, first_token: int, chunk: range, room: int
+        self,
+        prompt: PromptMedia,
+        sequence: int,
+        first_token: int,
+        chunk: range,
+        room: int,
+        max_images: float,
     ) -> tuple[int, int]:
         """Returns where the chunk must stop to stay near `room` bytes, and the bytes taken."""
         taken = 0
         for media, key in prompt.within(chunk.start, chunk.stop):
             first, end = max(media.offset, chunk.start), media.offset + media.length
-            if (taken >= room or self.is_full) and first > chunk.start:
+            if (taken >= room or len(self.images) >= max_images) and first > chunk.start:
                 return first, taken
             if media.pixels is not None:
                 self.images.append(

@@ -7,32 +7,33 @@ from operator import attrgetter
 from onward_scheduler.sequence import Sequence
 
 _MOST_TURNS_MISSED = 64
-_rank = attrgetter("rank")
+"""Others may pass a prompt that does not fit for so many turns, once its tenant runs nothing."""
+_order = attrgetter("order")
 
 
 @dataclass(slots=True)
-class _Tenant:
+class _TenantQueue:
     last_turn: float
     running: int = 0
     waiting: list[Sequence] = field(default_factory=list)
 
 
-class Queues:
+class TenantQueues:
     def __init__(self) -> None:
         self.waiting = 0
-        self._tenants: dict[str, _Tenant] = {}
+        self._tenants: dict[str, _TenantQueue] = {}
         self._turns = 0
 
     def enqueue(self, sequence: Sequence) -> None:
-        # A newcomer goes before the tenant just served, but cannot starve those that waited.
-        tenant = self._tenants.setdefault(sequence.tenant, _Tenant(self._turns - 0.5))
-        insort(tenant.waiting, sequence, key=_rank)
+        # A new tenant goes before the tenant just served, but cannot starve those that waited.
+        tenant = self._tenants.setdefault(sequence.tenant, _TenantQueue(self._turns - 0.5))
+        insort(tenant.waiting, sequence, key=_order)
         self.waiting += 1
 
     def remove(self, sequence: Sequence) -> None:
         """One that is waiting."""
         waiting = self._tenants[sequence.tenant].waiting
-        del waiting[bisect_left(waiting, sequence.rank, key=_rank)]
+        del waiting[bisect_left(waiting, sequence.order, key=_order)]
         self.waiting -= 1
         self._forget_if_idle(sequence.tenant)
 
@@ -57,14 +58,15 @@ class Queues:
         return not tenant.running and self._turns - tenant.last_turn > _MOST_TURNS_MISSED
 
     def next_up(self, candidates: list[Sequence]) -> Sequence:
-        return min(candidates, key=lambda s: (self._tenants[s.tenant].last_turn, s.rank))
+        return min(candidates, key=lambda s: (self._tenants[s.tenant].last_turn, s.order))
 
     def note_turn(self, sequence: Sequence) -> None:
         self._turns += 1
         self._tenants[sequence.tenant].last_turn = self._turns
 
-    def first_to_yield(self, running: list[Sequence]) -> Sequence:
-        return max(running, key=lambda s: (self._tenants[s.tenant].running, s.rank))
+    def preemption_victim(self, running: list[Sequence]) -> Sequence:
+        """The least urgent and youngest sequence of the tenant that runs most."""
+        return max(running, key=lambda s: (self._tenants[s.tenant].running, s.order))
 
     def running(self, tenant: str) -> int:
         return self._tenants[tenant].running

@@ -44,7 +44,7 @@ class SavedStates:
         sequence.save_points = sorted(point for point in wanted if point > sequence.computed)
 
     def save(self, sequence: Sequence, batch: Batch) -> None:
-        """The batch reads some of the sequence's prompt, whose blocks have been published."""
+        """The batch prefills some of the sequence's prompt, whose blocks have been published."""
         if sequence.save_points[:1] != [sequence.computed]:
             return
         block = sequence.blocks[sequence.save_points.pop(0) // self._block_size - 1]

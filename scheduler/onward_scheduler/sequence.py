@@ -1,8 +1,14 @@
-"""One request's tokens, and how far the worker has got with them."""
+"""One request's tokens, how far the worker has got with them, and the slot that it runs in."""
 
 from array import array
 
+import numpy as np
+
+from onward_protocol.arrays import I32, ceil_div
+from onward_protocol.forward import PADDING_BLOCK
+from onward_protocol.limits import WorkerInfo
 from onward_protocol.requests import Submit
+from onward_protocol.sampling import SETTINGS, Sampling
 from onward_scheduler.media import PromptMedia
 from onward_scheduler.prefix_cache import CachedBlock, Tokens
 
@@ -12,7 +18,7 @@ class Sequence:
 
     def __init__(self, request: Submit, arrival: int, root: CachedBlock) -> None:
         self.request, self.id, self.tenant = request, request.request_id, request.tenant
-        self.rank = (request.priority, arrival)
+        self.order = (request.priority, arrival)
         self.root = root
         """Of the prefix cache that it may use."""
         self.media = PromptMedia(request) if request.media else None
@@ -45,7 +51,7 @@ class Sequence:
 
     @property
     def is_streaming(self) -> bool:
-        """Whether it has been read, and has tokens still to come."""
+        """Whether it has been prefilled, and has tokens still to come."""
         return len(self.tokens) - 1 <= self.computed and self.delivered < self.end - 1
 
     @property
@@ -66,3 +72,44 @@ class Sequence:
         """What the prefix cache knows these positions by."""
         tokens = self.tokens[start:stop]
         return tokens if self.media is None else self.media.overlay(tokens, start)
+
+
+class SequenceSlots:
+    """What each running sequence repeats in every batch, as arrays, so that a step only gathers.
+
+    A sequence's slot is its row here, and in the worker's table of sampled tokens.
+    """
+
+    def __init__(self, limits: WorkerInfo) -> None:
+        rows, width = limits.max_num_seqs, ceil_div(limits.max_model_len, limits.block_size)
+        self.free = list(reversed(range(rows)))
+        self.block_tables = np.full((rows, width), PADDING_BLOCK, np.int32)
+        self.reach = np.zeros(rows, np.int32)
+        self.is_guided = np.zeros(rows, bool)
+        self.vacated: list[int] = []
+        """Slots whose grammars the worker has yet to be told to free."""
+        self._block_size = limits.block_size
+        self._settings = {name: np.zeros(rows, dtype) for name, (dtype, *_) in SETTINGS.items()}
+
+    def assign(self, sequence: Sequence) -> None:
+        sequence.slot = self.free.pop()
+        self.write_blocks(sequence)
+        self.is_guided[sequence.slot] = sequence.request.logits_processors is not None
+        if (sampling := sequence.request.sampling) is not None:
+            for name, column in self._settings.items():
+                column[sequence.slot] = getattr(sampling, name)
+
+    def write_blocks(self, sequence: Sequence, first: int = 0) -> None:
+        ids = [block.id for block in sequence.blocks[first:]]
+        self.block_tables[sequence.slot, first : first + len(ids)] = ids
+        self.reach[sequence.slot] = min(len(sequence.blocks) * self._block_size, sequence.end)
+
+    def vacate(self, sequence: Sequence) -> None:
+        self.block_tables[sequence.slot, : len(sequence.blocks)] = PADDING_BLOCK
+        self.free.append(sequence.slot)
+        if (processors := sequence.request.logits_processors) and processors.grammar is not None:
+            self.vacated.append(sequence.slot)
+
+    def sampling(self, slots: I32, targets: I32) -> Sampling:
+        settings = {name: column.take(slots) for name, column in self._settings.items()}
+        return Sampling(targets=targets, slots=slots, **settings)

@@ -1,18 +1,32 @@
-"""The scheduler process: the policy between the server and the workers."""
+"""The scheduler process: its loop, and its channels to the server and the workers."""
 
 import time
 from collections import deque
+from contextlib import ExitStack
 
+import numpy as np
 import zmq
 
+from onward_protocol.codec import Buffer
 from onward_protocol.errors import OnwardError
 from onward_protocol.experts import ExpertLoad
 from onward_protocol.hub.file_watch import first_difference
-from onward_protocol.requests import TO_SCHEDULER, SchedulerConfig, Submit
+from onward_protocol.requests import (
+    FROM_SCHEDULER,
+    TO_SCHEDULER,
+    FromScheduler,
+    SchedulerConfig,
+    SchedulerStats,
+    StageTimes,
+    Submit,
+)
+from onward_protocol.transport import curve
 from onward_protocol.transport.client import RanksClient, receive_all
+from onward_protocol.transport.socket_paths import short_address
 from onward_scheduler.dp_scheduler import DPScheduler
 from onward_scheduler.scheduler import Report
-from onward_scheduler.server_link import ServerLink
+
+STATS_INTERVAL = 0.2
 
 
 def serve(config: SchedulerConfig) -> None:
@@ -26,7 +40,7 @@ def serve(config: SchedulerConfig) -> None:
         if name := first_difference(workers[0].info.files, rank.info.files):
             raise OnwardError(f"ranks 0 and {index} differ in {name}")
     scheduler = DPScheduler(workers[0].info, config.layout)
-    steps = Steps(scheduler, workers, server)
+    steps = StepPipeline(scheduler, workers, server)
     server.post(workers[0].info)
     replies = [rank.socket for worker in workers for rank in worker.ranks]
     sockets = [(socket, zmq.POLLIN) for socket in (server.socket, *replies)]
@@ -53,7 +67,46 @@ def serve(config: SchedulerConfig) -> None:
                 scheduler.cancel(message.request_id)
 
 
-class Steps:
+class ServerLink:
+    """The scheduler's end of its channel to the server."""
+
+    def __init__(self, address: str) -> None:
+        self.socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.PAIR)
+        self.socket.set_hwm(0)
+        self.socket.setsockopt(zmq.LINGER, 0)
+        # A new connection would hide the loss of the tokens that were on their way.
+        self.socket.setsockopt(zmq.RECONNECT_IVL, -1)
+        curve.secure(self.socket, curve.find_keys(address, listens=False), listens=False)
+        self._held = ExitStack()
+        self.socket.connect(short_address(address, self._held))
+        self.stage_times: list[tuple[float, ...]] = []
+        self._outbox: list[Buffer] = []
+        self._load = (0, 0, False)
+        self._stats_due = float("inf")
+
+    def post(self, message: FromScheduler) -> None:
+        """It goes with the next `flush`."""
+        self._outbox += FROM_SCHEDULER.to_frames(message)
+
+    def flush(self) -> None:
+        """As one message, since each wakes three threads."""
+        if self._outbox:
+            self.socket.send_multipart(self._outbox, copy=False)
+            self._outbox = []
+
+    def update(self, stats: SchedulerStats, *, busy: bool) -> float:
+        """Post the stats if the load has changed or they are due. Returns seconds until due."""
+        load, now = (stats.running, stats.waiting, busy), time.monotonic()
+        if load != self._load or now >= self._stats_due:
+            self.post(stats)
+            self._load, self._stats_due = load, now + STATS_INTERVAL
+            if self.stage_times:
+                self.post(StageTimes(np.array(self.stage_times, np.float32)))
+                self.stage_times.clear()
+        return self._stats_due - now
+
+
+class StepPipeline:
     """Carries batches to each data rank's workers and results back, and times each stage."""
 
     def __init__(
@@ -73,15 +126,15 @@ class Steps:
             if not (batches := self._scheduler.schedule()):
                 return
             self._launches.append((started, time.perf_counter()))
-            # So that the server knows whom to suspect if this batch is the worker's last.
-            for reading in self._scheduler.readings():
-                self._server.post(reading)
+            # For poison-request detection, should this batch crash the worker.
+            for start in self._scheduler.prefill_starts():
+                self._server.post(start)
             for worker, batch in zip(self._workers, batches, strict=True):
                 worker.send(batch)
 
     def collect(self) -> list[Report | ExpertLoad]:
         started, built = self._launches.popleft()
-        # A failed batch ends this process. The server then recovers, and finds who is to blame.
+        # A failed batch ends this process. The server then recovers, and isolates the cause.
         outputs = receive_all(self._workers)
         replied = time.perf_counter()
         times = max((output.times for output in outputs), key=lambda times: times.total)

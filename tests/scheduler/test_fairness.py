@@ -60,7 +60,7 @@ def test_a_prompt_that_does_not_fit_holds_nobody_back_and_is_not_starved():
     assert 1 in rig.inbox.endings
 
 
-def test_a_stream_of_newcomers_starves_no_tenant():
+def test_a_stream_of_new_tenants_starves_no_tenant():
     rig = Rig(limits(max_num_seqs=1))
     rig.submit(*(request(n, "steady", max_tokens=1) for n in range(3)))
     for n in range(10, 30):
@@ -83,7 +83,7 @@ def test_scopes_share_nothing_and_leave_nothing_behind():
         assert batch.attention.cached_lens.tolist() == [0]
     [batch] = rig.run(request(50, "49", [1] * 8, 1))
     assert batch.attention.cached_lens.tolist() == [7]
-    assert len(rig.scheduler.memory.roots.by_scope) <= 4
+    assert len(rig.scheduler.kv_cache.roots.by_scope) <= 4
 
 
 def test_chunks_shrink_to_keep_streams_moving_and_only_then():
@@ -105,7 +105,7 @@ def test_chunks_shrink_to_keep_streams_moving_and_only_then():
     assert sum(len(batch.token_ids) > 2 for batch in batches) < 180
 
 
-def test_an_image_is_read_to_its_end_before_another_begins():
+def test_an_image_is_prefilled_to_its_end_before_another_begins():
     rig = Rig(limits(max_num_batched_tokens=8, takes_images=True))
     pixels = np.zeros((1, 1, 3), np.uint8)
     requests = [

@@ -82,7 +82,7 @@ class Traffic(RuleBasedStateMachine):
 
     @invariant()
     def every_block_is_accounted_for(self):
-        pool, size = self.rig.scheduler.memory.pool, self.info.block_size
+        pool, size = self.rig.scheduler.kv_cache.pool, self.info.block_size
         sequences = self.rig.scheduler.sequences.values()
         users = Counter(block for sequence in sequences for block in sequence.blocks)
         known = [*users, *pool._idle, *pool._free]
@@ -94,7 +94,7 @@ class Traffic(RuleBasedStateMachine):
             # A deferred row writes the same values again, perhaps to a block that is shared.
             unwritten = max(sequence.computed, sequence.published) // size
             assert all(users[block] == 1 for block in sequence.blocks[unwritten:])
-        roots = list(self.rig.scheduler.memory.roots.by_scope.values())
+        roots = list(self.rig.scheduler.kv_cache.roots.by_scope.values())
         cached = [block for root in roots for block in descendants(root)]
         assert set(cached) == {block for block in known if block.parent is not None}
         assert set(pool._idle) <= set(cached) - set(pool._free)
@@ -106,7 +106,7 @@ class Traffic(RuleBasedStateMachine):
     def every_slot_is_accounted_for(self):
         scheduler = self.rig.scheduler
         held = [sequence.slot for sequence in scheduler.sequences.values() if sequence.blocks]
-        assert sorted(held + scheduler.memory.slots.free) == list(range(self.info.max_num_seqs))
+        assert sorted(held + scheduler.kv_cache.slots.free) == list(range(self.info.max_num_seqs))
         assert scheduler.stats().running == len(held)
 
     def teardown(self):
@@ -134,7 +134,7 @@ def descendants(block):
 
 TestTraffic = Traffic.TestCase
 TestTraffic.settings = settings(
-    max_examples=200,
+    max_examples=450,
     stateful_step_count=40,
     derandomize=True,
     phases=[Phase.generate],  # Shrinking a failure would take longer than the whole suite.

@@ -16,7 +16,7 @@ from onward_protocol.experts import ExpertLoad
 from onward_protocol.requests import Progress, RequestFailure, Submit
 from onward_protocol.transport.client import RanksClient, WorkerClient
 from onward_scheduler.dp_scheduler import DPScheduler
-from onward_scheduler.service import Steps
+from onward_scheduler.service import StepPipeline
 from onward_worker import service
 from onward_worker.distributed import rendezvous
 
@@ -33,7 +33,7 @@ class Team:
         ]
         self.scheduler = DPScheduler(self.workers[0].info, layout)
         server = SimpleNamespace(post=lambda _: None, stage_times=[])
-        self._steps = Steps(self.scheduler, self.workers, server)
+        self._steps = StepPipeline(self.scheduler, self.workers, server)
         self.loads, self.failures = [], {}
 
     def serve(self, *requests):

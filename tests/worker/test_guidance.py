@@ -76,7 +76,7 @@ def serve(runner, requests, after_step=lambda rows: None):
     rows = {request.request_id: [] for request in requests}
     for each in requests:
         assert not scheduler.submit(each)
-    while scheduler.sequences or scheduler.memory.slots.vacated or batches:
+    while scheduler.sequences or scheduler.kv_cache.slots.vacated or batches:
         while len(batches) < 2 and (batch := scheduler.schedule()):
             validate(batch, runner.limits)
             batches.append(batch)

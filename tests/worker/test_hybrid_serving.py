@@ -204,7 +204,7 @@ def test_a_state_whose_block_is_gone_is_reused_before_fresh_memory(runners):
     served, used = Served(runners[0], num_blocks=3), set()
     for index in range(4):
         served.run(request(index, text(index, 40)))
-        used |= {block.saved_state for block in served.scheduler.memory.pool._idle} - {0}
+        used |= {block.saved_state for block in served.scheduler.kv_cache.pool._idle} - {0}
     assert len(used) == 1
 
 

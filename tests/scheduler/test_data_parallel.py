@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from onward_protocol.experts import NO_LAYER, ExpertLoad
 from onward_protocol.limits import BatchingLimits
 from onward_protocol.parallel import Rank
-from onward_scheduler.balancing import Balancer, improve, rank_loads
 from onward_scheduler.dp_scheduler import DPScheduler
+from onward_scheduler.eplb import PlacementPlanner, improve, rank_loads
 from tests.scheduler.fake_worker import FakeWorker, Inbox, generate, limits, logits, undisturbed
 
 LAYOUT = Rank(data_size=2, expert_parallel=True, balances_experts=True, redundant_experts=2)
@@ -92,7 +92,7 @@ def test_a_plan_has_every_expert_and_is_close_to_even(ranks, experts, redundant,
 
 
 def test_chance_moves_nothing():
-    balancer, rng = Balancer(Rank(tensor_size=4), 20, 32), np.random.default_rng(0)
+    planner, rng = PlacementPlanner(Rank(tensor_size=4), 20, 32), np.random.default_rng(0)
     for _ in range(200):
-        balancer.observe(rng.poisson(8, (20, 32)).astype(np.int32))
-        assert balancer.propose() is None
+        planner.observe(rng.poisson(8, (20, 32)).astype(np.int32))
+        assert planner.propose() is None
