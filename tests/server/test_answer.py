@@ -1,10 +1,10 @@
-"""Plans over the real scheduler and a fake worker, where how much is open can be seen."""
+"""Requests over the real scheduler and a fake worker, where how much is open can be seen."""
 
 import asyncio
 
-from onward.endpoints.completions import text_reply
+from onward.endpoints.completions import CompletionRequest, completion_reply
 from onward.endpoints.logits import LogitsRequest, logits_reply
-from onward.endpoints.requests import CompletionRequest
+from onward.engine.budget import Reservation
 from onward.generation import logits
 from onward.generation.served_model import ServedModel
 from onward.inputs.tokenizer import Tokenizer
@@ -32,7 +32,8 @@ def run(work):
 def test_choices_wait_in_the_server_when_their_prompts_add_up(monkeypatch):
     async def work(model, _):
         body = CompletionRequest(prompt=[[0, 1, 3], [3, 1, 0]], n=5, seed=1, max_tokens=1)
-        return await (await text_reply(model, body)).answer.whole()
+        reply = await completion_reply(model, body)
+        return list(await reply.generation.whole(Reservation()))
 
     expected, most = run(work)
     assert (len(expected), most) == (10, 10)

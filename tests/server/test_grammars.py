@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from llguidance import LLMatcher, LLTokenizer
 from tokenizers import AddedToken, Tokenizer
 
-from onward.endpoints.constraints import check_size
+from onward.endpoints.schema import check_size
 from onward.errors import RequestError
 from onward.structured.chat_format import Constraint, OutputSpec, ToolUse
 from onward.structured.formats import TOOL_FORMATS

@@ -291,7 +291,7 @@ def test_beams_take_turns_when_their_images_add_up(llm, smolvlm_folder, sent, mo
 
 def test_a_search_too_wide_for_its_images_is_refused(llm, sent, monkeypatch):
     beams_of(llm, 1)
-    monkeypatch.setattr("onward.endpoints.planning.MAX_BEAM_MEDIA_BYTES", 4 * sent[0][0])
+    monkeypatch.setattr("onward.generation.planning.MAX_BEAM_MEDIA_BYTES", 4 * sent[0][0])
     assert len(beams_of(llm, 4)) == 4
     with pytest.raises(RequestError, match=r"has 5 beams; .* of media the limit is 4"):
         beams_of(llm, 5)

@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from onward import LLM, ContextError, OnwardError, RequestError, SamplingParams
-from onward.endpoints.requests import MAX_PROMPTS
+from onward.endpoints.completions import MAX_PROMPTS
 from tests.checkpoints import SMOL_135M
 from tests.launch import wait_for
 

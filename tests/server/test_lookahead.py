@@ -3,11 +3,12 @@
 import json
 import shutil
 
+import numpy as np
 import pytest
 from pydantic import BaseModel
 
-from onward.generation.generation import TextOptions
-from onward.generation.lookahead import MOST_LOOKAHEAD_TOKENS, Undecided, create_choice
+from onward.generation.generation import OutputOptions
+from onward.generation.lookahead import MAX_LOOKAHEAD_TOKENS, LookaheadChoice, LookaheadGrammars
 from onward.inputs.prompt import Prompt
 from onward.inputs.tokenizer import Tokenizer
 from onward.structured.chat_format import OutputSpec, ToolUse
@@ -15,6 +16,7 @@ from onward.structured.formats import TOOL_FORMATS
 from onward.structured.tool_format import ToolSpec
 from onward_protocol.guidance import LogitsProcessors
 from onward_protocol.hub.model_files import ModelFiles
+from onward_protocol.requests import Submit
 from onward_protocol.sampling import SamplerSettings
 from tests.launch import Server
 from tests.server.test_grammars import FORMATS, Vocabulary, calling
@@ -29,6 +31,7 @@ HISTORY = [
     {"role": "tool", "tool_call_id": "1", "content": "18 degrees Celsius, sunny"},
 ]
 YES_OR_NO = {"guided_choice": ["yes", "no"]}
+SAMPLING = SamplerSettings(max_tokens=99, seed=0)
 
 
 class Weather(BaseModel):
@@ -61,7 +64,7 @@ def test_what_was_only_looked_at_is_no_part_of_the_answer(server):
     """The bias makes prose that never ends, so the lookahead runs to one limit or the other."""
     request = {"tools": TOOLS, "logit_bias": {100: 100}, "logprobs": True}
     request["extra"] = YES_OR_NO | {"return_token_ids": True}
-    for max_tokens in (5, MOST_LOOKAHEAD_TOKENS + 5):
+    for max_tokens in (5, MAX_LOOKAHEAD_TOKENS + 5):
         reply = server.chat(QUESTION, max_tokens=max_tokens, **request)
         [choice] = reply.choices
         assert (choice.message.content in ("yes", "no"), choice.finish_reason) == (True, "stop")
@@ -88,25 +91,28 @@ def test_reasoning_is_kept_and_is_what_it_would_be_with_no_constraint(tiny_model
     assert [choice.finish_reason for choice in cut] == ["length"] * 2
 
 
-def looking_choice(model, name):
+def lookahead_choice(model, name):
     tokenizer = Tokenizer(ModelFiles(str(model)))
     use = ToolUse([ToolSpec("get_weather", CITY, strict=False)], required=False, parallel=True)
-    own = Prompt([1]), SamplerSettings(max_tokens=99, seed=0), LogitsProcessors(1), TextOptions()
-    generation = Undecided(
-        *own, OutputSpec(None, use, name), LogitsProcessors(1), LogitsProcessors(1)
-    )
-    return create_choice(0, generation, tokenizer), tokenizer
+    grammars = LookaheadGrammars(b"free", b"calls", b"content")
+    options = OutputOptions(OutputSpec(None, use, name))
+    return LookaheadChoice(grammars, 0, Prompt([1]), SAMPLING, options, tokenizer), tokenizer
+
+
+def next_grammar(choice):
+    submit = Submit(np.array([1], np.int32), 0, SAMPLING, LogitsProcessors(1))
+    return choice.adapt(submit).logits_processors.grammar.tobytes()
 
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_call_that_follows_some_prose_is_made_without_it(tiny_model, name):
-    (choice, tokenizer), tool_format = looking_choice(tiny_model, name), TOOL_FORMATS[name]
-    assert choice.job(0).logits_processors is choice.generation.free_rules
+    (choice, tokenizer), tool_format = lookahead_choice(tiny_model, name), TOOL_FORMATS[name]
+    assert next_grammar(choice) == b"free"
     call = tool_format.opener * tool_format.bare + tool_format.write("get_weather", {})
     for token in tokenizer.encode(f"Let me look.\n{call}", add_special_tokens=False):
         choice.add(token, None)
-    assert (choice.starts_again, choice.take().text) == (True, "")
-    assert choice.job(0).logits_processors is choice.generation.call_rules
+    assert (choice.restarts, choice.take().content) == (True, [])
+    assert next_grammar(choice) == b"calls"
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -129,8 +135,8 @@ def test_reasoning_never_passes_for_free_text(name):
     ],
 )
 def test_a_call_that_has_opened_when_the_tokens_run_out_is_made(tiny_model, name, text, calls):
-    choice, tokenizer = looking_choice(tiny_model, name)
+    choice, tokenizer = lookahead_choice(tiny_model, name)
     for token in tokenizer.encode(text, add_special_tokens=False):
         choice.add(token, None)
     choice.finish("length")
-    assert (choice.job(0).logits_processors is choice.generation.call_rules) == calls
+    assert next_grammar(choice) == (b"calls" if calls else b"content")

@@ -8,8 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
+from onward.endpoints.chat import ChatRequest
+from onward.endpoints.completions import CompletionRequest
 from onward.endpoints.logits import LogitsRequest
-from onward.endpoints.requests import ChatRequest, CompletionRequest
 from tests.checkpoints import TINY_LLAMA, save_tiny_llama
 from tests.launch import Server
 

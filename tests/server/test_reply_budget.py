@@ -5,6 +5,8 @@ import json
 import random
 import tracemalloc
 from contextlib import ExitStack
+from itertools import accumulate
+from types import SimpleNamespace
 
 import httpx
 import pytest
@@ -15,8 +17,11 @@ from onward.endpoints.base import json_stream
 from onward.engine import budget as budgets
 from onward.engine.budget import MAX_PENDING_BYTES, ReplyBudget, Reservation
 from onward.errors import OverloadedError, RequestError
-from onward.generation.generation import Delta, ScoredToken
-from onward.generation.packing import PackedChoice
+from onward.generation.events import TextDelta
+from onward.generation.generation import Choice, OutputOptions
+from onward.generation.logprobs import Score, ScoredToken
+from onward.inputs.prompt import Prompt
+from onward_protocol.sampling import SamplerSettings
 from tests.launch import Server, wait_for
 from tests.scheduler.fake_worker import generate
 from tests.server.world import World, stream_of
@@ -197,7 +202,7 @@ def chunks_of(fields, take):
         return fields
 
     async def main():
-        return [take(chunk) async for chunk in json_stream(0, describe, Reservation()).chunks]
+        return [take(chunk) async for chunk in json_stream(describe).chunks]
 
     return run(main)
 
@@ -208,21 +213,31 @@ def test_json_in_pieces_is_the_same_json(value):
 
 
 def test_a_large_choice_is_small_while_it_waits_and_while_it_is_written():
-    def score(number):
-        return ScoredToken(b"\xe4%d" % number, number, -0.5, [(b" other", -number / 4)] * 20)
+    pieces = [b"\xe4other", *("é%d".encode() % number for number in range(1, 5001))]
+    tokenizer = SimpleNamespace(special_ids=frozenset(), token_bytes=pieces.__getitem__)
+    sampling, options = SamplerSettings(max_tokens=5000, seed=0), OutputOptions(num_logprobs=20)
+    choice, tokens, counted = (
+        Choice(0, Prompt([0]), sampling, options, tokenizer),
+        range(1, 5001),
+        0,
+    )
 
     tracemalloc.start()
-    choice = PackedChoice()
-    parts = (Delta(0, "é", [n], [score(n)], "stop" * (n == 4999), n + 1) for n in range(5000))
-    counted = sum(map(choice.add, parts))
-    chunks_of({"a": ([value for _, value in s.top] * 9 for s in choice.whole().scores)}, len)
+    for token in tokens:
+        choice.add(token, Score(-0.5, [(0, -token / 4)] * 20))
+        counted += choice.pack()
+    choice.finish("length")
+    chunks_of({"a": ([value for _, value in s.top] * 9 for s in choice.unpack().logprobs)}, len)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert counted < 5000 * 400
     assert peak < counted + MIB
-    whole = choice.whole()
-    assert whole[:3] == (0, "é" * 5000, list(range(5000)))
-    assert list(whole.scores) == list(map(score, range(5000)))
+    whole, texts = choice.unpack(), [piece.decode() for piece in pieces[1:]]
+    assert (whole.content, whole.token_ids) == ([TextDelta("".join(texts))], list(tokens))
+    assert list(whole.logprobs) == [
+        ScoredToken(pieces[token], offset, -0.5, [(pieces[0], -token / 4)] * 20)
+        for token, offset in zip(tokens, accumulate(map(len, texts), initial=0), strict=False)
+    ]
 
 
 @pytest.fixture(scope="module")

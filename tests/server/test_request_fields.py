@@ -1,6 +1,7 @@
 """Which fields of a request are taken, ignored or refused, with no model."""
 
 import logging
+import re
 from copy import deepcopy
 from typing import get_args, get_type_hints
 
@@ -11,19 +12,15 @@ from openai import types
 from openai.types import chat, image_edit_params, image_generate_params
 
 from onward import RequestError
+from onward.endpoints.chat import ChatRequest
+from onward.endpoints.completions import CompletionRequest
 from onward.endpoints.embeddings import EmbeddingRequest
 from onward.endpoints.images import EditRequest, ImageRequest
 from onward.endpoints.logits import LogitsRequest
 from onward.endpoints.recommendations import RecommendationRequest
-from onward.endpoints.requests import (
-    ChatRequest,
-    CompletionRequest,
-    DetokenizeRequest,
-    TokenizeChatRequest,
-    TokenizeTextRequest,
-)
 from onward.endpoints.rerank import RerankRequest
 from onward.endpoints.schema import MAX_LOGGED, MAX_UNKNOWN, validate
+from onward.endpoints.tokenize import DetokenizeRequest, TokenizeChatRequest, TokenizeTextRequest
 
 USER = {"role": "user", "content": "Hi"}
 TOOLS = [{"type": "function", "function": {"name": name}} for name in "abc"]
@@ -219,7 +216,7 @@ def test_whole_numbers_are_integers_everywhere():
     checked = set()
     for kind in LEAST.keys() - {EditRequest}:  # A form has only text.
         for name, field in kind.model_fields.items():
-            if "int" not in str(field.annotation).replace("constraints", ""):
+            if not re.search(r"\bint\b", str(field.annotation)):
                 continue
             shape = shapes.get(name, lambda number: number)
             whole, exact = (getattr(read(kind, **{name: shape(n)}), name) for n in (3.0, 3))

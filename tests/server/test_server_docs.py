@@ -5,8 +5,10 @@ import subprocess
 
 import pytest
 
+from onward.endpoints.chat import ChatRequest
+from onward.endpoints.completions import CompletionRequest
 from onward.endpoints.logits import LogitsRequest
-from onward.endpoints.requests import ChatRequest, CompletionRequest, TokenizeTextRequest
+from onward.endpoints.tokenize import TokenizeTextRequest
 from tests.checkpoints import SMOL_360M
 from tests.doc_examples import ROOT, examples, run_example
 from tests.launch import ONWARD

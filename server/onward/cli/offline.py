@@ -113,10 +113,10 @@ def _conversation(
         logs.protect(logs.STDERR)
     with Supervisor(options.replica_config()) as supervisor:
         # These take a while, in which the worker is already loading.
-        from onward.endpoints.requests import GenerationRequest
+        from onward.endpoints.completions_base import GenerationRequest
         from onward.endpoints.schema import validate
-        from onward.offline.methods import CHAT
         from onward.offline.outputs import streamed_outputs
+        from onward.offline.requests import CHAT
         from onward.offline.runtime import BackgroundModel
 
         def answer(messages: list[dict[str, str]]) -> "Stream":

@@ -1,1 +1,1 @@
-"""Request and reply bodies in the shapes of OpenAI's API, with no HTTP."""
+"""A module for each API, with its schema, its preparation and its writer, and no HTTP."""

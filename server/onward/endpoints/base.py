@@ -43,33 +43,34 @@ class Stream(NamedTuple):
     media_type: str
 
 
-class Counted(Protocol):
+class Reply(Protocol):
+    """To a request that has passed its checks, and has yet to run."""
+
     @property
     def usage(self) -> Usage:
         """It grows as the model runs."""
 
+    def stream(self, reservation: Reservation) -> Stream:
+        """Reading it runs the request, once."""
+
 
 Body = TypeVar("Body", bound=QueuedRequest)
-Work = TypeVar("Work", bound=Counted)
+Prepared = TypeVar("Prepared", bound=Reply)
 
 
 @dataclass(frozen=True)
-class Endpoint(Generic[Body, Work]):
+class Endpoint(Generic[Body, Prepared]):
+    """HTTP, batch files and `LLM` all reach an API through this."""
+
     path: str
     body: type[Body]
-    prepare: Callable[[ServedModel, Body, str], Coroutine[Any, Any, Work]]
+    prepare: Callable[[ServedModel, Body, str], Coroutine[Any, Any, Prepared]]
     """For a tenant. It makes every check that needs the model, but does not run it."""
-    stream: Callable[[Work, Reservation], Stream]
-    """Reading the stream runs it."""
     summary: str
     reply: type[ResponseSchema]
     other_reply: str | None = None
     """A media type."""
     body_type: str = JSON
-
-    async def write(self, work: Work) -> bytes:
-        """The whole body at once, outside any budget."""
-        return b"".join([chunk async for chunk in self.stream(work, Reservation()).chunks])
 
 
 class Failure(NamedTuple):
@@ -94,17 +95,12 @@ class Failure(NamedTuple):
         return {"error": details}
 
 
-def json_stream(
-    size: int, describe: Callable[[], Awaitable[Json]], reservation: Reservation
-) -> Stream:
-    """Of the fields that `describe` gives, once there is room for the `size` that they hold."""
-    return Stream(_chunks(size, describe, reservation), JSON)
+def json_stream(describe: Callable[[], Awaitable[Json]]) -> Stream:
+    """Of the fields that `describe` gives, in chunks, so that a large body is never whole."""
+    return Stream(_chunks(describe), JSON)
 
 
-async def _chunks(
-    size: int, describe: Callable[[], Awaitable[Json]], reservation: Reservation
-) -> AsyncGenerator[bytes]:
-    await reservation.reserve(size)
+async def _chunks(describe: Callable[[], Awaitable[Json]]) -> AsyncGenerator[bytes]:
     chunk = bytearray()
     for piece in _pieces(await describe()):
         chunk += piece

@@ -1,102 +1,131 @@
-"""From a completion or chat request to a reply that has yet to be generated."""
+"""OpenAI's text completions."""
 
-from dataclasses import replace
+from collections.abc import Collection
+from typing import Any, Self
 
-from onward.endpoints.formats import ChatWriter, CompletionWriter
-from onward.endpoints.planning import make_plan
-from onward.endpoints.reply import Reply
-from onward.endpoints.requests import ChatRequest, CompletionRequest, GenerationRequest
+from pydantic import Field, field_validator, model_validator
+
+from onward.endpoints.base import EVENTS, Endpoint
+from onward.endpoints.completions_base import (
+    ChoicesReply,
+    GenerationRequest,
+    NumLogprobs,
+    describe_prompt_logprobs,
+    token_label,
+)
+from onward.endpoints.reply_schemas import CompletionResponse
+from onward.endpoints.schema import Items, Json, one_or_many
+from onward.endpoints.unsupported_fields import unless
 from onward.errors import RequestError
-from onward.generation.answer import Answer
-from onward.generation.lookahead import with_lookahead
+from onward.generation.events import ChoiceUpdate, TextDelta
+from onward.generation.generation import Generation
+from onward.generation.logprobs import ScoredToken
+from onward.generation.planning import limit_echo, plan_completion
 from onward.generation.served_model import ServedModel
 from onward.inputs.prompt import Prompt
 from onward.inputs.prompt_embeds import read_embeds
 from onward.offload import offload
-from onward.structured.chat_format import OutputSpec
-from onward_protocol.sampling import NO_LOGPROBS
 
-DEFAULT_COMPLETION_TOKENS = 16
-MAX_ECHOED = 1_000_000
+DEFAULT_MAX_TOKENS = 16
+MAX_PROMPTS = 1024
 
 
-async def text_reply(model: ServedModel, body: CompletionRequest, tenant: str = "") -> Reply:
+class CompletionRequest(GenerationRequest):
+    unsupported = unless([], "context")
+
+    prompt: Items[str | Items[int]] = Field([], max_length=MAX_PROMPTS)
+    prompt_embeds: Items[str] = Field([], max_length=MAX_PROMPTS)
+    add_special_tokens: bool = True
+    echo: bool = False
+    logprobs: NumLogprobs | None = None
+
+    _list_prompts = one_or_many("prompt")
+
+    @field_validator("prompt_embeds", mode="before", json_schema_input_type=str | list[str])
+    @classmethod
+    def _list_embeds(cls, embeds: Any) -> Any:
+        return [embeds] if isinstance(embeds, str) else embeds
+
+    @model_validator(mode="after")
+    def _check_prompts(self) -> Self:
+        if not self.prompt_embeds:
+            if not self.prompt:
+                raise RequestError("the request needs a prompt, or prompt_embeds", "prompt")
+            return self
+        for name in ("echo", "return_token_ids"):
+            if getattr(self, name):
+                raise RequestError(f"{name} needs a prompt's tokens; prompt_embeds has none", name)
+        if self.prompt_logprobs is not None:
+            message = "prompt_logprobs is not supported with prompt_embeds, which has no tokens"
+            raise RequestError(message, "prompt_logprobs")
+        if self.prompt == [""]:  # OpenAI's clients insist on a prompt.
+            self.prompt = []
+        return self
+
+
+class CompletionReply(ChoicesReply):
+    id_prefix = "cmpl"
+    whole_object = chunk_object = "text_completion"
+
+    def __init__(self, body: CompletionRequest, generation: Generation) -> None:
+        super().__init__(body, generation)
+        self._begun: set[int] = set()
+        """The choices that have told their prompt's token ids."""
+
+    def _content(self, update: ChoiceUpdate) -> Json:
+        fields: Json = {"text": ""}
+        for event in update.content:
+            if isinstance(event, TextDelta):
+                fields["text"] = event.text
+        if self._with_token_ids and update.choice not in self._begun:
+            self._begun.add(update.choice)
+            prompt = self.generation.prompts[update.choice // self.generation.n]
+            fields["prompt_token_ids"] = prompt.token_ids
+        return fields | describe_prompt_logprobs(update)
+
+    def _logprobs(self, tokens: Collection[ScoredToken]) -> Json:
+        return {
+            "tokens": (token_label(scored.token) for scored in tokens),
+            "token_logprobs": (scored.logprob for scored in tokens),
+            "top_logprobs": map(_top_logprobs, tokens),
+            "text_offset": (scored.offset for scored in tokens),
+        }
+
+
+def _top_logprobs(scored: ScoredToken) -> dict[str, float] | None:
+    """The likeliest tokens, and always the chosen one."""
+    if scored.logprob is None:
+        return None
+    candidates = [*scored.top, (scored.token, scored.logprob)]
+    return {token_label(token): logprob for token, logprob in candidates}
+
+
+async def completion_reply(
+    model: ServedModel, body: CompletionRequest, tenant: str = ""
+) -> CompletionReply:
     model.engine.check_room(tenant)  # Before the cost of tokenizing.
-    embeds, keep = body.prompt_embeds, _most_prompt_tokens(model, body)
-    size, special = sum(map(len, embeds)), body.add_special_tokens
-    prompts = await offload(
-        size,
-        lambda: [
-            read_embeds(text, model.engine.limits(), model.tokenizer, keep) for text in embeds
-        ],
-    )
+    params, keep = body.params(body.logprobs, echo=body.echo), body.keep_last(model)
+
+    def embedded() -> list[Prompt]:
+        limits = model.engine.limits()
+        return [read_embeds(text, limits, model.tokenizer, keep) for text in body.prompt_embeds]
+
+    prompts = await offload(sum(map(len, body.prompt_embeds)), embedded)
+    special = body.add_special_tokens
     prompts += await model.encode(body.prompt, add_special_tokens=special, keep_last=keep)
-    num_logprobs = NO_LOGPROBS if body.logprobs is None else body.logprobs
-    if body.echo:
-        _limit_echo(body, prompts, "echo", body.logprobs or 0)
-    elif body.return_token_ids:
-        _limit_echo(body, prompts, "return_token_ids", 0)
-    _check_prompt_logprobs(body, prompts)
-    if body.use_beam_search and body.echo and body.logprobs is not None:
-        raise RequestError("echo with logprobs is not supported in a beam search", "echo")
-    plan = await make_plan(
-        model,
-        body,
-        prompts,
-        tenant,
-        default_tokens=DEFAULT_COMPLETION_TOKENS,
-        num_logprobs=num_logprobs,
-        echo=body.echo,
-        form=OutputSpec(body.constraint()),
+    if body.return_token_ids and not body.echo:
+        limit_echo(prompts, body.n, 0, "return_token_ids")
+    generation = await plan_completion(
+        model, prompts, params, body.caller(tenant), default_tokens=DEFAULT_MAX_TOKENS
     )
-    return Reply(body, Answer(model, plan), lambda g: CompletionWriter(g, body.return_token_ids))
+    return CompletionReply(body, generation)
 
 
-async def chat_reply(model: ServedModel, body: ChatRequest, tenant: str = "") -> Reply:
-    model.engine.check_room(tenant)
-    if body.top_logprobs and not body.logprobs:
-        raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
-    scope, keep = model.engine.cache_scope(body.caller(tenant)), _most_prompt_tokens(model, body)
-    prompt = await model.encode_chat(body.chat(), scope, keep_last=keep)
-    _check_prompt_logprobs(body, [prompt])
-    form = model.chat_format.output_spec(prompt.text or "", body.constraint(), body.tool_use())
-    if body.effort() == "none" and form.thinking == "begun":
-        message = "reasoning_effort is none, but the chat template makes this model think"
-        raise RequestError(message, "reasoning_effort")
-    default_tokens = model.tokenizer.defaults.max_new_tokens or model.engine.limits().max_model_len
-    plan = await make_plan(
-        model,
-        body,
-        [prompt],
-        tenant,
-        default_tokens=default_tokens,
-        num_logprobs=body.top_logprobs if body.logprobs else NO_LOGPROBS,
-        form=form,
-    )
-    extras = {"prompt_token_ids": prompt.token_ids} if body.return_token_ids else {}
-    if form.needs_grammar:
-        async with plan.caller.in_time():
-            plan = await with_lookahead(model, plan, form, tenant)
-    answer = Answer(model, replace(plan, caller=body.caller(tenant)))
-    return Reply(body, answer, lambda g: ChatWriter(g, body.return_token_ids, form), extras)
-
-
-def _most_prompt_tokens(model: ServedModel, body: GenerationRequest) -> int | None:
-    """As in vLLM, -1 leaves room for one token of the answer."""
-    return body.most_prompt_tokens(model.engine.limits().max_model_len, int(body.token_limit != 0))
-
-
-def _check_prompt_logprobs(body: GenerationRequest, prompts: list[Prompt]) -> None:
-    if body.prompt_logprobs is None:
-        return
-    if body.stream:
-        raise RequestError("prompt_logprobs is not supported in a stream", "prompt_logprobs")
-    _limit_echo(body, prompts, "prompt_logprobs", body.prompt_logprobs)
-
-
-def _limit_echo(body: GenerationRequest, prompts: list[Prompt], param: str, others: int) -> None:
-    """`param` returns each prompt token for each choice, with this many others."""
-    echoed = sum(len(prompt.token_ids) for prompt in prompts) * body.n * (1 + others)
-    if echoed > MAX_ECHOED:
-        message = f"{param} would return {echoed} entries for prompts; the limit is {MAX_ECHOED}"
-        raise RequestError(message, param)
+COMPLETIONS = Endpoint(
+    "/v1/completions",
+    CompletionRequest,
+    completion_reply,
+    "A continuation of each prompt",
+    CompletionResponse,
+    EVENTS,
+)

@@ -40,7 +40,7 @@ class EmbeddingReply(PoolingReply):
         return vectors if dimensions is None else normalize(vectors[:, :dimensions])
 
     def stream(self, reservation: Reservation) -> Stream:
-        return json_stream(0, partial(self._fields, reservation), reservation)
+        return json_stream(partial(self._fields, reservation))
 
     async def _fields(self, reservation: Reservation) -> Json:
         data = (
@@ -77,7 +77,6 @@ EMBEDDINGS = Endpoint(
     "/v1/embeddings",
     EmbeddingRequest,
     embedding_reply,
-    EmbeddingReply.stream,
     "A vector for each input",
     reply_schemas.EmbeddingResponse,
 )

@@ -198,7 +198,7 @@ class ImagesReply:
     def stream(self, reservation: Reservation) -> Stream:
         if self.body.stream:
             return Stream(self._events(reservation), EVENTS)
-        return json_stream(0, partial(self._fields, reservation), reservation)
+        return json_stream(partial(self._fields, reservation))
 
     async def _decode(self, edit: EditSource, stack: AsyncExitStack) -> DiffusionParams:
         """Its pixels count against the media budget until the stack closes."""
@@ -305,7 +305,6 @@ IMAGES = Endpoint(
     "/v1/images/generations",
     ImageRequest,
     images_reply,
-    ImagesReply.stream,
     "Images of a prompt",
     reply_schemas.ImageResponse,
     EVENTS,

@@ -168,7 +168,6 @@ LOGITS = Endpoint(
     "/v1/logits",
     LogitsRequest,
     logits_reply,
-    LogitsReply.stream,
     "Logits at a range of positions",
     reply_schemas.LogitsResponse,
     BINARY,

@@ -76,7 +76,7 @@ class RecommendationReply:
         return list(map(RecommendedItem, from_json(items.ids), items.scores.tolist()))
 
     def stream(self, reservation: Reservation) -> Stream:
-        return json_stream(0, partial(self._fields, reservation), reservation)
+        return json_stream(partial(self._fields, reservation))
 
     async def _fields(self, reservation: Reservation) -> Json:
         return {
@@ -102,7 +102,6 @@ RECOMMENDATIONS = Endpoint(
     "/v1/recommendations",
     RecommendationRequest,
     recommendation_reply,
-    RecommendationReply.stream,
     "The catalogue's likeliest items",
     reply_schemas.RecommendationResponse,
 )

@@ -53,7 +53,7 @@ class RerankReply(PoolingReply):
         return cosines
 
     def stream(self, reservation: Reservation) -> Stream:
-        return json_stream(0, partial(self._fields, reservation), reservation)
+        return json_stream(partial(self._fields, reservation))
 
     async def _fields(self, reservation: Reservation) -> Json:
         scores = await self.scores(reservation)
@@ -86,7 +86,6 @@ RERANK = Endpoint(
     "/v1/rerank",
     RerankRequest,
     rerank_reply,
-    RerankReply.stream,
     "Documents by relevance to a query",
     reply_schemas.RerankResponse,
 )

@@ -35,6 +35,8 @@ WHOLE_CONTEXT = -1
 """As `truncate_prompt_tokens`."""
 MAX_BRACKETS = 300_000
 MAX_KEYS = 500_000
+MAX_CHARACTERS = 1 << 20
+MAX_NESTING = 64
 MAX_UNKNOWN = 1000
 MAX_LOGGED = 1000
 _MOST_NAME_CHARACTERS = 100
@@ -70,7 +72,7 @@ class Schema(BaseModel):
     )
 
     harmless: ClassVar[set[str]] = set()
-    """Fields that cannot affect the answer. They are neither logged nor taken for misspellings."""
+    """Fields that cannot affect the output. They are neither logged nor taken for misspellings."""
     unsupported: ClassVar[Unsupported] = {}
     """Fields that we cannot honour, unless this class declares them."""
 
@@ -157,6 +159,21 @@ def check_structure(content: bytes | bytearray, what: str) -> None:
     has_colons = content.count(b":") > MAX_KEYS
     if has_colons and content.translate(None, b" \t\r\n").count(b'":') > MAX_KEYS:
         raise RequestError(f"{what} has over {MAX_KEYS} keys")
+
+
+def check_size(value: Any, param: str) -> None:
+    """Raises RequestError if this JSON value is past a limit, without going through all of it."""
+    level, size = [value], 0
+    for _ in range(MAX_NESTING + 1):
+        containers = [entry for entry in level if isinstance(entry, dict | list)]
+        size += sum(map(len, containers))
+        if not containers or size > MAX_CHARACTERS // 2:
+            break
+        level = [e for c in containers for e in (c.values() if isinstance(c, dict) else c)]
+    else:
+        raise RequestError(f"{param} is nested more than {MAX_NESTING} levels deep", param)
+    if containers or len(json.dumps(value, ensure_ascii=False)) > MAX_CHARACTERS:
+        raise RequestError(f"{param} is longer than {MAX_CHARACTERS} characters as JSON", param)
 
 
 def validate(schema: type[Body], fields: Json) -> Body:

@@ -1,1 +1,1 @@
-"""From a plan to text, logprobs and logits, with no HTTP."""
+"""From a prompt to typed events, or to logits. It knows no API's requests or JSON."""

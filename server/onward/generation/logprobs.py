@@ -1,9 +1,10 @@
 """The logprobs of generated tokens and of a prompt's, and compact ways to keep them."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import msgpack
 import numpy as np
 
 from onward_protocol.forward import ForwardOutput
@@ -26,6 +27,40 @@ def read_score(output: ForwardOutput, row: int, alternatives: int) -> Score:
     values = [max(v, LOWEST_LOGPROB) for v in logprobs.top_logprobs[row, :alternatives].tolist()]
     chosen = max(logprobs.chosen.item(row), LOWEST_LOGPROB)
     return Score(chosen, list(zip(tokens, values, strict=True)))
+
+
+class ScoredToken(NamedTuple):
+    token: bytes
+    offset: int
+    """Where it starts in the choice's text, in characters."""
+    logprob: float | None
+    """None for a prompt's first token, which nothing predicts."""
+    top: list[tuple[bytes, float]]
+
+
+class PackedLogprobs:
+    """A collection of `ScoredToken`s, which are unpacked only as they are read."""
+
+    def __init__(self) -> None:
+        self._records: list[bytes] = []
+
+    def extend(self, tokens: Iterable[ScoredToken]) -> int:
+        """Returns the bytes that it has gained."""
+        # Single precision loses nothing, since logprobs are float32.
+        records = [msgpack.packb(token, use_single_float=True) for token in tokens]
+        self._records += records
+        return sum(record.__sizeof__() for record in records)
+
+    def __len__(self) -> int:
+        return len(self._records)
+
+    def __iter__(self) -> Iterator[ScoredToken]:
+        for record in self._records:
+            token, offset, logprob, top = msgpack.unpackb(record, use_list=False)
+            yield ScoredToken(token, offset, logprob, list(top))
+
+    def __contains__(self, token: object) -> bool:
+        return any(token == own for own in self)
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,7 +4,6 @@ import asyncio
 import re
 from collections import Counter
 from collections.abc import AsyncIterator, Callable
-from functools import partial
 from io import BytesIO
 from typing import Any, TypeVar
 
@@ -51,9 +50,9 @@ async def run_endpoint(endpoint: Endpoint[Any, Any], request: Request) -> Respon
     """The handler of every request that runs the model."""
     model, body = await read_request(request, endpoint.body, endpoint.body_type)
     tenant = request.state.tenant
-    work = await while_connected(request.receive, endpoint.prepare(model, body, tenant))
-    request.state.context.usage = work.usage
-    return ReplyResponse(partial(endpoint.stream, work), body.caller(tenant))
+    reply = await while_connected(request.receive, endpoint.prepare(model, body, tenant))
+    request.state.context.usage = reply.usage
+    return ReplyResponse(reply.stream, body.caller(tenant))
 
 
 def served_model(request: Request, name: str | None = None) -> ServedModel:

@@ -12,8 +12,9 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from onward.endpoints.base import Endpoint, json_stream
 from onward.endpoints.registry import ENDPOINTS
 from onward.endpoints.reply_schemas import ResponseSchema
-from onward.endpoints.requests import DetokenizeRequest, TokenizeChatRequest, TokenizeTextRequest
 from onward.endpoints.schema import JSON, Json, ModelRequest, validate
+from onward.endpoints.tokenize import DetokenizeRequest, TokenizeChatRequest, TokenizeTextRequest
+from onward.engine.budget import Reservation
 from onward.engine.request import Caller
 from onward.generation.served_model import ServedModel
 from onward.http.request import read_body, read_request, run_endpoint, served_model
@@ -103,8 +104,12 @@ async def detokenize(request: Request) -> Response:
 
 
 def _respond(request: Request, tokens: int, describe: Callable[[], Awaitable[Json]]) -> Response:
-    write = partial(json_stream, tokens * _TOKEN_BYTES, describe)
-    return ReplyResponse(write, Caller(request.state.tenant))
+    async def fields(reservation: Reservation) -> Json:
+        await reservation.reserve(tokens * _TOKEN_BYTES)
+        return await describe()
+
+    caller = Caller(request.state.tenant)
+    return ReplyResponse(lambda reservation: json_stream(partial(fields, reservation)), caller)
 
 
 def _validate_tokenize(fields: Json) -> TokenizeTextRequest | TokenizeChatRequest:

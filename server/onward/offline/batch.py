@@ -11,6 +11,7 @@ from pathlib import Path
 from tqdm import tqdm
 
 from onward.endpoints.base import Failure
+from onward.engine.budget import Reservation
 from onward.errors import UnavailableError, printable
 from onward.generation.served_model import ServedModel
 from onward.offline.batch_input import BatchQueue, Line, read_lines
@@ -122,7 +123,8 @@ class _BatchRun:
 
 async def _response_body(model: ServedModel, line: Line) -> bytes:
     endpoint, body = line.request()
-    return await endpoint.write(await endpoint.prepare(model, body, ""))
+    reply = await endpoint.prepare(model, body, "")
+    return b"".join([chunk async for chunk in reply.stream(Reservation()).chunks])
 
 
 def _describe(line: Line, failure: Failure) -> str:

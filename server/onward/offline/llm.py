@@ -12,24 +12,36 @@ from PIL.Image import Image
 from pydantic import TypeAdapter, ValidationError
 from tqdm import tqdm
 
-from onward.endpoints.base import Work
+from onward.endpoints.base import Prepared
+from onward.endpoints.completions_base import ChoicesReply
 from onward.endpoints.embeddings import EmbeddingReply
 from onward.endpoints.recommendations import RecommendationReply, RecommendedItem
-from onward.endpoints.reply import Reply
 from onward.endpoints.rerank import RerankReply
 from onward.endpoints.schema import Json
 from onward.errors import RequestError
-from onward.offline.images import ImageFile, drawing_with, whole_images
-from onward.offline.methods import CHAT, EMBED, GENERATE, LOGITS, RECOMMEND, SCORE, Method
 from onward.offline.outputs import (
     CompletionOutput,
     LogitsOutput,
     RequestOutput,
     streamed_outputs,
+    whole_images,
     whole_logits,
     whole_output,
 )
-from onward.offline.requests import Params, as_json, fields_for_each
+from onward.offline.requests import (
+    CHAT,
+    EMBED,
+    GENERATE,
+    LOGITS,
+    RECOMMEND,
+    SCORE,
+    ImageFile,
+    Method,
+    Params,
+    as_json,
+    fields_for_each,
+    image_method,
+)
 from onward.offline.runtime import BackgroundModel, for_each
 from onward.options import ModelOptions
 from onward_protocol.arrays import F32, F32Matrix
@@ -39,6 +51,7 @@ Prompt = str | Sequence[int] | Mapping[str, Any]
 Conversation = str | Sequence[Mapping[str, Any]]
 Stream = Generator[CompletionOutput, None, None]
 Output = TypeVar("Output")
+Choices = TypeVar("Choices", bound=ChoicesReply)
 
 
 class LLM:
@@ -71,7 +84,7 @@ class LLM:
         use_tqdm: bool = False,
         **fields: Any,
     ) -> list[RequestOutput]:
-        """Answers each conversation. A string stands for one message from the user."""
+        """Replies to each conversation. A string stands for one message from the user."""
         return self._run(CHAT, whole_output, messages, sampling_params, fields, use_tqdm)
 
     def logits(
@@ -125,9 +138,9 @@ class LLM:
         **fields: Any,
     ) -> list[Image]:
         """`n` images for each prompt in turn, or edits of `image`. Each `info` holds its seed."""
-        method = drawing_with(image=image, mask=mask)
-        drawn = self._run(method, whole_images, prompts, params, fields, use_tqdm)
-        return [one for images in drawn for one in images]
+        method = image_method(image=image, mask=mask)
+        results = self._run(method, whole_images, prompts, params, fields, use_tqdm)
+        return [one for images in results for one in images]
 
     def stream(self, prompt: Prompt, sampling_params: Params = None, **fields: Any) -> Stream:
         """`generate` for one prompt, in parts. Closing or dropping the stream cancels it."""
@@ -151,8 +164,8 @@ class LLM:
 
     def _run(
         self,
-        method: Method[Work],
-        finish: Callable[[Work], Awaitable[Output]],
+        method: Method[Prepared],
+        finish: Callable[[Prepared], Awaitable[Output]],
         one_or_many: object,
         params: Params,
         fields: Json,
@@ -160,22 +173,22 @@ class LLM:
     ) -> list[Output]:
         prompts = method.prompts(one_or_many)
         own_fields = fields_for_each(len(prompts), params, fields)
-        jobs: dict[int, Work] = {}
+        replies: dict[int, Prepared] = {}
         outputs: dict[int, Output] = {}
 
-        async def answer(index: int) -> None:
-            with _blaming(index, len(prompts)):
-                outputs[index] = await finish(jobs.pop(index))
+        async def run_one(index: int) -> None:
+            with _naming_index(index, len(prompts)):
+                outputs[index] = await finish(replies.pop(index))
             if use_tqdm:
                 bar.update()
 
         async def run() -> None:
             # All are checked first, so that a bad last prompt does not waste an hour's work.
             for index, prompt in enumerate(prompts):
-                with _blaming(index, len(prompts)):
-                    jobs[index] = await method.prepare(self._model, prompt, own_fields[index])
+                with _naming_index(index, len(prompts)):
+                    replies[index] = await method.prepare(self._model, prompt, own_fields[index])
                 await asyncio.sleep(0)  # Other callers, and Ctrl-C, get a turn.
-            await for_each(self._model, range(len(prompts)), answer)
+            await for_each(self._model, range(len(prompts)), run_one)
 
         with ExitStack() as stack:
             if use_tqdm:  # Even a disabled bar starts a thread and fixes multiprocessing's context.
@@ -183,7 +196,9 @@ class LLM:
             self._background.call(run)
         return [outputs[index] for index in range(len(prompts))]
 
-    def _stream(self, method: Method[Reply], given: object, params: Params, fields: Json) -> Stream:
+    def _stream(
+        self, method: Method[Choices], given: object, params: Params, fields: Json
+    ) -> Stream:
         if len(prompts := method.prompts(given)) != 1:
             raise RequestError(f"a stream takes one prompt, not {len(prompts)}")
         [own_fields] = fields_for_each(1, params, fields)
@@ -211,7 +226,7 @@ def _read_options(options: Json) -> ModelOptions:
 
 
 @contextmanager
-def _blaming(index: int, count: int) -> Iterator[None]:
+def _naming_index(index: int, count: int) -> Iterator[None]:
     try:
         yield
     except RequestError as error:

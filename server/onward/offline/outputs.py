@@ -4,12 +4,16 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import dataclass
 
-from onward.endpoints.formats import CompletionWriter
+from PIL import Image
+
+from onward.endpoints.chat import ChatReply, add_tool_call
+from onward.endpoints.completions_base import ChoicesReply
+from onward.endpoints.images import ImagesReply
 from onward.endpoints.logits import LogitsReply
-from onward.endpoints.reply import Reply
 from onward.endpoints.schema import Json
-from onward.generation.generation import Delta, ScoredToken
-from onward.generation.logprobs import Candidates
+from onward.engine.budget import Reservation
+from onward.generation.events import ChoiceUpdate, ReasoningDelta, TextDelta
+from onward.generation.logprobs import Candidates, ScoredToken
 from onward_protocol.arrays import F32, F32Matrix, I32Matrix
 
 
@@ -62,30 +66,50 @@ async def whole_logits(reply: LogitsReply) -> LogitsOutput:
     return LogitsOutput(rows.token_ids, rows.positions.start, **await rows.whole())
 
 
-async def whole_output(reply: Reply) -> RequestOutput:
-    answer = reply.answer
-    deltas = await answer.whole()
-    outputs = [_output(d, reply.formats[d.choice].whole(d)) for d in deltas]
-    prompt = answer.plan.generations[0].prompt
-    text = prompt.text if isinstance(reply.formats[0], CompletionWriter) else None
-    cached, scored = answer.usage.cached_tokens, deltas[0].prompt_logprobs
-    return RequestOutput(text, prompt.token_ids, outputs, cached, list(scored) if scored else None)
+async def whole_images(reply: ImagesReply) -> list[Image.Image]:
+    images = {}
+    async with aclosing(reply.steps()) as steps:
+        async for step in steps:
+            if step.pixels is not None:
+                image = images[step.image] = Image.fromarray(step.pixels)
+                image.info["seed"] = reply.seed(step.image)
+    return [images[index] for index in sorted(images)]
 
 
-async def streamed_outputs(reply: Reply) -> AsyncGenerator[list[CompletionOutput]]:
-    async with aclosing(reply.answer.stream()) as batches:
-        async for deltas in batches:
-            yield [_output(d, reply.formats[d.choice].part(d) or {}) for d in deltas]
+async def whole_output(reply: ChoicesReply) -> RequestOutput:
+    generation = reply.generation
+    updates = list(await generation.whole(Reservation()))
+    [prompt], finish = generation.prompts, updates[0].finish
+    return RequestOutput(
+        prompt=None if isinstance(reply, ChatReply) else prompt.text,
+        prompt_token_ids=prompt.token_ids,
+        outputs=[_output(update, streamed=False) for update in updates],
+        num_cached_tokens=generation.usage.cached_tokens,
+        prompt_logprobs=list(finish.prompt_logprobs) if finish and finish.prompt_logprobs else None,
+    )
 
 
-def _output(delta: Delta, choice: Json) -> CompletionOutput:
-    message = choice.get("message") or choice.get("delta") or {}
+async def streamed_outputs(reply: ChoicesReply) -> AsyncGenerator[list[CompletionOutput]]:
+    async with aclosing(reply.generation.stream(Reservation())) as batches:
+        async for updates in batches:
+            yield [_output(update, streamed=True) for update in updates]
+
+
+def _output(update: ChoiceUpdate, *, streamed: bool) -> CompletionOutput:
+    text, reasoning, tool_calls = "", "", list[Json]()
+    for event in update.content:
+        if isinstance(event, TextDelta):
+            text = event.text
+        elif isinstance(event, ReasoningDelta):
+            reasoning = event.text
+        else:
+            add_tool_call(tool_calls, event, streamed=streamed)
     return CompletionOutput(
-        index=delta.choice,
-        text=choice.get("text") or message.get("content") or "",
-        token_ids=delta.token_ids,
-        logprobs=list(delta.scores),
-        finish_reason=choice.get("finish_reason"),
-        reasoning=message.get("reasoning") or "",
-        tool_calls=message.get("tool_calls") or [],
+        index=update.choice,
+        text=text,
+        token_ids=update.token_ids,
+        logprobs=list(update.logprobs),
+        finish_reason=update.finish.reason if update.finish else None,
+        reasoning=reasoning,
+        tool_calls=tool_calls,
     )
