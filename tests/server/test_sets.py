@@ -46,7 +46,7 @@ def test_repeats_are_left_out_or_the_output_is_left_open(schema, text, kept):
         pieces = [text[a:b] for a, b in zip([0, *cuts], [*cuts, None], strict=True)]
         parts = [repeats.apply(Parts(content=piece), last=False) for piece in pieces]
         texts.add("".join(each.content for each in [*parts, repeats.apply(Parts(), last=True)]))
-        assert repeats.is_cut == (kept is None)
+        assert repeats.is_truncated == (kept is None)
     [result] = texts
     if kept:
         assert result == kept

@@ -40,10 +40,10 @@ def test_stop_strings_are_sought_only_outside_calls(tokenizer, name):
 
 
 @pytest.mark.parametrize("name", TOOL_FORMATS)
-def test_a_call_is_cut_until_its_body_ends(name):
+def test_a_call_is_truncated_until_its_body_ends(name):
     tool_format = TOOL_FORMATS[name]
     call, body = tool_format.write("f", {"a": 1}), tool_format.write_body("f", {"a": 1})
     for end in range(len(call) + 1):
         parser = OutputParser(OutputSpec(tool_use=USE, tool_format=name))
         parser.add(call[:end], last=True)
-        assert parser.is_cut == (parser.called and body not in call[:end])
+        assert parser.is_truncated == (parser.called and body not in call[:end])

@@ -36,7 +36,7 @@ class RandomOutputs:
         """None for an output that would end with `length`."""
         repeats = RepeatFilter(self.sets)
         text = repeats.apply(Parts(content=text), last=True).content
-        return None if repeats.is_cut else text
+        return None if repeats.is_truncated else text
 
     def sample(self, count):
         texts = (self._walk(random.Random(seed)) for seed in range(count))

@@ -37,6 +37,6 @@ class EventParser:
     def finish_reason(self, reason: FinishReason) -> FinishReason:
         """Given why the tokens ended. A call or a value that was left open counts as cut short."""
         parser, repeats = self._parser, self._repeats
-        if (parser and parser.is_cut) or (repeats and repeats.is_cut):
+        if (parser and parser.is_truncated) or (repeats and repeats.is_truncated):
             return "length"
         return "tool_calls" if parser and parser.called and reason == "stop" else reason

@@ -10,7 +10,7 @@ class OutputParser:
     def __init__(self, spec: OutputSpec) -> None:
         self.is_thinking = False
         """Whether the text so far ends in reasoning."""
-        self.is_cut = False
+        self.is_truncated = False
         """Whether the whole text ended in the middle of a call, or before one that it owed."""
         self._spec, self._scanner = spec, Scanner()
         self._reasoning, self._content, self._calls = Prose(), Prose(), CallCollector()
@@ -35,7 +35,7 @@ class OutputParser:
         if last:
             is_in_call = self.called and self._call_reader.in_body
             self._advance("", last=True)
-            self.is_cut = is_in_call or (self._spec.must_call and not self.called)
+            self.is_truncated = is_in_call or (self._spec.must_call and not self.called)
         return Parts(self._reasoning.collect(), self._content.collect(), self._calls.collect())
 
     def _advance(self, text: str, last: bool) -> None:
@@ -155,7 +155,7 @@ class _ReasoningReader:
         self._reasoning, self._scanner = reasoning, Scanner()
         self.reader = _CallReader(spec, self._scanner, CallCollector())
         self._held: list[str] = []
-        self._is_cut = False
+        self._is_truncated = False
         self._reading = self._read()
 
     def add(self, text: str) -> None:
@@ -164,14 +164,14 @@ class _ReasoningReader:
 
     def finish(self) -> str:
         """The text of the calls that end it."""
-        self._is_cut = self.reader.in_body
+        self._is_truncated = self.reader.in_body
         self._scanner.add("", last=True)
         next(self._reading, None)
         return "".join(self._held).rstrip(SPACES)
 
     def _read(self) -> Waits[None]:
         while call := (yield from self.reader.next_call(self._write)):
-            if self._is_cut:
+            if self._is_truncated:
                 self._write(call)
             else:
                 self._held.append(call)

@@ -21,7 +21,7 @@ class RepeatFilter:
     """For one choice."""
 
     def __init__(self, sets: Sets) -> None:
-        self.is_cut = False
+        self.is_truncated = False
         """Whether it left a value open, because too few distinct items or names remained."""
         self._sets = sets
         self._content = _JsonFollower(sets[CONTENT]) if CONTENT in sets else None
@@ -39,7 +39,7 @@ class RepeatFilter:
     def _add(self, value: "_JsonFollower | None", text: str, last: bool) -> str:
         if value:
             text = value.add(text, last)
-            self.is_cut |= value.is_cut
+            self.is_truncated |= value.is_truncated
         return text
 
 
@@ -60,7 +60,7 @@ class _JsonFollower:
     """Follows a JSON text that a grammar has held to this schema."""
 
     def __init__(self, schema: Schema) -> None:
-        self.is_cut = False
+        self.is_truncated = False
         self._root = schema
         self._open: list[_Container] = []
         self._text: list[str] = []
@@ -69,10 +69,10 @@ class _JsonFollower:
 
     def add(self, text: str, last: bool) -> str:
         try:
-            for char in "" if self.is_cut else text:
+            for char in "" if self.is_truncated else text:
                 self._read(char)
         except (ValueError, RecursionError):
-            self.is_cut = True
+            self.is_truncated = True
         sets = [each for each in self._open if each.start is not None]
         end = sets[0].start or 0 if sets and not last else len(self._text)
         ready, self._text[:end] = self._text[:end], []
