@@ -11,7 +11,13 @@ import pytest
 from onward.endpoints.chat import ChatReply, ChatRequest
 from onward.engine.budget import Reservation
 from onward.engine.request import Caller, Usage
-from onward.generation.events import Finish, ReasoningDelta, TextDelta, ToolCallDelta, ToolCallStart
+from onward.generation.events import (
+    ChoiceFinish,
+    ReasoningDelta,
+    TextDelta,
+    ToolCallDelta,
+    ToolCallStart,
+)
 from onward.generation.generation import Choice, OutputOptions
 from onward.generation.planning import GenerationParams, plan_completion
 from onward.inputs.prompt import Prompt
@@ -58,7 +64,7 @@ def test_a_whole_choice_has_each_event_once_and_in_order(tokenizer):
     assert [event.index for event in calls] == [0, 0, 1, 1]
     pairs = zip(calls[::2], calls[1::2], strict=True)
     assert [(start.name, json.loads(delta.arguments)) for start, delta in pairs] == CALLS
-    assert update.finish == Finish("tool_calls")
+    assert update.finish == ChoiceFinish("tool_calls")
 
 
 @pytest.mark.parametrize(
@@ -72,7 +78,7 @@ def test_a_whole_choice_has_each_event_once_and_in_order(tokenizer):
 def test_only_whole_calls_finish_as_calls(tokenizer, text, ended, reason):
     *earlier, last = updates_of(tokenizer, text, ended, cut_chance=1)
     assert {update.finish for update in earlier} == {None}
-    assert last.finish == Finish(reason)
+    assert last.finish == ChoiceFinish(reason)
 
 
 def replay(updates, **fields):
@@ -143,7 +149,7 @@ def test_a_generation_is_planned_and_read_with_no_api():
     ([accepted, *batches], wholes, usage), _ = run(work)
     assert (accepted, usage.prompt_tokens, usage.completion_tokens) == ([], 3, 4)
     assert [(whole.choice, whole.finish) for whole in wholes] == [
-        (i, Finish("length")) for i in (0, 1)
+        (i, ChoiceFinish("length")) for i in (0, 1)
     ]
     for whole in wholes:
         parts = [update for batch in batches for update in batch if update.choice == whole.choice]

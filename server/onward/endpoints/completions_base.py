@@ -223,7 +223,7 @@ class GenerationRequest(TruncatingRequest, ConstrainedRequest):
     def keep_last(self, model: ServedModel) -> int | None:
         """The tokens to truncate a prompt to. As in vLLM, -1 leaves room to generate one."""
         context = model.engine.limits().max_model_len
-        return self.most_prompt_tokens(context, int(self.token_limit != 0))
+        return self.max_prompt_tokens(context, int(self.token_limit != 0))
 
     def params(self, logprobs: int | None, *, echo: bool = False) -> GenerationParams:
         """Raises RequestError if fields contradict each other."""

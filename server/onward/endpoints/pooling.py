@@ -29,7 +29,7 @@ class PoolingRequest(TruncatingRequest):
     unsupported = POOLING
 
     def inputs(self, model: ServedModel) -> "PoolingInputs":
-        return PoolingInputs(model, self.most_prompt_tokens(model.engine.limits().max_model_len))
+        return PoolingInputs(model, self.max_prompt_tokens(model.engine.limits().max_model_len))
 
 
 @dataclass(frozen=True)

@@ -39,7 +39,7 @@ MAX_CHARACTERS = 1 << 20
 MAX_NESTING = 64
 MAX_UNKNOWN = 1000
 MAX_LOGGED = 1000
-_MOST_NAME_CHARACTERS = 100
+_MAX_NAME_CHARACTERS = 100
 _LARGEST_WHOLE = 1e38
 """As an integer, 1e308 takes thirty times the bytes of its text."""
 _SEPARATORS = re.compile(r"[\s_.-]")
@@ -118,7 +118,7 @@ class QueuedRequest(ModelRequest):
 
 
 class ScoringRequest(QueuedRequest):
-    """One that the model answers from its own distribution after a prompt."""
+    """One whose output is the model's own distribution after a prompt."""
 
     unsupported = SCORING
 
@@ -126,7 +126,7 @@ class ScoringRequest(QueuedRequest):
 class TruncatingRequest(QueuedRequest):
     truncate_prompt_tokens: int | None = Field(None, ge=WHOLE_CONTEXT)
 
-    def most_prompt_tokens(self, context: int, reserved: int = 0) -> int | None:
+    def max_prompt_tokens(self, context: int, reserved: int = 0) -> int | None:
         """None if prompts are not to be cut. -1 leaves `reserved` tokens of the context free."""
         most, param = self.truncate_prompt_tokens, "truncate_prompt_tokens"
         if most == 0:
@@ -226,7 +226,7 @@ class Screen:
 
     def refuse_unknown(self, fields: dict[str, Any]) -> None:
         self.apply(fields, unknown := Ignored())
-        if name := next((name[:_MOST_NAME_CHARACTERS] for _, name in unknown), None):
+        if name := next((name[:_MAX_NAME_CHARACTERS] for _, name in unknown), None):
             raise RequestError(f"{name} is not supported", name)
 
     def _repeats(self, name: str, fields: dict[str, Any]) -> bool:
@@ -254,7 +254,7 @@ screen_of: Callable[[type[BaseModel]], Screen] = cache(Screen)
 def _log_ignored(ignored: Ignored) -> None:
     """Each name once, and never its value."""
     for _, name in ignored:
-        shown = name[:_MOST_NAME_CHARACTERS]
+        shown = name[:_MAX_NAME_CHARACTERS]
         with _lock:
             if shown in _logged or len(_logged) == MAX_LOGGED:
                 continue
@@ -286,7 +286,7 @@ def _with_integers(value: Any) -> Any:
 
 def _letters(name: str) -> str:
     """What `max_tokens`, `maxTokens` and `Max-Tokens` have in common."""
-    if len(name) > _MOST_NAME_CHARACTERS or name.startswith("_"):
+    if len(name) > _MAX_NAME_CHARACTERS or name.startswith("_"):
         return name
     return _SEPARATORS.sub("", name).lower()
 

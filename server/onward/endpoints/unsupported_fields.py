@@ -1,4 +1,4 @@
-"""Fields of other APIs that would change the answer, and so must not be ignored as unknown.
+"""Fields of other APIs that would change the output, and so must not be ignored as unknown.
 
 Most are from OpenAI, vLLM, SGLang, llama.cpp, Ollama, TGI, OpenRouter, Cohere and Jina. Each
 has the values that ask for nothing, or else the name of our field for the same thing. A field that
@@ -101,7 +101,7 @@ SCORING: Unsupported = {
     **never("logprobs", "top_logprobs", "prompt_logprobs"),
     "stream": [False],
 }
-"""Where the model's own distribution is the answer."""
+"""Where the model's own distribution is the output."""
 
 POOLING: Unsupported = {
     **never("instruction", "instruct", "chat_template", "pooling_params", "padding"),

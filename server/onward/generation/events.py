@@ -35,7 +35,7 @@ class ToolCallDelta:
 
 
 @dataclass(slots=True)
-class Finish:
+class ChoiceFinish:
     reason: FinishReason
     prompt_logprobs: PromptLogprobs | None = None
 
@@ -49,7 +49,7 @@ class ChoiceUpdate(NamedTuple):
     choice: int
     content: list[ContentEvent]
     """Reasoning, text and then each call: in that order, each at most once, and none empty."""
-    finish: Finish | None
+    finish: ChoiceFinish | None
     """In a choice's last update, and in no other."""
     token_ids: list[int]
     """Their text may be held back for a later update."""

@@ -13,7 +13,13 @@ from onward.engine.budget import Reservation
 from onward.engine.request import Caller, Rows, Usage
 from onward.engine.stream import RequestStream
 from onward.generation.beams import BeamSearch, BeamSearcher
-from onward.generation.events import ChoiceUpdate, ContentEvent, Finish, FinishReason, TextDelta
+from onward.generation.events import (
+    ChoiceFinish,
+    ChoiceUpdate,
+    ContentEvent,
+    FinishReason,
+    TextDelta,
+)
 from onward.generation.logprobs import (
     PackedLogprobs,
     PromptLogprobs,
@@ -178,7 +184,7 @@ class Choice:
             reason = reason and parser.finish_reason(reason)
         else:
             content = [TextDelta(text)] if text else []
-        finish = Finish(reason, self._prompt_logprobs) if reason else None
+        finish = ChoiceFinish(reason, self._prompt_logprobs) if reason else None
         return ChoiceUpdate(
             self.index, content, finish, token_ids, logprobs, self.completion_tokens
         )

@@ -70,7 +70,7 @@ class BatchQueue:
             self.waiting += 1
 
     def claim(self, line_id: str) -> bool:
-        """Takes out a request that already has its answer. False if there is no such request."""
+        """Takes out a request that already has its result. False if there is no such request."""
         found = self._database.execute("DELETE FROM requests WHERE id = ?", [line_id]).rowcount
         self.waiting -= found
         return bool(found)
