@@ -140,7 +140,7 @@ class TakePlan:
         return field.default
 
 
-take_plan = functools.cache(TakePlan)
+take_plan: Callable[[type], TakePlan] = functools.cache(TakePlan)
 
 
 def _gather(axis: str, padding: float) -> _TakeField:
@@ -161,4 +161,4 @@ def _renumber(listed: I32, index: BatchIndex, _given: dict[str, Any]) -> I32:
         return listed
     sources = index.sequences[: len(index.sequences) - index.padding]
     is_listed = listed.take(listed.searchsorted(sources), mode="clip") == sources
-    return is_listed.nonzero()[0].astype(np.int32)
+    return np.asarray(is_listed.nonzero()[0], np.int32)

@@ -140,7 +140,7 @@ class WorkerInfo:
     num_blocks: int
     """Including the padding block."""
     resident_blocks: int
-    """Once this many have been touched, cached prefixes give way before any more are."""
+    """Once this many have been touched, cached prefixes are evicted before any more are."""
     max_num_seqs: int
     max_num_batched_tokens: int
     max_logit_rows: int

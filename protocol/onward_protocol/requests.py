@@ -53,7 +53,7 @@ class Submit:
     second_text: int = 0
     """The position at which the second text of a pair begins."""
 
-    # The dispatcher fills in the rest.
+    # The server's engine fills in the rest.
     request_id: int = 0
     tenant: str = ""
     """Tenants take turns."""

@@ -19,8 +19,8 @@ from tests.protocol.messages import (
 )
 
 
-def guided(sequence=0, prefix=(1, 2, 3), **rules):
-    return Guidance(ints([0]), (GuideStart(sequence, LogitsProcessors(3, **rules), ints(prefix)),))
+def guided(sequence=0, prefix=(1, 2, 3), **fields):
+    return Guidance(ints([0]), (GuideStart(sequence, LogitsProcessors(3, **fields), ints(prefix)),))
 
 
 FAULTS = [

@@ -131,8 +131,8 @@ class FakeWorker:
         tokens = batch.sampling.targets.copy()
         for row, (index, context) in enumerate(rows):
             if tokens[row] == SAMPLE:
-                drawn = sample(context, int(batch.sampling.seed[index]))
-                tokens[row] = DEFERRED if self.defers() else drawn
+                token = sample(context, int(batch.sampling.seed[index]))
+                tokens[row] = DEFERRED if self.defers() else token
                 self.sampled[batch.sampling.slots[index]] = max(int(tokens[row]), 0)
             if context[-1] == POISON:
                 tokens[row] = NOT_FINITE

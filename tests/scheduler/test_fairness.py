@@ -1,4 +1,4 @@
-"""Tenants, priorities, cache scopes and the pace of long prompts."""
+"""Tenants, priorities, cache scopes and the prefill budget."""
 
 import itertools
 from dataclasses import replace
@@ -16,10 +16,10 @@ def request(request_id, tenant, prompt=(1,), max_tokens=3, priority=0):
     return replace(plain, tenant=tenant, cache_scope=tenant, priority=priority)
 
 
-def steps_until_first_token(rig, newcomer):
-    rig.submit(newcomer)
+def steps_until_first_token(rig, request):
+    rig.submit(request)
     first = len(rig.batches)
-    while newcomer.request_id not in rig.inbox.rows:
+    while request.request_id not in rig.inbox.rows:
         assert rig.step()
     return len(rig.batches) - first
 

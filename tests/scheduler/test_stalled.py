@@ -14,9 +14,9 @@ SLOW_SEED = 7
 
 
 def slow(request_id):
-    rules = LogitsProcessors(3, grammar=np.zeros(1, np.uint8))
+    grammar = LogitsProcessors(3, grammar=np.zeros(1, np.uint8))
     return replace(
-        generate(request_id, [1, 2, 3], 5, seed=SLOW_SEED), logits_processors=rules, tenant="slow"
+        generate(request_id, [1, 2, 3], 5, seed=SLOW_SEED), logits_processors=grammar, tenant="slow"
     )
 
 

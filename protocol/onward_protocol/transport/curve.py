@@ -20,7 +20,7 @@ KEY_VARIABLE = "ONWARD_WORKER_KEY"
 _LINKS_VARIABLE = "ONWARD_LINK_KEYS"
 _ADVICE = "make one with `openssl rand -hex 32`, and give it to both the worker and its clients"
 _FEWEST_DISTINCT_DIGITS = 8
-_starting_doorman = threading.Lock()
+_starting_zap_handler = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -65,8 +65,8 @@ def secure(socket: zmq.Socket[bytes], keys: CurveKeys | None, *, listens: bool) 
     socket.curve_secretkey = keys.secret.encode()
     socket.curve_publickey = public_key(keys.secret).encode()
     if listens:
-        with _starting_doorman:  # The cache alone would let two threads in.
-            _start_doorman(socket.context)
+        with _starting_zap_handler:  # The cache alone would let two threads in.
+            _start_zap_handler(socket.context)
         socket.curve_server, socket.zap_domain = True, keys.peer.encode()
     else:
         socket.curve_serverkey = keys.peer.encode()
@@ -88,18 +88,18 @@ def _is_loopback(address: str) -> bool:
 
 
 @functools.cache
-def _start_doorman(context: zmq.Context[zmq.Socket[bytes]]) -> None:
+def _start_zap_handler(context: zmq.Context[zmq.Socket[bytes]]) -> None:
     """CURVE alone admits any client that knows the listener's public key.
 
     ZeroMQ asks this thread about each one. A socket's ZAP domain is the one key that it admits.
     """
-    door = context.socket(zmq.REP)
-    door.bind("inproc://zeromq.zap.01")
+    handler = context.socket(zmq.REP)
+    handler.bind("inproc://zeromq.zap.01")
 
     def answer() -> None:
         while True:
-            version, request, domain, _, _, mechanism, *credentials = door.recv_multipart()
+            version, request, domain, _, _, mechanism, *credentials = handler.recv_multipart()
             known = mechanism == b"CURVE" and z85.encode(credentials[0]) == domain
-            door.send_multipart([version, request, b"200" if known else b"400", b"", b"", b""])
+            handler.send_multipart([version, request, b"200" if known else b"400", b"", b"", b""])
 
-    threading.Thread(target=answer, name="doorman", daemon=True).start()
+    threading.Thread(target=answer, name="zap-handler", daemon=True).start()
