@@ -1,4 +1,4 @@
-"""What a check is: random operands of realistic sizes in, rows to compare and work to time out."""
+"""What a check takes and gives: random operands, and then rows to compare and work to time."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple

@@ -9,10 +9,7 @@ from torch.nn import functional
 
 from onward_protocol.errors import OnwardError
 from onward_worker.kernels.dispatch import Operation
-from onward_worker.kernels.operands import (
-    Activation,
-    Weight,
-)
+from onward_worker.kernels.operands import Activation, Weight
 
 _FUNCTIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     Activation.GELU: functional.gelu,

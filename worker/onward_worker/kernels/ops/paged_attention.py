@@ -19,7 +19,7 @@ _MOST_GATHERED_KEYS = 512 * 1024
 class AttentionSpec:
     """Which keys a layer's queries see, and how they score them.
 
-    Each default means "as usual", so a kernel that lacks a field serves the layers that leave it.
+    Every field needs a default: a kernel that lacks the field still serves layers that keep it.
     """
 
     window: int | None = None
@@ -91,7 +91,7 @@ def _decode_attention(
     blocks = metadata.indices[first + held // BLOCK_SIZE]
     keys, values = cache[blocks, :, held % BLOCK_SIZE].unbind(2)
     visible = offsets < kv_lens
-    if spec.window is not None and spec.window < metadata.meta.max_kv_len:
+    if spec.causal and spec.window is not None and spec.window < metadata.meta.max_kv_len:
         visible &= offsets >= kv_lens - spec.window
     return _attend(query[:, None], keys, values, visible[:, None, None], spec.scale).flatten(1)
 
