@@ -67,8 +67,8 @@ class World:
 
     def _step(self, index, scheduler, worker):
         if batch := scheduler.schedule():
-            if reading := scheduler.in_flight[-1].reading():
-                self.engine.on_message(index, reading)
+            if start := scheduler.in_flight[-1].prefill_start():
+                self.engine.on_message(index, start)
             if LETHAL in batch.token_ids:
                 self.crash(index)
             else:
