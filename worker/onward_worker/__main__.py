@@ -1,7 +1,6 @@
 """The worker process."""
 
 import gc
-import os
 
 from setproctitle import setproctitle
 
@@ -10,17 +9,12 @@ from onward_protocol.runtime import logs, process
 from onward_worker import host
 
 
-def sleep_when_idle() -> None:
-    """Call before torch loads. OpenMP's idle threads would otherwise spin on the kernels' cores."""
-    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
-
-
 def main(config: WorkerConfig) -> None:
     setproctitle(f"onward-worker-{config.rank.local_index}")
     if config.standalone:  # Otherwise its parent drains what it writes.
         logs.protect(logs.STDOUT, logs.STDERR)
     host.take_share(config.rank.local_index, config.rank.local_count)
-    sleep_when_idle()
+    host.sleep_when_idle()
     gc.disable()  # Importing makes little garbage, and many objects to search.
     from onward_worker.service import serve
 

@@ -16,6 +16,11 @@ _CPUS = Path("/sys/devices/system/cpu")
 _sharers = 1
 
 
+def sleep_when_idle() -> None:
+    """Call before torch loads. OpenMP's idle threads would otherwise spin on the kernels' cores."""
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
+
 def take_share(index: int, count: int) -> None:
     """Keep to one of `count` equal shares of the cores and memory. Call before torch loads.
 

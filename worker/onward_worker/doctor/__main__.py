@@ -2,11 +2,11 @@
 
 from onward_protocol.control import DoctorConfig
 from onward_protocol.runtime import process
-from onward_worker.__main__ import sleep_when_idle
+from onward_worker import host
 
 
 def main(config: DoctorConfig) -> None:
-    sleep_when_idle()
+    host.sleep_when_idle()
     from onward_worker.doctor.report import examine
 
     examine(config)
