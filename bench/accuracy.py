@@ -54,7 +54,7 @@ class Accuracy(NamedTuple):
     same_top_token: float
 
 
-class _Products(TorchFunctionMode):
+class _LinearOverride(TorchFunctionMode):
     """Stands in for every `linear`, and is given its input, its weight and any bias."""
 
     def __init__(self, multiply: Callable[..., Tensor]) -> None:
@@ -98,8 +98,8 @@ class Reference:
 
     def of_bfloat16(self) -> Accuracy:
         model = self._load(torch.bfloat16)
-        # torch sums bfloat16 products in float32 too, but on AVX2 it takes six times as long.
-        with _Products(lambda *operands: linear(*(t.float() for t in operands)).bfloat16()):
+        # torch accumulates bfloat16 matmuls in float32 too, but six times slower on AVX2.
+        with _LinearOverride(lambda *operands: linear(*(t.float() for t in operands)).bfloat16()):
             return self._score(self._run(model))
 
     def of_ggml(self, kind: str) -> Accuracy:
@@ -115,7 +115,7 @@ class Reference:
                 routers.add(weight)
             elif weight.ndim > 1:
                 weight.data = (_q4_0 if kind == "Q4_0" else _q8_0)(weight.data)
-        with _Products(lambda x, w, *bias: linear(x if w in routers else _q8_0(x), w, *bias)):
+        with _LinearOverride(lambda x, w, *bias: linear(x if w in routers else _q8_0(x), w, *bias)):
             return self._score(self._run(model))
 
     def _load(self, dtype: torch.dtype) -> Any:

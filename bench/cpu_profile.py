@@ -26,7 +26,7 @@ from onward_worker.tasks.loading import load_runner
 SHAPES = ["1,1,64", "1,4,64", "32,1,128", "1,512,0", "1,512,512", "1,1,4000"]
 _ORDINARY_WORD = 0x3A830A83
 """Harmless both as a scale and as two integers."""
-_EXPERT_PRODUCT = ("multiply", 0)
+_EXPERT_MATMUL = ("multiply", 0)
 """Its label: a recording cannot know which weights it will stream."""
 
 
@@ -78,7 +78,7 @@ class Profiler:
             self._runner.run(batch)
             run = defaultdict(float, python=time.perf_counter() - started)
             for label, taken in zip(self._recording.labels, self._recording.seconds(), strict=True):
-                run["experts" if label == _EXPERT_PRODUCT else label[0]] += taken
+                run["experts" if label == _EXPERT_MATMUL else label[0]] += taken
                 run["python"] -= taken
             runs.append(run)
         return {name: statistics.median(run[name] for run in runs) for name in runs[0]}
@@ -95,18 +95,18 @@ class Profiler:
         *earlier, last = (
             width * queries + _dense_weights(layer.mlp) for layer in self._runner.step.model.layers
         )
-        products = tokens * (layers * qkv + sum(earlier))
-        products += sequences * (last + width * model.vocab_size)
+        macs = tokens * (layers * qkv + sum(earlier))
+        macs += sequences * (last + width * model.vocab_size)
         token_bytes = self._runner.step.cache.groups[0][0].nbytes // BLOCK_SIZE
         pairs = tokens * (cached + (new + 1) // 2)
         return {
-            "multiply": (sum(size for _, size in self._recording.labels), 2 * products),
+            "multiply": (sum(size for _, size in self._recording.labels), 2 * macs),
             "attend": (sequences * (cached + new) * token_bytes, 4 * pairs * layers * queries),
         }
 
     def _expert_work(self, batch: ForwardInput) -> dict[str, tuple[int, int]]:
         """The bytes of the experts that the batch chooses, and the operations of their rows."""
-        model, size, products = self._runner.step.model, 0, 0
+        model, size, macs = self._runner.step.model, 0, 0
         if model.expert_load is None:
             return {}
         model.expert_load.zero_()
@@ -114,9 +114,9 @@ class Profiler:
         for layer, load in zip(model.layers, model.expert_load, strict=False):
             for weight in [stack.value for stack in layer.mlp.stacks] if load.any() else ():
                 size += weight.matrix.nbytes * int(load.count_nonzero()) // len(load)
-                products += int(load.sum()) * _elements(weight)
+                macs += int(load.sum()) * _elements(weight)
         print(f"  The chosen experts hold {size / 1e6:,.0f} MB")
-        return {"experts": (size, 2 * products)}
+        return {"experts": (size, 2 * macs)}
 
 
 def _dense_weights(mlp: torch.nn.Module) -> int:

@@ -81,7 +81,7 @@ def main() -> None:
         after = read(client, options.model, text[seen : seen + seen // 4])
 
     by_expert = after["expert"] - before["expert"]
-    starts = Rank(tensor_size=options.ranks).place_bounds(by_expert.shape[1])[:-1]
+    starts = Rank(tensor_size=options.ranks).expert_bounds(by_expert.shape[1])[:-1]
     loads = {
         "Fixed": np.add.reduceat(by_expert, starts, axis=1),
         "Balanced": after["rank"] - before["rank"],

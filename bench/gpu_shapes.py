@@ -1,4 +1,4 @@
-"""The models and workloads of `gpu.py`. A model is only a config and a made-up tokenizer."""
+"""The models and workloads of `gpu.py`. A model is only a config and a dummy tokenizer."""
 
 from dataclasses import dataclass
 from enum import StrEnum
@@ -50,7 +50,7 @@ class Shape:
         """Only those that onward performs: in the last layer, one token goes past attention."""
         tokens, layers = self.prefill.prompt_tokens, self.config["num_hidden_layers"]
         before, after = self._layer_weights()
-        attention = tokens * self.config["hidden_size"]  # Two products over half of the keys.
+        attention = tokens * self.config["hidden_size"]  # Two matmuls over half of the keys.
         return 2 * tokens * (layers * (before + attention) + (layers - 1) * after)
 
     def _layer_weights(self) -> tuple[int, int]:

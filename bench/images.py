@@ -136,7 +136,7 @@ def accuracy(files: ModelFiles, split: bool) -> None:
 
 
 def _with_float32_sums(model: Any) -> Any:
-    """torch sums bfloat16 products in float32 too, but on AVX2 it takes six times as long."""
+    """torch accumulates bfloat16 matmuls in float32 too, but six times slower on AVX2."""
     for layer in model.modules():
         if isinstance(layer, torch.nn.Linear | torch.nn.Conv2d):
             layer.float().register_forward_pre_hook(lambda _, inputs: inputs[0].float())

@@ -87,9 +87,7 @@ def recommendations(
             theirs, expected = _time("transformers", peer.recommend, prompts[:peer_requests])
             if plain_requests and not peer.has_encoder:
                 plain = partial(peer.recommend, read_once=False)
-                _time(
-                    "transformers, reading the prompt for each beam", plain, fresh(plain_requests)
-                )
+                _time("transformers, with a prefill for each beam", plain, fresh(plain_requests))
             same = mean(len({*a} & {*b}) / len(a) for a, b in zip(answers, expected, strict=False))
             print(f"| **onward / transformers** | **{ours / theirs:.1f}x** |")
             print(f"\n{same:.1%} of the items are the same.\n")

@@ -152,13 +152,13 @@ def _print_outages(outages: list[Outage], results: list[RequestResult]) -> None:
     print_table(
         ["Median and most seconds", "Outages", "To notice", "To be healthy", "Pause in a stream"],
         (
-            [name, len(rows), *map(_median_and_most, zip(*rows, strict=True))]
+            [name, len(rows), *map(_median_and_max, zip(*rows, strict=True))]
             for name, rows in sorted(seconds.items())
         ),
     )
 
 
-def _median_and_most(values: tuple[float, ...]) -> str:
+def _median_and_max(values: tuple[float, ...]) -> str:
     return f"{statistics.median(values):.1f}, {max(values):.1f}"
 
 

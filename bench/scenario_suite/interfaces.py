@@ -37,12 +37,12 @@ def through_http(engine: HttpEngine, flags: list[str]) -> Iterator[Run]:
 
 
 async def _send(server: Server, model: str, load: Load) -> None:
-    places = asyncio.Semaphore(load.concurrency)
+    slots = asyncio.Semaphore(load.concurrency)
     streams = load.task == "generate" and not load.fields.get("echo")
 
     async def send(path: str, body: dict[str, Any]) -> None:
         body |= {"model": model, **(STREAMED if streams else {})}
-        async with places:
+        async with slots:
             reply: Any = await exchange(session, server.url(path), body)
         if isinstance(reply, list) and streams:
             reply = parse_stream(reply)

@@ -80,8 +80,8 @@ async def serve(model: str, flags: Sequence[str]) -> AsyncIterator[OwnServer]:
             stderr=log,
         )
     # Only now, so that the server starts with the limit that a user's would have.
-    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    max_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max_files, max_files))
     try:
         server = OwnServer(process, Path(log.name), keys)
         await until(server.is_ready, START_SECONDS, "the server to start")

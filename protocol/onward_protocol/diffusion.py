@@ -66,8 +66,8 @@ class DiffusionParams(RequestPart):
         info.check_size(self.width, self.height)
         check_value("steps", self.steps, 1, info.max_steps)
         check_value("tokens", self.tokens, *[info.tokens(self.width, self.height)] * 2)
-        most_skipped = 0 if self.original is None else self.steps - 1
-        check_value("skipped_steps", self.skipped_steps, 0, most_skipped)
+        max_skipped = 0 if self.original is None else self.steps - 1
+        check_value("skipped_steps", self.skipped_steps, 0, max_skipped)
         editable = (self.height, self.width, 4) if info.mask_stride else None
         if self.original is not None and self.original.shape != editable:
             raise ProtocolError(f"{info.pipeline} cannot edit {self.original.shape} pixels")

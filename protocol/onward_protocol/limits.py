@@ -45,11 +45,11 @@ class FileDigest:
 
 @dataclass(frozen=True, slots=True)
 class BatchingLimits:
-    """How a worker's sequences may be cut into steps."""
+    """How a worker's sequences may be split into steps."""
 
     caches_prefixes: bool = True
     whole_prompts_up_to: int | None = None
-    """If set, no prompt is cut, and those that share a step have at most this many tokens."""
+    """If set, prefill is not chunked, and a step's prompts have at most this many tokens."""
     longest_chunk: int = 2**31 - 1
     batches_in_flight: int = 2
     """With two, the next waits at the worker, which so never waits for the scheduler."""

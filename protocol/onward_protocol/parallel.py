@@ -38,6 +38,6 @@ class Rank:
         """The logical expert in each of a layer's physical ones, until it is balanced."""
         return np.arange(experts + self.redundant_experts, dtype=np.int32) % experts
 
-    def place_bounds(self, physical: int) -> list[int]:
+    def expert_bounds(self, physical: int) -> list[int]:
         """With `expert_parallel`, rank `i` holds physical experts from entry `i` to the next."""
         return [physical * index // self.size for index in range(self.size + 1)]

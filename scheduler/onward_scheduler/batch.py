@@ -30,7 +30,7 @@ from onward_scheduler.sequence import Sequence, SequenceSlots
 
 _EXTRA_BYTES = 16 << 20
 """For media, and the prefixes and parts of new sequences, so that a batch fits in a frame."""
-_LEAST_PART_BYTES = _EXTRA_BYTES // 128
+_MIN_PART_BYTES = _EXTRA_BYTES // 128
 """Charged for any part that a batch carries, since it also takes room in the message's header."""
 
 
@@ -79,11 +79,11 @@ class Batch:
         """Once the batch is full."""
         return _int32(self._slots)
 
-    def would_cut(self, sequence: Sequence) -> bool:
+    def would_chunk(self, sequence: Sequence) -> bool:
         """Whether it is a prompt that must stay whole, and has to wait for another step."""
-        most = self.limits.batching.whole_prompts_up_to
+        limit = self.limits.batching.whole_prompts_up_to
         spent = len(self._token_ids)
-        return most is not None and spent > 0 and spent + len(sequence.tokens) > most
+        return limit is not None and spent > 0 and spent + len(sequence.tokens) > limit
 
     def admit(self, sequence: Sequence) -> None:
         """The next sequence to be added is new to its slot."""
@@ -91,12 +91,12 @@ class Batch:
         self.bytes_left -= 2 * len(prefix) * prefix.itemsize
         for part in sequence.request.parts:
             if part is not sequence.request.sampling:
-                self.bytes_left -= max(part.nbytes, _LEAST_PART_BYTES)
+                self.bytes_left -= max(part.nbytes, _MIN_PART_BYTES)
 
-    def add_chunk(self, sequence: Sequence, most_tokens: int) -> None:
+    def add_chunk(self, sequence: Sequence, max_tokens: int) -> None:
         start, longest = sequence.computed, self.limits.batching.longest_chunk
         to_saves = (point - start for point in sequence.save_points)
-        self.add(sequence, min(most_tokens, longest, self.tokens_left, *to_saves))
+        self.add(sequence, min(max_tokens, longest, self.tokens_left, *to_saves))
         self.chunks.append(range(start, sequence.computed))
 
     def add_pending(self, sequences: list[Sequence]) -> None:
@@ -115,10 +115,10 @@ class Batch:
         self._token_ids += array("i", [PENDING]) * len(sequences)
         self._targets += array("i", [SAMPLE]) * len(sequences)
 
-    def add(self, sequence: Sequence, most_tokens: int = 1) -> None:
+    def add(self, sequence: Sequence, max_tokens: int = 1) -> None:
         """Compute as many of the sequence's known tokens as the budget of rows allows."""
         start, tokens = sequence.computed, sequence.tokens
-        affordable = min(start + most_tokens, sequence.next_row + self.rows_left)
+        affordable = min(start + max_tokens, sequence.next_row + self.rows_left)
         stop = min(sequence.known, affordable)
         if sequence.media is not None:
             place = (len(self.sequences), len(self._token_ids), range(start, stop))

@@ -21,11 +21,11 @@ Load = NDArray[np.float64]
 _STEPS_PER_COLLECTION = 32
 _DECAY = 0.97
 """What remains of the earlier load at each collection: about the last thousand steps count."""
-_LEAST_GAIN = 0.02
+_MIN_GAIN = 0.02
 """Of the busiest rank's load. Less is not worth reading experts for."""
 _DEVIATIONS = 4
 """Nor is a gain that chance could explain."""
-_LEAST_SWAP_GAIN = 0.002
+_MIN_SWAP_GAIN = 0.002
 
 
 class ExpertBalancer:
@@ -61,7 +61,7 @@ class ExpertBalancer:
             return None
         if not self._layout.expert_parallel:
             return ExpertLoad(by_physical)
-        starts = self._layout.place_bounds(by_physical.shape[1])[:-1]
+        starts = self._layout.expert_bounds(by_physical.shape[1])[:-1]
         by_rank = np.add.reduceat(by_physical, starts, axis=1, dtype=np.int32)
         if not self._layout.balances_experts:
             return ExpertLoad(by_physical, by_rank)
@@ -89,7 +89,7 @@ class PlacementPlanner:
         experts = physical - layout.redundant_experts
         self._placements = np.tile(layout.first_placement(experts), (layers, 1))
         self._load = np.zeros((layers, experts))
-        self._ranks = np.arange(layout.size).repeat(np.diff(layout.place_bounds(physical)))
+        self._ranks = np.arange(layout.size).repeat(np.diff(layout.expert_bounds(physical)))
         self._next_layer = 0
 
     def observe(self, by_physical: I32Matrix) -> I32Matrix:
@@ -104,7 +104,7 @@ class PlacementPlanner:
         for layer in np.roll(range(len(self._load)), -self._next_layer).tolist():
             load, placement = self._load[layer], self._placements[layer]
             now = rank_loads(load, placement, self._ranks)
-            goal = now.max() - max(_LEAST_GAIN * now.max(), _DEVIATIONS * math.sqrt(now.max()))
+            goal = now.max() - max(_MIN_GAIN * now.max(), _DEVIATIONS * math.sqrt(now.max()))
             if now.mean() < goal:
                 self._next_layer = layer + 1
                 better = improve(load, placement, self._ranks)
@@ -126,7 +126,7 @@ def rank_loads(load: Load, placement: I32, ranks: NDArray[np.int64]) -> Load:
 
 def improve(load: Load, placement: I32, ranks: NDArray[np.int64]) -> I32:
     """Starts from `placement`, so that few experts have to move."""
-    replicas = _count_replicas(load, len(placement), most=ranks[-1] + 1)
+    replicas = _count_replicas(load, len(placement), max_replicas=ranks[-1] + 1)
     placement, missing, spare = placement.copy(), replicas.copy(), []
     for index, expert in enumerate(placement.tolist()):
         if missing[expert]:
@@ -142,16 +142,16 @@ def improve(load: Load, placement: I32, ranks: NDArray[np.int64]) -> I32:
         # What the busier of the two ranks would have, for each swap with the busiest.
         shifted = shares[own, None] - shares
         peaks = np.maximum(totals.max() - shifted, totals[ranks] + shifted)
-        if peaks.min() >= totals.max() * (1 - _LEAST_SWAP_GAIN):
+        if peaks.min() >= totals.max() * (1 - _MIN_SWAP_GAIN):
             break
         row, other = np.unravel_index(peaks.argmin(), peaks.shape)
         placement[[own[row], other]] = placement[[other, own[row]]]
     return placement
 
 
-def _count_replicas(load: Load, physical: int, most: int) -> NDArray[np.int64]:
+def _count_replicas(load: Load, physical: int, max_replicas: int) -> NDArray[np.int64]:
     """Each redundant expert replicates the one whose replicas are the busiest so far."""
     replicas = np.ones(len(load), np.int64)
     for _ in range(physical - len(load)):
-        replicas[np.where(replicas < most, load / replicas, -1).argmax()] += 1
+        replicas[np.where(replicas < max_replicas, load / replicas, -1).argmax()] += 1
     return replicas

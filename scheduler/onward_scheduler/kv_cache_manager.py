@@ -13,7 +13,7 @@ from onward_scheduler.prefix_cache import CachedBlock, Roots, longest_match
 from onward_scheduler.saved_states import SavedStates
 from onward_scheduler.sequence import Sequence, SequenceSlots
 
-_MOST_REMEMBERED = 1 << 14
+_MAX_EVICTED_HASHES = 1 << 14
 
 
 class BlockPool:
@@ -43,7 +43,7 @@ class BlockPool:
             block, _ = self._idle.popitem(last=False)
             if block.parent and not all_touched:
                 self._evicted[hash((block.parent.id, block.tokens.tobytes()))] = None
-                if len(self._evicted) > _MOST_REMEMBERED:
+                if len(self._evicted) > _MAX_EVICTED_HASHES:
                     self._evicted.popitem(last=False)
             block.unlink()
         else:

@@ -14,7 +14,7 @@ from onward_protocol.multimodal import ImageItem, Media
 from onward_protocol.requests import Submit
 from onward_scheduler.prefix_cache import Tokens
 
-_LEAST_IMAGE_BYTES = 128 << 10
+_MIN_IMAGE_BYTES = 128 << 10
 """Charged for any image, since each also takes room in the message's header."""
 _serial = itertools.count(1)
 
@@ -75,7 +75,7 @@ class StepMedia:
                 self.images.append(
                     ImageItem(key, media.pixels, sequence, media.offset, media.length)
                 )
-                taken += max(media.pixels.nbytes, _LEAST_IMAGE_BYTES)
+                taken += max(media.pixels.nbytes, _MIN_IMAGE_BYTES)
             elif (rows := media.embeddings) is not None:
                 count = min(end, chunk.stop) - first
                 fitting = min(count, max((room - taken) // rows[0].nbytes, 1))

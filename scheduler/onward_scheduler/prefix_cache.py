@@ -42,13 +42,13 @@ class CachedBlock:
 
     def closest_child(self, tokens: Tokens) -> tuple["CachedBlock | None", int]:
         """The child that starts with the most of these tokens, and how many that is."""
-        closest, most = None, 0
+        closest, longest = None, 0
         # In sorted order, nothing shares more with a key than one of its two neighbours.
         index = bisect_left(self.children, tokens, key=_tokens_of)
         for child in self.children[max(index - 1, 0) : index + 1]:
-            if (shared := _shared_length(child.tokens, tokens)) > most:
-                closest, most = child, shared
-        return closest, most
+            if (shared := _shared_length(child.tokens, tokens)) > longest:
+                closest, longest = child, shared
+        return closest, longest
 
 
 class Roots:

@@ -6,7 +6,7 @@ from operator import attrgetter
 
 from onward_scheduler.sequence import Sequence
 
-_MOST_TURNS_MISSED = 64
+_MAX_TURNS_MISSED = 64
 """Others may pass a prompt that does not fit for so many turns, once its tenant runs nothing."""
 _order = attrgetter("order")
 
@@ -55,7 +55,7 @@ class TenantQueues:
     def is_starving(self, sequence: Sequence) -> bool:
         """Whether others should stop passing it, so that room for it can come free."""
         tenant = self._tenants[sequence.tenant]
-        return not tenant.running and self._turns - tenant.last_turn > _MOST_TURNS_MISSED
+        return not tenant.running and self._turns - tenant.last_turn > _MAX_TURNS_MISSED
 
     def next_up(self, candidates: list[Sequence]) -> Sequence:
         return min(candidates, key=lambda s: (self._tenants[s.tenant].last_turn, s.order))

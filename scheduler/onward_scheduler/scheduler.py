@@ -24,13 +24,13 @@ from onward_scheduler.sequence import Sequence
 Report = Progress | RequestFailure
 
 _DRAFT_ROWS = 64
-_LEAST_RETRIES = 4
+_MIN_RETRIES = 4
 """Of one tenant's stalled sequences, in each step."""
-_MOST_REFUSALS = 8
+_MAX_REFUSALS = 8
 """In one step. With the cache full, trying every tenant would only cost time."""
 _STEP_SECONDS = 0.25
 """What a step that prefills should take, while streams wait for it."""
-_LEAST_PREFILL_TOKENS = 32
+_MIN_PREFILL_TOKENS = 32
 """Fewer would save little time, because a step reads all the weights anyway."""
 _DOUBLING_POSITION = 2048
 """Roughly where attention makes a small model's token cost twice as much."""
@@ -174,7 +174,7 @@ class Scheduler:
         A tenant gets one more try for each of its sequences that is moving.
         """
         counts = Counter(sequence.tenant for sequence in stalled)
-        tries = {t: _LEAST_RETRIES + self._queues.running(t) - n for t, n in counts.items()}
+        tries = {t: _MIN_RETRIES + self._queues.running(t) - n for t, n in counts.items()}
         retries = []
         for sequence in sorted(stalled, key=lambda s: s.last_retry):
             if tries[sequence.tenant] and sequence.computed < sequence.known:
@@ -185,8 +185,8 @@ class Scheduler:
 
     def _evict_stalled(self, waiting: Sequence, batch: Batch) -> bool:
         """A tenant that waits for its grammars must not keep a smaller one from running."""
-        running, least = self._queues.running, self._queues.running(waiting.tenant) + 1
-        stalled = [s for s in self._sampling if s.is_stalled and running(s.tenant) > least]
+        running, threshold = self._queues.running, self._queues.running(waiting.tenant) + 1
+        stalled = [s for s in self._sampling if s.is_stalled and running(s.tenant) > threshold]
         if idle := [s for s in stalled if s not in batch.sequences]:
             self._preempt(self._queues.preemption_victim(idle))
         return bool(idle)
@@ -219,22 +219,22 @@ class Scheduler:
                 heads.remove(sequence)
                 if not self._admit(sequence, batch):
                     refusals += 1
-                    if refusals == _MOST_REFUSALS or self._queues.is_starving(sequence):
+                    if refusals == _MAX_REFUSALS or self._queues.is_starving(sequence):
                         heads.clear()
                     continue
                 heads += self._queues.behind(sequence)
-            most = batch.tokens_left
+            max_tokens = batch.tokens_left
             if is_limited:
-                most = max(self._prefill_budget.allowance(batch, sequence.computed, share), 1)
+                max_tokens = max(self._prefill_budget.allowance(batch, sequence.computed, share), 1)
             self._queues.note_turn(sequence)
             self.kv_cache.note_prefill(sequence)
-            batch.add_chunk(sequence, most)
+            batch.add_chunk(sequence, max_tokens)
 
     def _admit(self, sequence: Sequence, batch: Batch) -> bool:
         # A preempted sequence has lost its slot, so it must wait to hear its last token.
         if sequence.logits_only != batch.logits_only or sequence.delivered < sequence.next_row:
             return False
-        if batch.would_cut(sequence):
+        if batch.would_chunk(sequence):
             return False
         # Without a block to spare for each that generates, it would soon be preempted.
         while not self.kv_cache.admit(sequence, batch, spare_blocks=len(self._sampling)):
@@ -274,8 +274,10 @@ class PrefillBudget:
         if self._work is None:
             return batch.tokens_left
         decodes = len(batch.sequences) - len(batch.chunks)
-        least = max(_LEAST_PREFILL_TOKENS, decodes) - sum(map(len, batch.chunks))
-        return max(int((share * self._work - _prefill_work(batch)) / _token_cost(position)), least)
+        minimum = max(_MIN_PREFILL_TOKENS, decodes) - sum(map(len, batch.chunks))
+        return max(
+            int((share * self._work - _prefill_work(batch)) / _token_cost(position)), minimum
+        )
 
     def learn(self, batch: Batch, seconds: float) -> None:
         if batch.chunks and seconds:

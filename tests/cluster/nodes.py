@@ -31,8 +31,8 @@ main()
 
 def _require_namespaces():
     assert shutil.which("ip"), "these tests need iproute2"
-    trial = ["unshare", *_OWN_SPACES, "ip", "link", "add", "type", "veth"]
-    if subprocess.run(trial, capture_output=True).returncode:
+    probe = ["unshare", *_OWN_SPACES, "ip", "link", "add", "type", "veth"]
+    if subprocess.run(probe, capture_output=True).returncode:
         pytest.skip("this system does not allow namespaces")
 
 

@@ -345,13 +345,13 @@ def test_the_workers_public_key_is_not_enough(locked, monkeypatch):
     assert locked.endpoint.receive(LIMITS, wait=False) is None
 
 
-def test_threads_that_listen_at_once_start_one_doorman():
-    context, door = Mock(), Mock(recv_multipart=threading.Event().wait)
-    context.socket.side_effect = lambda _: time.sleep(0.05) or door
+def test_threads_that_listen_at_once_start_one_zap_handler():
+    context, handler = Mock(), Mock(recv_multipart=threading.Event().wait)
+    context.socket.side_effect = lambda _: time.sleep(0.05) or handler
     keys = curve.CurveKeys(curve.new_secret(), "peer")
     with ThreadPoolExecutor() as pool:
         list(pool.map(lambda _: curve.secure(Mock(context=context), keys, listens=True), range(4)))
-    door.bind.assert_called_once()
+    handler.bind.assert_called_once()
 
 
 def test_the_largest_frame_survives_encryption(locked):

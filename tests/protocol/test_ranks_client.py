@@ -25,7 +25,7 @@ class TensorRanks:
         with ThreadPoolExecutor(1) as thread:
             connecting = thread.submit(RanksClient, addresses, transport)
             for endpoint in itertools.cycle(self.endpoints):
-                if delivery := endpoint.receive(LIMITS, most_ms=1):
+                if delivery := endpoint.receive(LIMITS, timeout_ms=1):
                     endpoint.answer(*delivery)
                 if connecting.done():
                     break

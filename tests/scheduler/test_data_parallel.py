@@ -82,7 +82,7 @@ def test_a_plan_has_every_expert_and_is_close_to_even(ranks, experts, redundant,
         np.random.default_rng(seed).exponential(size=experts),
         layout.first_placement(experts),
     )
-    holders = np.arange(ranks).repeat(np.diff(layout.place_bounds(len(old))))
+    holders = np.arange(ranks).repeat(np.diff(layout.expert_bounds(len(old))))
     new = improve(load, old, holders)
     assert len(new) == len(old)
     assert set(new) == set(range(experts))

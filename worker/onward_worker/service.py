@@ -37,7 +37,7 @@ def serve(config: WorkerConfig) -> None:
         in_flight: deque[tuple[bytes, _Pending, float]] = deque()
         last_answered, is_first_rank = 0.0, config.rank.tensor_rank == 0
         # A signal that comes just as ZeroMQ starts to wait is acted on only when the wait ends.
-        most_ms = 1000 if config.standalone else None
+        timeout_ms = 1000 if config.standalone else None
 
         def answer_oldest() -> None:
             nonlocal last_answered
@@ -53,7 +53,9 @@ def serve(config: WorkerConfig) -> None:
         while True:
             # While a step runs, watch both the device and the socket: the next batch usually
             # arrives meanwhile, and must be launched before this one ends. That keeps a core busy.
-            if delivery := endpoint.receive(runner.limits, wait=not in_flight, most_ms=most_ms):
+            if delivery := endpoint.receive(
+                runner.limits, wait=not in_flight, timeout_ms=timeout_ms
+            ):
                 client, message = delivery
                 if isinstance(message, ForwardInput):
                     while in_flight and runner.will_wait(message):

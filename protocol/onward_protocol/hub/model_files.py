@@ -200,7 +200,7 @@ def _shard_names(index: Path) -> list[str]:
 
 
 def _fills_a_gap(shard: Path, listed: Collection[str]) -> bool:
-    """An index may rightly drop others: a vision tower, a prediction layer, the last layers."""
+    """An index may rightly drop others: a vision tower, an MTP layer, the last layers."""
 
     def layers(names: Iterable[str]) -> list[int]:
         return [int(match[1] or 0) for match in map(_ALWAYS_READ.fullmatch, names) if match]

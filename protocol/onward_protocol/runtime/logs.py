@@ -15,7 +15,7 @@ import tty
 from contextlib import suppress
 
 STDOUT, STDERR = 1, 2
-_MOST_PENDING_BYTES = 4 << 20
+_MAX_PENDING_BYTES = 4 << 20
 _CHUNK_BYTES = 64 << 10
 _EXIT_SECONDS = 2
 
@@ -68,7 +68,7 @@ class _Relay:
         while _is_ready(self._outlet, select.POLLIN):
             with self._changed:  # So that `_flush` never sees bytes in neither place.
                 self._pending += os.read(self._outlet, _CHUNK_BYTES)
-                if (excess := len(self._pending) - _MOST_PENDING_BYTES) > 0:
+                if (excess := len(self._pending) - _MAX_PENDING_BYTES) > 0:
                     excess = self._pending.find(b"\n", excess) + 1 or excess
                     del self._pending[:excess]
                     self._dropped += excess

@@ -18,7 +18,7 @@ from onward_protocol.transport import curve, ring
 from onward_protocol.transport.socket_paths import short_address, short_path
 
 MAX_HEADER_BYTES = 64 << 10
-_MOST_CLIENTS = 1 << 16
+_MAX_CLIENTS = 1 << 16
 _RESTARTED = "the worker may have restarted, so connect again"
 _CURVE_BYTES = 33
 """What encryption adds to a frame."""
@@ -65,10 +65,10 @@ class WorkerEndpoint:
             os.umask(previous_mask)
 
     def receive(
-        self, limits: WorkerInfo, *, wait: bool = True, most_ms: int | None = None
+        self, limits: WorkerInfo, *, wait: bool = True, timeout_ms: int | None = None
     ) -> Delivery | None:
-        """The next message. Without `wait`, or after `most_ms`, None if there is none yet."""
-        while ready := dict(self._poller.poll(most_ms if wait else 0)):
+        """The next message. Without `wait`, or after `timeout_ms`, None if there is none yet."""
+        while ready := dict(self._poller.poll(timeout_ms if wait else 0)):
             has_message = ready.pop(self._socket, None)
             if has_message and self._rings:
                 # A slot that was announced before this message was sent must come before it.
@@ -106,7 +106,7 @@ class WorkerEndpoint:
             message = TO_WORKER.decode(*self._locate(client, frames))
             if isinstance(message, Hello):
                 self._greeted[client] = None
-                if len(self._greeted) > _MOST_CLIENTS:
+                if len(self._greeted) > _MAX_CLIENTS:
                     self._greeted.popitem(last=False)
                 return limits
             batch_id = message.meta.batch_id

@@ -4,12 +4,12 @@ import os
 from contextlib import ExitStack
 from pathlib import Path
 
-_MOST_BYTES = 107
+_MAX_PATH_BYTES = 107
 
 
 def short_path(path: str, held: ExitStack) -> str:
     """The same file, through a descriptor of its folder if need be, until `held` closes."""
-    if len(os.fsencode(path)) <= _MOST_BYTES:
+    if len(os.fsencode(path)) <= _MAX_PATH_BYTES:
         return path
     folder = os.open(Path(path).parent, os.O_PATH)
     held.callback(os.close, folder)

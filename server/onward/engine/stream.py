@@ -143,8 +143,8 @@ class RequestStream:
         step_tokens = limits.batching.whole_prompts_up_to
         assert step_tokens is not None
         # Its share of a step, which limits sequences as well as tokens.
-        least = step_tokens // (limits.max_num_seqs // width)
-        cost = min(max(len(submit.prompt), least), step_tokens)
+        min_cost = step_tokens // (limits.max_num_seqs // width)
+        cost = min(max(len(submit.prompt), min_cost), step_tokens)
         return cost, _MAX_POOLING_STEPS * step_tokens * width
 
 

@@ -123,7 +123,7 @@ def serve_script(model, monkeypatch, script, **options):
     """Each poll of the socket takes the script's next entry: a batch, or None for no message."""
     events, script = [], deque(script)
 
-    def receive(limits, wait, most_ms):
+    def receive(limits, wait, timeout_ms):
         if script and (batch := script.popleft()):
             events.append("launch")
             return b"", batch() if callable(batch) else batch

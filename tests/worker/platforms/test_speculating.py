@@ -34,7 +34,7 @@ class ScheduledEndpoint:
             self.waiting.append(Submit(prompt, length - 1, params, request_id=index))
         self.scheduler, self.sequences = None, []
 
-    def receive(self, limits, wait, most_ms):
+    def receive(self, limits, wait, timeout_ms):
         scheduler = self.scheduler = self.scheduler or Scheduler(limits)
         if len(scheduler.in_flight) == 2:
             return None

@@ -73,7 +73,7 @@ class Experts(nn.Module):
         self._router, self._load, self._shared, self._ranks = router, load, shared, weights.ranks
         layout, physical = weights.ranks.layout, len(load)
         if layout.expert_parallel:
-            self._held = Shard(physical, *layout.place_bounds(physical)[layout.index :][:2])
+            self._held = Shard(physical, *layout.expert_bounds(physical)[layout.index :][:2])
             self._inner = Shard.of(style.inner)
         else:
             self._held, self._inner = Shard.of(physical), weights.ranks.tensor.part(style.inner)

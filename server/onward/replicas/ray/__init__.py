@@ -1,4 +1,4 @@
-"""Replicas on a Ray cluster. Ray count_shares and starts the processes, and carries no step."""
+"""Replicas on a Ray cluster. Ray places and starts the processes, and carries no step."""
 
 import os
 

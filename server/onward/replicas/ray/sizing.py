@@ -33,6 +33,6 @@ def count_shares(nodes: Iterable[Resources], share: WorkerResources) -> int:
 
 def largest_share(nodes: list[Resources], resource: str, workers: int) -> WorkerResources | None:
     """One GPU each, or as many CPUs as there are for all alike. None if they do not fit."""
-    most = 1 if resource == "GPU" else int(max((n.get(resource, 0) for n in nodes), default=0))
-    shares = (WorkerResources(resource, amount) for amount in range(most, 0, -1))
+    largest = 1 if resource == "GPU" else int(max((n.get(resource, 0) for n in nodes), default=0))
+    shares = (WorkerResources(resource, amount) for amount in range(largest, 0, -1))
     return next((share for share in shares if count_shares(nodes, share) >= workers), None)
