@@ -78,7 +78,7 @@ async def start(engine, tokenizer, path, fields, reservation):
     work = await endpoint.prepare(model, endpoint.body(**fields), "")
 
     async def read():
-        return [chunk async for chunk in endpoint.stream(work, reservation).chunks]
+        return [chunk async for chunk in work.chunks(reservation)]
 
     return work.usage, asyncio.create_task(read())
 

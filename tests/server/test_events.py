@@ -120,7 +120,7 @@ def test_http_and_python_tell_the_same_however_the_updates_are_cut(tokenizer, cu
     [whole], parts = updates_of(tokenizer, TEXT), updates_of(tokenizer, TEXT, "stop", cut_chance)
 
     def body(reply):
-        return b"".join(drain(reply.stream(Reservation()).chunks))
+        return b"".join(drain(reply.chunks(Reservation())))
 
     def as_message(output):
         return asdict(output) | {"content": output.text}

@@ -13,7 +13,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from onward.endpoints.base import json_stream
+from onward.endpoints.base import json_chunks
 from onward.engine import budget as budgets
 from onward.engine.budget import MAX_PENDING_BYTES, ReplyBudget, Reservation
 from onward.errors import OverloadedError, RequestError
@@ -202,7 +202,7 @@ def chunks_of(fields, take):
         return fields
 
     async def main():
-        return [take(chunk) async for chunk in json_stream(describe).chunks]
+        return [take(chunk) async for chunk in json_chunks(describe)]
 
     return run(main)
 

@@ -36,13 +36,6 @@ _KINDS: list[tuple[type[OnwardError], int, str | None]] = [
 ]
 
 
-class Stream(NamedTuple):
-    """A reply's body. A failure before its first chunk can still have a status of its own."""
-
-    chunks: AsyncGenerator[bytes]
-    media_type: str
-
-
 class Reply(Protocol):
     """To a request that has passed its checks, and has yet to run."""
 
@@ -50,8 +43,14 @@ class Reply(Protocol):
     def usage(self) -> Usage:
         """It grows as the model runs."""
 
-    def stream(self, reservation: Reservation) -> Stream:
-        """Reading it runs the request, once."""
+    @property
+    def media_type(self) -> str: ...
+
+    def chunks(self, reservation: Reservation) -> AsyncGenerator[bytes]:
+        """The body. Reading it runs the request, once.
+
+        A failure before the first chunk can still have a status of its own.
+        """
 
 
 Body = TypeVar("Body", bound=QueuedRequest)
@@ -95,12 +94,8 @@ class Failure(NamedTuple):
         return {"error": details}
 
 
-def json_stream(describe: Callable[[], Awaitable[Json]]) -> Stream:
-    """Of the fields that `describe` gives, in chunks, so that a large body is never whole."""
-    return Stream(_chunks(describe), JSON)
-
-
-async def _chunks(describe: Callable[[], Awaitable[Json]]) -> AsyncGenerator[bytes]:
+async def json_chunks(describe: Callable[[], Awaitable[Json]]) -> AsyncGenerator[bytes]:
+    """Of the fields that `describe` gives. A large body is never whole in memory."""
     chunk = bytearray()
     for piece in _pieces(await describe()):
         chunk += piece

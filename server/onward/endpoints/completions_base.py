@@ -15,8 +15,8 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BeforeValidator, Field, ValidationInfo, field_validator
 from pydantic_core import from_json, to_json
 
-from onward.endpoints.base import DONE, EVENTS, Stream, json_stream
-from onward.endpoints.schema import Items, Json, Schema, TruncatingRequest, check_size
+from onward.endpoints.base import DONE, EVENTS, json_chunks
+from onward.endpoints.schema import JSON, Items, Json, Schema, TruncatingRequest, check_size
 from onward.endpoints.unsupported_fields import GENERATION, SCHEMA_KEYWORDS, never, renamed, unless
 from onward.engine.budget import Reservation
 from onward.errors import RequestError
@@ -279,15 +279,16 @@ class ChoicesReply(ABC):
 
     def __init__(self, body: GenerationRequest, generation: Generation) -> None:
         self.generation, self.usage = generation, generation.usage
+        self.media_type = EVENTS if body.stream else JSON
         self._stream_options = body.stream_options if body.stream else None
         self._with_token_ids = body.return_token_ids
         self._with_logprobs = generation.options.num_logprobs != NO_LOGPROBS
         self._id, self._created = f"{self.id_prefix}-{uuid.uuid4().hex}", int(time.time())
 
-    def stream(self, reservation: Reservation) -> Stream:
+    def chunks(self, reservation: Reservation) -> AsyncGenerator[bytes]:
         if options := self._stream_options:
-            return Stream(self._chunks(options, reservation), EVENTS)
-        return json_stream(partial(self._whole, reservation))
+            return self._events(options, reservation)
+        return json_chunks(partial(self._whole, reservation))
 
     @abstractmethod
     def _content(self, update: ChoiceUpdate) -> Json:
@@ -316,7 +317,7 @@ class ChoicesReply(ABC):
             }
         )
 
-    async def _chunks(
+    async def _events(
         self, options: StreamOptions, reservation: Reservation
     ) -> AsyncGenerator[bytes]:
         """All that are ready, joined. The first may be empty, as a generation's first batch is."""

@@ -1,6 +1,7 @@
 """A request for embeddings, in OpenAI's shape, and its reply."""
 
 import base64
+from collections.abc import AsyncGenerator
 from dataclasses import dataclass
 from functools import partial
 from typing import Literal
@@ -8,7 +9,7 @@ from typing import Literal
 from pydantic import Field
 
 from onward.endpoints import reply_schemas, unsupported_fields
-from onward.endpoints.base import Endpoint, Stream, json_stream
+from onward.endpoints.base import Endpoint, json_chunks
 from onward.endpoints.pooling import MAX_INPUTS, PoolingReply, PoolingRequest, normalize
 from onward.endpoints.schema import Items, Json, one_or_many
 from onward.engine.budget import Reservation
@@ -39,8 +40,8 @@ class EmbeddingReply(PoolingReply):
         vectors, dimensions = await self._vectors(reservation), self.body.dimensions
         return vectors if dimensions is None else normalize(vectors[:, :dimensions])
 
-    def stream(self, reservation: Reservation) -> Stream:
-        return json_stream(partial(self._fields, reservation))
+    def chunks(self, reservation: Reservation) -> AsyncGenerator[bytes]:
+        return json_chunks(partial(self._fields, reservation))
 
     async def _fields(self, reservation: Reservation) -> Json:
         data = (

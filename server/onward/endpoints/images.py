@@ -18,9 +18,9 @@ from pydantic_core import to_json
 from tokenizers import Tokenizer
 
 from onward.endpoints import reply_schemas, unsupported_fields
-from onward.endpoints.base import EVENTS, Endpoint, Stream, json_stream
+from onward.endpoints.base import EVENTS, Endpoint, json_chunks
 from onward.endpoints.multipart import FORM
-from onward.endpoints.schema import Json, QueuedRequest
+from onward.endpoints.schema import JSON, Json, QueuedRequest
 from onward.engine.budget import Reservation
 from onward.engine.request import Caller, Rows, Usage
 from onward.engine.stream import RequestStream
@@ -162,6 +162,10 @@ class ImagesReply:
     edit: EditSource | None
     usage: Usage
 
+    @property
+    def media_type(self) -> str:
+        return EVENTS if self.body.stream else JSON
+
     def seed(self, image: int) -> int:
         return (self.params.seed + image) % SEEDS
 
@@ -195,10 +199,10 @@ class ImagesReply:
                         stream.metrics.finish()
                     yield DenoisingStep(image, done[image], steps, pixels)
 
-    def stream(self, reservation: Reservation) -> Stream:
+    def chunks(self, reservation: Reservation) -> AsyncGenerator[bytes]:
         if self.body.stream:
-            return Stream(self._events(reservation), EVENTS)
-        return json_stream(partial(self._fields, reservation))
+            return self._events(reservation)
+        return json_chunks(partial(self._fields, reservation))
 
     async def _decode(self, edit: EditSource, stack: AsyncExitStack) -> DiffusionParams:
         """Its pixels count against the media budget until the stack closes."""

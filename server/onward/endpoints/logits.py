@@ -14,7 +14,7 @@ from pydantic import Field
 from pydantic_core import to_json
 
 from onward.endpoints import reply_schemas
-from onward.endpoints.base import Endpoint, Stream
+from onward.endpoints.base import Endpoint
 from onward.endpoints.schema import JSON, Items, Json, ScoringRequest
 from onward.engine.budget import Reservation
 from onward.engine.request import Usage
@@ -50,11 +50,15 @@ class LogitsReply:
     rows: LogitRows
     usage: Usage
 
-    def stream(self, reservation: Reservation) -> Stream:
+    @property
+    def media_type(self) -> str:
+        return BINARY if self.body.encoding_format == "safetensors" else JSON
+
+    def chunks(self, reservation: Reservation) -> AsyncGenerator[bytes]:
         pieces = _tensor_by_tensor(self.rows, reservation)
-        if (encoding := self.body.encoding_format) == "safetensors":
-            return Stream(_write_safetensors(self.rows, pieces), BINARY)
-        return Stream(_write_json(self.rows, pieces, as_base64=encoding == "base64"), JSON)
+        if self.media_type == BINARY:
+            return _write_safetensors(self.rows, pieces)
+        return _write_json(self.rows, pieces, as_base64=self.body.encoding_format == "base64")
 
 
 async def logits_reply(model: ServedModel, body: LogitsRequest, tenant: str = "") -> LogitsReply:

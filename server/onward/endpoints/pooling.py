@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from onward.endpoints.schema import Json, TruncatingRequest
+from onward.endpoints.schema import JSON, Json, TruncatingRequest
 from onward.endpoints.unsupported_fields import POOLING
 from onward.engine.budget import Reservation
 from onward.engine.request import Caller, Usage
@@ -34,6 +34,8 @@ class PoolingRequest(TruncatingRequest):
 
 @dataclass(frozen=True)
 class PoolingReply:
+    media_type = JSON
+
     model: ServedModel
     submits: list[Submit]
     caller: Caller

@@ -1,5 +1,6 @@
 """A request for the best items of the catalogue, and its reply."""
 
+from collections.abc import AsyncGenerator
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -9,8 +10,8 @@ from pydantic import Field
 from pydantic_core import from_json, to_json
 
 from onward.endpoints import reply_schemas
-from onward.endpoints.base import Endpoint, Stream, json_stream
-from onward.endpoints.schema import Items, Json, ScoringRequest
+from onward.endpoints.base import Endpoint, json_chunks
+from onward.endpoints.schema import JSON, Items, Json, ScoringRequest
 from onward.engine.budget import Reservation
 from onward.engine.request import Caller, Usage
 from onward.engine.stream import RequestStream
@@ -50,6 +51,8 @@ class RecommendedItem(NamedTuple):
 
 @dataclass(frozen=True)
 class RecommendationReply:
+    media_type = JSON
+
     model: ServedModel
     submit: Submit
     caller: Caller
@@ -75,8 +78,8 @@ class RecommendationReply:
             stream.metrics.finish()
         return list(map(RecommendedItem, from_json(items.ids), items.scores.tolist()))
 
-    def stream(self, reservation: Reservation) -> Stream:
-        return json_stream(partial(self._fields, reservation))
+    def chunks(self, reservation: Reservation) -> AsyncGenerator[bytes]:
+        return json_chunks(partial(self._fields, reservation))
 
     async def _fields(self, reservation: Reservation) -> Json:
         return {

@@ -1,6 +1,7 @@
 """A request to rank documents for a query, in the shape of Jina and Cohere, and its reply."""
 
 import uuid
+from collections.abc import AsyncGenerator
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -8,7 +9,7 @@ import numpy as np
 from pydantic import Field
 
 from onward.endpoints import reply_schemas, unsupported_fields
-from onward.endpoints.base import Endpoint, Stream, json_stream
+from onward.endpoints.base import Endpoint, json_chunks
 from onward.endpoints.pooling import MAX_INPUTS, PoolingReply, PoolingRequest, normalize
 from onward.endpoints.schema import Items, Json, Schema
 from onward.engine.budget import Reservation
@@ -52,8 +53,8 @@ class RerankReply(PoolingReply):
         cosines: F32 = (unit[1:] * unit[0]).sum(axis=1)
         return cosines
 
-    def stream(self, reservation: Reservation) -> Stream:
-        return json_stream(partial(self._fields, reservation))
+    def chunks(self, reservation: Reservation) -> AsyncGenerator[bytes]:
+        return json_chunks(partial(self._fields, reservation))
 
     async def _fields(self, reservation: Reservation) -> Json:
         scores = await self.scores(reservation)

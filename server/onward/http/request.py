@@ -52,7 +52,7 @@ async def run_endpoint(endpoint: Endpoint[Any, Any], request: Request) -> Respon
     tenant = request.state.tenant
     reply = await while_connected(request.receive, endpoint.prepare(model, body, tenant))
     request.state.context.usage = reply.usage
-    return ReplyResponse(reply.stream, body.caller(tenant))
+    return ReplyResponse(reply.chunks, reply.media_type, body.caller(tenant))
 
 
 def served_model(request: Request, name: str | None = None) -> ServedModel:

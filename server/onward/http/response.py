@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, Mapping
 from contextlib import aclosing
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -13,7 +13,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from onward.endpoints.base import DONE, EVENTS, Failure, Stream
+from onward.endpoints.base import DONE, EVENTS, Failure
 from onward.endpoints.schema import JSON
 from onward.engine.budget import Reservation
 from onward.engine.request import Caller, Usage
@@ -92,79 +92,80 @@ async def while_connected(receive: Receive, work: Coroutine[Any, Any, Result]) -
 
 
 class ReplyResponse(Response):
-    """Closes its stream the moment that the client leaves.
+    """Closes its chunks' generator the moment that the client leaves.
 
     Once the status has gone, a failure is told in a last event, or else by a connection reset.
     """
 
-    def __init__(self, write: Callable[[Reservation], Stream], caller: Caller) -> None:
-        self._write, self._caller, self.background = write, caller, None
+    def __init__(
+        self,
+        chunks: Callable[[Reservation], AsyncGenerator[bytes]],
+        media_type: str,
+        caller: Caller,
+    ) -> None:
+        self._open_chunks, self._media_type, self._caller = chunks, media_type, caller
+        self._has_started, self.background = False, None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with Reservation(scope["app"].state.reply_budget, self._caller.tenant) as reservation:
-            stream = self._write(reservation)
-            writer = _ReplyWriter(stream, reservation, scope, send)
-            try:
-                async with aclosing(stream.chunks):
-                    await while_connected(receive, writer.write(self._caller))
-            except (OnwardError, ClientDisconnect) as error:
-                if not writer.has_started:
-                    raise
-                failure = failure_of(error)
-                scope["state"]["context"].status = failure.status
-                if stream.media_type == EVENTS:
-                    last = b"data: %b\n\n%b" % (to_json(failure.body()), DONE)
-                    await send({"type": "http.response.body", "body": last})
-                else:
-                    scope["state"]["connection"].reset()
-
-
-class _ReplyWriter:
-    def __init__(self, stream: Stream, reservation: Reservation, scope: Scope, send: Send) -> None:
-        self.has_started = False
-        self._chunks, self._media_type = stream
-        self._reservation, self._send = reservation, send
         self._context: RequestContext = scope["state"]["context"]
         self._connection: Connection = scope["state"]["connection"]
-        self._last_sent = time.monotonic()
+        self._send, self._last_sent = send, time.monotonic()
+        self._reservation = Reservation(scope["app"].state.reply_budget, self._caller.tenant)
+        with self._reservation:
+            try:
+                async with aclosing(self._open_chunks(self._reservation)) as chunks:
+                    await while_connected(receive, self._write(chunks))
+            except (OnwardError, ClientDisconnect) as error:
+                if not self._has_started:
+                    raise
+                await self._fail(failure_of(error))
 
-    async def write(self, caller: Caller) -> None:
+    async def _fail(self, failure: Failure) -> None:
+        self._context.status = failure.status
+        if self._media_type == EVENTS:
+            last = b"data: %b\n\n%b" % (to_json(failure.body()), DONE)
+            await self._send({"type": "http.response.body", "body": last})
+        else:
+            self._connection.reset()
+
+    async def _write(self, chunks: AsyncIterator[bytes]) -> None:
+        timeout = self._caller.timeout
         if self._media_type != EVENTS:
-            await self._write_body(caller)
-        elif caller.timeout is not None and caller.timeout <= _SHORT_TIMEOUT_SECONDS:
-            await self._write_events(caller, least_bytes=1)
+            await self._write_body(chunks)
+        elif timeout is not None and timeout <= _SHORT_TIMEOUT_SECONDS:
+            await self._write_events(chunks, least_bytes=1)
         else:
             comments = asyncio.create_task(self._comment())
             try:
-                await self._write_events(caller, least_bytes=0)
+                await self._write_events(chunks, least_bytes=0)
             finally:
                 comments.cancel()
         await self._send({"type": "http.response.body"})
 
-    async def _write_body(self, caller: Caller) -> None:
-        opening, is_whole = await self._gather(caller, _SIZED_BYTES)
+    async def _write_body(self, chunks: AsyncIterator[bytes]) -> None:
+        opening, is_whole = await self._gather(chunks, _SIZED_BYTES)
         await self._start({"content-length": str(len(opening))} if is_whole else {})
         await self._put(opening)
         del opening
-        async for chunk in self._chunks:
+        async for chunk in chunks:
             await self._put(chunk)
 
-    async def _write_events(self, caller: Caller, least_bytes: int) -> None:
-        opening, _ = await self._gather(caller, least_bytes)
+    async def _write_events(self, chunks: AsyncIterator[bytes], least_bytes: int) -> None:
+        opening, _ = await self._gather(chunks, least_bytes)
         await self._start_events()
         await self._put(opening)
-        async for chunk in self._chunks:
+        async for chunk in chunks:
             await self._put(chunk)
 
-    async def _gather(self, caller: Caller, least_bytes: int) -> tuple[bytes, bool]:
+    async def _gather(self, chunks: AsyncIterator[bytes], least_bytes: int) -> tuple[bytes, bool]:
         """The body's start, and whether that is all of it. The wait for room counts as time."""
-        chunks, size = [], 0
-        async with caller.in_time():
-            async for chunk in self._chunks:
-                chunks.append(chunk)
+        opening, size = [], 0
+        async with self._caller.in_time():
+            async for chunk in chunks:
+                opening.append(chunk)
                 if (size := size + len(chunk)) >= least_bytes:
-                    return b"".join(chunks), False
-        return b"".join(chunks), True
+                    return b"".join(opening), False
+        return b"".join(opening), True
 
     async def _comment(self) -> None:
         while True:
@@ -176,11 +177,11 @@ class _ReplyWriter:
                     await self._send_more(_COMMENT)
 
     async def _start_events(self) -> None:
-        if not self.has_started:
+        if not self._has_started:
             await self._start({"cache-control": "no-cache"})
 
     async def _start(self, headers: dict[str, str]) -> None:
-        self.has_started = True
+        self._has_started = True
         if "content-length" not in headers:
             headers["x-accel-buffering"] = "no"
         charset = "; charset=utf-8" if self._media_type == EVENTS else ""

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 from fastapi import Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
-from onward.endpoints.base import Endpoint, json_stream
+from onward.endpoints.base import Endpoint, json_chunks
 from onward.endpoints.registry import ENDPOINTS
 from onward.endpoints.reply_schemas import ResponseSchema
 from onward.endpoints.schema import JSON, Json, ModelRequest, validate
@@ -109,7 +109,7 @@ def _respond(request: Request, tokens: int, describe: Callable[[], Awaitable[Jso
         return await describe()
 
     caller = Caller(request.state.tenant)
-    return ReplyResponse(lambda reservation: json_stream(partial(fields, reservation)), caller)
+    return ReplyResponse(lambda held: json_chunks(partial(fields, held)), JSON, caller)
 
 
 def _validate_tokenize(fields: Json) -> TokenizeTextRequest | TokenizeChatRequest:

@@ -124,7 +124,7 @@ class _BatchRun:
 async def _response_body(model: ServedModel, line: Line) -> bytes:
     endpoint, body = line.request()
     reply = await endpoint.prepare(model, body, "")
-    return b"".join([chunk async for chunk in reply.stream(Reservation()).chunks])
+    return b"".join([chunk async for chunk in reply.chunks(Reservation())])
 
 
 def _describe(line: Line, failure: Failure) -> str:
