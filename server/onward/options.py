@@ -14,7 +14,7 @@ from onward_protocol.parallel import Rank
 
 _DEFAULT = WorkerConfig(model="", address="")
 _COUNTS = ("max_model_len", "max_num_seqs", "max_num_batched_tokens", "kv_cache_memory_bytes")
-_MOST_RANKS = 1024
+_MAX_RANKS = 1024
 _DRAFT_LENGTHS = {"auto": None, "off": 0} | {str(n): n for n in range(1, MAX_DRAFTS + 1)}
 
 Device = Annotated[str, Option(help="auto, or a platform: cpu, cuda, rocm and others.")]
@@ -108,8 +108,8 @@ class ModelOptions(WorkerOptions):
     def __post_init__(self) -> None:
         super().__post_init__()
         for name in ("tensor_parallel_size", "data_parallel_size"):
-            if not 0 < (size := getattr(self, name)) <= _MOST_RANKS:
-                raise OnwardError(f"--{name.replace('_', '-')}: {size} is not 1 to {_MOST_RANKS}")
+            if not 0 < (size := getattr(self, name)) <= _MAX_RANKS:
+                raise OnwardError(f"--{name.replace('_', '-')}: {size} is not 1 to {_MAX_RANKS}")
         if self.enable_eplb and not self.enable_expert_parallel:
             raise OnwardError("--enable-eplb needs --enable-expert-parallel")
         if self.num_redundant_experts < 0 or (self.num_redundant_experts and not self.enable_eplb):

@@ -12,6 +12,7 @@ import openai
 import pytest
 
 from onward.endpoints.multipart import FORM
+from onward.http.app import openapi_document
 from onward.http.routes import ROUTES
 from tests.checkpoints import save_tiny_llama
 from tests.launch import Server, wait_for
@@ -157,3 +158,8 @@ def test_schemathesis_finds_no_server_error(small, tmp_path):
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=300)
     assert result.returncode == 0, result.stdout
     assert "outcome=500" not in small.output()
+
+
+def test_uploads_are_declared_as_files():
+    fields = openapi_document("small")["components"]["schemas"]["EditRequest"]["properties"]
+    assert fields["image"]["format"] == fields["mask"]["anyOf"][0]["format"] == "binary"

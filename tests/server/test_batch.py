@@ -44,7 +44,7 @@ def records(path):
     return [json.loads(line) for line in path.read_bytes().splitlines()]
 
 
-def answer_all(source, target, options=NO_MODEL):
+def run_all(source, target, options=NO_MODEL):
     """As a finished run leaves it."""
     with open_results(target, lambda _: False, _model_version(options)) as results:
         for line, fault in read_lines(source, options):
@@ -128,7 +128,7 @@ def test_an_output_cut_anywhere_keeps_its_whole_answers(tmp_path_factory, data):
     ids=lambda text: ascii(text[:20]),
 )
 def test_a_bad_line_fails_alone_with_no_model(source, target, capsys, line, message):
-    answer_all(source, target)
+    run_all(source, target)
     source.write_text("\n".join([GOOD[0], "", line, *GOOD[1:]]), errors="surrogateescape")
     with pytest.raises(OnwardError, match="1 of 4 requests failed"):
         run_batch(NO_MODEL, source, target)
@@ -140,7 +140,7 @@ def test_a_bad_line_fails_alone_with_no_model(source, target, capsys, line, mess
 
 
 def test_how_a_file_was_saved_does_not_matter(source, target):
-    answer_all(source, target)
+    run_all(source, target)
     before = target.read_bytes()
     source.write_text("\r\n \r\n".join(reversed(GOOD)) + "\r\n", "utf-8-sig")
     run_batch(NO_MODEL, source, target)
@@ -171,7 +171,7 @@ def test_other_files_are_left_alone(source, target, tmp_path):
         target.write_text(content)
         refused(target, "not written by onward batch")
     target.unlink()
-    answer_all(source, target)
+    run_all(source, target)
     with open_results(target, lambda _: True, _model_version(NO_MODEL)):
         refused(target, "another run is writing")
     refused(target, "another model", ModelOptions(NO_MODEL.model, dtype="float32"))
@@ -185,7 +185,7 @@ def test_other_files_are_left_alone(source, target, tmp_path):
 def test_answers_from_before_a_file_changed_are_not_kept(source, target, tmp_path, name):
     options = ModelOptions(str(tmp_path), chat_template=str(tmp_path / "template.txt"))
     (tmp_path / name).write_text("old")
-    answer_all(source, target, options)
+    run_all(source, target, options)
     run_batch(options, source, target)
     (tmp_path / name).write_text("new")
     with pytest.raises(OnwardError, match="before the model's files changed"):
@@ -210,7 +210,7 @@ def test_an_earlier_release_s_output_is_kept_whole(source, target):
 
 
 def test_an_output_with_no_model_version_is_left_alone(source, target):
-    answer_all(source, target)
+    run_all(source, target)
     bare = [{k: v for k, v in r.items() if k != "model_version"} for r in records(target)]
     target.write_text("".join(json.dumps(r, separators=(",", ":")) + "\n" for r in bare))
     with pytest.raises(OnwardError, match=r"line 1 of .* has no model_version"):
@@ -219,7 +219,7 @@ def test_an_output_with_no_model_version_is_left_alone(source, target):
 
 
 def test_a_run_is_known_by_what_decides_its_answers(source, target):
-    answer_all(source, target)
+    run_all(source, target)
     target.write_bytes(before := BOM_UTF8 + target.read_bytes())
     source.write_text(source.read_text().replace(": ", " :  "))
     run_batch(replace(NO_MODEL, revision="main"), source, target)

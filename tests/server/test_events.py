@@ -28,7 +28,7 @@ from onward.structured.formats import TOOL_FORMATS
 from onward_protocol.hub.model_files import ModelFiles
 from onward_protocol.sampling import SamplerSettings
 from tests.checkpoints import SMOL_135M
-from tests.server.test_answer import run
+from tests.server.test_backpressure import run
 from tests.server.tool_specs import FUNCTIONS
 
 USE = ToolUse(FUNCTIONS, required=False, parallel=True)

@@ -59,7 +59,7 @@ def test_abandoned_checks_do_not_hold_the_checkers(watched, monkeypatch):
 
 def test_a_checker_that_has_grown_is_not_kept(watched, monkeypatch):
     grammars, used = watched
-    monkeypatch.setattr(compiler, "_MOST_IDLE_BYTES", 0)
+    monkeypatch.setattr(compiler, "_MAX_IDLE_BYTES", 0)
     assert b"a+" in asyncio.run(grammars.compile(spec("a+")))
     assert used[0].poll() is not None
 

@@ -75,9 +75,9 @@ def chat(system: System = None, *, sampling: SamplingOptions, options: ModelOpti
 
 class _TerminalChat:
     def __init__(
-        self, answer: "Callable[[list[dict[str, str]]], Stream]", system: str | None
+        self, stream_reply: "Callable[[list[dict[str, str]]], Stream]", system: str | None
     ) -> None:
-        self._answer = answer
+        self._stream_reply = stream_reply
         self._opening = [] if system is None else [{"role": "system", "content": system}]
         self._history = self._opening
 
@@ -90,7 +90,7 @@ class _TerminalChat:
     def say(self, text: str) -> None:
         """What was shown of a reply stays in the history, even if it was interrupted."""
         messages, reply = [*self._history, {"role": "user", "content": text}], ""
-        with closing(self._answer(messages)) as parts:
+        with closing(self._stream_reply(messages)) as parts:
             try:
                 for part in parts:
                     reply += part.text
@@ -119,14 +119,14 @@ def _conversation(
         from onward.offline.requests import CHAT
         from onward.offline.runtime import BackgroundModel
 
-        def answer(messages: list[dict[str, str]]) -> "Stream":
+        def stream_reply(messages: list[dict[str, str]]) -> "Stream":
             reply = background.call(lambda: CHAT.prepare(background.model, messages, fields))
             return background.iterate(streamed_outputs(reply))
 
         fields = asdict(sampling)
         validate(GenerationRequest, fields)  # A bad flag need not wait for the model.
         with closing(BackgroundModel(options, supervisor)) as background:
-            yield _TerminalChat(answer, system)
+            yield _TerminalChat(stream_reply, system)
 
 
 def _interact(conversation: _TerminalChat) -> None:

@@ -20,7 +20,7 @@ _KEY_VARIABLES = ["ONWARD_API_KEY", "VLLM_API_KEY"]
 """A deployment that moves from vLLM must not lose its key unnoticed."""
 _STALLED_CLIENT_MILLISECONDS = 300_000
 """The kernel drops a client that has taken none of its reply for this long."""
-_MOST_UNSENT_BYTES = 256 << 10
+_MAX_UNSENT_BYTES = 256 << 10
 """In the kernel, which would take 4 MiB for each client that does not read."""
 
 
@@ -85,8 +85,8 @@ def listen(host: str, port: int, *, may_be_public: bool) -> socket.socket:
         reason = str(getattr(error, "strerror", error)).partition(" (while")[0]
         raise OnwardError(f"cannot listen on {host} port {port}: {reason}") from error
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _STALLED_CLIENT_MILLISECONDS)
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _MOST_UNSENT_BYTES)
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _MAX_UNSENT_BYTES)
     # The usual limit of 1,024 files would be reached before the queue is full.
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    _, max_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max_files, max_files))
     return listener

@@ -9,11 +9,11 @@ from contextlib import AsyncExitStack, aclosing
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from io import BytesIO
-from typing import Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple
 
 import numpy as np
 from PIL import Image
-from pydantic import ConfigDict, Field
+from pydantic import ConfigDict, Field, WithJsonSchema
 from pydantic_core import to_json
 from tokenizers import Tokenizer
 
@@ -43,6 +43,9 @@ _WHOLE_IMAGE_STRENGTH = 0.6
 """At 1, nothing of the original would be left."""
 _PIXEL_BYTES = 4
 """As the base64 of a file that does not compress."""
+
+Upload = Annotated[bytes, WithJsonSchema({"type": "string", "format": "binary"})]
+"""Generators of clients know a file by this format, which FastAPI leaves out."""
 
 
 class ImageRequest(QueuedRequest):
@@ -107,8 +110,8 @@ class ImageRequest(QueuedRequest):
 class EditRequest(ImageRequest):
     model_config = ConfigDict(strict=False)  # A form has only text.
 
-    image: bytes
-    mask: bytes | None = None
+    image: Upload
+    mask: Upload | None = None
     strength: float | None = Field(None, gt=0, le=1)
 
 

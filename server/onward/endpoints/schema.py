@@ -127,13 +127,13 @@ class TruncatingRequest(QueuedRequest):
     truncate_prompt_tokens: int | None = Field(None, ge=WHOLE_CONTEXT)
 
     def max_prompt_tokens(self, context: int, reserved: int = 0) -> int | None:
-        """None if prompts are not to be cut. -1 leaves `reserved` tokens of the context free."""
-        most, param = self.truncate_prompt_tokens, "truncate_prompt_tokens"
-        if most == 0:
+        """None for no truncation. -1 leaves `reserved` tokens of the context free."""
+        limit, param = self.truncate_prompt_tokens, "truncate_prompt_tokens"
+        if limit == 0:
             raise RequestError(f"a {param} of 0 would leave the prompt empty", param)
-        if most and most > context:
-            raise ContextError(context, f"{param} is {most!s:.20}", param)
-        return context - reserved if most == WHOLE_CONTEXT else most
+        if limit and limit > context:
+            raise ContextError(context, f"{param} is {limit!s:.20}", param)
+        return context - reserved if limit == WHOLE_CONTEXT else limit
 
 
 Body = TypeVar("Body", bound=Schema)

@@ -247,7 +247,7 @@ class Generation:
         return (self._search if self.beams else self._sample)(reservation, Choice.take)
 
     async def whole(self, reservation: Reservation) -> Iterator[ChoiceUpdate]:
-        """One update for each choice, in order. Each stays packed until it is drawn."""
+        """One update for each choice, in order. Each stays packed until it is read."""
         batches = (self._search if self.beams else self._sample)(reservation, Choice.pack)
         async with aclosing(batches):
             async for sizes in batches:
@@ -349,11 +349,11 @@ class Generation:
         ]
 
     def _submit_for(self, choice: int, prompts: list[Prompt]) -> Submit:
-        number, draw = divmod(choice, self.n)
+        number, sample = divmod(choice, self.n)
         prompt, sampling, processors = prompts[number], self.samplings[number], self.processors
         length = len(prompt.token_ids)
-        if draw:  # Not seed + draw, or requests with neighbouring seeds would share choices.
-            digest = hashlib.sha256(b"%d %d" % (sampling.seed, draw)).digest()
+        if sample:  # Not seed + sample, or requests with neighbouring seeds would share choices.
+            digest = hashlib.sha256(b"%d %d" % (sampling.seed, sample)).digest()
             sampling = replace(sampling, seed=int.from_bytes(digest[:8], signed=True))
         if processors:
             is_text = all(media.embeddings is None for media in prompt.media)

@@ -35,7 +35,7 @@ class EventParser:
         return events
 
     def finish_reason(self, reason: FinishReason) -> FinishReason:
-        """Given why the tokens ended. A call or a value that was left open counts as cut short."""
+        """Given why the tokens ended. A call or a value that was left open counts as truncated."""
         parser, repeats = self._parser, self._repeats
         if (parser and parser.is_truncated) or (repeats and repeats.is_truncated):
             return "length"

@@ -239,17 +239,17 @@ def _max_tokens(
     params: GenerationParams, default: int, context: int, prompt: Prompt, prompt_param: str
 ) -> int:
     """As many of those asked for as the context has room for."""
-    used, least = len(prompt.token_ids), params.min_tokens
-    wanted = _or(params.max_tokens, max(default, least, 1))
+    used, min_tokens = len(prompt.token_ids), params.min_tokens
+    wanted = _or(params.max_tokens, max(default, min_tokens, 1))
     if wanted == REST_OF_CONTEXT:
-        wanted = max(context, least)
-    if least > wanted:
+        wanted = max(context, min_tokens)
+    if min_tokens > wanted:
         raise RequestError("min_tokens is more than max_tokens", "min_tokens")
     if wanted and used == context:
         excess = f"the prompt has {used}, which leaves no room to answer"
         raise ContextError(context, excess, prompt_param)
-    if used + least > context:
-        excess = f"the request needs {used} for the prompt and {least!s:.20} to answer"
+    if used + min_tokens > context:
+        excess = f"the request needs {used} for the prompt and {min_tokens!s:.20} to answer"
         raise ContextError(context, excess, "min_tokens")
     return min(wanted, context - used)
 

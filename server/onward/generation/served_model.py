@@ -148,13 +148,13 @@ class ServedModel:
             token_ids = self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
         return Prompt(self._check_prompt(token_ids, param) if must_fit else token_ids, text)
 
-    def _encode_ending(self, text: str, param: str, add_special_tokens: bool, most: int) -> Prompt:
+    def _encode_ending(self, text: str, param: str, add_special_tokens: bool, keep: int) -> Prompt:
         """The special tokens around a text stay, as in transformers' truncation from the left."""
         tokenizer, context = self.tokenizer, self.engine.limits().max_model_len
         frame = tokenizer.single_frame if add_special_tokens else NO_FRAME
         [own] = tokenizer.encode_each([tokenizer.ending(text, context, param)])
-        kept = own[max(len(own) + frame.size - most, 0) :]
-        token_ids = self._check_prompt(frame.around(kept, [])[-most:], param)
+        kept = own[max(len(own) + frame.size - keep, 0) :]
+        token_ids = self._check_prompt(frame.around(kept, [])[-keep:], param)
         return Prompt(token_ids, text if len(kept) == len(own) else tokenizer.decode(kept))
 
     def _check_prompt(self, token_ids: list[int], param: str) -> list[int]:

@@ -32,7 +32,7 @@ MAX_UPLOAD_BYTES = 256 << 20
 _CODINGS = ("gzip", "deflate", "br", "zstd")
 _NO_CODINGS = ("", "identity", "chunked", "none", "utf-8", "utf8")
 """Programs often mistake the header for the place of the charset."""
-_MOST_CODINGS = 2
+_MAX_CODINGS = 2
 _PIECE_BYTES = 64 << 10
 _UNLABELLED = ("", "text/plain", "application/x-www-form-urlencoded", "application/octet-stream")
 """What clients call a body unless they are told otherwise."""
@@ -128,7 +128,7 @@ def _codings_of(headers: Headers) -> list[str]:
     listed = ",".join(headers.getlist("content-encoding") + headers.getlist("transfer-encoding"))
     names = [name.strip().removeprefix("x-") for name in listed.lower().split(",")]
     codings = [name for name in names if name not in _NO_CODINGS]
-    if len(codings) > _MOST_CODINGS or not set(codings) <= set(_CODINGS):
+    if len(codings) > _MAX_CODINGS or not set(codings) <= set(_CODINGS):
         known = ", ".join(_CODINGS)
         message = f"the Content-Encoding {', '.join(codings):.100} is not supported: use {known}"
         raise HTTPException(415, message, {"accept-encoding": known})

@@ -42,7 +42,7 @@ class _TenantPixels:
 
 class PixelBudget:
     def __init__(self, *, may_refuse: bool) -> None:
-        self._most_waiting = MAX_WAITING_BYTES if may_refuse else math.inf
+        self._max_waiting = MAX_WAITING_BYTES if may_refuse else math.inf
         self._held = self._waiting = 0
         self._accounts = WeakValueDictionary[str, _TenantPixels]()
         self._freed = asyncio.Event()
@@ -72,7 +72,7 @@ class PixelBudget:
             self._freed.set()
 
     async def _take(self, account: _TenantPixels, size: int, meanwhile: int) -> None:
-        if not _fits(meanwhile, account.waiting, self._most_waiting - self._waiting):
+        if not _fits(meanwhile, account.waiting, self._max_waiting - self._waiting):
             raise OverloadedError("too many images and prompt_embeds are waiting", 5)
         account.waiting += meanwhile
         self._waiting += meanwhile

@@ -22,8 +22,8 @@ _STORAGES: dict[str, np.dtype[Any]] = {
     "torch HalfStorage": np.dtype("<f2"),
     "torch BFloat16Storage": np.dtype("<u2"),
 }
-_MOST_PICKLE_BYTES = 4096
-_MOST_ZIP_ENTRIES = 1000
+_MAX_PICKLE_BYTES = 4096
+_MAX_ZIP_ENTRIES = 1000
 _BOOKKEEPING = {"PROTO", "FRAME", "BINPUT", "BINGET"}
 
 
@@ -64,21 +64,21 @@ def read_embeds(
 
 
 def _read_torch(content: bytes) -> NDArray[Any]:
-    if content.count(b"PK\x01\x02") > _MOST_ZIP_ENTRIES:
+    if content.count(b"PK\x01\x02") > _MAX_ZIP_ENTRIES:
         raise ValueError("the archive has too many entries")
     archive = ZipFile(BytesIO(content))
     entries = {entry.filename.partition("/")[2]: entry for entry in archive.infolist()}
 
-    def read(name: str, most: int) -> bytes:
+    def read(name: str, max_bytes: int) -> bytes:
         if not (entry := entries.get(name)) or entry.compress_type != ZIP_STORED:
             raise ValueError(f"the archive has no uncompressed {name}")
-        if entry.file_size > most:
+        if entry.file_size > max_bytes:
             raise ValueError(f"{name} is too large")
         return archive.read(entry)
 
     if "byteorder" in entries and read("byteorder", 16) != b"little":
         raise ValueError("it is not little-endian")
-    dtype, key, offset, shape, strides = _describe(read("data.pkl", _MOST_PICKLE_BYTES))
+    dtype, key, offset, shape, strides = _describe(read("data.pkl", _MAX_PICKLE_BYTES))
     values = np.frombuffer(read(f"data/{key}", len(content)), dtype)
     last = offset + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
     if min(offset, *shape, *strides) < 0 or max(last + 1, math.prod(shape)) > len(values):

@@ -21,7 +21,7 @@ from onward_protocol.hub.model_files import ModelFiles
 _BYTE_TOKEN = re.compile("<0x([0-9A-Fa-f]{2})>")
 _CHARACTERS_PER_TOKEN = 8
 """More than ordinary text has."""
-_MOST_CHARACTERS_PER_TOKEN = 32
+_MAX_CHARACTERS_PER_TOKEN = 32
 _ALWAYS_READ_CHARACTERS = 1 << 16
 _BRIEF_CHARACTERS = 1 << 12
 _TURN_CACHE_BYTES = 32 << 20
@@ -123,13 +123,13 @@ class Tokenizer:
     def _enough(self, text: str, tokens: int, param: str, cut: Callable[[int], str]) -> str:
         """Tokenizing takes up to 200 bytes a character, so a long text must earn each doubling."""
         size = _CHARACTERS_PER_TOKEN * tokens
-        most = max(_MOST_CHARACTERS_PER_TOKEN * tokens, _ALWAYS_READ_CHARACTERS)
+        max_size = max(_MAX_CHARACTERS_PER_TOKEN * tokens, _ALWAYS_READ_CHARACTERS)
         # A cut can add tokens, but it cannot double them.
         while size < len(text) and len(self.encode(cut(size))) <= 2 * tokens:
-            if size == most:
-                limit = f"for a context of {tokens} tokens the limit is {most}"
+            if size == max_size:
+                limit = f"for a context of {tokens} tokens the limit is {max_size}"
                 raise RequestError(f"a text has {len(text)} characters; {limit}", param)
-            size = min(2 * size, most)
+            size = min(2 * size, max_size)
         return cut(size)
 
     def decode(self, token_ids: list[int]) -> str:

@@ -24,7 +24,7 @@ _JPEG_RARE_FRAME = re.compile(rb"\xff[\xc3\xc5-\xcf]")
 _GIF_CONTROL = b"!\xf9\x04"
 _EXIF_START = b"Exif\0\0"
 _ORIENTATION_TAG = 0x0112
-_MOST_EXIF_TAGS = 256
+_MAX_EXIF_TAGS = 256
 
 
 class UnreadableError(Exception):
@@ -43,7 +43,7 @@ class Bare(NamedTuple):
             order = {b"II": "<", b"MM": ">"}[exif[:2]]
             [start] = struct.unpack_from(f"{order}I", exif, 4)
             [count] = struct.unpack_from(f"{order}H", exif, start)
-            for index in range(min(count, _MOST_EXIF_TAGS)):
+            for index in range(min(count, _MAX_EXIF_TAGS)):
                 tag, value = struct.unpack_from(f"{order}H6xH", exif, start + 2 + 12 * index)
                 if tag == _ORIENTATION_TAG and 1 <= value <= 8:
                     return int(value)

@@ -29,7 +29,7 @@ _CHECKERS = 4
 _CHECKERS_PER_TENANT = 2
 _GRACE_SECONDS = 0.05
 """How long a checker may go on after its request has ended."""
-_MOST_IDLE_BYTES = 128 << 20
+_MAX_IDLE_BYTES = 128 << 20
 """A checker that a grammar has left larger than this is ended."""
 _REMEMBERED_BYTES = 16 << 20
 _ENTRY_BYTES = 256
@@ -91,8 +91,8 @@ class GrammarCompiler:
     async def _check(self, line: bytes, param: str) -> bytes:
         abandoned = threading.Event()
         try:
-            job = self._threads.submit(self._ask, line, param, abandoned)
-            return await asyncio.wrap_future(job)
+            future = self._threads.submit(self._ask, line, param, abandoned)
+            return await asyncio.wrap_future(future)
         finally:
             abandoned.set()
 
@@ -111,7 +111,7 @@ class GrammarCompiler:
         if not reply.endswith(b"\n"):
             checker.communicate()
             raise _explain(checker.returncode, param)
-        if abandoned.is_set() or psutil.Process(checker.pid).memory_info().rss > _MOST_IDLE_BYTES:
+        if abandoned.is_set() or psutil.Process(checker.pid).memory_info().rss > _MAX_IDLE_BYTES:
             _end(checker)
         else:
             self._idle.put(checker)

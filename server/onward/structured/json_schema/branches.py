@@ -74,9 +74,9 @@ class Branches:
         if len(lists) < 2:
             return lists[0] if lists else EVERYTHING
         if (key := frozenset(map(id, lists))) not in self._combined:
-            branches, blamed = EVERYTHING, next(s for s in schemas if isinstance(s, dict))
+            branches, at_fault = EVERYTHING, next(s for s in schemas if isinstance(s, dict))
             for others in lists:
-                branches = self._product(branches, others, blamed, "the schema")
+                branches = self._product(branches, others, at_fault, "the schema")
             self._combined[key] = branches
         return self._combined[key]
 

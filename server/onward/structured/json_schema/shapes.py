@@ -159,9 +159,11 @@ class Shapes:
             return
         if rival.values is None and (others := shape.types - rival.types):
             yield replace(shape, types=others)
-        blamed = origin if isinstance(origin, dict) else {}
+        at_fault = origin if isinstance(origin, dict) else {}
         violations = self._violations(shape, rival)
-        written = (self._document.derived(way, blamed, "the excluded schema") for way in violations)
+        written = (
+            self._document.derived(way, at_fault, "the excluded schema") for way in violations
+        )
         for way in chain(written, rival.excluded if rival.values is None else ()):
             for branch in self.branches.of([way]):
                 for each in self._split(shape & branch, close=False):
