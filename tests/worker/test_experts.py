@@ -72,7 +72,7 @@ def test_route(count, routing):
     width=st.sampled_from([40, 64, 400]),
     inner=st.sampled_from([32, 50]),
 )
-def test_the_products(bits, tolerance, tokens, width, inner):
+def test_the_matmuls(bits, tolerance, tokens, width, inner):
     moe = RandomExperts(tokens, width, inner)
     moe.x[1:2] = torch.nan
     weights = moe.pack(cpu.pack_weight, torch.float32, bits)
@@ -85,7 +85,7 @@ def test_the_products(bits, tolerance, tokens, width, inner):
 
 
 @pytest.mark.parametrize("tokens", [0, 1, 7, 100])
-def test_the_portable_products(tokens):
+def test_the_portable_matmuls(tokens):
     dispatch.use_platform(platforms.detect("portable"))
     moe = RandomExperts(tokens, 24, 8, count=20)
     moe.x[1:2] = torch.nan

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from onward_worker.kernels import dispatch, ops, platforms
+from onward_worker.kernels.operands import Activation, Weight
 from onward_worker.kernels.ops import AttentionSpec, KVCacheSpec
 from onward_worker.layers.kv_cache import KVCache
 from tests.worker.batches import metadata_of
@@ -58,3 +59,16 @@ def test_a_plug_in_allocates_each_group_of_like_layers():
     specs = [KVCacheSpec(heads, 8, torch.float16) for heads in (1, 3, 1)]
     cache = KVCache(specs, 5, torch.device("cpu"))
     assert [group.shape for group in cache.groups] == [(5, 2, 1, 8), (5, 1, 3, 8)]
+
+
+def linear(x, matrix, bias, gated):
+    return torch.tensor(7.0)
+
+
+@pytest.mark.usefixtures("operands")
+@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize("activation", Activation)
+def test_a_kernel_that_lacks_the_activation_serves_plain_layers_and_swiglu(gated, activation):
+    call = (torch.ones(1, 2), Weight(torch.ones(2, 2), None, gated, activation=activation))
+    serves = activation == Activation.NONE or (gated and activation == Activation.SILU)
+    assert ops.linear(*call).equal(torch.tensor(7.0) if serves else ops.linear.portable(*call))

@@ -23,7 +23,7 @@ def test_route(count, routing):
 
 @each_dtype
 @pytest.mark.parametrize("tokens", [0, 1, 90])
-def test_the_products(tokens, dtype):
+def test_the_matmuls(tokens, dtype):
     moe = RandomExperts(tokens, 72, 40, device=DEVICE)
     moe.x[1:2] = torch.nan
     weights = moe.pack(ops.pack_weight, dtype)

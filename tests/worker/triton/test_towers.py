@@ -24,8 +24,8 @@ def test_image_rows(tmp_path, save, size):
 
     def rows(platform, device):
         dispatch.use_platform(platform)
-        source = ModelLoader(config, platform)
-        model = source.build(Sizing(config, source.config, platform), WeightBits())
+        loader = ModelLoader(config, platform)
+        model = loader.build(Sizing(config, loader.config, platform), WeightBits())
         return model.embed_image(torch.tensor(np.asarray(picture(*size)), device=device)).cpu()
 
     actual = rows(platforms.detect() if ON_GPU else INTERPRETED, DEVICE)

@@ -68,9 +68,9 @@ def check_experts(config: WorkerConfig, architecture: str, experts: int) -> None
         )
     if rank.redundant_experts > (most := experts * (rank.size - 1)):
         raise OnwardError(f"--num-redundant-experts: {most} already put every expert on every rank")
-    if rank.size > (places := experts + rank.redundant_experts):
+    if rank.size > (physical := experts + rank.redundant_experts):
         raise OnwardError(
-            f"--enable-expert-parallel: {places} experts cannot fill {rank.size} ranks"
+            f"--enable-expert-parallel: {physical} experts cannot fill {rank.size} ranks"
         )
 
 

@@ -107,7 +107,8 @@ class Operation(Generic[Arguments, Result]):
         """The kernel may ask, by name, for any of the arguments and any of their fields.
 
         An option is an argument or a field with a default. A call that sets one which the kernel
-        lacks goes to the portable version, unless the option is dispensable.
+        lacks goes to the portable version, unless the option is dispensable, or the field's
+        `is_implied` says that its value means the same as its default.
         """
         offered = inspect.signature(self.portable).parameters
         try:
@@ -115,7 +116,7 @@ class Operation(Generic[Arguments, Result]):
         except ValueError:  # A compiled function that does not describe itself.
             return kernel
         fields = {
-            field.name: (name, field.default)
+            field.name: (name, field)
             for name, parameter in offered.items()
             if dataclasses.is_dataclass(parameter.annotation)
             for field in dataclasses.fields(parameter.annotation)
@@ -128,9 +129,9 @@ class Operation(Generic[Arguments, Result]):
             raise TypeError(f"the operation has nothing called {', '.join(unknown)}")
         defaults = {name: p.default for name, p in offered.items() if p.default is not p.empty}
         options = defaults | {
-            name: default
-            for name, (owner, default) in fields.items()
-            if default is not dataclasses.MISSING and owner not in names
+            name: field.default
+            for name, (owner, field) in fields.items()
+            if field.default is not dataclasses.MISSING and owner not in names
         }
         lacking = {
             n: v for n, v in options.items() if n not in names and n not in self._dispensable
@@ -143,7 +144,11 @@ class Operation(Generic[Arguments, Result]):
             def value(name: str) -> Any:
                 return getattr(given[fields[name][0]], name) if name in fields else given[name]
 
-            if any(value(name) != default for name, default in lacking.items()):
+            def is_implied(name: str) -> bool:
+                test = name in fields and fields[name][1].metadata.get("is_implied")
+                return bool(test and test(given[fields[name][0]]))
+
+            if any(value(n) != default and not is_implied(n) for n, default in lacking.items()):
                 return self.portable(*args, **kwargs)
             return kernel(**{name: value(name) for name in names})
 

@@ -84,12 +84,52 @@ class RowLogprobs(NamedTuple):
     ranks: Tensor
 
 
+@dataclass(frozen=True)
+class KVCacheSpec:
+    """What one layer caches of each token, on this rank."""
+
+    kv_heads: int
+    head_dim: int
+    dtype: torch.dtype
+
+
+@dataclass(frozen=True)
+class KVCacheGroupSpec(KVCacheSpec):
+    """Layers with equal specs share a tensor, so that one launch copies a block of them all."""
+
+    layers: int = field(kw_only=True)
+
+
+CacheShape = KVCacheGroupSpec  # See `former_names`.
+
+
+@dataclass(frozen=True)
+class HeadNorms:
+    """RMS norms of each query head and each key head, before they are rotated."""
+
+    query: Tensor
+    key: Tensor
+    eps: float
+
+
+class Attended(NamedTuple):
+    """Attention over some of the keys, and what is needed to merge it with that over the rest."""
+
+    output: Tensor
+    log2_masses: Tensor
+    """[tokens, heads]: the float32 log-sum-exp of the scores, in base 2."""
+
+
 class Activation(IntEnum):
     NONE = 0
     SILU = 1
     GELU = 2
     GELU_TANH = 3
     RELU = 4
+
+
+def _is_swiglu(weight: "Weight") -> bool:
+    return weight.gated and weight.activation == Activation.SILU
 
 
 @dataclass(frozen=True)
@@ -100,8 +140,10 @@ class Weight:
     bias: Tensor | None
     gated: bool
     """The first half of the outputs gates the second."""
-    activation: Activation = field(default=Activation.NONE, kw_only=True)
-    """Of the gate if there is one, and otherwise of every output."""
+    activation: Activation = field(
+        default=Activation.NONE, kw_only=True, metadata={"is_implied": _is_swiglu}
+    )
+    """Of the gate, where the default is SiLU, or of every output if there is no gate."""
 
 
 @dataclass(frozen=True)

@@ -75,7 +75,7 @@ def _load(
         unwatched = ModelFiles(config.model, pin=files.pin)
         check_tokenizer(unwatched, loader.config.vocab_size, needed=task != Task.RECOMMEND)
     if loader.config.takes_images:
-        read_image_settings(files)  # The model reads them only after its weights.
+        read_image_settings(files)  # The model reads them only after the download.
     draft = None
     if name := config.draft_model:
         draft = ModelFiles(name, pin=config.pins.draft_model, watch=watch, role="the draft model")

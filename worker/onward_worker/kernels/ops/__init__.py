@@ -5,7 +5,8 @@ The residual stream is float32 everywhere. Plug-ins match parameters and fields 
 """
 
 from onward_worker.kernels.dispatch import register
-from onward_worker.kernels.ops.beams import NO_SLOT, Attended, beam_attention, shared_attention
+from onward_worker.kernels.operands import Attended, HeadNorms, KVCacheGroupSpec, KVCacheSpec
+from onward_worker.kernels.ops.beams import NO_SLOT, beam_attention, shared_attention
 from onward_worker.kernels.ops.dense import (
     activate,
     add_layer_norm,
@@ -30,9 +31,6 @@ from onward_worker.kernels.ops.experts import (
     sort_routes,
 )
 from onward_worker.kernels.ops.kv_cache import (
-    HeadNorms,
-    KVCacheGroupSpec,
-    KVCacheSpec,
     allocate_cache,
     copy_blocks,
     gather_angles,

@@ -4,25 +4,16 @@ A beam sees all of them, so a spec's `window` and `causal` have no say here.
 """
 
 import math
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from onward_worker.kernels.dispatch import Operation
-from onward_worker.kernels.operands import BLOCK_SIZE, AttentionMetadata
+from onward_worker.kernels.operands import BLOCK_SIZE, Attended, AttentionMetadata
 from onward_worker.kernels.ops.paged_attention import AttentionSpec, relative_bias
 
 NO_SLOT = -1
 _LN_2 = math.log(2)
-
-
-class Attended(NamedTuple):
-    """Attention over some of the keys, and what is needed to merge it with that over the rest."""
-
-    output: Tensor
-    log2_masses: Tensor
-    """[tokens, heads]: the float32 log-sum-exp of the scores, in base 2."""
 
 
 @Operation.without_needing("window", "causal")

@@ -1,38 +1,16 @@
 """Allocates, copies and writes the paged KV cache, and applies RoPE on the way in."""
 
-from dataclasses import dataclass, field
-
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from onward_worker.kernels.dispatch import Operation
-from onward_worker.kernels.operands import BLOCK_SIZE, AttentionMetadata
-
-
-@dataclass(frozen=True)
-class KVCacheSpec:
-    """What one layer caches of each token, on this rank."""
-
-    kv_heads: int
-    head_dim: int
-    dtype: torch.dtype
-
-
-@dataclass(frozen=True)
-class KVCacheGroupSpec(KVCacheSpec):
-    """Layers with equal specs share a tensor, so that one launch copies a block of them all."""
-
-    layers: int = field(kw_only=True)
-
-
-@dataclass(frozen=True)
-class HeadNorms:
-    """RMS norms of each query head and each key head, before they are rotated."""
-
-    query: Tensor
-    key: Tensor
-    eps: float
+from onward_worker.kernels.operands import (
+    BLOCK_SIZE,
+    AttentionMetadata,
+    HeadNorms,
+    KVCacheGroupSpec,
+)
 
 
 @Operation
