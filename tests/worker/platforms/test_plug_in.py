@@ -9,6 +9,7 @@ from onward_protocol import OnwardError, WorkerClient
 from onward_protocol.control import Quantization
 from onward_protocol.errors import WorkerError
 from onward_worker.kernels import dispatch, ops, platforms
+from tests.checkpoints import save_tiny_llama
 from tests.launch import Command, Server
 from tests.worker.batches import load, make_batch, packing_of, sampled
 
@@ -53,13 +54,14 @@ def test_deterministic_kernels_come_first_and_are_required(toy, tiny_model):
 
 
 @pytest.mark.slow
-def test_a_server_on_the_plug_in_gives_the_eager_answers(toy, tiny_model):
+def test_a_server_on_the_plug_in_gives_the_eager_answers(toy, tmp_path):
+    model = save_tiny_llama(tmp_path)  # A server needs the tokenizer's whole vocabulary.
     prompts = [list(range(3, 3 + length)) for length in (1, 30, 75, 4, 9)]
     flags = ("--dtype", "float32", "--max-num-seqs", 8, "--max-num-batched-tokens", 64)
-    with Server(tiny_model, *flags) as server:
+    with Server(model, *flags) as server:
         reply = server.complete(prompts, max_tokens=12, logprobs=0, extra={"ignore_eos": True})
         assert " on toy " in server.output()
-    eager = load(tiny_model, device="portable", dtype="float32")
+    eager = load(model, device="portable", dtype="float32")
     for text, choice in zip(prompts, reply.choices, strict=True):
         assert len(choice.logprobs.token_logprobs) == 12
         for logprob in choice.logprobs.token_logprobs:
