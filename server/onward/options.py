@@ -91,7 +91,7 @@ class ModelOptions(WorkerOptions):
     enable_eplb: Annotated[
         bool, Option("--enable-eplb", help="Move and copy busy experts while serving.")
     ] = False
-    num_redundant_experts: Annotated[int, _count("Places in each layer for those copies.")] = 0
+    num_redundant_experts: Annotated[int, _count("Slots in each layer for those copies.")] = 0
     ray_address: Annotated[
         str | None, Option(help="Place the processes on this Ray cluster.", metavar="HOST:PORT")
     ] = None

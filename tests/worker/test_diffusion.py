@@ -46,7 +46,7 @@ class ImageRig:
         self.scheduler, self.batches, self.results, self.rows = Scheduler(self.limits), [], {}, []
 
     def submit(self, fields, first_row=0, **changes):
-        params = replace(ImageRequest(**fields).params(self.limits.diffusion), **changes)
+        params = replace(ImageRequest(**fields).diffusion_params(self.limits.diffusion), **changes)
         steps, number = (
             np.zeros(params.steps - params.skipped_steps, np.int32),
             len(self.rows),
@@ -280,7 +280,7 @@ def test_a_checkpoint_in_the_style_of_the_first_pixart_loads(folders, tmp_path):
     assert difference(rig.generate(fields), expected) <= 2
 
     info, tokenizer = rig.limits.diffusion, rig.runner._family._tokenizer
-    params = ImageRequest(**fields, guidance=1).params(info)
+    params = ImageRequest(**fields, guidance=1).diffusion_params(info)
     assert count_tokens(info, params) == len(tokenizer("an éclair,  猫").input_ids)
 
 
