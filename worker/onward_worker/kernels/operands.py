@@ -100,9 +100,6 @@ class KVCacheGroupSpec(KVCacheSpec):
     layers: int = field(kw_only=True)
 
 
-CacheShape = KVCacheGroupSpec  # See `former_names`.
-
-
 @dataclass(frozen=True)
 class HeadNorms:
     """RMS norms of each query head and each key head, before they are rotated."""

@@ -53,9 +53,6 @@ class ExpertRouter(nn.Module):
         return ops.route(self._logits(exact), correction, self._routing)
 
 
-Router = ExpertRouter  # See `former_names`.
-
-
 class Experts(nn.Module):
     """Each rank has a shard of every expert, or else a range of whole physical experts."""
 

@@ -29,9 +29,6 @@ class DecoderLayer(NamedTuple):
     mlp: Callable[[Tensor], Tensor]
 
 
-Layer = DecoderLayer  # See `former_names`.
-
-
 class Decoder(Model):
     config_class: ClassVar[type[ModelConfig]] = DecoderConfig
     config: DecoderConfig
@@ -46,7 +43,6 @@ class Decoder(Model):
         self.get_rope = functools.cache(
             functools.partial(RotaryEmbedding, positions=max_model_len, device=weights.device)
         )
-        self.rotation = self.get_rope  # See `former_names`.
         if config.experts:  # With a row to spare, for an MTP layer.
             physical = config.experts + self.ranks.layout.redundant_experts
             shape = (config.num_hidden_layers + 1, physical)
