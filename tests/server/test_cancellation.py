@@ -23,7 +23,7 @@ def wait_until_idle(server):
         ("completions", ENDLESS | {"stream": True}, 2),
         ("completions", ENDLESS | {"stream": True, "timeout": 10, "n": 3}, 6),
         ("completions", ENDLESS | {"use_beam_search": True, "n": 2}, 4),
-        ("logits", {"prompt": list(range(8000))}, 0),
+        ("logits", {"prompt": list(range(8000))}, 1),
     ],
     ids=["whole", "streamed", "several choices", "beams", "logits"],
 )
