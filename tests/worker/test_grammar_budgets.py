@@ -24,7 +24,7 @@ def follow(pattern, vocabulary, share, padding=0):
 
 
 def test_large_grammars_take_turns_and_small_ones_pass(vocabulary, monkeypatch):
-    monkeypatch.setattr(budget, "_MOST_BYTES", 0)
+    monkeypatch.setattr(budget, "_MAX_BYTES", 0)
     share = GrammarBudget(vocabulary)
     large = [follow(letter, vocabulary, share, padding=100_000) for letter in "abc"]
     jobs = [grammar.mask_after(ints([])) for grammar in large]
@@ -37,7 +37,7 @@ def test_large_grammars_take_turns_and_small_ones_pass(vocabulary, monkeypatch):
 
 
 def test_growing_grammars_stay_within_the_budget_and_keep_their_masks(vocabulary, monkeypatch):
-    monkeypatch.setattr(budget, "_MOST_BYTES", most := 1 << 20)
+    monkeypatch.setattr(budget, "_MAX_BYTES", most := 1 << 20)
     monkeypatch.setattr(matching, "_MEASURE_EVERY_SECONDS", -1)
     pattern, share = "[a-z ]*a[a-z ]{200}", GrammarBudget(vocabulary)
     grammars = [follow(pattern, vocabulary, share, padding) for padding in range(3)]
@@ -71,4 +71,4 @@ def test_a_tenant_cannot_take_every_thread_and_its_jobs_end_with_it(vocabulary, 
     share.settle()
     released.set()
     begun = [job.result(60) for job in jobs if not job.cancelled()]
-    assert len(begun) == len(compiled) == budget._MOST_THREADS
+    assert len(begun) == len(compiled) == budget._MAX_THREADS

@@ -73,7 +73,7 @@ def test_masks_are_those_of_a_new_matcher_without_limits(vocabulary, name):
 
 @pytest.mark.parametrize(("name", "fuel"), [("words", 250_000), ("suffix", 12_000)])
 def test_a_mask_past_the_limit_fails_whatever_came_before(vocabulary, monkeypatch, name, fuel):
-    monkeypatch.setattr(matching, "_MOST_FUEL", fuel)
+    monkeypatch.setattr(matching, "_MAX_FUEL", fuel)
     monkeypatch.setattr(matching, "_MEASURE_EVERY_SECONDS", -1)
     tokenizer, failures = vocabulary.tokenizer.result(), set()
     tokens = tokenizer.tokenize_str("the cat sat on a mat and had a banana at a bazaar " * 2)

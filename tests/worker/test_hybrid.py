@@ -10,7 +10,7 @@ from transformers import Qwen3_5Config
 
 from onward_protocol import OnwardError
 from onward_worker.kernels import cpu, ops
-from onward_worker.kernels.ops import MOST_TAPS, DeltaShape
+from onward_worker.kernels.ops import MAX_TAPS, DeltaShape
 from tests.worker.agreement import SETTINGS, assert_agrees, expected_logits
 from tests.worker.batches import load
 from tests.worker.hybrid import random_rule, run_in_steps, run_whole, save_tiny_hybrid
@@ -46,7 +46,7 @@ def test_the_text_of_a_checkpoint_with_images_runs(model, tmp_path):
 @pytest.mark.parametrize(
     ("field", "value"),
     [
-        ("linear_conv_kernel_dim", MOST_TAPS + 1),
+        ("linear_conv_kernel_dim", MAX_TAPS + 1),
         ("linear_num_key_heads", 3),
         ("layer_types", ["linear_attention"] * 3),
         ("layer_types", ["full_attention"]),
@@ -62,7 +62,7 @@ def test_what_cannot_be_honoured_is_refused_by_name(model, tmp_path, field, valu
 
 
 @pytest.mark.parametrize(
-    "shape", [DeltaShape(1, 3, 40, 72, MOST_TAPS), DeltaShape(2, 2, 8, 16, 1)], ids=str
+    "shape", [DeltaShape(1, 3, 40, 72, MAX_TAPS), DeltaShape(2, 2, 8, 16, 1)], ids=str
 )
 def test_steps_drafts_and_lag_change_no_result(shape):
     torch.manual_seed(0)

@@ -20,7 +20,7 @@ MAX_HELD_BYTES = 2 << 30
 """By running requests. Each keeps its media until it ends, since recovery sends them again."""
 MAX_WAITING_BYTES = 1 << 30
 """By requests that wait for that room."""
-_LEAST_WAITING_BYTES = 1 << 20
+_MIN_WAITING_BYTES = 1 << 20
 _THREAD_COUNT = 2
 _THREADS = ThreadPoolExecutor(_THREAD_COUNT)
 """Each can hold an image at its full size."""
@@ -63,7 +63,7 @@ class PixelBudget:
     async def room(self, tenant: str, size: int, sources: int) -> AsyncIterator[_TenantPixels]:
         """A tenant's requests wait for it in the order of their arrival, holding `sources`."""
         account = self._accounts.setdefault(tenant, _TenantPixels())
-        await self._take(account, size, max(sources, _LEAST_WAITING_BYTES))
+        await self._take(account, size, max(sources, _MIN_WAITING_BYTES))
         try:
             yield account
         finally:

@@ -124,7 +124,7 @@ def test_only_a_long_context_is_split_in_a_full_batch(monkeypatch, new, cached, 
     for module in (attend, paged):
         monkeypatch.setattr(module, "KEYS_PER_SPLIT", 100)
     for kind in ("_DECODE", "_APPEND"):
-        monkeypatch.setattr(attend, kind, (paged.LEAST_TILE, 1))  # One program fills the device.
+        monkeypatch.setattr(attend, kind, (paged.MIN_TILE, 1))  # One program fills the device.
     check(*attention_operands(new, cached, (1, 1, 16)), window)
     assert masses[0].isfinite().sum(1).tolist() == [1, 2 if window else 4, *[1] * new[2]]
 

@@ -6,7 +6,7 @@ The token with the largest probability divided by its exponential noise is a fai
 import torch
 from torch import Tensor
 
-LEAST_TEMPERATURE = 1e-30
+MIN_TEMPERATURE = 1e-30
 """Dividing by less could overflow; the draw is greedy long before."""
 MULTIPLIERS = (0x21F0AAAD, 0x735A2D97)
 """From Christopher Wellons's hash prospector, in the public domain."""

@@ -30,8 +30,8 @@ _ACCELERATOR_LOGIT_ROWS = 4096
 _LOGIT_ROWS = 256
 _CPU_STEP_SECONDS = 600
 _ACCELERATOR_STEP_SECONDS = 30
-_LEAST_CONTEXT = 256
-_LEAST_PAIR_BYTES = 4
+_MIN_CONTEXT = 256
+_MIN_PAIR_BYTES = 4
 """One element of a key and one of a value, in 16 bits."""
 _CPU_CACHE_SHARE = 0.5
 """Of the memory left once the weights are loaded."""
@@ -40,7 +40,7 @@ _RESIDENT_SHARE = 0.75
 
 The scheduler raises that whenever a prompt misses a block that was evicted.
 """
-_MOST_SAVED_STATES = 32
+_MAX_SAVED_STATES = 32
 _HEADROOM = 0.97
 """Of what other programs have left of an accelerator."""
 
@@ -66,9 +66,9 @@ class Sizing:
         self._states = 1 if model.state_shape[0] else 0
         self._free_at_start = self.free_bytes()
         # The RoPE table is built for this context before the cache is sized.
-        token_bytes = model.kv_layers * model.least_key_width * _LEAST_PAIR_BYTES
+        token_bytes = model.kv_layers * model.least_key_width * _MIN_PAIR_BYTES
         free = self._free_at_start * config.rank.tensor_size
-        affordable = max(self._agree(free // max(token_bytes, 1)), _LEAST_CONTEXT)
+        affordable = max(self._agree(free // max(token_bytes, 1)), _MIN_CONTEXT)
         self.context = config.max_model_len or min(model.max_position_embeddings, affordable)
         usual = _ACCELERATOR_TOKENS if platform.is_accelerator else _CPU_TOKENS
         self._step_tokens = config.max_num_batched_tokens or usual
@@ -92,7 +92,7 @@ class Sizing:
             budget -= self._states * state_bytes
         config, context = self._config, self.context
         usable = min(self._agree(budget // block_bytes) - 1, config.max_num_seqs * _blocks(context))
-        needed = config.max_model_len or min(context, _LEAST_CONTEXT)
+        needed = config.max_model_len or min(context, _MIN_CONTEXT)
         if usable < _blocks(needed):
             measured = self._platform.is_accelerator and not config.kv_cache_memory_bytes
             raise OnwardError(
@@ -113,7 +113,7 @@ class Sizing:
         return replace(limits, batching=batching, max_num_batched_tokens=tokens)
 
     def make_room_for_states(self, affordable: int) -> None:
-        saved = max(min(affordable // 4, _MOST_SAVED_STATES), 1)
+        saved = max(min(affordable // 4, _MAX_SAVED_STATES), 1)
         if (slots := affordable - saved - 1) < 1:
             raise OnwardError(
                 f"too little memory: half of the cache must hold 3 recurrent states, and holds "

@@ -12,7 +12,7 @@ from onward_protocol.errors import OnwardError
 from onward_protocol.hub.model_files import ModelFiles, first_fault, read_json
 
 _TEMPLATES = ("chat_template.jinja", "chat_template.json")
-_MOST_SPARE_TOKENS = 32
+_MAX_SPARE_TOKENS = 32
 _MARKER = re.compile(r"<.+>|\[.+\]")
 
 _Content = TypeVar("_Content", bound=BaseModel)
@@ -72,7 +72,7 @@ def check_tokenizer(files: ModelFiles, embeddings: int, *, needed: bool) -> None
         and (token.special or _MARKER.fullmatch(token.content))
         and token.content not in written
     }
-    if needed and (excess != spare or len(spare) > _MOST_SPARE_TOKENS):
+    if needed and (excess != spare or len(spare) > _MAX_SPARE_TOKENS):
         raise OnwardError(
             f"the tokenizer of model {files.name} has {max(excess) + 1} tokens, but the model has "
             f"only {embeddings} embeddings (vocab_size): use the model's own tokenizer, or resize "

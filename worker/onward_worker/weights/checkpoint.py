@@ -20,7 +20,7 @@ from onward_worker.kernels.operands import Shard
 from onward_worker.weights import fp8
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
-_MOST_MAPPED_BYTES = 32 << 20
+_MAX_MAPPED_BYTES = 32 << 20
 
 Shape = tuple[int, ...]
 Extent = int | Shard | tuple[Shard, ...]
@@ -144,7 +144,7 @@ class StoredCheckpoint(Checkpoint):
         tensor: Tensor = self._open(self._shards[name]).get_tensor(name)
         # Opening reads a list of all tensors, but closing lets pages leave this process's memory.
         self._mapped_bytes += tensor.nbytes
-        if self._mapped_bytes > _MOST_MAPPED_BYTES:
+        if self._mapped_bytes > _MAX_MAPPED_BYTES:
             self._open.cache_clear()
             self._mapped_bytes = 0
         if tensor.dtype not in dtypes:

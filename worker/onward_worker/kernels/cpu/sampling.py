@@ -115,7 +115,7 @@ def _draw(logits: Pointer, vocab: int, peak: float, filters: Any, key: Vector) -
     temperature, top_k, top_p, min_p = filters
     # The bits of a gap below the peak sort as the gap does.
     weights, gaps = scratch(logits, vocab + LANES), scratch(recast(logits, np.int32), vocab + LANES)
-    slope = -LOG2_E / max(temperature, noise.LEAST_TEMPERATURE)
+    slope = -LOG2_E / max(temperature, noise.MIN_TEMPERATURE)
     for i in range(0, vocab, LANES):
         gap = peak - _load(logits, i, vocab)
         store(gaps + i, bits_of(gap) & 0x7FFFFFFF)

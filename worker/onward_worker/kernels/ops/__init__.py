@@ -44,7 +44,7 @@ from onward_worker.kernels.ops.padding import (
 )
 from onward_worker.kernels.ops.paged_attention import AttentionSpec, append_mask, attention
 from onward_worker.kernels.ops.recurrent import (
-    MOST_TAPS,
+    MAX_TAPS,
     STRIP,
     UNIT_EPS,
     DeltaRule,
@@ -55,7 +55,7 @@ from onward_worker.kernels.ops.sampling import logprobs, mask_logits, sample
 
 __all__ = [
     "ELSEWHERE",
-    "MOST_TAPS",
+    "MAX_TAPS",
     "NO_SLOT",
     "STRIP",
     "UNIT_EPS",

@@ -11,7 +11,7 @@ from onward_protocol.forward import ForwardType
 from onward_worker.kernels.dispatch import Operation
 from onward_worker.kernels.operands import BLOCK_SIZE, AttentionMetadata
 
-_MOST_GATHERED_KEYS = 512 * 1024
+_MAX_GATHERED_KEYS = 512 * 1024
 """Enough for every graph. A larger decode step goes one sequence at a time, to bound memory."""
 
 
@@ -44,7 +44,7 @@ def attention(
     host = metadata.host
     gathered = len(query) * metadata.meta.max_kv_len
     decoding = metadata.meta.forward_type is ForwardType.DECODE and host.query_lens.all()
-    if decoding and spec.bias is None and gathered <= _MOST_GATHERED_KEYS:
+    if decoding and spec.bias is None and gathered <= _MAX_GATHERED_KEYS:
         return _decode_attention(query, cache, metadata, spec)
     output = torch.empty_like(query)
     first_token = first_page = 0

@@ -17,7 +17,7 @@ from onward_worker.kernels.operands import (
     StateRows,
 )
 
-MOST_TAPS = RECENT_TOKENS - MAX_STATE_LAG
+MAX_TAPS = RECENT_TOKENS - MAX_STATE_LAG
 STRIP = 32
 """A matrix's columns do not affect each other, and kernels take this many at a time."""
 UNIT_EPS = 1e-6

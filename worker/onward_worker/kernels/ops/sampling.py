@@ -22,7 +22,7 @@ def sample(logits: Tensor, rows: SamplingRows) -> Tensor:
     """Each row's token: its target, a draw after top-k, top-p and min-p, or NOT_FINITE."""
     logits, vocab_size = logits.float(), logits.shape[1]
     gaps = logits.amax(1, keepdim=True) - logits
-    weights = torch.exp(-gaps / rows.temperature[:, None].clamp(min=noise.LEAST_TEMPERATURE))
+    weights = torch.exp(-gaps / rows.temperature[:, None].clamp(min=noise.MIN_TEMPERATURE))
     sorted_gaps, order = gaps.sort(1)
     top_k = torch.where(rows.top_k > 0, rows.top_k, vocab_size).clamp(max=vocab_size)
     kept = gaps <= sorted_gaps.gather(1, top_k[:, None].long() - 1)

@@ -12,7 +12,7 @@ from onward_worker.kernels.operands import BLOCK_SIZE, AttentionMetadata
 from onward_worker.kernels.ops import AttentionSpec
 from onward_worker.kernels.triton.paged import (
     KEYS_PER_SPLIT,
-    LEAST_TILE,
+    MIN_TILE,
     choose_tiling,
     paged_attention,
 )
@@ -24,7 +24,7 @@ _MAX_SPLITS = 32
 _MAX_PARTIALS = 16384
 """Tokens times splits. Keeps the splits' results below the memory that a full step needs anyway."""
 # Rows in a tile, and programs that fill a large GPU. Decode waits on memory and needs many more.
-_DECODE = (LEAST_TILE, 1024)
+_DECODE = (MIN_TILE, 1024)
 _APPEND = (128, 256)
 
 

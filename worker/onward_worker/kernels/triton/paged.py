@@ -18,7 +18,7 @@ from onward_worker.kernels.ops import AttentionSpec
 from onward_worker.kernels.triton.cache import PAGE
 from onward_worker.kernels.triton.compiler import inline, kernel, pipeline_stages, program
 
-LEAST_TILE = 16
+MIN_TILE = 16
 """`tl.dot` takes no shorter side."""
 
 KEYS_PER_SPLIT = 16384
@@ -46,8 +46,8 @@ class Tiling(NamedTuple):
 def choose_tiling(query: Tensor, cache: Tensor, rows: int, max_splits: int) -> Tiling:
     """Wide heads and float32 get fewer rows and keys, to fit registers and shared memory."""
     group = query.shape[1] // cache.shape[-2]
-    dims = max(triton.next_power_of_2(query.shape[2]), LEAST_TILE)
-    keys = max(min(64, 32768 // (dims * query.itemsize**2)), LEAST_TILE)
+    dims = max(triton.next_power_of_2(query.shape[2]), MIN_TILE)
+    keys = max(min(64, 32768 // (dims * query.itemsize**2)), MIN_TILE)
     rows = max(min(rows, 2 * keys), triton.next_power_of_2(group))
     return Tiling(rows // group, rows, keys, dims, max_splits)
 

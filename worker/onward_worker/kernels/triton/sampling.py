@@ -23,7 +23,7 @@ _ROUNDS = {torch.bfloat16: 4, torch.float16: 5, torch.float32: _MAX_ROUNDS.value
 
 _SAMPLE = tl.constexpr(SAMPLE)
 _NOT_FINITE = tl.constexpr(NOT_FINITE)
-_LEAST_TEMPERATURE = tl.constexpr(noise.LEAST_TEMPERATURE)
+_MIN_TEMPERATURE = tl.constexpr(noise.MIN_TEMPERATURE)
 _FIRST_MULTIPLIER, _SECOND_MULTIPLIER = map(tl.constexpr, noise.MULTIPLIERS)
 _TOKEN_STRIDE = tl.constexpr(noise.TOKEN_STRIDE)
 _UNIFORM_BITS = tl.constexpr(noise.UNIFORM_BITS)
@@ -220,7 +220,7 @@ def _key(x: tl.tensor) -> tl.tensor:
 
 @inline
 def _weigh(x: tl.tensor, peak: tl.tensor, temperature: tl.tensor) -> tl.tensor:
-    return tl.exp((x - peak) / tl.maximum(temperature, _LEAST_TEMPERATURE))
+    return tl.exp((x - peak) / tl.maximum(temperature, _MIN_TEMPERATURE))
 
 
 @inline

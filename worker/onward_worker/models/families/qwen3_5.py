@@ -4,7 +4,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
-from onward_worker.kernels.ops import MOST_TAPS, DeltaShape
+from onward_worker.kernels.ops import MAX_TAPS, DeltaShape
 from onward_worker.layers.attention import Mixer
 from onward_worker.layers.hybrid import GatedAttention, GatedDeltaNet
 from onward_worker.models.decoder import Decoder
@@ -25,7 +25,7 @@ class Qwen35Config(Qwen3Config):
     linear_num_value_heads: PositiveInt = 32
     linear_key_head_dim: int = Field(128, gt=0, le=512)
     linear_value_head_dim: int = Field(128, gt=0, le=512)
-    linear_conv_kernel_dim: int = Field(4, gt=0, le=MOST_TAPS)
+    linear_conv_kernel_dim: int = Field(4, gt=0, le=MAX_TAPS)
 
     def is_linear(self, layer: int) -> bool:
         if self.layer_types is None:

@@ -19,7 +19,7 @@ from onward_worker.tasks.pooling.runner import PoolingRunner
 
 _CPU_STEP_OPERATIONS = 1e13
 """A minute or two on two cores. Every other request waits for a step, and the watchdog times it."""
-_LEAST_CONTEXT = 512
+_MIN_CONTEXT = 512
 
 
 def load_pooling(loader: ModelLoader) -> PoolingRunner:
@@ -62,8 +62,8 @@ def _default_context(whole: int, loader: ModelLoader) -> int:
     if loader.platform.is_accelerator:
         return whole
     context = whole
-    while context > _LEAST_CONTEXT and _operations(loader, context) > _CPU_STEP_OPERATIONS:
-        context = max(context // 2, _LEAST_CONTEXT)
+    while context > _MIN_CONTEXT and _operations(loader, context) > _CPU_STEP_OPERATIONS:
+        context = max(context // 2, _MIN_CONTEXT)
     if context < whole:
         print(
             f"onward: a text is prefilled in one step, so on a CPU the context is {context} "

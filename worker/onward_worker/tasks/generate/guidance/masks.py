@@ -17,8 +17,8 @@ from onward_worker import host
 from onward_worker.tasks.generate.guidance.matching import CompiledGrammar, PastLimit
 from onward_worker.tasks.generate.guidance.vocabulary import Vocabulary, as_mask
 
-_MOST_THREADS = 4
-_MOST_BYTES = 256 << 20
+_MAX_THREADS = 4
+_MAX_BYTES = 256 << 20
 _SMALL_BYTES = 2 << 20
 """What a sequence may take without ever waiting. Ordinary grammars take less."""
 _TRIM_BYTES = 4 << 20
@@ -91,7 +91,7 @@ class GrammarBudget:
                 self._share_memory()
                 if self.waiting:  # Without its cache, one of them may fit after all.
                     self._share_memory()
-            while len(self.running) < _MOST_THREADS and (turn := self._next_turn()):
+            while len(self.running) < _MAX_THREADS and (turn := self._next_turn()):
                 grammar, task = turn
                 self.running[grammar] = task.job
                 self._vocabulary.threads.submit(self._run, grammar, task)
@@ -106,7 +106,7 @@ class GrammarBudget:
         used, waiting = 0, set()
         for sequence, grammar in self._sequences.items():
             needed = grammar.parser_bytes(sequence) + (0 if kept[grammar] else grammar.nbytes)
-            if used and needed > _SMALL_BYTES and used + needed > _MOST_BYTES:
+            if used and needed > _SMALL_BYTES and used + needed > _MAX_BYTES:
                 waiting.add(sequence)
             else:
                 used += needed

@@ -18,14 +18,14 @@ from llguidance import LLMatcher, LLParserLimits
 from onward_protocol.arrays import I32
 from onward_worker.tasks.generate.guidance.vocabulary import Vocabulary, as_mask
 
-_MOST_FUEL = 6_000_000
+_MAX_FUEL = 6_000_000
 """For a new lexer to read a sequence and make its next mask. It takes about half a second."""
-_MOST_ITEMS = 8_000_000
+_MAX_ITEMS = 8_000_000
 _TRUSTED_SHARE = 0.5
 _QUICK = LLParserLimits()
 """A mask within llguidance's own limits is short enough to be made during a step."""
 _PATIENT = LLParserLimits(
-    step_lexer_fuel=_MOST_FUEL,
+    step_lexer_fuel=_MAX_FUEL,
     step_max_items=1_000_000,
     max_items_in_row=50_000,
     precompute_large_lexemes=False,
@@ -172,7 +172,7 @@ class CompiledGrammar:
             if is_new:
                 self._least_items[sequence] = parser.items
             self.has_grown = True
-            if (used := max(lexer.fuel / _MOST_FUEL, parser.items / _MOST_ITEMS)) > _TRUSTED_SHARE:
+            if (used := max(lexer.fuel / _MAX_FUEL, parser.items / _MAX_ITEMS)) > _TRUSTED_SHARE:
                 self._lexer = None
                 if used > 1 or not decides:
                     raise PastLimit

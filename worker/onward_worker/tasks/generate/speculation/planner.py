@@ -18,7 +18,7 @@ _KEYS_UNIT = 2000
 
 _ALLOWANCE = 0.01
 """The share of decoding time that drafts may lose."""
-_STARTING_STEPS, _MOST_STEPS = 10, 100
+_STARTING_STEPS, _MAX_STEPS = 10, 100
 """The balance at the start and at most, in steps of one row."""
 _BUDGET_LEARNING_RATE, _FORGETTING_RATE = 0.02, 0.002
 
@@ -105,7 +105,7 @@ class DraftBudget:
     def __init__(self, sequences: int, step_seconds: float) -> None:
         """The starting balance is shared out, since all the sequences bear a loss."""
         self.balance: float = _STARTING_STEPS * step_seconds / sequences**0.5
-        self._ceiling = _MOST_STEPS * step_seconds
+        self._ceiling = _MAX_STEPS * step_seconds
         self.speedup = 1.0
         self.useful_share = self._expected_share = min(1.0, 4 / sequences)
         """The share of accepted drafts that spare the batch a step. A step is spared only when
