@@ -216,6 +216,7 @@ def _measure(
     row_sizes: Pointer,
     squares: Pointer,
 ) -> None:
+    """Without `multiply_add`, which rounds differently on a processor that cannot fuse it."""
     matrix, block = divmod(task, _BLOCKS)
     factors, sums = inverse_sizes + matrix * width, squares + task * width
     first = matrix * rows
@@ -223,10 +224,10 @@ def _measure(
         source, own = matrices + (first + row) * width, splat(0.0)
         for i in range(0, width, LANES):
             x = load(source + i, width - i) * load(factors + i, width - i)
-            own = multiply_add(x, x, own)
+            own = own + x * x
         row_sizes[first + row] = size = math.sqrt(total(own) / width)
         if not 0 < size < math.inf:  # A damaged row must not spoil the others.
             continue
         for i in range(0, width, LANES):
             x = load(source + i, width - i) * (1 / size)
-            store(sums + i, multiply_add(x, x, load(sums + i, width - i)), width - i)
+            store(sums + i, load(sums + i, width - i) + x * x, width - i)
