@@ -21,7 +21,7 @@ _BAD_BODIES: tuple[Json | str, ...] = (
     {"messages": []},
     {"messages": [{"role": "user", "content": 7}]},
     chat("Hello", -1),
-    chat("Hello", 10**9),
+    chat("Hello", 10**9, min_tokens=10**9),
     chat("Hello", 8, temperature="warm"),
     chat("Hello", 8, n=10**6),
     chat("Hello", 8, stop=["."] * 10_000),
