@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 
@@ -17,3 +18,7 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or else each full collection would walk every imported module.

@@ -6,6 +6,8 @@ import signal
 from collections import defaultdict
 from pathlib import Path
 
+import pytest
+
 from tests.checkpoints import SMOL_135M
 from tests.doc_examples import ROOT
 from tests.launch import Server, wait_for
@@ -24,6 +26,7 @@ def test_no_two_classes_share_a_name():
     assert {name: files for name, files in places.items() if len(files) > 1} == {}
 
 
+@pytest.mark.slow
 def test_a_plain_chat_crosses_at_most_50_files_before_a_kernel(tmp_path):
     path = os.pathsep.join(map(str, [ROOT / "tests/tracer", *(ROOT / f for f in FOLDERS)]))
     with Server(

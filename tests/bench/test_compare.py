@@ -16,6 +16,7 @@ def compare(monkeypatch):
     return import_module("compare")
 
 
+@pytest.mark.slow
 def test_prompts_are_fresh_repeatable_and_of_the_stated_length(compare):
     files = ModelFiles("HuggingFaceTB/SmolLM2-135M-Instruct")
     tokenizer = Tokenizer.from_file(str(files.require("tokenizer.json")))

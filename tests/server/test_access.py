@@ -1,4 +1,4 @@
-"""API keys, tenants, a full queue and draining, on one server that ends with the last test."""
+"""API keys, tenants, a full queue and draining."""
 
 import asyncio
 import os
@@ -22,14 +22,23 @@ ENDLESS = {"max_tokens": 8000, "extra": {"ignore_eos": True}}
 HITS = "vllm:prefix_cache_hits_total"
 
 
-@pytest.fixture(scope="module")
-def guarded(tiny_model):
+def serve(model):
     flags = "--tenant-header X-Team --max-num-seqs 1 --max-queued-requests 1 --drain-seconds 600"
     environment = os.environ | {"ONWARD_API_KEY": "red blue"}
-    with Server(tiny_model, *flags.split(), "--speculate", "off", env=environment) as running:
+    with Server(model, *flags.split(), "--speculate", "off", env=environment) as running:
         running.client.api_key = "red"
         yield running
         assert "Traceback" not in running.output()
+
+
+@pytest.fixture(scope="module")
+def guarded(tiny_model):
+    yield from serve(tiny_model)
+
+
+@pytest.fixture
+def disposable(tiny_model):
+    yield from serve(tiny_model)
 
 
 def connect(server):
@@ -54,6 +63,7 @@ def test_every_key_works_and_probes_need_none(guarded):
     assert [post(guarded, key).status_code for key in ("red", "blue")] == [200, 200]
     assert guarded.http.get("/v1/models", headers={"Authorization": b"Bearer \xff"}).is_error
     assert all(guarded.http.get(p).is_success for p in ("/health", "/health/live", "/metrics"))
+    assert post(guarded, "green").status_code == 401
     assert guarded.metric("onward:http_responses_total", status="401") > 0
     assert post(guarded, "red", [("Origin", "http://localhost")]).status_code == 403
     assert post(guarded, "red", [("X-Team", "x" * 257)]).status_code == 400
@@ -146,20 +156,21 @@ def test_a_full_queue_answers_429_and_stays_healthy(guarded):
     wait_for(lambda: post(guarded, "red").is_success)
 
 
-def test_a_signal_drains_and_a_second_stops_at_once(guarded):
-    short = guarded.complete("Hello", stream=True, **ENDLESS | {"max_tokens": 1500})
+@pytest.mark.slow
+def test_a_signal_drains_and_a_second_stops_at_once(disposable):
+    short = disposable.complete("Hello", stream=True, **ENDLESS | {"max_tokens": 1500})
     with ThreadPoolExecutor() as pool:
-        endless = pool.submit(guarded.complete, "Hello", **ENDLESS)
-        wait_for(lambda: guarded.metric("vllm:num_requests_waiting") == 1)
-        guarded.process.send_signal(signal.SIGTERM)
-        wait_for(lambda: "draining" in guarded.http.get("/health").text)
-        assert post(guarded, "blue").status_code == 503
-        assert guarded.http.get("/health/live").is_success
+        endless = pool.submit(disposable.complete, "Hello", **ENDLESS)
+        wait_for(lambda: disposable.metric("vllm:num_requests_waiting") == 1)
+        disposable.process.send_signal(signal.SIGTERM)
+        wait_for(lambda: "draining" in disposable.http.get("/health").text)
+        assert post(disposable, "blue").status_code == 503
+        assert disposable.http.get("/health/live").is_success
         assert list(short)[-1].choices[0].finish_reason == "length"
-        guarded.process.send_signal(signal.SIGINT)
+        disposable.process.send_signal(signal.SIGINT)
         with pytest.raises(openai.InternalServerError, match="shutting down"):
             endless.result()
-    assert guarded.process.wait(60) == 0
+    assert disposable.process.wait(60) == 0
 
 
 @pytest.mark.parametrize(

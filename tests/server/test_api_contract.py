@@ -150,6 +150,7 @@ def test_no_page_loads_from_a_cdn(small):
     assert {small.http.get(path).status_code for path in ("/docs", "/redoc")} == {404}
 
 
+@pytest.mark.slow
 def test_schemathesis_finds_no_server_error(small, tmp_path):
     checks = "not_a_server_error,content_type_conformance,response_schema_conformance"
     command = [Path(sys.executable).with_name("schemathesis"), "run", f"{small.url}/openapi.json"]

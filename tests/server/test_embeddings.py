@@ -163,6 +163,7 @@ def test_a_client_that_leaves_cancels_its_texts(embedder):
     wait_for(lambda: embedder.metric("vllm:kv_cache_usage_perc") == 0)
 
 
+@pytest.mark.slow
 def test_a_request_outlives_a_crash(embedder):
     expected, worker = embed(embedder, TEXTS), embedder.children()["onward-worker-0"]
     worker.suspend()

@@ -293,6 +293,7 @@ def test_the_ipv6_wildcard_takes_ipv4_too(host):
                 listener.accept()[0].close()
 
 
+@pytest.mark.slow
 def test_a_queued_stream_gets_comments_that_clients_skip(keyed):
     options = {"max_tokens": 8000, "extra": {"ignore_eos": True, "priority": -1}}
     crowd, may_leave = keyed.complete(["Hello"] * 4, stream=True, n=128, **options), Event()

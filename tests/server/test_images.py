@@ -218,6 +218,7 @@ def test_refused_embeddings(qwen, tensor, fields, cause):
         qwen.complete("", extra={"prompt_embeds": saved(tensor)} | fields)
 
 
+@pytest.mark.slow
 def test_an_answer_about_an_image_survives_a_crash(qwen):
     options = {"max_tokens": 200, "temperature": 1, "seed": 5, "extra": {"ignore_eos": True}}
     stream, text = qwen.chat(chat_of(*TURNS), stream=True, **options), ""

@@ -208,6 +208,7 @@ assert state() == before
 """
 
 
+@pytest.mark.slow
 def test_ctrl_c_closing_and_collection_leave_nothing(tiny_model, tmp_path, monkeypatch):
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     command = [sys.executable, "-W", "error", "-c", HOST, tiny_model]

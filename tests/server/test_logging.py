@@ -18,6 +18,7 @@ from tests.launch import ONWARD, wait_for
 
 PROTECT = "import os, sys; from onward_protocol.runtime import logs; logs.protect(1, 2)\n"
 CLOSING = ["sh", "-c", 'exec "$@" >&- 2>&-', "sh"]
+UNREAD = ["unread pipe", "non-blocking unread pipe", "unread terminal"]
 NOISE = """
 import subprocess, traceback, warnings, tqdm
 for number in tqdm.trange(100):
@@ -55,7 +56,7 @@ def run(program, **options):
 
 @pytest.mark.parametrize(
     "kind",
-    ["full disk", "closed pipe", "unread pipe", "non-blocking unread pipe", "unread terminal"],
+    ["full disk", "closed pipe", *(pytest.param(k, marks=pytest.mark.slow) for k in UNREAD)],
 )
 def test_no_writer_blocks_or_fails(broken, kind):
     sink = broken(kind)
@@ -103,6 +104,7 @@ def test_a_terminal_stays_a_terminal():
     os.close(terminal)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["full disk", "closed pipe", "unread pipe", "closed"])
 def test_a_server_starts_recovers_and_stops_with_no_log(tiny_model, broken, kind):
     def listening():
@@ -127,12 +129,14 @@ def test_a_server_starts_recovers_and_stops_with_no_log(tiny_model, broken, kind
                 server.kill()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["full disk", "unread pipe"])
 def test_generate_prints_its_reply_with_no_log(tiny_model, broken, kind):
     command = [ONWARD, "generate", tiny_model, "Hello", "--max-tokens", "3", "--seed", "1"]
     assert subprocess.check_output(command, stderr=broken(kind), timeout=600).strip()
 
 
+@pytest.mark.slow
 def test_a_worker_alone_serves_with_no_log(tiny_model, broken, tmp_path):
     address, sink = f"ipc://{tmp_path}/w", broken("full disk")
     command = [ONWARD, "worker", tiny_model, "--bind", address, "--max-model-len", "64"]

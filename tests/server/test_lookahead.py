@@ -74,6 +74,7 @@ def test_what_was_only_looked_at_is_no_part_of_the_answer(server):
         assert "".join(c.choices[0].delta.content or "" for c in chunks) == choice.message.content
 
 
+@pytest.mark.slow
 def test_reasoning_is_kept_and_is_what_it_would_be_with_no_constraint(tiny_model, tmp_path):
     """The weights are random: a bias makes it end its reasoning, with token 3."""
     folder = shutil.copytree(tiny_model, tmp_path / "thinker")

@@ -44,6 +44,7 @@ def interrupted(server, change):
     return "".join(chunk.choices[0].text for chunk in (first, *stream))
 
 
+@pytest.mark.slow
 def test_a_copy_recovers_and_other_weights_end_the_server(model, tiny_model, long_folder):
     def copy_again():
         shutil.rmtree(model)
@@ -73,6 +74,7 @@ def test_the_other_replicas_serve_on_without_one_that_differs(model):
         assert server.http.get("/health").is_success
 
 
+@pytest.mark.slow
 def test_a_change_between_the_servers_reading_and_the_workers(model):
     with Command("serve", model, "--port", 0, "--speculate", "off") as command:
         worker = wait_for(lambda: command.children().get("onward-worker-0"))
@@ -86,6 +88,7 @@ def test_a_change_between_the_servers_reading_and_the_workers(model):
         assert "generation_config.json of the model changed while it was" in command.output()
 
 
+@pytest.mark.slow
 def test_a_worker_alone_at_a_long_path(tiny_model, long_folder):
     address = f"ipc://{long_folder}/worker"
     with Command("worker", tiny_model, "--bind", address), WorkerClient(address) as client:

@@ -87,6 +87,7 @@ def test_idle_processes_block(server):
     assert wait_for(is_still, 20)
 
 
+@pytest.mark.slow
 def test_sigkill_while_loading_and_while_serving(tiny_model):
     shared_memory = set(Path("/dev/shm").iterdir())
 
@@ -113,6 +114,7 @@ def test_sigkill_while_loading_and_while_serving(tiny_model):
         kill_and_check(server)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("number", "seconds"), [(signal.SIGINT, 0), (signal.SIGTERM, 600)])
 def test_draining_ends_at_its_deadline_or_with_the_last_request(tiny_model, number, seconds):
     with Server(tiny_model, "--drain-seconds", seconds) as server:
@@ -126,6 +128,7 @@ def test_draining_ends_at_its_deadline_or_with_the_last_request(tiny_model, numb
         assert not folder.exists()
 
 
+@pytest.mark.slow
 def test_stalled_clients_do_not_spoil_the_exit(tiny_model):
     with Server(tiny_model, "--drain-seconds", 0.1) as server:
         url, request = httpx.URL(server.url), {"prompt": [5] * 500, "all_positions": True}
@@ -167,16 +170,19 @@ def test_a_missing_model():
     assert "of model nobody/nothing" in failure("nobody/nothing", HF_HUB_OFFLINE="1")
 
 
+@pytest.mark.slow
 def test_an_unsupported_model(tmp_path):
     config = {"model_type": "mamba", "architectures": ["MambaForCausalLM"]}
     (tmp_path / "config.json").write_text(json.dumps(config))
     assert "mamba" in failure(tmp_path).lower()
 
 
+@pytest.mark.slow
 def test_too_little_memory(tiny_model):
     assert "memory" in failure(tiny_model, "--kv-cache-memory-bytes", 2**50)
 
 
+@pytest.mark.slow
 def test_a_models_own_code_is_never_run(tiny_model, tmp_path):
     folder, mark = shutil.copytree(tiny_model, tmp_path / "model"), tmp_path / "ran"
     (folder / "custom.py").write_text(f"open({str(mark)!r}, 'w')")
@@ -194,6 +200,7 @@ def test_a_missing_tokenizer(tiny_model, tmp_path):
     assert "cannot find tokenizer.json" in failure(folder)
 
 
+@pytest.mark.slow
 def test_a_cached_model_starts_with_no_network_and_little_shared_memory(server):
     cap = 'mount -t tmpfs -o size=1m tmpfs /dev/shm && exec "$@"'
     isolated = ["unshare", "--map-root-user", "--net", "--mount", "sh", "-c", cap, "sh"]
@@ -205,6 +212,7 @@ def test_a_cached_model_starts_with_no_network_and_little_shared_memory(server):
         assert "retry" not in offline.output().lower()
 
 
+@pytest.mark.slow
 def test_a_worker_alone(tiny_model, tmp_path):
     address = f"ipc://{tmp_path}/w"
     with (

@@ -13,6 +13,7 @@ from tests.launch import ONWARD
 PAGE = "docs/guides/python.md"
 
 
+@pytest.mark.slow
 def test_the_script_needs_no_guard_and_no_closing(tmp_path, monkeypatch):
     script = "".join(examples(PAGE, "python")) + "unfinished = llm.stream('Hi'); next(unfinished)"
     (path := tmp_path / "script.py").write_text(script.replace(SMOL_360M, SMOL_135M))
@@ -25,6 +26,7 @@ def test_the_script_needs_no_guard_and_no_closing(tmp_path, monkeypatch):
     assert not list(tmp_path.glob("onward-*"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("code", examples(PAGE, "bash"), ids=["generate", "batch"])
 def test_command(code, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

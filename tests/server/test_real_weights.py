@@ -70,6 +70,7 @@ def test_quantized_weights_are_as_accurate_as_ggmls(reference):
         assert reference.of_onward(quantization=ours).kl <= reference.of_ggml(theirs).kl
 
 
+@pytest.mark.slow
 class TestTensorRanks:
     def test_one_rank_and_two_meet_the_accuracy_rule(self, server, ranks, reference, allowance):
         one, two = (logits_of(s, reference._prompts).log_softmax(1) for s in (server, ranks))
@@ -108,7 +109,6 @@ class TestTensorRanks:
         [(host, port)] = [s.laddr for s in sockets if s.status == psutil.CONN_LISTEN]
         assert f"http://{host}:{port}" == ranks.url
 
-    @pytest.mark.slow
     def test_a_stream_outlives_a_frozen_rank_and_a_dead_one(self, ranks):
         """The other rank is left waiting in a collective."""
         expected = contents([ranks.complete("Hello", **LONG)])
@@ -123,6 +123,7 @@ class TestTensorRanks:
         assert contents(stream) == expected
 
 
+@pytest.mark.slow
 class TestReplicas:
     def test_each_has_cores_of_its_own(self, replicas):
         first, second = (set(worker.cpu_affinity()) for worker in workers_of(replicas))

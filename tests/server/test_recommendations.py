@@ -132,6 +132,7 @@ def test_the_limits_and_the_other_endpoints(shop):
     assert shop.http.post("/tokenize", json={"prompt": "Hi"}).status_code == 400
 
 
+@pytest.mark.slow
 def test_requests_queue_leave_time_out_and_outlive_a_crash_and_an_edit(shop, folder):
     def count_open():
         return sum(shop.metric(f"vllm:num_requests_{state}") for state in ("running", "waiting"))

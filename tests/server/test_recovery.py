@@ -17,16 +17,15 @@ LONG = {"max_tokens": 1500, "temperature": 0.9, "seed": 5, "logprobs": 1}
 LONG |= {"extra": {"ignore_eos": True}}
 
 
-@pytest.fixture(scope="module")
-def sabotage(tmp_path_factory):
-    return tmp_path_factory.mktemp("sabotage")
-
-
-@pytest.fixture(scope="module")
-def fragile(tiny_model, sabotage):
+def sabotaged(model, folder):
     path = filter(None, [str(Path(saboteur.__file__).parent), os.environ.get("PYTHONPATH")])
-    environment = os.environ | {"PYTHONPATH": ":".join(path), "SABOTAGE": str(sabotage)}
-    with Server(tiny_model, "--speculate", "off", env=environment) as running:
+    environment = os.environ | {"PYTHONPATH": ":".join(path), "SABOTAGE": str(folder)}
+    return Server(model, "--speculate", "off", env=environment)
+
+
+@pytest.fixture(scope="module")
+def fragile(tiny_model, tmp_path_factory):
+    with sabotaged(tiny_model, tmp_path_factory.mktemp("sabotage")) as running:
         yield running
         assert "Traceback" not in running.output()
 
@@ -46,7 +45,7 @@ def contents(chunks):
     ("victim", "number", "cause"),
     [
         (WORKER, signal.SIGKILL, "the worker was ended by signal 9"),
-        (SCHEDULER, signal.SIGSTOP, "frozen"),
+        pytest.param(SCHEDULER, signal.SIGSTOP, "frozen", marks=pytest.mark.slow),
     ],
 )
 def test_a_stream_goes_on_with_the_same_text(fragile, undisturbed, victim, number, cause):
@@ -69,6 +68,7 @@ def test_a_stream_goes_on_with_the_same_text(fragile, undisturbed, victim, numbe
     assert not any(child.is_running() for child in children.values())
 
 
+@pytest.mark.slow
 def test_a_deadlock_is_a_freeze_but_a_slow_step_is_not(fragile):
     restarts = fragile.metric(RESTARTS)
     with ThreadPoolExecutor() as pool:
@@ -80,6 +80,7 @@ def test_a_deadlock_is_a_freeze_but_a_slow_step_is_not(fragile):
     assert fragile.metric(RESTARTS) == restarts + 1
 
 
+@pytest.mark.slow
 def test_a_request_that_crashes_workers_fails_alone(fragile, undisturbed):
     restarts = fragile.metric(RESTARTS)
     stream = fragile.complete("Hello", stream=True, **LONG)
@@ -90,14 +91,14 @@ def test_a_request_that_crashes_workers_fails_alone(fragile, undisturbed):
     assert 3 <= fragile.metric(RESTARTS) - restarts <= 4
 
 
-def test_a_replica_that_cannot_start_ends_the_server(fragile, sabotage):
-    """Last, because the server is gone afterwards."""
-    wait_for(lambda: fragile.http.get("/health").is_success)
-    stream = fragile.complete("Hello", stream=True, **LONG)
-    (sabotage / "unstartable").touch()
-    fragile.children()[WORKER].kill()
-    cause = "failed to start 5 times: the worker exited with status 71"
-    with pytest.raises(openai.APIError, match=cause):
-        list(stream)
-    assert fragile.process.wait(60) == 1
-    assert fragile.output().splitlines()[-1].endswith(cause)
+@pytest.mark.slow
+def test_a_replica_that_cannot_start_ends_the_server(tiny_model, tmp_path):
+    with sabotaged(tiny_model, tmp_path) as server:
+        stream = server.complete("Hello", stream=True, **LONG)
+        (tmp_path / "unstartable").touch()
+        server.children()[WORKER].kill()
+        cause = "failed to start 5 times: the worker exited with status 71"
+        with pytest.raises(openai.APIError, match=cause):
+            list(stream)
+        assert server.process.wait(60) == 1
+        assert server.output().splitlines()[-1].endswith(cause)

@@ -73,11 +73,8 @@ def test_after_preemption(tight_server, alone):
     assert tight_server.metric("vllm:num_preemptions_total") > preemptions
 
 
-@pytest.mark.parametrize(
-    "drafter",
-    [[], pytest.param(["--draft-model", SMOL_135M], marks=pytest.mark.slow)],
-    ids=["self-draft", "model"],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("drafter", [[], ["--draft-model", SMOL_135M]], ids=["self-draft", "model"])
 def test_with_drafts_in_every_step(drafter, tight_server):
     """Alone, and in a batch with preemption, against a server that never drafts."""
     flags = "--speculate 3 --max-model-len 128 --max-num-batched-tokens 24"

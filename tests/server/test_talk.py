@@ -13,6 +13,7 @@ from tests.checkpoints import SMOL_135M
 from tests.launch import Command
 
 
+@pytest.mark.slow
 def test_a_conversation(server):
     system, first, second = "Be brief.", "What is the capital of France?", "And of Italy?"
     messages, replies = [{"role": "system", "content": system}], []

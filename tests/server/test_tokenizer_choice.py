@@ -1,5 +1,6 @@
 """The tokenizer is the one that AutoTokenizer chooses, or is refused in one sentence."""
 
+import functools
 import json
 import subprocess
 import sys
@@ -28,9 +29,18 @@ def folder(tiny_model, tmp_path):
     return copy_without_weights(tiny_model, tmp_path)
 
 
+@functools.cache
+def with_few_merges(definition):
+    """Loading all 49,000 would be most of each test's time."""
+    model = (fields := json.loads(definition))["model"]
+    model["vocab"] = {token: id_ for token, id_ in model["vocab"].items() if id_ < 3000}
+    model["merges"] = [m for m in model["merges"] if "".join(m).replace(" ", "") in model["vocab"]]
+    return json.dumps(fields)
+
+
 def give_rules_of_its_own(folder):
     """No class has them, so the tokens show whether tokenizer.json was followed."""
-    backend = Backend.from_file(str(folder / "tokenizer.json"))
+    backend = Backend.from_str(with_few_merges((folder / "tokenizer.json").read_text()))
     pairs = pre_tokenizers.Split(Regex(".."), "isolated")
     backend.pre_tokenizer = pre_tokenizers.Sequence([pairs, backend.pre_tokenizer])
     backend.save(str(folder / "tokenizer.json"))
@@ -90,6 +100,7 @@ def test_a_tokenizer_with_code_of_its_own_is_read_from_its_file(folder, referenc
     assert_same_tokens(ModelFiles(str(folder)), reference_tokenizer)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("setup", "torch_is_usable"), [("", True), ("auto_tokenizer.shut_out_torch()", False)]
 )

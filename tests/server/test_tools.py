@@ -107,6 +107,7 @@ MARKERS = {"<repo_name>": "</think>", "<reponame>": "<tool_call>", "<file_sep>":
 THINKING = "{{ tools }}{% for m in messages %}{{ m.reasoning_content }}{{ m.content }}{% endfor %}"
 
 
+@pytest.mark.slow
 def test_a_model_thinks_and_then_calls_with_special_tokens(tiny_model, tmp_path):
     """The weights are random: biases make it write the markers, which are tokens 3 to 5."""
     folder = shutil.copytree(tiny_model, tmp_path / "thinker")

@@ -135,7 +135,6 @@ def test_no_tensor_still_maps_its_file(tmp_path, kind, dtype):
     SAVERS[kind](tmp_path, dtype=torch.float32)
     gc.collect()
     runner = load(tmp_path, dtype=dtype)
-    gc.unfreeze()
     gc.collect()
     regions = [
         range(*(int(end, 16) for end in region.addr.split("-")))
@@ -147,6 +146,7 @@ def test_no_tensor_still_maps_its_file(tmp_path, kind, dtype):
         t.data_ptr(): t.shape for t in tensors if type(t) in (torch.Tensor, torch.nn.Parameter)
     }
     assert runner.limits.files
+    assert any(each is runner for each in gc.get_objects()), "frozen tensors would go unseen"
     assert not [shape for at, shape in addresses.items() if any(at in r for r in regions)]
 
 

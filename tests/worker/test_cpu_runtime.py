@@ -44,6 +44,7 @@ print("parent" if child else "child", flush=True)
 """
 
 
+@pytest.mark.slow
 def test_an_operation_resolves_on_first_use_and_again_after_a_fork():
     assert python("-c", FORK).split() == ["child", "parent"]
 
@@ -133,6 +134,7 @@ def test_a_damaged_or_unwritable_cache_costs_only_time(tmp_path):
     assert python("-c", STORE, XDG_CACHE_HOME=str(files[0] / "not a folder")) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="masks x86 features")
 @pytest.mark.parametrize(
     ("name", "processor", "features"),
@@ -140,8 +142,8 @@ def test_a_damaged_or_unwritable_cache_costs_only_time(tmp_path):
         ("AVX-512 VNNI", "icelake-server", "+avx512f,+avx512bw,+avx512vnni"),
         ("AVX-512", "skylake-avx512", "+avx512f,+avx512bw"),
         ("AVX2", "znver3", "+avx2,+fma"),
-        pytest.param("SSE2", "x86-64", "+sse2", marks=pytest.mark.slow),
-        pytest.param("portable vectors", "x86-64", "+cmov", marks=pytest.mark.slow),
+        ("SSE2", "x86-64", "+sse2"),
+        ("portable vectors", "x86-64", "+cmov"),
     ],
     ids=["vnni", "avx512", "avx2", "sse2", "portable"],
 )

@@ -39,6 +39,7 @@ def routed_tokens(folder):
     return [x.topk(3).indices.flatten().bincount(minlength=x.shape[1]).tolist() for x in layers]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "layout", "options"),
     [

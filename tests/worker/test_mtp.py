@@ -98,6 +98,7 @@ def test_drafts_are_accepted_and_change_nothing(trained, length, least):
         assert stats.accepted_tokens > least * stats.drafted_tokens > 20
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("spread", [False, True])
 def test_tensor_ranks_draft_too(trained, spread):
     layout = Rank(0, 2, expert_parallel=spread, balances_experts=spread, redundant_experts=spread)

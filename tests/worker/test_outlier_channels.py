@@ -121,7 +121,9 @@ def smol():
     return reference, reference.of_bfloat16().kl
 
 
-@pytest.mark.parametrize("factors", FACTORS)
+@pytest.mark.parametrize(
+    "factors", [*(pytest.param(f, marks=pytest.mark.slow) for f in ("up", "down")), "scattered"]
+)
 def test_the_accuracy_rule_holds_on_a_rescaled_model(tmp_path, smol, factors):
     reference, bfloat16 = smol
     for name in ("config.json", "model.safetensors"):

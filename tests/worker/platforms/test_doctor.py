@@ -19,6 +19,7 @@ def test_every_operation_has_a_check():
     assert {name for check in CHECKS for name in check.operations} == set(OPERATIONS)
 
 
+@pytest.mark.slow
 def test_the_cpu_kernels_pass():
     result, verdicts = doctor("--device", "cpu")
     assert result.returncode == 0, result.stdout + result.stderr

@@ -71,6 +71,7 @@ def test_a_server_on_the_plug_in_gives_the_eager_answers(toy, tmp_path):
             text.append(token.item())
 
 
+@pytest.mark.slow
 def test_answers_keep_their_order_while_steps_overlap(toy, tiny_model, tmp_path):
     address = f"ipc://{tmp_path}/worker"
     with (

@@ -98,6 +98,7 @@ for name in ("portable", "cpu"):
 """
 
 
+@pytest.mark.slow
 def test_a_platform_imports_only_the_kernels_that_it_uses():
     printed = subprocess.check_output([sys.executable, "-c", IMPORTS], text=True)
     assert printed.splitlines() == ["[]", "['cpu']"]

@@ -220,6 +220,7 @@ def test_what_cannot_work_is_refused_by_name(tmp_path, models, start):
         answer(runner, make_batch([[5]], [3], [[1]]), [1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [SMOL_135M, FLAN])
 def test_real_models_find_what_transformers_finds(start, name):
     prompt = transformers.AutoTokenizer.from_pretrained(name).encode("I bought a tent, boots and")

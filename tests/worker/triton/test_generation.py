@@ -81,6 +81,7 @@ def test_greedy_tokens_and_logprobs_equal_those_of_transformers(reference, start
         np.testing.assert_allclose([step[row] for step in logprobs], best, atol=1e-4)
 
 
+@pytest.mark.slow
 @each_dtype
 @pytest.mark.usefixtures("rows_alike")
 def test_deterministic_logits_are_the_same_alone_in_a_batch_and_chunked(start, dtype):
@@ -99,6 +100,7 @@ def test_deterministic_logits_are_the_same_alone_in_a_batch_and_chunked(start, d
     np.testing.assert_array_equal(np.concatenate([in_a_batch, beside_a_decode, decoded]), alone)
 
 
+@pytest.mark.slow
 @each_dtype
 @pytest.mark.usefixtures("rows_alike")
 @pytest.mark.parametrize("window", [None, 100])
