@@ -15,10 +15,11 @@ from onward_worker.distributed.groups import RankGroup, Ranks
 from onward_worker.kernels import dispatch, platforms
 from onward_worker.kernels.operands import Shard
 from onward_worker.models.registry import identify
-from onward_worker.weights.checkpoint import Checkpoint, StoredCheckpoint, TensorSlice
+from onward_worker.weights.checkpoint import Checkpoint, TensorSlice
 from onward_worker.weights.formats import CPU_DEFAULT, DRAFT
 from onward_worker.weights.loader import WeightLoader
 from onward_worker.weights.params import MatrixParam, WeightRegistry
+from onward_worker.weights.readers import open_checkpoint
 from tests.checkpoints import rewrite_config, save_tiny, save_tiny_llama
 from tests.worker.agreement import PROMPTS, all_logits
 from tests.worker.batches import load
@@ -43,8 +44,8 @@ SAVERS = {
 }
 
 
-def open_checkpoint(folder):
-    return StoredCheckpoint(ModelFiles(str(folder)), CPU)
+def checkpoint_in(folder):
+    return open_checkpoint(ModelFiles(str(folder)), CPU)
 
 
 def declare(folder, stored=None, ranks=None):
@@ -78,14 +79,14 @@ def _no_reads(monkeypatch):
 
 @pytest.mark.usefixtures("_no_reads")
 def test_a_model_declares_every_stored_element_once_and_reads_none(folder):
-    checkpoint = open_checkpoint(folder)
+    checkpoint = checkpoint_in(folder)
     parts = set(slices_of(declare(folder, checkpoint.shapes)))
     assert {part.name: part.shape for part in parts} == checkpoint.shapes
     assert sum(part.elements for part in parts) == checkpoint.elements
 
 
 def test_a_model_is_built_without_a_checkpoint(tied):
-    assert slices_of(declare(tied)) == slices_of(declare(tied, open_checkpoint(tied).shapes))
+    assert slices_of(declare(tied)) == slices_of(declare(tied, checkpoint_in(tied).shapes))
 
 
 def test_a_fused_layer_names_its_projections_and_this_ranks_shards(tied):
@@ -120,7 +121,7 @@ def test_loading_again_gives_the_same_answers(folder):
     runner = load(str(folder), enforce_eager=True)
     expected = all_logits(runner)
     before = [param.value for param in runner.step.model.weights.params]
-    WeightLoader(open_checkpoint(folder)).load(runner.step.model.weights, CPU_DEFAULT)
+    WeightLoader(checkpoint_in(folder)).load(runner.step.model.weights, CPU_DEFAULT)
     after = [param.value for param in runner.step.model.weights.params]
     assert not any(old is new for old, new in zip(before, after, strict=True))
     np.testing.assert_array_equal(all_logits(runner), expected)
@@ -133,13 +134,13 @@ def test_loading_again_leaves_moved_experts_where_they_are(tmp_path):
     expected = all_logits(runner)
     move = ExpertInput(True, NO_LAYER, 1, np.array([4, 5, 0, 2, 3, 1], np.int32))
     runner.run(replace(ForwardInput.from_prompts(PROMPTS, 32), experts=move))
-    WeightLoader(open_checkpoint(folder)).load(runner.step.model.weights, CPU_DEFAULT)
+    WeightLoader(checkpoint_in(folder)).load(runner.step.model.weights, CPU_DEFAULT)
     np.testing.assert_array_equal(all_logits(runner), expected)
 
 
 def test_equal_declarations_of_one_format_share_a_packed_weight(tied):
     dispatch.use_platform(platforms.detect("cpu"))
-    loader, counts = WeightLoader(open_checkpoint(tied)), []
+    loader, counts = WeightLoader(checkpoint_in(tied)), []
     target, draft = declare(tied), declare(tied)
     loader.load(target.weights, CPU_DEFAULT, counts.append)
     loader.load(draft.weights, DRAFT._replace(embedding=CPU_DEFAULT.embedding))

@@ -71,6 +71,7 @@ class Operation(Generic[Arguments, Result]):
         self.portable = self._kernel = portable
         self.resolved_in: int | None = None
         self._dispensable, self._is_recordable = dispensable, False
+        self._provider: str | None = None
         OPERATIONS[portable.__name__] = self
 
     @staticmethod
@@ -92,6 +93,13 @@ class Operation(Generic[Arguments, Result]):
             self._resolve()
         return self._is_recordable
 
+    @property
+    def provider(self) -> str | None:
+        """The plug-in whose kernel runs, or None for one of onward's own."""
+        if self.resolved_in != os.getpid():
+            self._resolve()
+        return self._provider
+
     def __call__(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         return self.kernel(*args, **kwargs)
 
@@ -101,6 +109,8 @@ class Operation(Generic[Arguments, Result]):
         module = next((module for module, table in tables.items() if name in table), None)
         self._kernel = self.portable if module is None else tables[module][name]
         self._is_recordable = platform.recorded and module == platform.kernels
+        is_own = module is None or module.startswith(f"{__package__}.")
+        self._provider = None if is_own else module
         self.resolved_in = os.getpid()
 
     def adapt(self, kernel: Kernel) -> Kernel:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
-from typing import Annotated, NamedTuple, Self
+from typing import Annotated, ClassVar, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -132,6 +132,9 @@ def _is_swiglu(weight: "Weight") -> bool:
 @dataclass(frozen=True)
 class Weight:
     """A linear layer's parameters, in the form that the platform's `linear` reads."""
+
+    is_as_stored: ClassVar[bool] = False
+    """Whether it holds a `QuantizedMatrix`'s own codes."""
 
     matrix: Tensor
     bias: Tensor | None

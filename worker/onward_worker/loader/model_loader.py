@@ -19,9 +19,10 @@ from onward_worker.models.base import Model
 from onward_worker.models.decoder import Decoder
 from onward_worker.models.registry import identify
 from onward_worker.weights import formats
-from onward_worker.weights.checkpoint import Checkpoint, RandomCheckpoint, StoredCheckpoint
+from onward_worker.weights.checkpoint import Checkpoint, RandomCheckpoint
 from onward_worker.weights.loader import WeightLoader
 from onward_worker.weights.params import WeightRegistry
+from onward_worker.weights.readers import open_checkpoint
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 _DTYPES |= {"float": torch.float32, "half": torch.float16}
@@ -54,7 +55,7 @@ class ModelLoader:
         if self.worker.load_format == LoadFormat.DUMMY:
             return RandomCheckpoint(self._device, self._dtype)
         quantization = self.config.quantization_config
-        return StoredCheckpoint(self.files, self._device, quantization)
+        return open_checkpoint(self.files, self._device, quantization)
 
     @functools.cached_property
     def _weight_loader(self) -> WeightLoader:

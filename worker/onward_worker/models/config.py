@@ -7,7 +7,7 @@ from pydantic import AliasChoices, BaseModel, Field, PositiveFloat, PositiveInt,
 from onward_worker.layers.attention import AttentionStyle
 from onward_worker.layers.dense import ActivationName
 from onward_worker.layers.rope import RopeConfig
-from onward_worker.weights.fp8 import Fp8Config
+from onward_worker.weights.readers.fp8 import Fp8Config
 
 _GENERATORS = ("ForCausalLM", "ForConditionalGeneration", "LMHeadModel")
 _OUTER_FIELDS = ("architecture", "tie_word_embeddings", "quantization_config")

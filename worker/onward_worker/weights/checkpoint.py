@@ -1,26 +1,23 @@
-"""A model's tensors: read from safetensors files, sharded or not, or drawn at random."""
+"""A model's tensors, by the names and shapes that transformers gives them, stored or random."""
 
-import functools
 import math
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from onward_protocol.errors import OnwardError
 from onward_protocol.hub.fingerprint import fingerprint
 from onward_protocol.hub.model_files import ModelFiles
 from onward_worker.kernels.operands import Shard
-from onward_worker.weights import fp8
+from onward_worker.kernels.quantized import QuantizedMatrix, concatenate
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
-_MAX_MAPPED_BYTES = 32 << 20
 
 Shape = tuple[int, ...]
 Extent = int | Shard | tuple[Shard, ...]
@@ -62,6 +59,36 @@ class TensorSlice(NamedTuple):
             whole = pieces[0] if len(pieces) == 1 else torch.cat(pieces, dim)
         return whole.t() if self.transposed else whole
 
+    def take_quantized(self, whole: QuantizedMatrix) -> QuantizedMatrix | None:
+        """`whole` is [outputs, inputs]. None if the slice would tear its groups of columns."""
+        *rows, (columns, *others) = self.shards[::-1] if self.transposed else self.shards
+        if others or (whole.order is not None and columns.size < columns.total):
+            return None
+        for dim, shards in enumerate(rows):
+            joined = concatenate([whole.narrow(dim, own.start, own.size) for own in shards], dim)
+            assert joined is not None
+            whole = joined
+        return whole.narrow(-1, columns.start, columns.size)
+
+
+class StoredFormat(NamedTuple):
+    name: str
+    """For the log, such as Q4_K."""
+    bits: float
+    """For each weight, with its share of the scales."""
+
+
+class StoredTensor(NamedTuple):
+    """What a reader makes of a file, as if the model had been saved without quantization."""
+
+    shape: Shape
+    load: Callable[[], Tensor | QuantizedMatrix]
+    """On the host. Where it can, it leaves the bytes in their file until they are used."""
+    format: StoredFormat | None = None
+    """If it is quantized, even in a way that `load` has to expand to floats."""
+    transposed: bool = False
+    """Whether `shape` is [inputs, outputs], as for GPT-2, while `load` gives [outputs, inputs]."""
+
 
 class Checkpoint(ABC):
     shapes: Mapping[str, Shape] | None = None
@@ -75,8 +102,15 @@ class Checkpoint(ABC):
         return sum(map(math.prod, (self.shapes or {}).values()))
 
     def read(self, part: TensorSlice) -> Tensor:
-        """As stored, or float32 for FP8. It may map a file: copy it to keep or change it."""
+        """As stored, or float32 if quantized. It may map a file: copy it to keep or change it."""
         return part.take(self._read_whole(part)).to(self.device).contiguous()
+
+    def read_quantized(self, part: TensorSlice) -> QuantizedMatrix | None:
+        """None if it can only be read as floats."""
+        return None
+
+    def format_of(self, part: TensorSlice) -> StoredFormat | None:
+        return None
 
     def fingerprint(self) -> str:
         """Tells checkpoints of one shape apart, without reading them."""
@@ -87,8 +121,7 @@ class Checkpoint(ABC):
         return nullcontext()
 
     @abstractmethod
-    def _read_whole(self, part: TensorSlice) -> Tensor:
-        """Where it can, it leaves the bytes in their file until they are used."""
+    def _read_whole(self, part: TensorSlice) -> Tensor: ...
 
 
 class RandomCheckpoint(Checkpoint):
@@ -107,53 +140,44 @@ class RandomCheckpoint(Checkpoint):
 
 class StoredCheckpoint(Checkpoint):
     def __init__(
-        self, files: ModelFiles, device: torch.device, quantization: fp8.Fp8Config | None = None
+        self,
+        files: ModelFiles,
+        paths: Sequence[Path],
+        tensors: Mapping[str, StoredTensor],
+        device: torch.device,
     ) -> None:
+        """The `tensors` lie in those of the `files` that are at `paths`."""
         super().__init__(device)
-        self.shapes: dict[str, Shape] = {}
-        self._files, self._quantization = files, quantization
-        self._shards: dict[str, Path] = {}
-        self._open = functools.lru_cache(1)(_open)
-        self._mapped_bytes = 0
-        for shard in files.shards():
-            try:
-                with _open(shard) as file:
-                    for name in file.keys():  # noqa: SIM118
-                        self._shards[name] = shard
-                        self.shapes[name] = tuple(file.get_slice(name).get_shape())
-            except (OSError, SafetensorError) as error:
-                raise OnwardError(f"cannot read {shard}: {error}") from error
+        self.shapes: dict[str, Shape] = {name: tensor.shape for name, tensor in tensors.items()}
+        self._files, self._paths, self._tensors = files, paths, tensors
+
+    def read_quantized(self, part: TensorSlice) -> QuantizedMatrix | None:
+        part.check(self.shapes)
+        stored = self._tensors[part.name]
+        if stored.format is None or stored.transposed != part.transposed:
+            return None
+        if not isinstance(whole := stored.load(), QuantizedMatrix):
+            return None
+        own = part.take_quantized(whole)
+        return own and own.to(self.device)
+
+    def format_of(self, part: TensorSlice) -> StoredFormat | None:
+        return self._tensors[part.name].format
 
     def fingerprint(self) -> str:
-        return fingerprint(set(self._shards.values()))
+        return fingerprint(self._paths)
 
     def unchanged(self) -> AbstractContextManager[None]:
         return self._files.unchanged()
 
     def _read_whole(self, part: TensorSlice) -> Tensor:
         part.check(self.shapes)
-        name = part.name
-        scales = next((name + end for end in fp8.SCALE_ENDINGS if name + end in self.shapes), None)
-        if self._quantization is None or scales is None or len(part.shape) < 2:
-            return self._load(name, _FLOATS)
-        weight, factors = self._load(name, _FLOATS + fp8.DTYPES), self._load(scales, _FLOATS)
-        weight, factors = weight.to(self.device), factors.to(self.device)
-        return fp8.dequantize(name, weight, factors, self._quantization)
-
-    def _load(self, name: str, dtypes: tuple[torch.dtype, ...]) -> Tensor:
-        tensor: Tensor = self._open(self._shards[name]).get_tensor(name)
-        # Opening reads a list of all tensors, but closing lets pages leave this process's memory.
-        self._mapped_bytes += tensor.nbytes
-        if self._mapped_bytes > _MAX_MAPPED_BYTES:
-            self._open.cache_clear()
-            self._mapped_bytes = 0
-        if tensor.dtype not in dtypes:
-            fault = "which is not supported"
-            if tensor.dtype in fp8.DTYPES:
-                fault = "which needs scales, and a quantization_config in config.json"
-            raise OnwardError(f"{name} is stored as {tensor.dtype}, {fault}")
-        return tensor
-
-
-def _open(shard: Path) -> Any:
-    return safe_open(shard, "pt")
+        stored = self._tensors[part.name]
+        if isinstance(tensor := stored.load(), QuantizedMatrix):
+            tensor = tensor.to(self.device).dequantize()
+        if tensor.dtype not in _FLOATS:
+            raise OnwardError(
+                f"{part.name} is stored as {tensor.dtype}, which needs scales, and a "
+                "quantization_config in config.json that onward supports"
+            )
+        return tensor.t() if stored.transposed else tensor

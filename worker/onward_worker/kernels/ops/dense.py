@@ -10,6 +10,7 @@ from torch.nn import functional
 from onward_protocol.errors import OnwardError
 from onward_worker.kernels.dispatch import Operation
 from onward_worker.kernels.operands import Activation, Weight
+from onward_worker.kernels.quantized import QuantizedMatrix
 
 _FUNCTIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     Activation.GELU: functional.gelu,
@@ -75,6 +76,18 @@ def pack_weight(
         raise OnwardError("this device cannot run --quantization: only the CPU kernels can")
     offsets = None if bias is None else bias.to(dtype)
     return Weight(matrix.to(dtype), offsets, gated, activation=activation)
+
+
+@Operation
+def pack_quantized(
+    matrix: QuantizedMatrix,
+    bias: Tensor | None,
+    gated: bool,
+    dtype: torch.dtype,
+    activation: Activation = Activation.NONE,
+) -> Weight | None:
+    """Like `pack_weight`, with every value kept. None if the kernels cannot run this format."""
+    return None
 
 
 @Operation

@@ -19,6 +19,7 @@ from onward_worker.weights.checkpoint import Checkpoint, StoredCheckpoint
 from onward_worker.weights.formats import WeightBits
 from onward_worker.weights.loader import WeightLoader
 from onward_worker.weights.params import WeightRegistry
+from onward_worker.weights.readers import open_checkpoint
 
 
 class PoolerHead:
@@ -89,4 +90,4 @@ def _module_checkpoint(files: ModelFiles, folder: str, main: Checkpoint) -> Chec
     if not isinstance(main, StoredCheckpoint):
         return main  # Random weights, of any name.
     own = ModelFiles(str(files.require(f"{folder}/model.safetensors").parent))
-    return StoredCheckpoint(own, main.device)
+    return open_checkpoint(own, main.device)

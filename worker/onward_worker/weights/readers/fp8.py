@@ -1,5 +1,6 @@
 """FP8 checkpoints. Weights are scaled back as they are read, and activations are not rounded."""
 
+from functools import partial
 from typing import Annotated, Any, Literal
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from onward_protocol.arrays import ceil_div
 from onward_protocol.errors import OnwardError
+from onward_worker.weights.checkpoint import StoredFormat, StoredTensor
 
 DTYPES = (torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2)
 SCALE_ENDINGS = ("_scale_inv", "_scale")
@@ -54,6 +56,21 @@ class _CompressedTensors(BaseModel):
 
 
 Fp8Config = Annotated[_Plain | _CompressedTensors, Field(discriminator="quant_method")]
+
+
+def decode(tensors: dict[str, StoredTensor], config: Fp8Config) -> dict[str, StoredTensor]:
+    def load(name: str, scales: str) -> Tensor:
+        weight, factors = tensors[name].load(), tensors[scales].load()
+        assert isinstance(weight, Tensor)
+        assert isinstance(factors, Tensor)
+        return dequantize(name, weight, factors, config)
+
+    return tensors | {
+        name: StoredTensor(own.shape, partial(load, name, name + ending), StoredFormat("FP8", 8))
+        for name, own in tensors.items()
+        for ending in SCALE_ENDINGS
+        if name + ending in tensors and len(own.shape) > 1
+    }
 
 
 def dequantize(name: str, weight: Tensor, scales: Tensor, config: Fp8Config) -> Tensor:
