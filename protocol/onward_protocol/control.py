@@ -53,6 +53,7 @@ class WorkerConfig:
     max_num_seqs: int = 256
     max_num_batched_tokens: int | None = None
     kv_cache_memory_bytes: int | None = None
+    weight_cache_bytes: int = 64 * 10**9
     gpu_memory_utilization: float = 0.9
     load_format: LoadFormat = LoadFormat.AUTO
     deterministic: bool = False

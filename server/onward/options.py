@@ -49,6 +49,9 @@ class WorkerOptions:
     max_num_seqs: Annotated[int, _count("Sequences in one step.")] = _DEFAULT.max_num_seqs
     max_num_batched_tokens: Annotated[int | None, _count("Tokens in one step.")] = None
     kv_cache_memory_bytes: Annotated[int | None, _count("Size of the KV cache.")] = None
+    weight_cache_bytes: Annotated[int, _count("Disk for packed weights. 0 keeps none.")] = (
+        _DEFAULT.weight_cache_bytes
+    )
     gpu_memory_utilization: Annotated[float, Option(help="The share of a GPU's memory to use.")] = (
         _DEFAULT.gpu_memory_utilization
     )
@@ -68,6 +71,8 @@ class WorkerOptions:
             if (count := getattr(self, name)) is not None and not 0 < count < 2**62:
                 fault = "not positive" if count < 1 else "too large"
                 raise OnwardError(f"--{name.replace('_', '-')}: {count} is {fault}")
+        if not 0 <= self.weight_cache_bytes < 2**62:
+            raise OnwardError("--weight-cache-bytes is negative or too large")
         if not 0 < (share := self.gpu_memory_utilization) <= 1:
             raise OnwardError(f"--gpu-memory-utilization: {share} is not above 0 and at most 1")
 

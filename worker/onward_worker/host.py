@@ -4,9 +4,11 @@ import ctypes
 import gc
 import math
 import os
+import weakref
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -14,6 +16,8 @@ _CGROUPS = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
 _CPUS = Path("/sys/devices/system/cpu")
 _sharers = 1
+mapped_weights: weakref.WeakSet[Any] = weakref.WeakSet()
+"""Linux counts their pages as available, though every step needs them."""
 
 
 def sleep_when_idle() -> None:
@@ -70,7 +74,8 @@ def memory_share() -> int:
     """
     available, held = available_memory(), _held_by_workers() if _sharers > 1 else {}
     unused = (available + sum(held.values())) // _sharers - held.get(os.getpid(), 0)
-    return min(max(unused, available // _sharers), available)
+    share = min(max(unused, available // _sharers), available)
+    return max(share - sum(map(len, mapped_weights)), 0)
 
 
 def return_freed_memory() -> None:

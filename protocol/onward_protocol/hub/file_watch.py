@@ -1,6 +1,7 @@
 """Which files a process has read, what they held, and whether they have changed since."""
 
 import threading
+import time
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
@@ -10,11 +11,15 @@ from pathlib import Path
 import xxhash
 
 from onward_protocol.errors import OnwardError
+from onward_protocol.hub import disk_cache
+from onward_protocol.hub.fingerprint import fingerprint
 from onward_protocol.limits import FileDigest
 
 _CHUNK_BYTES = 4 << 20
 """Each chunk waits for the GIL, so they are few."""
 _THREADS = 4
+_REMEMBERED_BYTES = 64 << 20
+_CLOCK_TICK_SECONDS = 0.02
 
 _Stamp = tuple[int, int, int, int]
 
@@ -47,6 +52,13 @@ class FileWatch:
         self._check_stamps()
         return digests
 
+    def digest_of(self, path: Path) -> str:
+        """Raises unless the file is as it was when it was added."""
+        name, file = next(item for item in list(self._files.items()) if item[1].path == path)
+        digest = file.digest.result()
+        _check_stamp(name, file)
+        return digest
+
     @contextmanager
     def unchanged(self) -> Iterator[None]:
         """For reading the files again later. They may have been touched or copied since."""
@@ -60,13 +72,12 @@ class FileWatch:
 
     def _check_stamps(self) -> None:
         for name, file in self._files.items():
-            if _stamp(file.path) != file.stamp:
-                raise OnwardError(f"{name} changed while it was loading: start again")
+            _check_stamp(name, file)
 
     def _hash(self, file: _Watched) -> None:
         with self._turns:
             try:
-                file.digest.set_result(_digest(file.path))
+                file.digest.set_result(_remembered_digest(file.path, file.stamp))
             except Exception as error:
                 file.digest.set_exception(error)
 
@@ -74,6 +85,28 @@ class FileWatch:
 def first_difference(ours: Iterable[FileDigest], theirs: Iterable[FileDigest]) -> str | None:
     """The name of a file that differs, or that only one side has."""
     return min((file.name for file in set(ours) ^ set(theirs)), default=None)
+
+
+def _check_stamp(name: str, file: _Watched) -> None:
+    if _stamp(file.path) != file.stamp:
+        raise OnwardError(f"{name} changed while it was loading: start again")
+
+
+def _remembered_digest(path: Path, stamp: _Stamp | None) -> str:
+    """A large file is hashed once for each stamp, unless its file system makes the times up."""
+    if stamp is None or stamp[1] < _REMEMBERED_BYTES or stamp[3] % 10**9 == 0:
+        return _digest(path)
+    try:
+        key = disk_cache.key_of(path.resolve(), stamp, fingerprint([path]))
+    except OSError:
+        return _digest(path)
+    if digest := disk_cache.recall(key):
+        return str(digest)
+    time.sleep(_CLOCK_TICK_SECONDS)  # From then on, any write changes the stamp.
+    digest = _digest(path)
+    if _stamp(path) == stamp:
+        disk_cache.remember(key, digest)
+    return digest
 
 
 def _stamp(path: Path) -> _Stamp | None:

@@ -112,6 +112,10 @@ class ModelFiles:
         if (not is_cached or self._answers_at_once(name)) and self.find(name):
             raise self._adapter(name)
 
+    def digest(self, paths: Iterable[Path]) -> str | None:
+        """Of files that have been found, if they are watched. Raises if one has changed since."""
+        return "".join(map(self._watch.digest_of, paths)) if self._watch else None
+
     def unchanged(self) -> AbstractContextManager[None]:
         """For reading again while serving. Raises if the files are not those that were loaded."""
         return self._watch.unchanged() if self._watch else nullcontext()

@@ -13,6 +13,7 @@ from typing import Any
 import typer
 
 from onward.cli.bench.command import bench
+from onward.cli.cache import cache
 from onward.cli.offline import batch, chat, generate
 from onward.cli.serve import serve
 from onward.cli.worker import doctor, worker
@@ -46,7 +47,7 @@ app = typer.Typer(
     rich_markup_mode=None,  # Its tables cut long flag names short.
     pretty_exceptions_enable=False,
 )
-for _command in (serve, generate, chat, batch, worker, doctor, bench):
+for _command in (serve, generate, chat, batch, worker, doctor, bench, cache):
     app.command()(_spread_groups(_command))
 
 

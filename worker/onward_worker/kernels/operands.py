@@ -1,5 +1,6 @@
 """Operands that several operations share: a step's tensors, and weights."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from typing import Annotated, ClassVar, NamedTuple, Self
@@ -144,6 +145,11 @@ class Weight:
         default=Activation.NONE, kw_only=True, metadata={"is_implied": _is_swiglu}
     )
     """Of the gate, where the default is SiLU, or of every output if there is no gate."""
+
+    @property
+    def format(self) -> Hashable:
+        """Equal for two stacks if the experts of one can replace those of the other."""
+        return type(self), self.matrix.dtype, self.matrix.shape[1:]
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from onward_protocol.arrays import I32
-from onward_protocol.errors import ProtocolError
+from onward_protocol.errors import OnwardError, ProtocolError
 from onward_worker.distributed.groups import DPMetadata
 from onward_worker.kernels import ops
 from onward_worker.kernels.operands import Shard, Weight
@@ -109,11 +109,15 @@ class Experts(nn.Module):
         weights = self._weights
         changes = enumerate(zip(self._own(self._placement), self._own(placement), strict=True))
         # One at a time, because on a CPU a step waits for the threads that pack.
-        return {
+        preloaded = {
             index: [weights.pack_again(weights.resolve(one)) for one in self._declare([new])]
             for index, (old, new) in changes
             if new != old
         }
+        formats = [stack.value.format for stack in self.stacks]
+        if any([matrix.format for matrix in own] != formats for own in preloaded.values()):
+            raise OnwardError(f"the experts of {self._name} are quantized in different formats")
+        return preloaded
 
     def activate(self, placement: I32, preloaded: Preloaded) -> None:
         """In place, so that recordings and graphs follow."""

@@ -7,13 +7,14 @@ from dataclasses import replace
 import torch
 from tqdm import tqdm
 
-from onward_protocol.control import LoadFormat, WorkerConfig
+from onward_protocol.control import LoadFormat, Quantization, WorkerConfig
 from onward_protocol.errors import OnwardError
 from onward_protocol.hub.image_settings import read_image_settings
 from onward_protocol.hub.model_files import ModelFiles
 from onward_worker.distributed.groups import Ranks
-from onward_worker.kernels import platforms
+from onward_worker.kernels import ops, platforms
 from onward_worker.layers.kv_cache import KVCache
+from onward_worker.loader.footprint import describe_expansion, least_bytes
 from onward_worker.loader.sizing import Sizing
 from onward_worker.models.base import Model
 from onward_worker.models.decoder import Decoder
@@ -59,7 +60,15 @@ class ModelLoader:
 
     @functools.cached_property
     def _weight_loader(self) -> WeightLoader:
-        return WeightLoader(self.checkpoint)
+        limit, packers = self.worker.weight_cache_bytes, (ops.pack_weight, ops.pack_quantized)
+        users = (*packers, ops.linear, ops.embed, ops.expert_linear)
+        # Only the CPU kernels' own packing is slow, and its formats known.
+        if not (limit and self.platform.uses_numba) or any(op.provider for op in users):
+            return WeightLoader(self.checkpoint)
+        from onward_worker.weights.packed_cache import PackedCache
+
+        settings = self.files.require("config.json").read_bytes(), self.config.quantization_config
+        return WeightLoader(self.checkpoint, PackedCache(limit), settings)
 
     def build(
         self,
@@ -82,15 +91,37 @@ class ModelLoader:
         if self.config.takes_images and not drafts:
             model.load_tower(weights, read_image_settings(self.files))
         total, quiet = weights.elements, self.worker.rank.local_index > 0
-        sizing.check_weights(total * (bits.down / 8 if bits.down else self._dtype.itemsize))
+        self._check_memory(sizing, weights, bits)
         with tqdm(total=total, disable=quiet, desc=task, unit="", unit_scale=True) as bar:
-            self._weight_loader.load(weights, bits, bar.update)
+            self._weight_loader.load(weights, bits, bar.update, self._label(bits))
+        expansion = describe_expansion(weights, self.checkpoint)
+        if expansion and bits == self.bits and not quiet:
+            print(f"onward: {expansion}", file=sys.stderr)
         return model
+
+    def _check_memory(
+        self, sizing: Sizing, weights: WeightRegistry, bits: formats.WeightBits
+    ) -> None:
+        def size(quantization: Quantization) -> float:
+            own = choose_bits(replace(self.worker, quantization=quantization), self.platform)
+            return least_bytes(weights, own, self.checkpoint)
+
+        smaller = (Quantization.INT8, Quantization.INT4) if self.platform.kernels else ()
+        choices = ((quantization, size(quantization)) for quantization in smaller)
+        sizing.check_weights(least_bytes(weights, bits, self.checkpoint), choices)
+
+    def _label(self, bits: formats.WeightBits, part: str = "") -> str:
+        rank = self.worker.rank
+        kind = self.worker.quantization if bits == self.bits else "self-draft"
+        details = [kind, part, rank.size > 1 and f"rank {rank.index} of {rank.size}"]
+        return ", ".join([self.files.name, *(str(detail) for detail in details if detail)])
 
     def build_predictor(self, model: Model) -> Model | None:
         """The checkpoint's own MTP layer, if it has one."""
         if predictor := model.load_predictor(self._registry(self.ranks)):
-            self._weight_loader.load(predictor.weights, self.bits)
+            self._weight_loader.load(
+                predictor.weights, self.bits, label=self._label(self.bits, "MTP")
+            )
         return predictor
 
     def _registry(self, ranks: Ranks) -> WeightRegistry:

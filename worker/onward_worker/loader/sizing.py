@@ -2,7 +2,7 @@
 
 import gc
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 import torch
@@ -33,6 +33,8 @@ _ACCELERATOR_STEP_SECONDS = 30
 _MIN_CONTEXT = 256
 _MIN_PAIR_BYTES = 4
 """One element of a key and one of a value, in 16 bits."""
+_WEIGHTS_SHARE = 0.85
+"""Of the free memory: the most that leaves room to pack them, and for a KV cache."""
 _CPU_CACHE_SHARE = 0.5
 """Of the memory left once the weights are loaded."""
 _RESIDENT_SHARE = 0.75
@@ -73,8 +75,18 @@ class Sizing:
         usual = _ACCELERATOR_TOKENS if platform.is_accelerator else _CPU_TOKENS
         self._step_tokens = config.max_num_batched_tokens or usual
 
-    def check_weights(self, size: float) -> None:
-        check_memory(f"loading {self._config.model}", size, self._free_at_start)
+    def check_weights(self, size: float, smaller: Iterable[tuple[str, float]]) -> None:
+        """`smaller` gives the size under each `--quantization`, the most accurate first."""
+        if size <= (free := self._free_at_start):
+            return
+        share = self._config.gpu_memory_utilization if self._platform.is_accelerator else 1
+        fitting = (
+            f"; --quantization {name} would fit, in {_megabytes(own)}"
+            for name, own in smaller
+            if own < _WEIGHTS_SHARE * share * free
+        )
+        advice = next(fitting, "; no --quantization would fit")
+        check_memory(f"loading {self._config.model}", size, free, advice)
 
     def has_room_for(self, size: int) -> bool:
         """Whether something optional would leave most of the free memory to the cache."""
@@ -182,11 +194,11 @@ class Sizing:
             self._platform.runtime.empty_cache()
 
 
-def check_memory(what: str, size: float, free: int) -> None:
+def check_memory(what: str, size: float, free: int, advice: str = "") -> None:
     if size > free:
         raise OnwardError(
             f"too little memory: {what} needs at least {_megabytes(size)}, "
-            f"and {_megabytes(free)} is free"
+            f"and {_megabytes(free)} is free{advice}"
         )
 
 

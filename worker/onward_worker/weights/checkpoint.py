@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -76,6 +76,12 @@ class StoredFormat(NamedTuple):
     """For the log, such as Q4_K."""
     bits: float
     """For each weight, with its share of the scales."""
+    codes: Literal["integers", "fp8"] | None = "integers"
+    """None if it is read as floats."""
+
+    def runs_on(self, device: torch.device) -> bool:
+        """Whether it can usually be kept as it is there."""
+        return self.codes == "integers" or (self.codes == "fp8" and device.type != "cpu")
 
 
 class StoredTensor(NamedTuple):
@@ -93,6 +99,8 @@ class StoredTensor(NamedTuple):
 class Checkpoint(ABC):
     shapes: Mapping[str, Shape] | None = None
     """Of its tensors. None if it has whatever is asked of it."""
+    has_codes = False
+    """Whether some are quantized, in a format that the device can run."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -115,6 +123,10 @@ class Checkpoint(ABC):
     def fingerprint(self) -> str:
         """Tells checkpoints of one shape apart, without reading them."""
         return ""
+
+    def digest(self) -> str | None:
+        """Of every byte, if its files are watched. Raises if they have changed since."""
+        return None
 
     def unchanged(self) -> AbstractContextManager[None]:
         """For reading again while serving. Raises if the files are not those that were loaded."""
@@ -150,6 +162,7 @@ class StoredCheckpoint(Checkpoint):
         super().__init__(device)
         self.shapes: dict[str, Shape] = {name: tensor.shape for name, tensor in tensors.items()}
         self._files, self._paths, self._tensors = files, paths, tensors
+        self.has_codes = any(own.format and own.format.runs_on(device) for own in tensors.values())
 
     def read_quantized(self, part: TensorSlice) -> QuantizedMatrix | None:
         part.check(self.shapes)
@@ -166,6 +179,9 @@ class StoredCheckpoint(Checkpoint):
 
     def fingerprint(self) -> str:
         return fingerprint(self._paths)
+
+    def digest(self) -> str | None:
+        return self._files.digest(self._paths)
 
     def unchanged(self) -> AbstractContextManager[None]:
         return self._files.unchanged()

@@ -28,6 +28,12 @@ class Param(Generic[_Value]):
     """Of that tensor, which it must not change in place."""
     value: _Value = field(init=False, repr=False)
 
+    @property
+    def description(self) -> object:
+        """All but its functions, which have no text that stays the same between processes."""
+        plain = {name: v for name, v in vars(self).items() if name != "value" and not callable(v)}
+        return type(self).__name__, plain
+
 
 class TensorParam(Param[Tensor]):
     """Kept as a float32 tensor, like a norm's gains."""
@@ -40,6 +46,8 @@ class PackedParam(Param[_Value]):
     role: Role
     _: KW_ONLY
     bias: tuple[TensorSlice, ...] = ()
+    count: int = 1
+    """Of the matrices in a stack."""
     gated: bool = False
     """The first half of the outputs gates the second."""
     activation: Activation = Activation.NONE
@@ -59,11 +67,8 @@ class MatrixParam(PackedParam[Weight]):
         return self.parts, self.join, self.transform, self.bias, self.gated, self.activation
 
 
-@dataclass(eq=False)
 class ExpertsParam(PackedParam[Weight]):
     """A stack of `count` matrices, packed as one weight. It is never shared, since experts move."""
-
-    count: int = field(kw_only=True)
 
 
 class MatrixListParam(PackedParam[list[Weight]]):
@@ -75,6 +80,8 @@ class WeightRegistry:
 
     pack_again: Callable[[ExpertsParam], Weight]
     """Reads experts while serving. The loader sets it, if the ranks balance their experts."""
+    cache_key: str | None = None
+    """The loader sets it, if the packed cache holds them."""
 
     def __init__(
         self,

@@ -3,6 +3,7 @@
 from onward_worker.kernels.cpu.attend import attention, shared_attention
 from onward_worker.kernels.cpu.beams import beam_attention
 from onward_worker.kernels.cpu.cache import allocate_cache, copy_blocks, rotate_and_cache
+from onward_worker.kernels.cpu.coded_weights import pack_quantized
 from onward_worker.kernels.cpu.experts import (
     choose_copies,
     combine_experts,
@@ -55,4 +56,5 @@ register(
     sample,
     logprobs,
     pack_weight,
+    pack_quantized,
 )

@@ -13,20 +13,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from onward_worker.kernels.cpu.blocks import BLOCK_ROWS, block_height
+from onward_worker.kernels.cpu.coded_matmul import multiply_expert_codes
+from onward_worker.kernels.cpu.coded_weights import CodedWeight
 from onward_worker.kernels.cpu.compiler import inline
 from onward_worker.kernels.cpu.encoding import padded
 from onward_worker.kernels.cpu.launching import launch, live_rows, output, task_rows
 from onward_worker.kernels.cpu.matmul import (
-    BLOCK_ROWS,
     EncodedRows,
-    block_height,
     encode_row,
     multiply_rows,
 )
 from onward_worker.kernels.cpu.primitive import LANES, Pointer
 from onward_worker.kernels.cpu.vectors import load, multiply_add, scratch, splat, store
 from onward_worker.kernels.cpu.weights import PackedWeight
-from onward_worker.kernels.operands import RULED_OUT, Shard
+from onward_worker.kernels.operands import RULED_OUT, ScaledWeight, Shard
 from onward_worker.kernels.ops import ELSEWHERE, Routes, Routing, SortedRoutes
 
 _ROWS = 16
@@ -192,7 +193,9 @@ def _sort_routes(
             cursors[experts[cell]] += 1
 
 
-def expert_linear(x: Tensor, weight: PackedWeight, routes: CountedRoutes) -> Tensor:
+def expert_linear(x: Tensor, weight: PackedWeight | CodedWeight, routes: CountedRoutes) -> Tensor:
+    if isinstance(weight, CodedWeight):
+        return multiply_expert_codes(x, weight, routes.tokens, routes.tiles, routes.tile_count)
     choices = routes.places.shape[1]
     rows = EncodedRows.allocate(x, weight, choices)
     source = (x, weight.input_scales, weight.inputs, _max_input_norm(weight), x.ndim == 2)
@@ -262,10 +265,10 @@ def _combine(
             store(out + at, sums, left)
 
 
-def replace_expert(stack: PackedWeight, index: int, incoming: PackedWeight) -> None:
-    panels = slice(index * len(incoming.matrix), (index + 1) * len(incoming.matrix))
-    stack.matrix[panels], stack.scales[panels] = incoming.matrix, incoming.scales
-    stack.surplus[panels], stack.input_scales[index] = incoming.surplus, incoming.input_scales[0]
+def replace_expert(stack: ScaledWeight, index: int, incoming: ScaledWeight) -> None:
+    for name, new in vars(incoming).items():
+        if isinstance(new, Tensor) and new.ndim > 1:  # By panel, or by matrix.
+            getattr(stack, name)[index * len(new) : (index + 1) * len(new)] = new
     # Weights lie end to end in memory that is never freed piecemeal, so give its pages back.
     start = incoming.matrix.data_ptr()
     first, end = -(-start // mmap.PAGESIZE), (start + incoming.matrix.nbytes) // mmap.PAGESIZE

@@ -7,7 +7,6 @@ import fcntl
 import functools
 import hashlib
 import json
-import os
 import subprocess
 import sys
 from collections.abc import Callable, Iterable
@@ -18,6 +17,7 @@ from typing import Any
 import numba
 from tqdm import tqdm
 
+from onward_protocol.hub import disk_cache
 from onward_worker.kernels.cpu.compiler import Signature, compile_kernel
 from onward_worker.kernels.cpu.isa import TARGET
 
@@ -30,7 +30,7 @@ def load(kernel: Callable[..., None], signature: Signature) -> Any:
     name = kernel.__name__.lstrip("_")
     # A folder each: processes that compile side by side would mix up a shared index.
     identity = repr((_environment(kernel.__module__), signature))
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "onward" / "kernels"
+    home = disk_cache.folder("kernels")
     folder = home / f"{name}-{hashlib.sha256(identity.encode()).hexdigest()[:16]}"
     try:
         folder.mkdir(parents=True, exist_ok=True)

@@ -25,6 +25,7 @@ Result = TypeVar("Result")
 _ELEMENTS = {
     torch.float32: "float32",
     torch.bfloat16: "uint16",
+    torch.int8: "int8",
     torch.int32: "int32",
     torch.int64: "int64",
 }

@@ -6,15 +6,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from onward_worker.kernels.cpu.blocks import (
+    BLOCK_ROWS,
+    ENCODE_ROWS,
+    PREFETCH_BYTES,
+    find_block,
+    store_outputs,
+)
+from onward_worker.kernels.cpu.coded_matmul import multiply_codes
+from onward_worker.kernels.cpu.coded_weights import CodedWeight
 from onward_worker.kernels.cpu.compiler import inline
 from onward_worker.kernels.cpu.encoding import copy_row, padded, rotate_row, round_row
-from onward_worker.kernels.cpu.functions import activate
 from onward_worker.kernels.cpu.launching import Constant, launch, output, task_rows
 from onward_worker.kernels.cpu.primitive import LANES, Pointer
 from onward_worker.kernels.cpu.tile_primitives import ROW_WORDS, UNIT
 from onward_worker.kernels.cpu.tiles import (
     FEW_ROWS,
-    TILE_ROWS,
     crossed_words,
     multiply,
     multiply_packed,
@@ -29,15 +36,9 @@ from onward_worker.kernels.cpu.vectors import (
     prefetch,
     recast,
     scratch,
-    store,
     to_floats,
 )
 from onward_worker.kernels.cpu.weights import MAX_ACTIVATION, PackedWeight
-
-BLOCK_ROWS = 132
-"""Rows that share one unpacking of the weights, and stay in the core's own cache."""
-_ENCODE_ROWS = 8
-_PREFETCH_BYTES = 6144
 
 
 class EncodedRows(NamedTuple):
@@ -55,9 +56,11 @@ class EncodedRows(NamedTuple):
         return cls(words, len(like) * stride, scales, surplus)
 
 
-def linear(x: Tensor, weight: PackedWeight) -> Tensor:
+def linear(x: Tensor, weight: PackedWeight | CodedWeight) -> Tensor:
+    if isinstance(weight, CodedWeight):
+        return multiply_codes(x, weight)
     rows, norm = EncodedRows.allocate(x, weight), int(weight.max_input_norm)
-    launch(_encode, x, x, weight.input_scales, x.shape[1], norm, *rows, rows_per_task=_ENCODE_ROWS)
+    launch(_encode, x, x, weight.input_scales, x.shape[1], norm, *rows, rows_per_task=ENCODE_ROWS)
     out = output(x, weight.outputs)
     multiply_rows(rows, weight, out)
     return out
@@ -70,7 +73,7 @@ def multiply_rows(
     tiles: Tensor | None = None,
     tile_count: Tensor | None = None,
 ) -> None:
-    """For a stack of matrices, each of the `tiles` names a matrix, a first row and a count."""
+    """A stack of matrices has `tiles`."""
     matrix, strips = weight.matrix, -(-weight.outputs // LANES)
     columns = (matrix, Constant(weight.bits), weight.scales, weight.surplus, weight.bias)
     operands = (*rows, *columns, weight.gated, weight.activation, weight.words, out, weight.outputs)
@@ -94,7 +97,7 @@ def _encode(
     surplus: Pointer,
 ) -> None:
     rotated, into = scratch(x, padded(width)), (encoded, block_stride, scales, surplus)
-    for row in task_rows(task, rows, _ENCODE_ROWS):
+    for row in task_rows(task, rows, ENCODE_ROWS):
         encode_row(x + row * width, input_scales, width, max_norm, rotated, into, row)
 
 
@@ -110,12 +113,6 @@ def encode_row(
     else:
         step = rotate_row(x, factors, width, rotated, float(MAX_ACTIVATION), float(max_norm))
         scales[row], surplus[row] = round_row(rotated, width, step, words, block_stride)
-
-
-@inline
-def block_height(rows: int) -> int:
-    """Shares the rows evenly among as few blocks as can hold them."""
-    return -(-rows // (TILE_ROWS * -(-rows // BLOCK_ROWS))) * TILE_ROWS
 
 
 def _multiply(
@@ -138,20 +135,9 @@ def _multiply(
     tiles: Pointer,
     stacked: int,
 ) -> None:
-    """One block of rows by 32 outputs. With `stacked` matrices, `rows` counts the blocks."""
-    strips, parts = -(-outputs // LANES), 1 + gated
-    block, strip = divmod(task, strips)
-    panel_size, column = words // UNIT * bits * LANES, strip * LANES
-    if stacked:
-        tile = tiles + 3 * block
-        if strip == strips - 1 and block + 1 < rows:  # The stream is about to jump.
-            upcoming = recast(matrix + tile[3] * strips * parts * panel_size, np.uint8)
-            for line in range(0, _PREFETCH_BYTES, 64):
-                prefetch(upcoming + line)
-        strip, first, count = tile[0] * strips + strip, tile[1], tile[2]
-    else:
-        first = block * block_height(rows)
-        count = min(block_height(rows), rows - first)
+    parts, panel_size = 1 + gated, words // UNIT * bits * LANES
+    block = find_block(task, rows, outputs, tiles, stacked, matrix, parts * panel_size)
+    strip, column, first, count = block
     if count <= 0:
         return
     x = encoded + first * ROW_WORDS
@@ -171,11 +157,7 @@ def _multiply(
             y = to_floats(bits_of(raw) - extra - row_surplus[row]) if crossed else to_floats(raw)
             y = multiply_add(y, scale * row_scales[row], offset)
             into = out + row * outputs + column
-            if gated and panel % 2:
-                y = y * load(into, outputs - column)
-            elif gated or activation:
-                y = activate(y, activation)
-            store(into, y, outputs - column)
+            store_outputs(into, y, outputs - column, panel, gated, activation)
 
 
 @inline
@@ -200,7 +182,7 @@ def _multiply_panel(
         if holds_floats(stored):
             multiply(sums, x, stored, rows, count, 0, fresh, ahead, pace)
         elif rows <= FEW_ROWS:
-            ahead = recast(stored, np.uint8) + _PREFETCH_BYTES
+            ahead = recast(stored, np.uint8) + PREFETCH_BYTES
             multiply_packed(recast(sums, np.int32), pairs, packed, rows, count, bits, fresh, ahead)
         else:
             unpack(recast(unpacked, np.int32), packed, count, bits)

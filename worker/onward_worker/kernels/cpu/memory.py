@@ -3,6 +3,9 @@
 import contextlib
 import math
 import mmap
+import weakref
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,7 +14,9 @@ from onward_protocol.arrays import aligned
 
 _MAP_NORESERVE = 0x4000
 _CHUNK_BYTES = 256 << 20
-_rest = memoryview(b"")
+_chunk: Callable[[], Any] = lambda: None  # noqa: E731
+"""A weak reference, so that a chunk goes when the last of its tensors does."""
+_used = 0
 
 
 def reserve(size: int, huge_pages: bool = True) -> memoryview:
@@ -32,9 +37,10 @@ def as_tensor(region: memoryview, shape: tuple[int, ...], dtype: torch.dtype) ->
 
 def permanent(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     """Zeros, for weights: most are smaller than a huge page, so they are laid end to end."""
-    global _rest
-    size = aligned(math.prod(shape) * dtype.itemsize)
-    if size > len(_rest):
-        _rest = reserve(max(size, _CHUNK_BYTES))
-    region, _rest = _rest[:size], _rest[size:]
-    return as_tensor(region, shape, dtype)
+    global _chunk, _used
+    size, chunk = aligned(math.prod(shape) * dtype.itemsize), _chunk()
+    if chunk is None or _used + size > len(chunk):
+        chunk, _used = reserve(max(size, _CHUNK_BYTES)).obj, 0
+        _chunk = weakref.ref(chunk)
+    _used += size
+    return as_tensor(memoryview(chunk)[_used - size : _used], shape, dtype)

@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from onward_worker.kernels.cpu.coded_weights import CodedWeight, embed_codes
 from onward_worker.kernels.cpu.encoding import GAIN, GROUP, hadamard, padded
 from onward_worker.kernels.cpu.launching import Constant, launch, output, task_rows
 from onward_worker.kernels.cpu.primitive import LANES, Pointer
@@ -131,8 +132,10 @@ def _gather_angles(
             copy(into, row, 4 * width)
 
 
-def embed(table: PackedWeight, token_ids: Tensor, scale: float = 1.0) -> Tensor:
+def embed(table: PackedWeight | CodedWeight, token_ids: Tensor, scale: float = 1.0) -> Tensor:
     """Reads rows back from packed weights, so that a tied embedding is stored only once."""
+    if isinstance(table, CodedWeight):
+        return embed_codes(table, token_ids, float(scale))
     matrix, out = table.matrix, output(token_ids, table.inputs)
     arguments = (matrix, matrix.stride(0), Constant(table.bits), table.scales, table.inputs)
     launch(_embed, out, *arguments, table.input_scales, token_ids, float(scale), out)

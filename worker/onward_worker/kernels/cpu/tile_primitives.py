@@ -4,6 +4,8 @@ A word is one float32 or two int16. Rows of the left operand lie ROW_WORDS apart
 offsets are constants.
 """
 
+import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -41,12 +43,12 @@ def _first(kind: Any, *_: Any) -> Any:
     return kind
 
 
-def _split(b: Builder, vector: Value, lanes: int) -> list[Value]:
+def split(b: Builder, vector: Value, lanes: int) -> list[Value]:
     firsts = range(0, vector.type.count, lanes)
     return [b.pick(vector, vector, range(first, first + lanes)) for first in firsts]
 
 
-def _join(b: Builder, parts: Sequence[Value]) -> Value:
+def join(b: Builder, parts: Sequence[Value]) -> Value:
     while len(parts) > 1:
         joined = range(2 * parts[0].type.count)
         parts = [b.pick(parts[i], parts[i + 1], joined) for i in range(0, len(parts), 2)]
@@ -61,8 +63,8 @@ def _dot(b: Builder, sums: Value, x: Value, y: Value) -> Value:
         products = b.mul(*(b.sext(b.pairs(v), ir.VectorType(I32, 2 * lanes)) for v in (x, y)))
         halves = (b.pick(products, products, range(half, 2 * lanes, 2)) for half in (0, 1))
         return b.add(sums, b.add(*halves))
-    registers = zip(*(_split(b, v, ISA.lanes) for v in (sums, x, y)), strict=True)
-    return _join(b, [_native_dot(b, *operands) for operands in registers])
+    registers = zip(*(split(b, v, ISA.lanes) for v in (sums, x, y)), strict=True)
+    return join(b, [_native_dot(b, *operands) for operands in registers])
 
 
 def _native_dot(b: Builder, sums: Value, x: Value, y: Value) -> Value:
@@ -76,10 +78,10 @@ def _map_pieces(
     b: Builder, tile: Value, change: Callable[[int, Rows], Rows], lanes: int = _PIECE
 ) -> Value:
     """`change` takes a piece's first lane, and that piece of every row."""
-    rows = [_split(b, b.extract_value(tile, row), lanes) for row in range(tile.type.count)]
+    rows = [split(b, b.extract_value(tile, row), lanes) for row in range(tile.type.count)]
     pieces = [change(i * lanes, list(piece)) for i, piece in enumerate(zip(*rows, strict=True))]
     for row, parts in enumerate(zip(*pieces, strict=True)):
-        tile = b.insert_value(tile, _join(b, parts), row)
+        tile = b.insert_value(tile, join(b, parts), row)
     return tile
 
 
@@ -87,20 +89,22 @@ def _word(b: Builder, x: Value, index: int, like: Value) -> Value:
     return b.spread(b.load(b.gep(x, [I64(index)])), like.type)
 
 
-def _at(b: Builder, words: Value, index: int, kind: Any) -> Value:
+def address(b: Builder, words: Value, index: int, kind: Any) -> Value:
     return b.bitcast(b.gep(words, [I64(index)]), kind.as_pointer())
 
 
 def _load(b: Builder, words: Value, index: int, kind: Any) -> Value:
-    return b.load(_at(b, words, index, kind), align=4)
+    return b.load(address(b, words, index, kind), align=4)
 
 
 def _add_word(b: Builder, rows: Rows, x: Value, k: int, w: Value) -> Rows:
     return [_dot(b, s, _word(b, x, row * ROW_WORDS + k, w), w) for row, s in enumerate(rows)]
 
 
-def _unpacked(b: Builder, unit: Value, bits: int, lane: int, lanes: int) -> Iterator[Value]:
-    halves = ir.VectorType(I16, 2 * lanes)
+def unpacked(
+    b: Builder, unit: Value, bits: int, lane: int, lanes: int, signed: bool = True
+) -> Iterator[Value]:
+    halves, shift = ir.VectorType(I16, 2 * lanes), b.ashr if signed else b.lshr
     for first in range(0, UNIT * bits, bits):
         high, low = (
             _load(b, unit, bit // 16 * LANES + lane, halves) for bit in (first, first + bits - 1)
@@ -110,7 +114,37 @@ def _unpacked(b: Builder, unit: Value, bits: int, lane: int, lanes: int) -> Iter
             joined = b.intrinsic(name, halves, high, low, halves(first % 16))
         else:
             joined = b.shl(high, halves(first % 16))
-        yield b.bitcast(b.ashr(joined, halves(16 - bits)), ir.VectorType(I32, lanes))
+        yield b.bitcast(shift(joined, halves(16 - bits)), ir.VectorType(I32, lanes))
+
+
+def add_words(
+    b: Builder,
+    tile: Value,
+    x: Value,
+    weights: Callable[[int, int], Iterator[Value]],
+    wanted: range,
+    ahead: Value,
+    lines: int,
+) -> Value:
+    """For the `wanted` words of a unit, which `weights` gives from a first lane and a count.
+
+    Over a whole unit, `lines` from `ahead` on are prefetched, evenly: a burst would stall the sums.
+    """
+    lanes = LANES if tile.type.count <= ISA.tile_rows else 2 * ISA.lanes
+    turns = UNIT * LANES // lanes
+
+    def add(lane: int, rows: Rows) -> Rows:
+        for k, w in itertools.islice(enumerate(weights(lane, lanes)), wanted.start, wanted.stop):
+            turn = lane // lanes * UNIT + k
+            for line in range(turn * lines // turns, (turn + 1) * lines // turns):
+                prefetch_once(b, b.gep(ahead, [I64(64 * line)]))
+            rows = _add_word(b, rows, x, k, w)
+            if _PIECE < LANES:
+                # Or LLVM would bunch the prefetches, and spill operands that it could load again.
+                b.fence("seq_cst", "singlethread")
+        return rows
+
+    return _map_pieces(b, tile, add, lanes)
 
 
 @primitive(_first)
@@ -136,7 +170,9 @@ def load_tile(b: Builder, tile: Value, sums: Value) -> Value:
 @primitive(types.void)
 def store_tile(b: Builder, sums: Value, tile: Value) -> None:
     for row in range(tile.type.count):
-        b.store(b.extract_value(tile, row), _at(b, sums, row * LANES, tile.type.element), align=4)
+        b.store(
+            b.extract_value(tile, row), address(b, sums, row * LANES, tile.type.element), align=4
+        )
 
 
 @primitive(_first)
@@ -151,31 +187,15 @@ def add_product(b: Builder, tile: Value, x: Value, w: Value) -> Value:
 def add_packed_product(
     b: Builder, tile: Value, x: Value, unit: Value, bits: Value, ahead: Value
 ) -> Value:
-    """`add_product` for each word of a unit, unpacked in registers.
-
-    A unit's worth of bytes from `ahead` on is prefetched, evenly: a burst would stall the sums.
-    """
-    lanes = LANES if tile.type.count <= ISA.tile_rows else 2 * ISA.lanes
-    lines, turns = 2 * bits.constant, UNIT * LANES // lanes
-
-    def add(lane: int, rows: Rows) -> Rows:
-        for k, w in enumerate(_unpacked(b, unit, bits.constant, lane, lanes)):
-            turn = lane // lanes * UNIT + k
-            for line in range(turn * lines // turns, (turn + 1) * lines // turns):
-                prefetch_once(b, b.gep(ahead, [I64(64 * line)]))
-            rows = _add_word(b, rows, x, k, w)
-            if _PIECE < LANES:
-                # Or LLVM would bunch the prefetches, and spill operands that it could load again.
-                b.fence("seq_cst", "singlethread")
-        return rows
-
-    return _map_pieces(b, tile, add, lanes)
+    """`add_product` for each word of a unit, unpacked in registers."""
+    weights = functools.partial(unpacked, b, unit, bits.constant)
+    return add_words(b, tile, x, weights, range(UNIT), ahead, 2 * bits.constant)
 
 
 @primitive(types.void)
 def unpack_unit(b: Builder, out: Value, unit: Value, bits: Value) -> None:
-    for k, w in enumerate(_unpacked(b, unit, bits.constant, 0, LANES)):
-        b.store(w, _at(b, out, k * LANES, w.type), align=4)
+    for k, w in enumerate(unpacked(b, unit, bits.constant, 0, LANES)):
+        b.store(w, address(b, out, k * LANES, w.type), align=4)
 
 
 @primitive(_first)

@@ -89,13 +89,18 @@ def pack_weight(
         row_sizes[:], input_scales[:] = _equalize(source, input_sizes)
     given = (source, 1 / input_scales.where(input_scales > 0, 1), width, outputs, parts)
     launch(_pack, packed, *given, packed, words, bits, scales, surplus, squares)
-    if bias is not None:
-        filled = torch.nn.functional.pad(bias.view(parts, -1), (0, -outputs % LANES))
-        biases[:] = filled.view(parts, -1, LANES).transpose(0, 1).flatten(0, 1)
+    pack_bias(bias, parts, biases)
     # Rounding lengthens an input row by half a step in each direction at most.
     norm = 0.999 * 2**31 / math.sqrt(max(int(squares.max()), 1)) - math.sqrt(2 * words) / 2
     layout = (width, outputs, input_scales, scales, row_sizes, bits, surplus, norm)
     return PackedWeight(packed, biases, gated, *layout, activation=activation)
+
+
+def pack_bias(bias: Tensor | None, parts: int, out: Tensor) -> None:
+    """Into zeros of [panels, 32]."""
+    if bias is not None:
+        filled = torch.nn.functional.pad(bias.view(parts, -1), (0, -len(bias) // parts % LANES))
+        out[:] = filled.view(parts, -1, LANES).transpose(0, 1).flatten(0, 1)
 
 
 def _pack(
@@ -142,7 +147,7 @@ def _pack(
             pairs = recast(unit, np.int32)
             for k in range(UNIT):
                 norms = dot(norms, load(pairs + k * LANES), load(pairs + k * LANES))
-            _squeeze(pairs, bits, recast(stored, np.int32))
+            squeeze(pairs, bits, recast(stored, np.int32))
     store(squares + panel * LANES, norms)
 
 
@@ -166,7 +171,7 @@ def _clip(row: Pointer, width: int, step: Any, largest: float) -> Any:
 
 
 @inline
-def _squeeze(unit: Pointer, bits: int, out: Pointer) -> None:
+def squeeze(unit: Pointer, bits: int, out: Pointer) -> None:
     pending, filled = splat(0), 0
     for k in range(UNIT):
         pairs, left = load(unit + k * LANES), bits

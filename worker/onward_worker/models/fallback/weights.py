@@ -82,7 +82,7 @@ def declare(model: Any, weights: WeightRegistry) -> None:
         # What is not stored gets random weights, or else an error that names it.
         usual = _Origin((TensorSlice.of(name, *shape),))
         origin = stored.get(name) or tied.get(id(wanted[name]), usual)
-        param = weights.add(_param(model, name, len(shape), origin))
+        param = weights.add(_param(model, name, shape, origin))
         weights.then(functools.partial(_place, model, name, param, shape, weights.device))
 
 
@@ -133,13 +133,13 @@ class _Conversion(NamedTuple):
             return self.run(tensors)[name]
 
 
-def _param(model: Any, name: str, ndim: int, origin: _Origin) -> Param[Any]:
+def _param(model: Any, name: str, shape: torch.Size, origin: _Origin) -> Param[Any]:
     path, _, attribute = name.rpartition(".")
     module, (parts, join) = model.get_submodule(path), origin
     role = _role(model, module, name)
-    if ndim == 3 and "Experts" in type(module).__name__:
-        return MatrixListParam(parts, role, join=join)
-    if ndim == 2 and attribute == "weight":
+    if len(shape) == 3 and "Experts" in type(module).__name__:
+        return MatrixListParam(parts, role, join=join, count=shape[0])
+    if len(shape) == 2 and attribute == "weight":
         if path.endswith(("gate", "router")):  # Rounding these would change the choice of experts.
             return MatrixParam(parts, "float32", join=join)
         if isinstance(module, Conv1D):

@@ -68,8 +68,9 @@ class DraftLoader:
             return
         target = self._target
         # Reading weights bounds a CPU's decoding, so there the target at fewer bits drafts cheaply.
-        # With int4 nothing cheaper is left, and transformers' code is too slow to gain.
-        can_shrink = model.replayable and target.worker.quantization != Quantization.INT4
+        # Of quantized weights nothing much cheaper is left, and transformers' code is too slow.
+        is_small = target.worker.quantization == Quantization.INT4 or target.checkpoint.has_codes
+        can_shrink = model.replayable and not is_small
         elements = model.weights.elements
         if self._loader:
             self._model = self._loader.build(sizing, target.bits, drafts=True)

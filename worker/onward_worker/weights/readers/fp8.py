@@ -66,7 +66,9 @@ def decode(tensors: dict[str, StoredTensor], config: Fp8Config) -> dict[str, Sto
         return dequantize(name, weight, factors, config)
 
     return tensors | {
-        name: StoredTensor(own.shape, partial(load, name, name + ending), StoredFormat("FP8", 8))
+        name: StoredTensor(
+            own.shape, partial(load, name, name + ending), StoredFormat("FP8", 8, "fp8")
+        )
         for name, own in tensors.items()
         for ending in SCALE_ENDINGS
         if name + ending in tensors and len(own.shape) > 1

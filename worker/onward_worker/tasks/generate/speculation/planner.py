@@ -6,7 +6,9 @@ import time
 from collections.abc import Iterator
 
 import numpy as np
+import torch
 
+from onward_protocol.hub import disk_cache
 from onward_worker.runner import dummy_batches
 from onward_worker.tasks.generate.runner import TextRunner
 from onward_worker.tasks.generate.speculation.drafts import Chain, Drafter
@@ -49,11 +51,8 @@ class StepCosts:
         limits, on_device = runner.limits, runner.overlaps
         sizes = (1, 16, 128, 512) if on_device else (1, 4, 8, 16, 32)
         most = min(limits.max_num_batched_tokens, limits.max_logit_rows, limits.max_model_len)
-        timings = {min(size, most): (0.0, 0.0) for size in sizes}
-        for rows in timings:
-            fastest = min(_time(runner, rows) for _ in range(3))
-            whole, queueing = runner.ranks.least(fastest).tolist()
-            timings[rows] = whole, queueing
+        counts = sorted({min(size, most) for size in sizes})
+        timings = dict(zip(counts, _timings(runner, counts), strict=True))
         seconds = {rows: whole for rows, (whole, _) in timings.items()}
         return cls(seconds, timings[1][1], 1.0) if on_device else cls(seconds, 0.0, 0.25)
 
@@ -81,6 +80,19 @@ class StepCosts:
         high = min(bisect.bisect_right(self._rows, rows), len(self._rows) - 1)
         low = max(high - 1, 0)
         return low, high, (rows - self._rows[low]) / max(self._rows[high] - self._rows[low], 1)
+
+
+def _timings(runner: TextRunner, counts: list[int]) -> list[list[float]]:
+    """`_time` for each count of rows. Cached weights keep theirs, which the steps then correct."""
+    weights, is_recorded = runner.step.model.weights.cache_key, bool(runner.executor.recording)
+    key = disk_cache.key_of(weights, counts, torch.get_num_threads(), is_recorded)
+    timings = disk_cache.recall(key) if weights else None
+    if not runner.ranks.least(int(timings is not None)):  # A step needs every rank.
+        timings = [min(_time(runner, rows) for _ in range(3)) for rows in counts]
+        if weights:
+            disk_cache.remember(key, timings)
+    agreed: list[list[float]] = runner.ranks.least(np.ravel(timings)).reshape(-1, 2).tolist()
+    return agreed
 
 
 def _time(runner: TextRunner, rows: int) -> tuple[float, float]:
