@@ -4,7 +4,6 @@ import contextlib
 import math
 import mmap
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,9 +13,8 @@ from onward_protocol.arrays import aligned
 
 _MAP_NORESERVE = 0x4000
 _CHUNK_BYTES = 256 << 20
-_chunk: Callable[[], Any] = lambda: None  # noqa: E731
-"""A weak reference, so that a chunk goes when the last of its tensors does."""
-_used = 0
+_free_from: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+"""Of each chunk, which goes when the last of its tensors does."""
 
 
 def reserve(size: int, huge_pages: bool = True) -> memoryview:
@@ -37,10 +35,8 @@ def as_tensor(region: memoryview, shape: tuple[int, ...], dtype: torch.dtype) ->
 
 def permanent(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     """Zeros, for weights: most are smaller than a huge page, so they are laid end to end."""
-    global _chunk, _used
-    size, chunk = aligned(math.prod(shape) * dtype.itemsize), _chunk()
-    if chunk is None or _used + size > len(chunk):
-        chunk, _used = reserve(max(size, _CHUNK_BYTES)).obj, 0
-        _chunk = weakref.ref(chunk)
-    _used += size
-    return as_tensor(memoryview(chunk)[_used - size : _used], shape, dtype)
+    size = aligned(math.prod(shape) * dtype.itemsize)
+    fitting = (item for item in list(_free_from.items()) if item[1] + size <= len(item[0]))
+    chunk, start = next(fitting, None) or (reserve(max(size, _CHUNK_BYTES)).obj, 0)
+    _free_from[chunk] = start + size
+    return as_tensor(memoryview(chunk)[start : start + size], shape, dtype)
