@@ -124,11 +124,11 @@ print(table.tolist())
 def test_a_damaged_or_unwritable_cache_costs_only_time(tmp_path):
     expected = "[0, 0, 7]"
     assert python("-c", STORE, XDG_CACHE_HOME=str(tmp_path)) == expected
-    files = list(tmp_path.rglob("*.nbc"))
+    files = list(tmp_path.glob("onward/kernels/*"))
     assert files
     for file in files:
         content = bytearray(file.read_bytes())
-        content[200:900] = bytes(700)  # Machine code, which still unpickles.
+        content[200:900] = bytes(700)  # Machine code.
         file.write_bytes(content)
     assert python("-c", STORE, XDG_CACHE_HOME=str(tmp_path)) == expected
     assert python("-c", STORE, XDG_CACHE_HOME=str(files[0] / "not a folder")) == expected

@@ -15,11 +15,10 @@ def main(config: WorkerConfig) -> None:
         logs.protect(logs.STDOUT, logs.STDERR)
     host.take_share(config.rank.local_index, config.rank.local_count)
     host.sleep_when_idle()
-    gc.disable()  # Importing makes little garbage, and many objects to search.
+    gc.disable()  # Importing and loading make little garbage, and many objects to search.
     from onward_worker.service import serve
 
     gc.freeze()
-    gc.enable()
     serve(config)
 
 

@@ -32,6 +32,7 @@ def serve(config: WorkerConfig) -> None:
         runtime = platforms.detect(config.device).runtime
         host.return_freed_memory()
         gc.freeze()
+        gc.enable()
         if config.standalone:
             print(f"onward: listening on {config.address}", file=sys.stderr)
         in_flight: deque[tuple[bytes, _Pending, float]] = deque()

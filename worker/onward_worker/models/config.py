@@ -16,7 +16,7 @@ _ORIGINAL = "original_max_position_embeddings"
 LayerType = Literal["full_attention", "sliding_attention"]
 
 
-class ModelConfig(BaseModel):
+class ModelConfig(BaseModel, defer_build=True):
     """A value that onward cannot honour fails validation, which names the field."""
 
     takes_images: ClassVar[bool] = False

@@ -1,4 +1,4 @@
-"""Compiles the kernels named on standard input into the cache, and acknowledges each."""
+"""Compiles the kernels named on standard input, and answers each with a line of hex."""
 
 import importlib
 import json
@@ -13,6 +13,6 @@ if __name__ == "__main__":
     setproctitle("onward-compiler")
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # If the worker is gone, go quietly.
     for order in sys.stdin:
-        module, name, signature, folder = json.loads(order)
-        compile_kernel(getattr(importlib.import_module(module), name), signature, folder)
-        print(flush=True)
+        module, name, signature = json.loads(order)
+        kernel = getattr(importlib.import_module(module), name)
+        print(compile_kernel(kernel, signature).hex(), flush=True)

@@ -1,11 +1,11 @@
-"""How kernels and their helpers are compiled."""
+"""How kernels and their helpers are compiled and linked."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import numba
+from llvmlite import binding as llvm
 from numba import types
-from numba.core.caching import UserProvidedCacheLocator
 
 Signature = tuple[str | int | None, ...]
 """Per argument: the element type of a pointer, the value of a constant, or None for an int64."""
@@ -26,22 +26,23 @@ def subroutine(function: Function) -> Function:
     return cast(Function, numba.njit(**_HELPER_OPTIONS)(function))
 
 
-class Locator(UserProvidedCacheLocator):  # type: ignore[misc]
-    """The folder's name says what the sources hold, so their path and their age do not matter."""
-
-    @classmethod
-    def get_suitable_cache_subpath(cls, source: str) -> str:
-        return "code"
-
-    def get_source_stamp(self) -> int:
-        return 0
+def compile_kernel(kernel: Callable[..., None], signature: Signature) -> bytes:
+    """The name of a C-callable version, a zero, and an object file that has it."""
+    compiled = numba.cfunc(types.void(*map(_numba_type, signature)), **_OPTIONS)(kernel)
+    _, _, (code, _) = compiled._library.serialize_using_object_code()
+    return b"\0".join([compiled.native_name.encode(), code])
 
 
-def compile_kernel(kernel: Callable[..., None], signature: Signature, cache: str | None) -> Any:
-    """A C-callable version, with `address` and `ctypes`. `cache` is the folder that keeps it."""
-    numba.config.CACHE_DIR, numba.config.CACHE_LOCATOR_CLASSES = cache, f"{__name__}.Locator"
-    declared = types.void(*map(_numba_type, signature))
-    return numba.cfunc(declared, cache=cache is not None, **_OPTIONS)(kernel)
+def link(compiled: bytes) -> int:
+    """The function's address. Numba's own cache would first take 0.3 s to prepare its compiler."""
+    name, _, code = compiled.partition(b"\0")
+    machine = llvm.Target.from_default_triple().create_target_machine()
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
+    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+    engine.finalize_object()
+    address: int = engine.get_function_address(name.decode())
+    engine.detach()  # The code lasts as long as the process.
+    return address
 
 
 def _numba_type(argument: str | int | None) -> Any:

@@ -9,46 +9,42 @@ import hashlib
 import json
 import subprocess
 import sys
+import threading
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
-from typing import Any
 
 import numba
 from tqdm import tqdm
 
 from onward_protocol.hub import disk_cache
-from onward_worker.kernels.cpu.compiler import Signature, compile_kernel
+from onward_worker.kernels.cpu.compiler import Signature, compile_kernel, link
 from onward_worker.kernels.cpu.isa import TARGET
 
+_CHECKSUM_BYTES = hashlib.sha256().digest_size
 _compiler: subprocess.Popen[str] | None = None
+_compiling = threading.Lock()
 
 
 @functools.cache
-def load(kernel: Callable[..., None], signature: Signature) -> Any:
-    """A C-callable version of the kernel, with `address` and `ctypes` attributes."""
+def load(kernel: Callable[..., None], signature: Signature) -> int:
+    """The address of a C-callable version of the kernel."""
     name = kernel.__name__.lstrip("_")
-    # A folder each: processes that compile side by side would mix up a shared index.
-    identity = repr((_environment(kernel.__module__), signature))
-    home = disk_cache.folder("kernels")
-    folder = home / f"{name}-{hashlib.sha256(identity.encode()).hexdigest()[:16]}"
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        # Where it cannot write, Numba would choose a folder that can go stale.
-        with (folder / "checksum").open("a+b") as seal:
-            fcntl.flock(seal, fcntl.LOCK_EX)  # Of workers that start together, one compiles.
-            seal.seek(0)
-            # Numba would load damaged machine code, and run it.
-            if seal.read() != _checksum(folder.glob("*/*")):
-                tqdm.write(f"onward: compiling the {name} kernel for this processor", sys.stderr)
-                for stale in folder.glob("*/*"):
-                    stale.unlink()
-                _compile_elsewhere(kernel, signature, folder)
-                seal.truncate(0)
-                seal.write(_checksum(folder.glob("*/*")))
-        return compile_kernel(kernel, signature, str(folder))
-    except OSError:
-        return compile_kernel(kernel, signature, None)
+    identity = disk_cache.key_of(_environment(kernel.__module__), signature)
+    compiled = None
+    with suppress(OSError):  # A folder that is full or read-only costs only time.
+        disk_cache.folder("kernels").mkdir(parents=True, exist_ok=True)
+        with (disk_cache.folder("kernels") / f"{name}-{identity}").open("a+b") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)  # Of workers that start together, one compiles.
+            file.seek(0)
+            checksum, content = file.read(_CHECKSUM_BYTES), file.read()
+            if checksum == hashlib.sha256(content).digest():
+                return link(content)
+            compiled = _compile(kernel, signature)
+            file.truncate(0)
+            file.write(hashlib.sha256(compiled).digest() + compiled)
+    return link(compiled or _compile(kernel, signature))
 
 
 def dismiss_compiler() -> None:
@@ -59,17 +55,23 @@ def dismiss_compiler() -> None:
         _compiler = None
 
 
-def _compile_elsewhere(kernel: Callable[..., None], signature: Signature, folder: Path) -> None:
+def _compile(kernel: Callable[..., None], signature: Signature) -> bytes:
     global _compiler
-    if _compiler is None:
-        command, pipe = [sys.executable, "-P", "-m", __package__], subprocess.PIPE
-        _compiler = subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, process_group=0)
-    assert _compiler.stdout is not None
-    order = [kernel.__module__, kernel.__name__, signature, str(folder)]
-    print(json.dumps(order), file=_compiler.stdin, flush=True)
-    if not _compiler.stdout.readline():
+    name = kernel.__name__.lstrip("_")
+    tqdm.write(f"onward: compiling the {name} kernel for this processor", sys.stderr)
+    with _compiling, suppress(OSError):
+        if _compiler is None:
+            command, pipe = [sys.executable, "-P", "-m", __package__], subprocess.PIPE
+            _compiler = subprocess.Popen(
+                command, stdin=pipe, stdout=pipe, text=True, process_group=0
+            )
+        assert _compiler.stdout is not None
+        order = [kernel.__module__, kernel.__name__, signature]
+        print(json.dumps(order), file=_compiler.stdin, flush=True)
+        if (answer := _compiler.stdout.readline()).endswith("\n"):
+            return bytes.fromhex(answer)
         dismiss_compiler()
-        raise ChildProcessError  # `load` then compiles it here, which shows the fault.
+    return compile_kernel(kernel, signature)  # Here, which shows the fault.
 
 
 @functools.cache

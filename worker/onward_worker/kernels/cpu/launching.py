@@ -131,7 +131,7 @@ def launch(
     """
     values = [np.array(a, np.float32) if isinstance(a, float) else a for a in arguments]
     kinds, words = zip(*map(_lower, values), strict=True)
-    address = kernel_cache.load(kernel, (None, None, *kinds)).address
+    address = kernel_cache.load(kernel, (None, None, *kinds))
     counter = live_rows(over) if over.ndim else over
     stream = (0, 0) if streams is None else (streams.data_ptr(), streams.nbytes)
     row = [address, counter.data_ptr(), rows_per_task, splits, *stream, 0, *words]

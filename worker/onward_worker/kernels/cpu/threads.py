@@ -6,9 +6,11 @@ for tasks, not for threads, so a helper that has lost its core holds nobody up u
 a task.
 """
 
+import ctypes
 import functools
 import os
 import threading
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -63,8 +65,8 @@ class _Pool:
     def __init__(self, threads: int) -> None:
         self._board = np.zeros(_CLAIMED + (threads + 1) * _LINE, np.int64)
         self._shared = (-(-self._board.ctypes.data // 128) * 128, threads)
-        self._lead = kernel_cache.load(_lead, (None,) * 4).ctypes
-        self._assist = kernel_cache.load(_assist, (None,) * 3).ctypes
+        self._lead = _as_function(_lead, 4)
+        self._assist = _as_function(_assist, 3)
         self._lock = threading.Lock()
         self._wakers = {thread: threading.Event() for thread in range(1, threads)}
         usual = threading.stack_size(_STACK_BYTES)
@@ -82,6 +84,12 @@ class _Pool:
         while self._wakers[thread].wait():
             self._wakers[thread].clear()
             self._assist(*self._shared, thread)
+
+
+def _as_function(kernel: Callable[..., None], arguments: int) -> Any:
+    """A call releases the GIL."""
+    kind = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * arguments)
+    return kind(kernel_cache.load(kernel, (None,) * arguments))
 
 
 @functools.cache
