@@ -11,12 +11,14 @@ from onward_protocol.errors import OnwardError
 
 
 class RopeConfig(BaseModel, frozen=True):
-    rope_type: Literal["default", "linear", "llama3", "yarn", "mrope"] = Field(
+    rope_type: Literal["default", "linear", "llama3", "yarn", "mrope", "per_frequency"] = Field(
         "default", validation_alias=AliasChoices("rope_type", "type")
     )
     rope_theta: float = Field(10_000.0, gt=1.0)
     partial_rotary_factor: float = Field(1.0, gt=0.0, le=1.0)
     factor: PositiveFloat = 1.0
+    factors: tuple[PositiveFloat, ...] = ()
+    """One for each frequency, which is how a GGUF file has Llama 3's scaling."""
     low_freq_factor: PositiveFloat = 1.0
     high_freq_factor: PositiveFloat = 4.0
     original_max_position_embeddings: PositiveInt = 8192
@@ -52,6 +54,10 @@ def cos_sin_table(config: RopeConfig, head_dim: int, positions: int) -> Tensor:
     length = 1.0
     if config.rope_type == "linear":
         frequencies = frequencies / config.factor
+    elif config.rope_type == "per_frequency":
+        if len(config.factors) != len(frequencies):
+            raise OnwardError("RoPE needs as many factors as half of the rotated head_dim")
+        frequencies = frequencies / torch.tensor(config.factors)
     elif config.rope_type == "llama3":
         # Low frequencies are stretched, high ones kept, and those between are blended.
         turns = config.original_max_position_embeddings * frequencies / (2 * math.pi)
