@@ -32,7 +32,9 @@ def _count(description: str) -> Any:
 class WorkerOptions:
     """Named after `WorkerConfig`'s fields."""
 
-    model: Annotated[str, Argument(help="A Hugging Face Hub name, or a folder.")]
+    model: Annotated[
+        str, Argument(help="A Hugging Face Hub name, a folder, a GGUF file, or NAME:Q4_K_M.")
+    ]
     revision: Annotated[str | None, Option(help="A branch, tag or commit on the hub.")] = None
     runner: Annotated[RunnerKind, Option(help="pooling serves embeddings instead of text.")] = (
         _DEFAULT.runner

@@ -6,6 +6,7 @@ import re
 import sys
 from collections.abc import Collection, Iterable
 from contextlib import AbstractContextManager, nullcontext, suppress
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,9 +15,12 @@ from safetensors import SafetensorError, safe_open
 
 from onward_protocol.errors import OnwardError
 from onward_protocol.hub.file_watch import FileWatch
+from onward_protocol.hub.gguf import names as gguf_names
 
 if TYPE_CHECKING:
     from pydantic import ValidationError
+
+    from onward_protocol.hub.gguf.model import GgufModel
 
 PIPELINE_INDEX = "model_index.json"
 POINTER_START = "version https://git-lfs.github.com/spec/"
@@ -26,6 +30,7 @@ _ADAPTER_FILES = (_ADAPTER_CONFIG, "pytorch_lora_weights.safetensors")
 """As peft and diffusers save one."""
 _SHARD_NUMBER = re.compile(r"-\d+(?=-of-\d+\.safetensors$)")
 _ALWAYS_READ = re.compile(r"model\.(?:embed_tokens|norm|layers\.(\d{1,9})\..+)\.weight")
+_GGUF_PIN = re.compile("([0-9a-f]{40})/(.+)")
 _ANNOUNCED_BYTES = 10_000_000
 _PROBE_SECONDS = 2
 
@@ -45,54 +50,45 @@ class ModelFiles:
         """`pin` is an earlier instance's. Each file that is found joins `watch`, under `role`."""
         if Path(model).suffix == ".safetensors" and Path(model).is_file():
             raise OnwardError(f"model {model} is a file: give its folder, {Path(model).parent}")
-        self.name = model
+        self.name, (self._source, tag) = model, gguf_names.split_tag(model)
         self._revision, self._watch, self._role = pin or revision, watch, role
         self._last_failure, self._hub_is_down = "", False
         self._downloads: dict[str, str] = {}
-        was_folder = pin is not None and Path(pin).is_absolute()
-        self.folder = Path(pin if pin and was_folder and Path(pin).is_dir() else model)
-        self._on_hub = not (was_folder if pin else self.folder.is_dir())
+        self.gguf: GgufModel | None = None
+        was_local = pin is not None and Path(pin).is_absolute()
+        self.folder = Path(pin if pin and was_local and Path(pin).exists() else self._source)
+        self._on_hub = not (was_local if pin else is_local(model))
+        if first := self._find_gguf(tag):
+            self._open_gguf(first)
+            return
         if self._on_hub:
             if (entry := self.find("config.json", PIPELINE_INDEX)) is None:
                 raise self._explain_missing_config()
             # Every other file comes from the same commit, even if the branch has moved.
             self.folder, self._revision = entry.parent, entry.parent.name
         self.pin = self.folder.name if self._on_hub else str(self.folder.resolve())
-        """The commit or the real folder, which stay when a branch or a link moves."""
+        """The commit or the real folder, which stay when a branch or a link moves.
+
+        For GGUF, the name of the file follows.
+        """
 
     @property
     def is_pipeline(self) -> bool:
         """Whether it is in the format of diffusers, with a folder for each network."""
         has_config = (self.folder / "config.json").is_file()
-        return not has_config and (self.folder / PIPELINE_INDEX).is_file()
+        return not (self.gguf or has_config) and (self.folder / PIPELINE_INDEX).is_file()
 
     def find(self, *names: str) -> Path | None:
         """The first of these alternatives that is on disk, or else that can be downloaded."""
-        if not self._on_hub:
+        if self.gguf or not self._on_hub:
             return next(filter(None, map(self.on_disk, names)), None)
-        try:
-            cached = {
-                n: self._downloads.get(n)
-                or hub.try_to_load_from_cache(self.name, n, revision=self._revision)
-                for n in names
-            }
-        except hub.errors.HFValidationError:
-            raise OnwardError(f"model {self.name} is neither a folder nor a hub name") from None
-        for name, path in cached.items():
-            if isinstance(path, str):
-                return self._take(name, Path(path))
-        for name in (name for name, known in cached.items() if known is None):
-            try:
-                downloaded = self._download(name)
-            except Exception as error:  # Mirrors report a missing file in many ways.
-                self._last_failure = f" ({_first_line(error)})"
-            else:
-                self._downloads[name] = str(downloaded)
-                return self._take(name, downloaded)
-        return None
+        found = self._fetch_first(names)
+        return found and self._take(*found)
 
     def on_disk(self, name: str) -> Path | None:
         """Like `find`, but it never asks the hub."""
+        if self.gguf:
+            return self.gguf.find(name)
         # Unlike Path's, this check takes a name that is too long.
         return self._take(name, path) if os.path.isfile(path := self.folder / name) else None  # noqa: PTH113
 
@@ -104,6 +100,8 @@ class ModelFiles:
 
     def refuse_adapter(self, part: str = ".") -> None:
         """transformers would apply one that lies beside the weights, so it cannot be ignored."""
+        if self.gguf:
+            return
         if part == "." and not (self.is_pipeline or (self.folder / "config.json").is_file()):
             raise self._explain_missing_config()
         name = str(Path(part, _ADAPTER_CONFIG))
@@ -124,6 +122,87 @@ class ModelFiles:
         names = (str(Path(stem).parent / name) for name in _shard_names(entry))
         return [_whole_shard(self.require(name)) for name in names]
 
+    def _fetch_first(self, names: Collection[str]) -> tuple[str, Path] | None:
+        try:
+            cached = {
+                n: self._downloads.get(n)
+                or hub.try_to_load_from_cache(self._source, n, revision=self._revision)
+                for n in names
+            }
+        except hub.errors.HFValidationError:
+            raise OnwardError(f"model {self.name} is neither a folder nor a hub name") from None
+        for name, path in cached.items():
+            if isinstance(path, str):
+                return name, Path(path)
+        for name in (name for name, known in cached.items() if known is None):
+            try:
+                downloaded = self._download(name)
+            except Exception as error:  # Mirrors report a missing file in many ways.
+                self._last_failure = f" ({_first_line(error)})"
+            else:
+                self._downloads[name] = str(downloaded)
+                return name, downloaded
+        return None
+
+    def _find_gguf(self, tag: str) -> str | None:
+        """The first file in `folder` or on the hub, if the model is to be read from GGUF."""
+        if not self._on_hub and self.folder.is_file():
+            self.folder, name = self.folder.parent, self.folder.name
+            return name
+        # A repository's name may end like a file's, but it has one slash and no such folder.
+        is_path = self.name.count("/") != 1 or self.folder.parent.is_dir()
+        if is_path and self._source.endswith(".gguf") and not self.folder.is_dir():
+            raise OnwardError(f"cannot find the file {self.name}")
+        if self._on_hub and (pinned := _GGUF_PIN.fullmatch(self._revision or "")):
+            self._revision = pinned[1]
+            return pinned[2]
+        if not tag and self._has_config():
+            return None
+        names = self._list_gguf(tag) if self._on_hub else gguf_names.names_in(self.folder)
+        if (name := gguf_names.choose(names, tag, self._source)) is None and tag:
+            raise self._missing(f"a GGUF file with the tag {tag}")
+        return name
+
+    def _has_config(self) -> bool:
+        if self._on_hub:
+            return self.find("config.json", PIPELINE_INDEX) is not None
+        return any((self.folder / name).is_file() for name in ("config.json", PIPELINE_INDEX))
+
+    def _list_gguf(self, tag: str) -> list[str]:
+        """From the cache if it has the tag, or else from the hub."""
+        cached = []
+        with suppress(OSError, ValueError):
+            options: dict[str, Any] = {"local_files_only": True, "allow_patterns": []}
+            snapshot = hub.snapshot_download(self._source, revision=self._revision, **options)
+            cached = gguf_names.names_in(Path(snapshot))
+        if len(gguf_names.tagged(cached, tag)) == 1:
+            return cached
+        with suppress(Exception):  # No network, or a mirror that gives files only by name.
+            return hub.list_repo_files(self._source, revision=self._revision)
+        if tag and not gguf_names.tagged(cached, f"UD-{tag}"):
+            guesses = gguf_names.usual_names(self._source, tag)
+            cached += islice((name for name in guesses if self._fetch_first([name])), 1)
+        return cached
+
+    def _open_gguf(self, first: str) -> None:
+        from onward_protocol.hub.gguf.model import GgufModel  # Other formats need not wait for it.
+
+        names, paths = gguf_names.split_names(first), list[Path]()
+        for number, name in enumerate(names, 1):
+            found = self._fetch_first([name]) if self._on_hub else (name, self.folder / name)
+            if not found or not (path := found[1]).is_file():
+                raise self._missing(name)
+            if self._on_hub:  # The other splits come from the same commit.
+                self.folder = path.parents[name.count("/")]
+                self._revision = self.folder.name
+            # Not by its name, which differs between a link and its target.
+            paths.append(self._take(f"GGUF file {number}", path))
+        self.gguf = GgufModel(paths)
+        if self._on_hub:
+            self.pin = f"{self._revision}/{names[0]}"
+        else:  # Splits are found by their names, which the target of a link need not have.
+            self.pin = str(self.folder.resolve() / names[0] if names[1:] else paths[0].resolve())
+
     def _take(self, name: str, path: Path) -> Path:
         if self._watch:
             self._watch.add(f"{name} of {self._role}", path)
@@ -132,7 +211,10 @@ class ModelFiles:
 
     def _missing(self, *names: str) -> OnwardError:
         wanted = " or ".join(names)
-        return OnwardError(f"cannot find {wanted} of model {self.name}{self._last_failure}")
+        message = f"cannot find {wanted} of model {self.name}{self._last_failure}"
+        if self.name.upper().endswith("-GGUF"):
+            message += f": to choose a GGUF file, add its tag, as in {self.name}:Q4_K_M"
+        return OnwardError(message)
 
     def _explain_missing_config(self) -> OnwardError:
         missing = self._missing("config.json", PIPELINE_INDEX)
@@ -147,10 +229,10 @@ class ModelFiles:
 
     def _answers_at_once(self, name: str) -> bool:
         """Whether the cache, or else the hub at the first try, says if the file exists."""
-        if hub.try_to_load_from_cache(self.name, name, revision=self._revision) is not None:
+        if hub.try_to_load_from_cache(self._source, name, revision=self._revision) is not None:
             return True
         if not self._hub_is_down:
-            url = hub.hf_hub_url(self.name, name, revision=self._revision)
+            url = hub.hf_hub_url(self._source, name, revision=self._revision)
             try:
                 with suppress(hub.errors.RemoteEntryNotFoundError):
                     hub.get_hf_file_metadata(url, timeout=_PROBE_SECONDS)
@@ -161,11 +243,17 @@ class ModelFiles:
     def _download(self, name: str) -> Path:
         # Without a network this fails at once, where a download would keep retrying.
         with suppress(hub.errors.HfHubHTTPError):
-            url = hub.hf_hub_url(self.name, name, revision=self._revision)
+            url = hub.hf_hub_url(self._source, name, revision=self._revision)
             size = hub.get_hf_file_metadata(url).size
             if size and size >= _ANNOUNCED_BYTES:  # The hub draws its bar only on a terminal.
                 print(f"onward: downloading {name} ({size / 1e6:,.0f} MB)", file=sys.stderr)
-        return Path(hub.hf_hub_download(self.name, name, revision=self._revision))
+        return Path(hub.hf_hub_download(self._source, name, revision=self._revision))
+
+
+def is_local(model: str) -> bool:
+    """Whether it names a folder or a GGUF file on this machine, and not a model on the hub."""
+    source, _ = gguf_names.split_tag(model)
+    return os.path.isdir(source) or gguf_names.is_gguf(source)  # noqa: PTH112
 
 
 def refuse_pointer(path: Path) -> None:

@@ -2,7 +2,9 @@
 
 import asyncio
 import math
+import threading
 from collections.abc import AsyncIterator
+from concurrent.futures import Future
 from contextlib import asynccontextmanager, closing
 from dataclasses import dataclass
 
@@ -43,9 +45,8 @@ async def start_model(
     engine = Engine(supervisor, options.name, options.enable_prefix_caching, max_queued)
     task = asyncio.create_task(engine.run())
     try:
-        worker = supervisor.config.worker
         try:
-            files = ModelFiles(worker.model, worker.revision, watch=supervisor.watch)
+            files = await _find_files(supervisor)
             if reads_text := _reads_text(files, options):
                 files.require("config.json")
                 files.require("tokenizer.json")
@@ -71,6 +72,21 @@ async def start_model(
     finally:
         task.cancel()
         await asyncio.wait([task])
+
+
+async def _find_files(supervisor: Supervisor) -> ModelFiles:
+    """A GGUF file is downloaded whole for its tokenizer, and a signal must not wait for that."""
+    worker, found = supervisor.config.worker, Future[ModelFiles]()
+
+    def find() -> None:
+        try:
+            found.set_result(ModelFiles(worker.model, worker.revision, watch=supervisor.watch))
+        except Exception as error:
+            found.set_exception(error)
+
+    found.set_running_or_notify_cancel()
+    threading.Thread(target=find, daemon=True).start()  # A pool's thread would hold up the exit.
+    return await asyncio.wrap_future(found)
 
 
 def _reads_text(files: ModelFiles, options: ModelOptions) -> bool:

@@ -37,6 +37,8 @@ def shut_out_torch() -> None:
 
 
 def load_pretrained(files: ModelFiles) -> "PreTrainedTokenizerFast":
+    if files.gguf:
+        return _load_embedded(files)
     _fetch(files)
     with TemporaryDirectory() as folder:
         names = [p.relative_to(files.folder) for name in _FILES for p in files.folder.glob(name)]
@@ -59,6 +61,22 @@ def load_pretrained(files: ModelFiles) -> "PreTrainedTokenizerFast":
     if not pretrained.is_fast:
         name = type(pretrained).__name__
         raise OnwardError(f"model {files.name} needs {name}, which does not read tokenizer.json")
+    return pretrained
+
+
+def _load_embedded(files: ModelFiles) -> "PreTrainedTokenizerFast":
+    """A GGUF file's rules are llama.cpp's, so no class may replace them."""
+    from transformers import TokenizersBackend
+
+    with TemporaryDirectory() as folder:
+        for name in ("tokenizer.json", "tokenizer_config.json"):
+            Path(folder, name).write_bytes(files.require(name).read_bytes())
+        try:
+            pretrained: PreTrainedTokenizerFast = TokenizersBackend.from_pretrained(folder)
+        except Exception as error:  # The tokenizers library raises nothing narrower.
+            raise OnwardError(
+                f"cannot load the tokenizer of model {files.name}: {error}"
+            ) from error
     return pretrained
 
 

@@ -66,14 +66,18 @@ def _model_version(options: ModelOptions, watch: FileWatch | None = None) -> str
     The part before the dash, from samples of the files, is all that older outputs have.
     """
     paths, commit, watch = [], "", watch or FileWatch()
-    if (folder := Path(options.model)).is_dir():
+    files = None
+    with suppress(OnwardError):  # Loading the model will say why.
+        files = ModelFiles(options.model, options.revision)
+    if files and files.gguf:
+        ModelFiles(options.model, pin=files.pin, watch=watch)
+    elif (folder := Path(options.model)).is_dir():
         paths = [path for pattern in _MODEL_FILES for path in folder.resolve().glob(pattern)]
         for pattern in (*_MODEL_FILES, *_FURTHER_FILES):
             for path in folder.glob(pattern):
                 watch.add(f"{path.relative_to(folder)} of the model", path)
-    else:
-        with suppress(OnwardError):  # Loading the model will say why.
-            commit = ModelFiles(options.model, options.revision).folder.name
+    elif files:
+        commit = files.folder.name
     if options.chat_template and os.path.isfile(options.chat_template):  # noqa: PTH113
         paths.append(Path(options.chat_template).resolve())
     items = catalogue_version(options.catalogue) if options.catalogue else ""

@@ -15,6 +15,7 @@ from onward.errors import RequestError, UnknownModelError
 from onward.offline.requests import whole_request
 from onward.options import ModelOptions
 from onward_protocol.errors import OnwardError
+from onward_protocol.hub.model_files import is_local
 
 MAX_LINE_CHARACTERS = 32 << 20
 ID_PREFIX = "batch_req_onward_"
@@ -134,7 +135,7 @@ def _id(identity: bytes, content: bytes) -> str:
 
 def _identity(options: ModelOptions) -> bytes:
     """What decides the responses, as opposed to their speed."""
-    model = Path(options.model).resolve() if Path(options.model).is_dir() else options.model
+    model = Path(options.model).resolve() if is_local(options.model) else options.model
     weights = [options.revision or "main", options.dtype, options.quantization, options.load_format]
     texts = [options.chat_template, options.tool_call_parser, options.max_model_len]
     return to_json([model, *weights, *texts])

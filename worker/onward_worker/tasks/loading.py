@@ -70,7 +70,7 @@ def _load(
     loader = ModelLoader(config, platform, files)
     rendezvous.check_experts(config, loader.config.architecture, loader.config.experts)
     task = _choose_task(loader)
-    if config.checks_tokenizer:
+    if config.checks_tokenizer and not files.gguf:  # A GGUF file was checked when it was opened.
         # Not watched: the server keeps what it has read, so a later edit need not stop a successor.
         unwatched = ModelFiles(config.model, pin=files.pin)
         check_tokenizer(unwatched, loader.config.vocab_size, needed=task != Task.RECOMMEND)
@@ -92,7 +92,7 @@ def join_ranks(loader: ModelLoader, draft: ModelFiles | None) -> Ranks:
     if config.rank.size == 1:
         return Ranks(layout=config.rank)
     # Once they have met, ranks no longer wait as long as a download may take.
-    if draft and config.load_format != LoadFormat.DUMMY:
+    if draft and not draft.gguf and config.load_format != LoadFormat.DUMMY:
         draft.shards()
     # Samples catch most mistakes before the load. After it, the scheduler compares every byte.
     facts = {

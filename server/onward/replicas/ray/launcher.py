@@ -22,7 +22,7 @@ from onward.replicas.ray.placement import RayCluster, ReplicaPlacement
 from onward.replicas.replica import CHECK_SECONDS, ProcessStatus, ReplicaConfig, ReplicaLost, bind
 from onward_protocol.control import WorkerConfig
 from onward_protocol.errors import OnwardError
-from onward_protocol.hub.model_files import ModelFiles
+from onward_protocol.hub.model_files import ModelFiles, is_local
 from onward_protocol.limits import Pins
 from onward_protocol.requests import SchedulerConfig
 from onward_protocol.transport import curve
@@ -207,12 +207,12 @@ class _ActorGroup:
 
 def _anchored(name: str) -> str:
     """A path must be the same on every node, whatever their working directories."""
-    return str(Path(name).absolute()) if Path(name).exists() else name
+    return str(Path(name).absolute()) if is_local(name) else name
 
 
 def _pins(worker: WorkerConfig) -> Pins:
     """Each node's cache may have another commit for a branch, so all take the server's."""
-    if worker.pins.model or Path(worker.model).is_dir():
+    if worker.pins.model or is_local(worker.model):
         return worker.pins
     return Pins(ModelFiles(worker.model, worker.revision).pin)
 

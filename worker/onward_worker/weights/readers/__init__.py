@@ -11,6 +11,10 @@ from onward_worker.weights.readers.tensor_files import read_tensor_files
 def open_checkpoint(
     files: ModelFiles, device: torch.device, quantization: fp8.Fp8Config | None = None
 ) -> StoredCheckpoint:
+    if files.gguf:
+        from onward_worker.weights.readers.gguf import read_gguf  # Its package is slow to import.
+
+        return StoredCheckpoint(files, files.gguf.paths, read_gguf(files.gguf), device)
     paths = files.shards()
     tensors = read_tensor_files(paths)
     if quantization:
