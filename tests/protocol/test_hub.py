@@ -1,6 +1,7 @@
 """Against a stand-in for the hub: a cached model does not wait for it, yet an adapter is found."""
 
 import hashlib
+import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -10,6 +11,7 @@ import pytest
 from onward_protocol.errors import OnwardError
 from onward_protocol.hub import model_files
 from onward_protocol.hub.model_files import ModelFiles
+from tests.gguf_files import write_stub
 
 WEIGHTS = ("model.safetensors", "vae/model.safetensors")
 
@@ -24,14 +26,25 @@ class Handler(BaseHTTPRequestHandler):
         self.send_response(hub.fault or (200 if name in hub.files else 404))
         self.send_header("X-Repo-Commit", "a" * 40)
         self.send_header("ETag", hashlib.sha1(name.encode()).hexdigest())
-        self.send_header("Content-Length", "2")
+        self.send_header("Content-Length", str(len(self.content)))
         if not hub.fault and name not in hub.files:
             self.send_header("X-Error-Code", "EntryNotFound")
         self.end_headers()
 
     def do_GET(self):
-        self.do_HEAD()
-        self.wfile.write(b"{}")
+        if "/tree/" not in self.path:
+            self.do_HEAD()
+            self.wfile.write(self.content)
+            return
+        self.server.asked.append("a listing")
+        files = [{"type": "file", "path": n, "size": 2, "oid": "0"} for n in self.server.files]
+        self.send_response(200 if self.server.lists else 403)
+        self.end_headers()
+        self.wfile.write(json.dumps(files).encode())
+
+    @property
+    def content(self):
+        return self.server.contents.get(self.path.split("/", 5)[5], b"{}")
 
     def log_message(self, *_):
         pass
@@ -42,7 +55,7 @@ def hub(tmp_path, monkeypatch):
     """With a model that is cached, but whose adapter nobody has asked for."""
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.files, server.asked, server.fault = {"config.json", *WEIGHTS}, [], None
-        server.closing = threading.Event()
+        server.contents, server.lists, server.closing = {}, True, threading.Event()
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
         url = f"http://127.0.0.1:{server.server_port}"
         for name, value in {
@@ -85,3 +98,40 @@ def test_an_adapter_beside_cached_weights(hub, monkeypatch):
     for hub.fault in (None, 503):
         with pytest.raises(OnwardError, match="has an adapter"):
             ModelFiles("some/model").refuse_adapter()
+
+
+@pytest.fixture
+def gguf_hub(hub, tmp_path):
+    (folder := tmp_path / "repository/Q8_0").mkdir(parents=True)
+    write_stub(folder / "model-Q8_0.gguf", split_max_tensors=1)
+    write_stub(folder.parent / "model.q4_k_m.gguf")
+    paths = folder.parent.rglob("*.gguf")
+    hub.contents = {str(path.relative_to(folder.parent)): path.read_bytes() for path in paths}
+    hub.files = set(hub.contents)
+    return hub
+
+
+def test_a_tag_is_found_in_the_listing_and_then_in_the_cache(gguf_hub):
+    with pytest.raises(OnwardError, match="give one of Q8_0, q4_k_m, as in some/Model-GGUF:Q8_0"):
+        ModelFiles("some/Model-GGUF")
+    first = ModelFiles("some/Model-GGUF:Q8_0")
+    assert [path.name[-19:-14] for path in first.gguf.paths] == ["00001", "00002"]
+    assert len(ModelFiles("some/Model-GGUF:Q4_K_M").gguf.paths) == 1
+    gguf_hub.asked.clear()
+    assert ModelFiles("some/Model-GGUF:q8_0").gguf.paths == first.gguf.paths
+    assert ModelFiles("some/Model-GGUF", pin=first.pin).gguf.paths == first.gguf.paths
+    assert not gguf_hub.asked
+
+
+def test_a_repository_of_one_gguf_model_needs_no_tag(gguf_hub):
+    gguf_hub.files = {"model.q4_k_m.gguf", "README.md"}
+    assert ModelFiles("some/Model-GGUF").pin == f"{'a' * 40}/model.q4_k_m.gguf"
+
+
+def test_a_mirror_that_gives_no_listing(gguf_hub):
+    gguf_hub.lists = False
+    with pytest.raises(OnwardError, match="add its tag"):
+        ModelFiles("some/Model-GGUF")
+    assert ModelFiles("some/Model-GGUF:Q4_K_M").gguf.paths[0].name == "model.q4_k_m.gguf"
+    with pytest.raises(OnwardError, match="tag Q2_K"):
+        ModelFiles("some/Model-GGUF:Q2_K")

@@ -147,8 +147,8 @@ class ModelFiles:
     def _find_gguf(self, tag: str) -> str | None:
         """The first file in `folder` or on the hub, if the model is to be read from GGUF."""
         if not self._on_hub and self.folder.is_file():
-            self.folder, name = self.folder.parent, self.folder.name
-            return name
+            file, self.folder = self.folder, self.folder.parent
+            return file.name
         # A repository's name may end like a file's, but it has one slash and no such folder.
         is_path = self.name.count("/") != 1 or self.folder.parent.is_dir()
         if is_path and self._source.endswith(".gguf") and not self.folder.is_dir():

@@ -208,7 +208,7 @@ def _swap_columns(tiles: Shape, matrix: _Matrix) -> _Matrix:
     """Likewise. Groups of columns are first divided so that each lies within a tile."""
 
     def swapped(tensor: Tensor) -> Tensor:
-        return tensor.unflatten(1, (*tiles[1:3], -1)).transpose(1, 2).flatten(1)
+        return tensor.reshape(len(tensor), *tiles[1:3], -1).transpose(1, 2).flatten(1)
 
     if isinstance(matrix, Tensor):
         return swapped(matrix)
