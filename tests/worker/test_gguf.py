@@ -141,6 +141,14 @@ def test_logits_are_those_of_transformers(tmp_path, case):
     )
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("case", CASES)
+def test_the_cpu_kernels_run_the_codes(tmp_path, case):
+    metadata, tensors, written = save(tmp_path, case)
+    path = written(metadata, quantized(tensors, "Q4_0"))
+    np.testing.assert_allclose(all_logits(load(path)), logits(path), atol=0.1)
+
+
 @pytest.mark.parametrize("case", ["llama", "gemma3"])
 def test_transformers_reads_these_files_as_we_write_them(tmp_path, case):
     metadata, tensors, written = save(tmp_path, case, head_dim=16)

@@ -37,7 +37,8 @@ def test_any_bytes_give_the_same_floats(tmp_path, monkeypatch, name):
         assert isinstance(loaded, QuantizedMatrix) == (name in NATIVE)
         floats = loaded.dequantize() if name in NATIVE else loaded.float()
         np.testing.assert_array_equal(floats, expected[rows])
-    assert (gguf_blocks.stored_format(tensor.type) is None) == (name in OTHERS[:3])
+    stored = gguf_blocks.stored_format(tensor.type)
+    assert (stored is None) if name in OTHERS[:3] else (bool(stored.codes) == (name in NATIVE))
 
 
 @pytest.mark.parametrize("name", NATIVE)

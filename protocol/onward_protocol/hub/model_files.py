@@ -182,7 +182,7 @@ class ModelFiles:
         if len(gguf_names.tagged(cached, tag)) == 1:
             return cached
         with suppress(Exception):  # No network, or a mirror that gives files only by name.
-            return hub.list_repo_files(self._source, revision=self._revision)
+            return hub.HfApi().list_repo_files(self._source, revision=self._revision)
         if tag and not gguf_names.tagged(cached, f"UD-{tag}"):
             guesses = gguf_names.usual_names(self._source, tag)
             cached += islice((name for name in guesses if self._fetch_first([name])), 1)

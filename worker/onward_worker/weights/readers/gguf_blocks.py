@@ -32,7 +32,9 @@ def is_readable(kind: GGMLQuantizationType) -> bool:
 
 def stored_format(kind: GGMLQuantizationType) -> StoredFormat | None:
     weights, size = GGML_QUANT_SIZES[kind]
-    return None if kind.name in _FLOATS else StoredFormat(kind.name, 8 * size / weights)
+    if kind.name in _FLOATS:
+        return None
+    return StoredFormat(kind.name, 8 * size / weights, "integers" if kind.name in _BLOCKS else None)
 
 
 def load_rows(tensor: GgufTensor, rows: range) -> Tensor | QuantizedMatrix:
