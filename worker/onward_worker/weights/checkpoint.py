@@ -180,4 +180,4 @@ class StoredCheckpoint(Checkpoint):
                 f"{part.name} is stored as {tensor.dtype}, which needs scales, and a "
                 "quantization_config in config.json that onward supports"
             )
-        return tensor.t() if stored.transposed else tensor
+        return tensor.mT if stored.transposed else tensor
