@@ -31,6 +31,7 @@ from onward_worker.weights.params import (
 
 _BEFORE_LAST_NORM = re.compile(r"\.\d+\.|emb")
 """In the paths of the layers' norms, and of an embedding's."""
+_FIRST_EXPERT = ".0.down_proj.weight"
 
 
 class _Origin(NamedTuple):
@@ -103,6 +104,9 @@ def _origins(model: Any, weights: WeightRegistry, wanted: dict[str, Tensor]) -> 
             converted.setdefault(name, {})[TensorSlice.of(stored, *shapes[stored])] = pattern
         elif name in wanted:
             origins.setdefault(name, _Origin((TensorSlice.of(stored, *wanted[name].shape),)))
+        elif stored.endswith(_FIRST_EXPERT):
+            path = loading.rename_source_key(stored, renamings, [], prefix, wanted)[0]
+            origins |= _separate_experts(model, path, stored, wanted)
     for first, patterns in converted.items():
         conversion = _Conversion(model, by_pattern[next(iter(patterns.values()))], first, patterns)
         # It may make several tensors. A dry run says which.
@@ -111,6 +115,29 @@ def _origins(model: Any, weights: WeightRegistry, wanted: dict[str, Tensor]) -> 
             TensorSlice.of(name, *wanted[name].shape).check({name: tuple(tensor.shape)})
             origins[name] = _Origin(tuple(patterns), functools.partial(conversion.make, name))
     return origins
+
+
+def _separate_experts(
+    model: Any, path: str, stored: str, wanted: dict[str, Tensor]
+) -> dict[str, _Origin]:
+    """Tools that quantize save each expert as a Llama's MLP, whatever the model."""
+    path, stored = (name.removesuffix(_FIRST_EXPERT) for name in (path, stored))
+    if f"{path}.gate_up_proj" not in wanted:
+        return {}
+    module = model.get_submodule(path)
+    if getattr(module, "is_transposed", True) or not getattr(module, "is_concatenated", False):
+        return {}
+    count, width, inner = module.down_proj.shape
+
+    def stack(kinds: tuple[str, ...], *shape: int) -> _Origin:
+        names = (f"{stored}.{e}.{kind}_proj.weight" for e in range(count) for kind in kinds)
+        parts = tuple(TensorSlice.of(name, *shape) for name in names)
+        return _Origin(parts, lambda rows: torch.cat([*rows]).unflatten(0, (count, -1)))
+
+    return {
+        f"{path}.gate_up_proj": stack(("gate", "up"), inner, width),
+        f"{path}.down_proj": stack(("down",), width, inner),
+    }
 
 
 class _Conversion(NamedTuple):

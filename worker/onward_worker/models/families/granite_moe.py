@@ -22,4 +22,6 @@ class GraniteMoe(MoEDecoder, Granite):
     def load_mlp(self, weights: WeightRegistry, layer: str, index: int) -> Experts:
         name, style = f"{layer}.block_sparse_moe", self.config.expert_style
         router = ExpertRouter(weights, f"{name}.router.layer", style)
+        if f"{name}.{_STACKS[0]}" not in weights:  # Tools that quantize save each expert apart.
+            name += ".experts"
         return Experts(weights, name, style, router, self.expert_load[index], stacks=_STACKS)
