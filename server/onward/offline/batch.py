@@ -68,7 +68,8 @@ def _model_version(options: ModelOptions, watch: FileWatch | None = None) -> str
     paths, commit, watch = [], "", watch or FileWatch()
     if (folder := Path(options.model)).is_dir():
         paths = [path for pattern in _MODEL_FILES for path in folder.resolve().glob(pattern)]
-        for pattern in (*_MODEL_FILES, *_FURTHER_FILES):
+        pickles = () if any(folder.glob("model*.safetensors*")) else ("pytorch_model*.bin",)
+        for pattern in (*_MODEL_FILES, *_FURTHER_FILES, *pickles):
             for path in folder.glob(pattern):
                 watch.add(f"{path.relative_to(folder)} of the model", path)
     else:
