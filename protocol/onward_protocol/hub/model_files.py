@@ -116,9 +116,13 @@ class ModelFiles:
         """For reading again while serving. Raises if the files are not those that were loaded."""
         return self._watch.unchanged() if self._watch else nullcontext()
 
-    def shards(self, stem: str = "model") -> list[Path]:
-        """The files of a network's weights. None is a pickle."""
-        entry = self.require(f"{stem}.safetensors", f"{stem}.safetensors.index.json")
+    def shards(self, stem: str = "model", *, pickles: bool = True) -> list[Path]:
+        """The files of a network's weights. They are pickles only if it has no safetensors."""
+        safe = (f"{stem}.safetensors", f"{stem}.safetensors.index.json")
+        pickle = Path(stem).with_name("pytorch_model.bin")
+        others = (str(pickle), f"{pickle}.index.json") if pickles else ()
+        if (entry := self.find(*safe) or self.find(*others)) is None:
+            raise self._missing(*safe, *others[:1])
         if entry.suffix != ".json":
             return [_whole_shard(entry)]
         names = (str(Path(stem).parent / name) for name in _shard_names(entry))
@@ -183,10 +187,11 @@ def _shard_names(index: Path) -> list[str]:
     places = read_json(index).get("weight_map")
     if not isinstance(places, dict) or not places:
         raise OnwardError(f"the index {index} needs a weight_map that gives each tensor's file")
+    suffix = Path(index.name.removesuffix(".index.json")).suffix
     for tensor, name in places.items():
-        if not isinstance(name, str) or not name.endswith(".safetensors") or "\0" in name:
+        if not isinstance(name, str) or not name.endswith(suffix) or "\0" in name:
             raise OnwardError(
-                f"the index {index} must name safetensors files, and no others: "
+                f"the index {index} must name {suffix[1:]} files, and no others: "
                 f"it has {name!r:.80} for {tensor:.80}"
             )
     names = set(places.values())
@@ -213,6 +218,8 @@ def _fills_a_gap(shard: Path, listed: Collection[str]) -> bool:
 
 def _whole_shard(path: Path) -> Path:
     """Opening it checks the header, and that the file is as long as that says."""
+    if path.suffix == ".bin":  # Only torch can open it.
+        return path
     try:
         with safe_open(path, "numpy"):
             return path

@@ -7,7 +7,7 @@ from pydantic import AliasChoices, BaseModel, Field, PositiveFloat, PositiveInt,
 from onward_worker.layers.attention import AttentionStyle
 from onward_worker.layers.dense import ActivationName
 from onward_worker.layers.rope import RopeConfig
-from onward_worker.weights.readers.fp8 import Fp8Config
+from onward_worker.weights.readers.methods import QuantizationConfig
 
 _GENERATORS = ("ForCausalLM", "ForConditionalGeneration", "LMHeadModel")
 _OUTER_FIELDS = ("architecture", "tie_word_embeddings", "quantization_config")
@@ -31,7 +31,7 @@ class ModelConfig(BaseModel):
     max_position_embeddings: PositiveInt = 2048
     dtype: str | None = Field(None, validation_alias=AliasChoices("dtype", "torch_dtype"))
     eos_token_id: int | list[int] | None = None
-    quantization_config: Fp8Config | None = None
+    quantization_config: QuantizationConfig | None = None
     per_layer_config: dict[str, Any] | None = Field(None, max_length=0)
 
     @property

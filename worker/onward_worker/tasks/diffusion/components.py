@@ -114,7 +114,7 @@ class Components:
 
     def _shards(self, part: str) -> list[Path]:
         stem = "model" if part.startswith("text_encoder") else "diffusion_pytorch_model"
-        return self._files.shards(f"{part}/{stem}")
+        return self._files.shards(f"{part}/{stem}", pickles=False)
 
     def _read(self, part: str, kind: Any) -> Any:
         first, *_ = self._shards(part)

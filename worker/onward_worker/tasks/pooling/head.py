@@ -89,5 +89,5 @@ def open_modules(
 def _module_checkpoint(files: ModelFiles, folder: str, main: Checkpoint) -> Checkpoint:
     if not isinstance(main, StoredCheckpoint):
         return main  # Random weights, of any name.
-    own = ModelFiles(str(files.require(f"{folder}/model.safetensors").parent))
+    own = ModelFiles(str(files.shards(f"{folder}/model")[0].parent))
     return open_checkpoint(own, main.device)
