@@ -12,6 +12,7 @@ from onward_protocol import OnwardError
 from tests.checkpoints import rewrite_config, save_tiny
 from tests.worker.agreement import EXACT_ON_CPU, SETTINGS, assert_agrees, expected_logits
 from tests.worker.batches import load
+from tests.worker.packers import read_matrix
 
 
 def compressed(strategy, **weights):
@@ -27,6 +28,7 @@ LAYOUTS = {
     "fp8, tensor": ({"quant_method": "fp8", "activation_scheme": "static"}, "_scale", (0, 0)),
     "compressed, tensor": (compressed("tensor"), "_scale", (0, 0)),
     "compressed, channel": (compressed("channel"), "_scale", (1, 0)),
+    "compressed, groups": (compressed("group", group_size=32), "_scale", (1, 32)),
     "compressed, blocks": (compressed("block", block_structure=[32, 16]), "_scale", (32, 16)),
 }
 
@@ -62,6 +64,7 @@ def quantize(folder, layout="fp8, blocks", family="Llama", **options):
 def test_each_layout_of_scales(tmp_path, layout):
     settings = SETTINGS if layout == "fp8, blocks" else EXACT_ON_CPU
     assert_agrees(tmp_path, quantize(tmp_path, layout), settings)
+    assert read_matrix(tmp_path).codes.dtype == torch.float8_e4m3fn
 
 
 @pytest.mark.parametrize("family", ["GraniteMoe", "Mixtral"])
@@ -70,18 +73,13 @@ def test_experts_and_the_fallback(tmp_path, family):
     assert_agrees(tmp_path, expected, EXACT_ON_CPU)
 
 
-def test_what_is_not_plain_fp8_is_refused_by_name(tmp_path):
+def test_a_config_that_does_not_fit_is_refused(tmp_path):
     quantize(tmp_path)
     for config, message in [
         (None, "float8_e4m3fn, which needs scales"),
         (BLOCKS | {"weight_block_size": [128, 128]}, "the scales of model.layers.0"),
-        ({"quant_method": "gptq", "bits": 4}, "gptq"),
-        (compressed("channel") | {"format": "pack-quantized"}, "format = pack-quantized"),
-        (compressed("group"), "strategy = group"),
-        (compressed("channel", type="int"), "type = int"),
-        (compressed("channel", num_bits=4), "num_bits = 4"),
-        (compressed("channel") | {"transform_config": {"config_groups": {}}}, "transform_config"),
-        (compressed("channel") | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24"),
+        (BLOCKS | {"weight_scale_semantics": "inverse"}, "weight_scale_semantics"),
+        ({"quant_method": "gptq", "bits": 4}, "does not explain model.layers.0"),
     ]:
         rewrite_config(tmp_path, quantization_config=config)
         with pytest.raises(OnwardError, match=message):

@@ -157,7 +157,7 @@ def test_the_last_part_of_an_embedder_or_a_pipeline(model, tmp_path):
         ({"architectures": ["GPT2LMHeadModel"], "n_embd": None}, "in the config.json of"),
         ({"hidden_size": "large"}, "hidden_size = large"),
         ({"rope_scaling": {"rope_type": "dynamic"}}, "rope_type = dynamic"),
-        ({"quantization_config": {"quant_method": "awq", "bits": 4}}, "awq"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, "is bitsandbytes, and onward"),
         ({"vocab_size": 1000}, f"has {SIZE} tokens, but the model has only 1000 embeddings"),
     ],
 )

@@ -94,7 +94,7 @@ class TestSteps:
         ({"is_causal": False}, "is_causal"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"per_layer_config": {"1": {"rms_norm_eps": 1}}}, "per_layer_config"),
-        ({"quantization_config": {"quant_method": "awq"}}, "awq"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "hqq"),
         ({"rope_parameters": {"full_attention": {"rope_theta": 5}}}, "rope_parameters"),
         ({"rope_scaling": {"type": "yarn", "factor": 2, "mscale": 0.7}}, "mscale"),
         ({"hidden_act": "relu2"}, "hidden_act"),

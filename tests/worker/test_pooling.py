@@ -121,8 +121,8 @@ def test_dense_and_normalize_modules_run_in_order(tmp_path):
     modules = [("Pooling", flags), ("Dense", {"out_features": 37}), ("Normalize", {})]
     add_modules(folder, *modules, ("Dense", plain), whole={"truncate_dim": 19})
     first, last = torch.nn.Linear(128, 37), torch.nn.Linear(37, 21, bias=False)
-    for path, layer in (("2_Dense", first), ("4_Dense", last)):
-        save_file(layer.state_dict(prefix="linear."), tmp_path / path / "model.safetensors")
+    save_file(first.state_dict(prefix="linear."), tmp_path / "2_Dense/model.safetensors")
+    torch.save(last.state_dict(prefix="linear."), tmp_path / "4_Dense/pytorch_model.bin")
     expected = last(normalize(first(pooled(folder, ["max", "mean"])).tanh()))[:, :19]
     assert_agrees(folder, expected.detach())
 

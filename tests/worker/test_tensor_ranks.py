@@ -22,6 +22,7 @@ from tests.image_models import save_tiny_qwen
 from tests.worker.agreement import all_logits, expected_logits, mixed_logits
 from tests.worker.batches import load
 from tests.worker.hybrid import save_tiny_hybrid
+from tests.worker.packers import save_quantized
 from tests.worker.test_dense_families import save, save_gpt2
 from tests.worker.test_fp8 import quantize
 from tests.worker.test_image_families import logits_in_chunks, prompts_of
@@ -129,6 +130,13 @@ def test_ranks_agree_with_transformers(on_ranks, tmp_path, case):
 def test_fp8_blocks_that_straddle_ranks(on_ranks, tmp_path):
     expected = quantize(tmp_path)
     assert_close(on_ranks(tmp_path, 2, whole_and_mixed, dtype="float32"), expected)
+
+
+@pytest.mark.parametrize("scheme", ["GPTQ, act-order", "AWQ", "NVFP4"])
+def test_codes_whose_groups_straddle_ranks(on_ranks, tmp_path, scheme):
+    expected = save_quantized(tmp_path, scheme)
+    for dtype, tolerance in (("float32", 1e-4), ("auto", 0.1)):
+        assert_close(on_ranks(tmp_path, 2, whole_and_mixed, dtype=dtype), expected, tolerance)
 
 
 def test_images(on_ranks, tmp_path):

@@ -5,7 +5,7 @@ import torch
 from onward_protocol.hub.model_files import ModelFiles
 from onward_worker.weights.checkpoint import StoredCheckpoint
 from onward_worker.weights.readers import methods
-from onward_worker.weights.readers.pool import QuantizationMethod
+from onward_worker.weights.readers.pool import QuantizationMethod, TensorPool
 from onward_worker.weights.readers.tensor_files import read_tensor_files
 
 
@@ -13,5 +13,8 @@ def open_checkpoint(
     files: ModelFiles, device: torch.device, quantization: QuantizationMethod | None = None
 ) -> StoredCheckpoint:
     paths = files.shards()
-    tensors = methods.decode(files, read_tensor_files(paths), quantization)
+    pool = TensorPool(read_tensor_files(paths))
+    if not quantization and (settings := methods.find_settings_file(files, pool)):
+        quantization, paths = methods.read_settings_file(settings), [*paths, settings]
+    tensors = methods.decode(files, pool, quantization)
     return StoredCheckpoint(files, paths, tensors, device)

@@ -154,7 +154,8 @@ def _read_integers(
         packed = (*shape[:-2], ceil_div(shape[-2] * bits, 32), grid.groups)
         if zeros.shape != (scales.shape if zeros.dtype == torch.int8 else packed):
             raise misshapen(zeros)
-    read_g_idx = pool.take if all(map(_reorders, schemes)) else pool.find
+    reorders = grid.groups > 1 and all(map(_reorders, schemes))
+    read_g_idx = pool.take if reorders else pool.find
     g_idx = read_g_idx(f"{name}_g_idx", _INDICES, (*shape[:-2], shape[-1]))
 
     def load() -> QuantizedMatrix:
@@ -164,7 +165,7 @@ def _read_integers(
         elif zeros:  # Packed down the rows.
             points = centre(unpack(zeros.load().mT, bits, shape[-2]), bits)
             matrix = with_zero_points(matrix, points.mT.contiguous(), symmetric)
-        return with_act_order(matrix, g_idx, any(map(_reorders, schemes))) if g_idx else matrix
+        return with_act_order(matrix, g_idx, reorders) if g_idx else matrix
 
     return StoredTensor(shape, load, grid.format(f"INT{bits}", bits, scales))
 

@@ -34,5 +34,6 @@ def read_bytes(codes: FileTensor, scales: FileTensor, blocks: Iterable[Block]) -
     def load() -> QuantizedMatrix:
         return QuantizedMatrix(codes.load(), 8, grid.by_row(scales.load()))
 
-    name = "INT8" if codes.dtype == torch.int8 else "FP8"
-    return StoredTensor(codes.shape, load, grid.format(name, 8, scales))
+    if codes.dtype == torch.int8:
+        return StoredTensor(codes.shape, load, grid.format("INT8", 8, scales))
+    return StoredTensor(codes.shape, load, grid.format("FP8", 8, scales)._replace(codes="fp8"))

@@ -1,6 +1,6 @@
 """The methods of quantization that onward reads, and which of them a checkpoint has."""
 
-from collections.abc import Mapping
+from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import PlainValidator, ValidationError
@@ -16,7 +16,6 @@ from onward_worker.weights.readers.fp8 import Fp8Method
 from onward_worker.weights.readers.gptq import GptqMethod, GroupedMethod
 from onward_worker.weights.readers.modelopt import ModelOptMethod
 from onward_worker.weights.readers.pool import QuantizationMethod, TensorPool
-from onward_worker.weights.readers.tensor_files import FileTensor
 
 _METHODS: dict[str, type[QuantizationMethod]] = {
     "auto-round": AutoRoundMethod,
@@ -27,11 +26,11 @@ _METHODS: dict[str, type[QuantizationMethod]] = {
     "modelopt": ModelOptMethod,
     "mxfp4": Mxfp4Method,
 }
-_OLDER_FILES = {
-    ".qweight": ("quantize_config.json", "gptq"),
-    ".weight_scale": ("hf_quant_config.json", "modelopt"),
+_SETTINGS_FILES = {
+    "quantize_config.json": ("gptq", ".qweight"),
+    "hf_quant_config.json": ("modelopt", ".weight_scale"),
 }
-"""By a tensor's ending: the file that has the settings if config.json does not, and its method."""
+"""Where older tools put the quantization_config: its method, and an ending of their tensors."""
 
 
 def _parse(fields: Any) -> QuantizationMethod:
@@ -47,12 +46,28 @@ def _parse(fields: Any) -> QuantizationMethod:
 QuantizationConfig = Annotated[QuantizationMethod, PlainValidator(_parse)]
 
 
+def find_settings_file(files: ModelFiles, pool: TensorPool) -> Path | None:
+    """Only if the tensors call for one, so that other models do not ask the hub for it."""
+    names = [name for name, (_, ending) in _SETTINGS_FILES.items() if pool.stems(ending)]
+    return files.find(*names)
+
+
+def read_settings_file(path: Path) -> QuantizationMethod:
+    method, _ = _SETTINGS_FILES[path.name]
+    try:
+        return _parse({"quant_method": method} | read_json(path))
+    except ValidationError as error:
+        what, why = first_fault(error)
+        raise OnwardError(f"{what} in {path} is not supported: {why}") from None
+    except ValueError as error:
+        raise OnwardError(f"{path} is not supported: {error}") from None
+
+
 def decode(
-    files: ModelFiles, tensors: Mapping[str, FileTensor], method: QuantizationMethod | None
+    files: ModelFiles, pool: TensorPool, method: QuantizationMethod | None
 ) -> dict[str, StoredTensor]:
     """Checks every quantized weight's shapes and types, but reads none."""
-    pool = TensorPool(tensors)
-    if not (method := method or _read_older_file(files, pool)):
+    if method is None:
         if pool.stems(".qweight") or pool.stems(".weight_packed"):
             raise OnwardError(f"{files.name} is quantized, but has no quantization_config")
         return pool.rest()
@@ -70,17 +85,3 @@ def _conv1d_weights(files: ModelFiles, decoded: dict[str, StoredTensor]) -> dict
     if not own or read_json(files.require("config.json")).get("model_type") != "gpt2":
         return {}
     return {name: t._replace(shape=t.shape[::-1], transposed=True) for name, t in own.items()}
-
-
-def _read_older_file(files: ModelFiles, pool: TensorPool) -> QuantizationMethod | None:
-    """Only if the tensors call for one, so that other models do not ask the hub for it."""
-    for ending, (name, method) in _OLDER_FILES.items():
-        if pool.stems(ending) and (path := files.find(name)):
-            try:
-                return _parse({"quant_method": method} | read_json(path))
-            except ValidationError as error:
-                what, why = first_fault(error)
-                raise OnwardError(f"{what} in {path} is not supported: {why}") from None
-            except ValueError as error:
-                raise OnwardError(f"{path} is not supported: {error}") from None
-    return None

@@ -75,4 +75,4 @@ def _with_input_factors(stored: StoredTensor, factors: FileTensor) -> StoredTens
         assert isinstance(matrix, QuantizedMatrix)
         return matrix.dequantize().mul_(factors.load())
 
-    return stored._replace(load=load)
+    return stored._replace(load=load, format=stored.format and stored.format._replace(codes=None))
