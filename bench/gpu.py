@@ -20,6 +20,7 @@ from engines.base import HttpEngine, Running, Setup
 from gpu_shapes import SHAPES, Load, Shape, ShapeName, word
 
 from onward.cli.bench.report import Summary, summarize
+from onward_protocol.control import Quantization
 from onward_protocol.errors import OnwardError
 from onward_protocol.hub.model_files import ModelFiles
 from onward_worker.doctor import peaks
@@ -29,8 +30,9 @@ ROOT = Path(__file__).resolve().parents[1]
 ONWARD = [sys.executable, "-c", "from onward.cli import main; main()"]
 """Works from a checkout that is on the path but not installed."""
 
-_TEST_SECONDS = 180
+_TEST_SECONDS = 300
 """For the tests and the doctor together, which leaves the benchmark its time."""
+_WORKLOADS = ("single", "prefill", "batch")
 _WAVES = 3
 _SAMPLE_SECONDS = 0.25
 
@@ -60,6 +62,9 @@ def main(
     shape_name: Annotated[ShapeName, typer.Option("--shape")] = ShapeName.LLAMA_8B,
     tests: Annotated[bool, typer.Option(help="Run the tests and the doctor first.")] = True,
     seconds: Annotated[int, typer.Option(help="transformers is stopped at this age.")] = 465,
+    quantization: Annotated[
+        list[Quantization] | None, typer.Option(help="Measure this too. It may be repeated.")
+    ] = None,
     result_filename: Annotated[Path | None, typer.Option(help="Write JSON here.")] = None,
 ) -> None:
     started, shape, platform = time.monotonic(), SHAPES[shape_name], platforms.detect()
@@ -73,12 +78,18 @@ def main(
         folder = shape.save(Path(name))
         default = _measure(folder, shape, platform, [])
         deterministic = _measure(folder, shape, platform, ["--deterministic"])
+        quantized = {
+            str(kind): _measure(folder, shape, platform, ["--quantization", kind])
+            for kind in quantization or ()
+        }
         left = seconds - (time.monotonic() - started)
         peer = _measure_transformers(folder, shape_name, platform, left)
     _print_report(shape, limits, default, deterministic, peer)
+    _print_quantized(default, quantized)
     print(f"\nOn {platform.name}, in {time.monotonic() - started:.0f} s.")
     if result_filename:
         results = {"default": asdict(default), "deterministic": asdict(deterministic)}
+        results |= {kind: asdict(figures) for kind, figures in quantized.items()}
         results |= {"transformers": peer, "peaks": limits._asdict()}
         result_filename.write_text(json.dumps(results, indent=2) + "\n")
     if not passed:
@@ -123,7 +134,7 @@ def _measure(folder: Path, shape: Shape, platform: platforms.Platform, flags: li
     except OnwardError as error:
         raise SystemExit(f"{log.read_text()}\n{error}") from None
     figures = Figures(median(single), median(prefill), batch.output_throughput, idle)
-    rates = (f"{name} {getattr(figures, name):,.1f}" for name in ("single", "prefill", "batch"))
+    rates = (f"{name} {getattr(figures, name):,.1f}" for name in _WORKLOADS)
     print(" ".join(["onward", *flags]), *rates, sep=", ", end=" tokens/s\n", flush=True)
     return figures
 
@@ -195,6 +206,14 @@ def _print_report(
         best = max(modes, key=modes.__getitem__, default=None)
         ahead = f"{rate / modes[best]:.2f}x ({best})" if best else "not measured"
         print(f"|{name}|{rate:,.1f}|{note}|{getattr(deterministic, name) / rate:.2f}x|{ahead}|")
+
+
+def _print_quantized(default: Figures, quantized: dict[str, Figures]) -> None:
+    if quantized:
+        print(f"\n|Against bfloat16|{'|'.join(_WORKLOADS)}|\n|---|---|---|---|")
+    for kind, figures in quantized.items():
+        ratios = (f"{getattr(figures, name) / getattr(default, name):.2f}x" for name in _WORKLOADS)
+        print(f"|--quantization {kind}|{'|'.join(ratios)}|")
 
 
 if __name__ == "__main__":

@@ -17,6 +17,7 @@ class Transport(StrEnum):
 class Quantization(StrEnum):
     INT8 = "int8"
     INT4 = "int4"
+    FP8 = "fp8"
 
 
 class LoadFormat(StrEnum):

@@ -43,7 +43,8 @@ class WorkerOptions:
     device: Device = _DEFAULT.device
     dtype: Dtype = _DEFAULT.dtype
     quantization: Annotated[
-        Quantization | None, Option(help="Smaller, less accurate weights, made at load.")
+        Quantization | None,
+        Option(help="Smaller, less accurate weights, made at load. fp8 needs a GPU."),
     ] = None
     max_model_len: Annotated[int | None, _count("Tokens in a prompt and its output.")] = None
     max_num_seqs: Annotated[int, _count("Sequences in one step.")] = _DEFAULT.max_num_seqs

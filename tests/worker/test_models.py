@@ -126,6 +126,13 @@ def test_a_device_that_cannot_quantize_says_so(tiny):
         load(tiny, device="portable", quantization=Quantization.INT8)
 
 
+def test_fp8_is_refused_on_a_cpu_before_the_weights_are_looked_for(tmp_path):
+    save_tiny_llama(tmp_path, vocab_size=300)
+    (tmp_path / "model.safetensors").unlink()
+    with pytest.raises(OnwardError, match="cannot run --quantization fp8: use int8 or int4"):
+        load(str(tmp_path), quantization=Quantization.FP8)
+
+
 @pytest.mark.parametrize("eager", [False, True])
 def test_no_step_loads_a_kernel(tiny, eager, monkeypatch):
     monkeypatch.setattr(kernel_cache, "load", functools.cache(kernel_cache.load))

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from onward_protocol import OnwardError
+from onward_protocol.control import Quantization
 from onward_protocol.forward import PENDING
 from tests.worker.batches import block_tables, load, make_batch, sampled
 from tests.worker.platforms.test_speculating import generate
@@ -29,7 +30,13 @@ def steps():
 
 
 @pytest.mark.parametrize(
-    ("options", "tolerance"), [({"dtype": "float32"}, 1e-4), ({"deterministic": True}, 0)]
+    ("options", "tolerance"),
+    [
+        ({"dtype": "float32"}, 1e-4),
+        ({"deterministic": True}, 0),
+        ({"dtype": "float32", "quantization": Quantization.INT4}, 1e-4),
+        ({"deterministic": True, "quantization": Quantization.FP8}, 0),
+    ],
 )
 def test_queued_graphs_equal_eager_steps(config_only, options, tolerance):
     graphs = load_on_gpu(config_only, **options)
@@ -41,16 +48,19 @@ def test_queued_graphs_equal_eager_steps(config_only, options, tolerance):
         assert np.abs(output.logprobs.chosen - expected.logprobs.chosen).max() <= tolerance
 
 
-def test_speculation_changes_no_token_when_deterministic(tmp_path):
+@pytest.mark.parametrize("quantization", [None, Quantization.INT4])
+def test_speculation_changes_no_token_when_deterministic(tmp_path, quantization):
+    options = {"deterministic": True, "quantization": quantization}
     (plain, _), (auto, _), (fixed, stats) = (
-        generate(tmp_path, deterministic=True, draft_length=length) for length in (0, None, 5)
+        generate(tmp_path, draft_length=length, **options) for length in (0, None, 5)
     )
     assert plain == auto == fixed
     assert stats.accepted_tokens > 0
 
 
-def test_no_step_waits_for_the_stream(config_only):
-    runner = load_on_gpu(config_only)
+@pytest.mark.parametrize("quantization", [None, Quantization.INT4, Quantization.FP8])
+def test_no_step_waits_for_the_stream(config_only, quantization):
+    runner = load_on_gpu(config_only, quantization=quantization)
     torch.cuda.set_sync_debug_mode("error")
     try:
         launched = [runner.launch(batch) for batch in steps()]

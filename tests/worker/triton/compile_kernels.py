@@ -22,9 +22,11 @@ from onward_worker.kernels.ops import AttentionSpec, DeltaRule, DeltaShape, Head
 from onward_worker.kernels.triton import deterministic
 from tests.worker.batches import block_tables, metadata_of, packing_of, sampling_rows
 from tests.worker.triton.compile_experts import run_experts
+from tests.worker.triton.compile_quantized import check_quantized
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
+    "sm_89": GPUTarget("cuda", 89, 32),
     "sm_90": GPUTarget("cuda", 90, 32),
     "gfx942": GPUTarget("hip", "gfx942", 64),
 }
@@ -173,9 +175,11 @@ def main(target):
     for model in OTHERS:
         for batch in WARM_UP:
             run_tiled(model, *batch)
+    late_codes, wasteful = check_quantized(variants, every_format=target == "sm_90")
+    late += late_codes
     shared = [(variant.name, variant.metadata.shared) for variant in variants.values()]
     found = {"shared_memory": shared, "after_warm_up": late, "narrow_loads": narrow}
-    print(json.dumps({"declared": declared(), **found}))
+    print(json.dumps({"declared": declared(), **found, "wasteful": wasteful}))
 
 
 if __name__ == "__main__":

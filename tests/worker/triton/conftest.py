@@ -26,6 +26,7 @@ def _dirty_memory(monkeypatch):
 
     def dirty(*args, **kwargs):
         tensor = new_empty(*args, **kwargs)
-        return tensor.fill_(torch.nan if tensor.is_floating_point() else 12345)
+        wild = 12345 if tensor.itemsize > 1 else 123
+        return tensor.fill_(torch.nan if tensor.is_floating_point() else wild)
 
     monkeypatch.setattr(torch.Tensor, "new_empty", dirty)

@@ -9,7 +9,7 @@ import pytest
 pytestmark = [pytest.mark.triton, pytest.mark.slow]
 
 # An A100 has more than this, but code for sm_80 also runs on smaller cards.
-SHARED_MEMORY = {"sm_80": 99 * 1024, "sm_90": 227 * 1024, "gfx942": 64 * 1024}
+SHARED_MEMORY = {"sm_80": 99 * 1024, "sm_89": 99 * 1024, "sm_90": 227 * 1024, "gfx942": 64 * 1024}
 
 each_target = pytest.mark.parametrize("target", SHARED_MEMORY)
 
@@ -48,3 +48,8 @@ def test_one_prefill_and_one_decode_compile_all_that_a_model_needs(compiled, tar
 @each_target
 def test_loads_are_vectorised(compiled, target):
     assert compiled[target]["narrow_loads"] == []
+
+
+@each_target
+def test_quantized_matmuls_load_16_bytes_at_a_time_and_spill_nothing(compiled, target):
+    assert compiled[target]["wasteful"] == []

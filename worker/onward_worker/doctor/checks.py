@@ -15,10 +15,10 @@ from onward_protocol.arrays import ceil_div
 from onward_protocol.sampling import MAX_LOGPROBS, SAMPLE
 from onward_worker.doctor.cache_checks import ATTENTION_CHECKS, RECURRENT_CHECKS
 from onward_worker.doctor.harness import Check, Outcome, RandomOperands, Work, once
+from onward_worker.doctor.quantized_checks import QUANTIZED_CHECKS
 from onward_worker.kernels import ops
 from onward_worker.kernels.operands import Activation, SamplingRows, Shard
 from onward_worker.kernels.ops import Routing
-from onward_worker.kernels.quantized import GroupValues, QuantizedMatrix
 
 _STREAMED_BYTES = 256 << 20
 """A decode step reads far more weights than a cache holds."""
@@ -105,18 +105,6 @@ def _linear(given: RandomOperands, decode: bool) -> Outcome:
     size, terms = len(weights) * weights[0].matrix.nbytes, len(weights) * len(x) * matrix.numel()
     work = Work(lambda: [ops.linear(x, weight) for weight in weights], size, 2 * terms)
     return ops.linear(x, weights[0]), work
-
-
-def _quantized_linear(given: RandomOperands) -> Outcome:
-    """Four bits, with a scale and an offset for each 32 weights."""
-    rows, width = 2 * given.sizes.inner, given.sizes.width
-    x, codes = given.activations(1, width), given.ints(16, rows, width).to(torch.int8)
-    scales = (given.floats(rows, ceil_div(width, 32)) / 256).half()
-    matrix = QuantizedMatrix(codes, 4, *(GroupValues(v, 32) for v in (scales, scales * -8)), False)
-    options = (None, True, given.dtype)
-    weight = ops.pack_quantized(matrix, *options) or ops.pack_weight(matrix.dequantize(), *options)
-    work = Work(lambda: ops.linear(x, weight), weight.matrix.nbytes, 2 * codes.numel())
-    return ops.linear(x, weight), work
 
 
 def _activations(given: RandomOperands) -> Outcome:
@@ -246,7 +234,6 @@ CHECKS = (
     Check("linear, decode", _LINEAR, functools.partial(_linear, decode=True)),
     Check("linear, prefill", _LINEAR, functools.partial(_linear, decode=False)),
     Check("linear, activated", _LINEAR, _activations),
-    Check("linear, quantized", ("pack_quantized", "linear"), _quantized_linear),
     *ATTENTION_CHECKS,
     Check("mask_logits", ("mask_logits",), _mask_logits, tolerance=0),
     # Rounding may tip a near tie in one row.
@@ -257,4 +244,5 @@ CHECKS = (
     Check("experts, prefill", _MIXTURE, functools.partial(_experts, decode=False)),
     Check("experts, spread", (*_MIXTURE, "choose_copies", "replace_expert"), _spread_experts),
     *RECURRENT_CHECKS,
+    *QUANTIZED_CHECKS,
 )

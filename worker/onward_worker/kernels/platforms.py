@@ -13,6 +13,7 @@ import torch
 from onward_protocol.errors import OnwardError
 
 _CPU_KERNELS = "onward_worker.kernels.cpu"
+_TRITON_KERNELS = "onward_worker.kernels.triton"
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,10 @@ class Platform:
         """Only then may `kernels.cpu` be imported: Numba is slow to load, and large."""
         return self.kernels == _CPU_KERNELS
 
+    @property
+    def uses_triton(self) -> bool:
+        return self.kernels == _TRITON_KERNELS
+
     @functools.cached_property
     def runtime(self) -> Any:
         """Events, graphs and memory figures, under the names that `torch.cuda` gives them."""
@@ -64,8 +69,8 @@ def _cuda(name: str, is_vendors_build: Callable[[], object], triton: bool = Fals
         name,
         "cuda",
         lambda: torch.cuda.is_available() and bool(is_vendors_build()),
-        kernels="onward_worker.kernels.triton" if triton else None,
-        deterministic_kernels="onward_worker.kernels.triton.deterministic" if triton else None,
+        kernels=_TRITON_KERNELS if triton else None,
+        deterministic_kernels=f"{_TRITON_KERNELS}.deterministic" if triton else None,
         collectives="nccl",
         graph_class="CUDAGraph",
     )

@@ -3,8 +3,6 @@
 from collections import Counter
 from typing import Any
 
-import torch
-
 from onward_worker.kernels.operands import Weight
 from onward_worker.weights.checkpoint import Checkpoint, TensorSlice
 from onward_worker.weights.formats import WeightBits
@@ -20,7 +18,7 @@ def least_bytes(weights: WeightRegistry, bits: WeightBits, checkpoint: Checkpoin
         for part in param.parts:
             width: float = form.bits or 8 * form.dtype.itemsize
             stored = checkpoint.format_of(part)
-            if stored and stored.runs_on(weights.device) and form != (torch.float32, None):
+            if stored and stored.runs_on(weights.device) and not form.is_exact:
                 width = min(width, stored.bits)
             widths.setdefault(part, width)
     return sum(part.elements * width / 8 for part, width in widths.items())

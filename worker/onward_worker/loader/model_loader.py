@@ -106,7 +106,7 @@ class ModelLoader:
             own = choose_bits(replace(self.worker, quantization=quantization), self.platform)
             return least_bytes(weights, own, self.checkpoint)
 
-        smaller = (Quantization.INT8, Quantization.INT4) if self.platform.kernels else ()
+        smaller = formats.quantizations(self.platform)
         choices = ((quantization, size(quantization)) for quantization in smaller)
         sizing.check_weights(least_bytes(weights, bits, self.checkpoint), choices)
 
@@ -136,7 +136,7 @@ class ModelLoader:
 
 def choose_bits(config: WorkerConfig, platform: platforms.Platform) -> formats.WeightBits:
     if config.quantization:
-        return formats.QUANTIZED[config.quantization]
+        return formats.quantized_bits(config.quantization, platform)
     if platform.packs_weights and choose_dtype(config.dtype) != torch.float32:
         return formats.CPU_DEFAULT
     return formats.WeightBits()

@@ -10,7 +10,7 @@ from onward_worker.kernels import ops
 from onward_worker.kernels.operands import Weight
 from onward_worker.kernels.quantized import QuantizedMatrix, concatenate
 from onward_worker.weights.checkpoint import Checkpoint
-from onward_worker.weights.formats import WeightFormat
+from onward_worker.weights.formats import WeightFormat, reads_codes
 from onward_worker.weights.params import ExpertsParam, MatrixListParam, PackedParam, Param
 
 
@@ -40,7 +40,7 @@ class Packer:
 
     def _keep_quantized(self, param: PackedParam[Any], form: WeightFormat) -> Weight | None:
         """With the checkpoint's own values, unless fewer bits or plain float32 are asked for."""
-        if param.join or param.transform or form == (torch.float32, None) or not _reads_codes():
+        if param.join or param.transform or form.is_exact or not reads_codes(ops.pack_quantized):
             return None
         parts = []
         for part in param.parts:
@@ -79,15 +79,10 @@ class Packer:
         sizes = param.input_sizes() if param.input_sizes else None
         if param.role == "embedding":  # Its columns all go into one residual stream.
             sizes = torch.ones(matrix.shape[-1])
-        bias = self._read_bias(param)
-        return ops.pack_weight(matrix, bias, param.gated, *form, param.activation, sizes)
-
-
-def _reads_codes() -> bool:
-    """A plug-in's matmul cannot read what another module has packed."""
-    users = (ops.pack_weight, ops.linear, ops.embed, ops.expert_linear)
-    providers = {operation.provider for operation in users} - {None}
-    return providers <= {ops.pack_quantized.provider}
+        given = (matrix, self._read_bias(param), param.gated, form.dtype)
+        if form.is_fp8:
+            return ops.pack_fp8(*given, param.activation)
+        return ops.pack_weight(*given, form.bits, param.activation, sizes)
 
 
 def _stack(parts: list[QuantizedMatrix], count: int) -> QuantizedMatrix | None:

@@ -73,9 +73,21 @@ def pack_weight(
     `input_sizes` say how large each input usually is, so that integers can be rounded to suit.
     """
     if bits is not None:
-        raise OnwardError("this device cannot run --quantization: only the CPU kernels can")
+        raise OnwardError("this device cannot run --quantization: leave it out")
     offsets = None if bias is None else bias.to(dtype)
     return Weight(matrix.to(dtype), offsets, gated, activation=activation)
+
+
+@Operation
+def pack_fp8(
+    matrix: Tensor,
+    bias: Tensor | None,
+    gated: bool,
+    dtype: torch.dtype,
+    activation: Activation = Activation.NONE,
+) -> Weight:
+    """Like `pack_weight`, rounded to FP8."""
+    raise OnwardError("this device cannot run --quantization fp8")
 
 
 @Operation

@@ -1,17 +1,17 @@
-"""The GPU kernels. Matmuls are left to torch, and none of these reads from the device."""
+"""The GPU kernels. Matmuls of floats are left to torch, and no step reads from the device."""
 
 from onward_worker.kernels.ops import register
 from onward_worker.kernels.triton.attend import attention
 from onward_worker.kernels.triton.beams import beam_attention, shared_attention
 from onward_worker.kernels.triton.cache import copy_blocks, rotate_and_cache
 from onward_worker.kernels.triton.experts import combine_experts, expert_linear, route, sort_routes
+from onward_worker.kernels.triton.matmul import linear
 from onward_worker.kernels.triton.recurrent import delta_rule, sigmoid_gate
 from onward_worker.kernels.triton.rows import (
     add_layer_norm,
     add_rms_norm,
     embed,
     gather_angles,
-    linear,
     rebuild_padding,
     remove_padding,
     store_tokens,
@@ -19,6 +19,12 @@ from onward_worker.kernels.triton.rows import (
 )
 from onward_worker.kernels.triton.sampling import sample
 from onward_worker.kernels.triton.scoring import logprobs
+from onward_worker.kernels.triton.weights import (
+    pack_fp8,
+    pack_quantized,
+    pack_weight,
+    replace_expert,
+)
 
 register(
     __name__,
@@ -31,6 +37,7 @@ register(
     sort_routes,
     expert_linear,
     combine_experts,
+    replace_expert,
     sigmoid_gate,
     delta_rule,
     store_tokens,
@@ -40,6 +47,9 @@ register(
     gather_angles,
     add_rms_norm,
     add_layer_norm,
+    pack_weight,
+    pack_fp8,
+    pack_quantized,
     linear,
     swiglu,
     sample,

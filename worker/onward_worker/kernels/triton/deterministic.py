@@ -11,8 +11,10 @@ from torch import Tensor
 from onward_worker.kernels.operands import AttentionMetadata, Weight
 from onward_worker.kernels.ops import AttentionSpec, register
 from onward_worker.kernels.triton.compiler import kernel, pipeline_stages
+from onward_worker.kernels.triton.matmul import invariant_linear
 from onward_worker.kernels.triton.paged import choose_tiling, paged_attention
 from onward_worker.kernels.triton.rows import activate
+from onward_worker.kernels.triton.weights import QuantizedWeight
 
 _ATTENTION_ROWS = 64
 _SPLITS = 8
@@ -31,6 +33,8 @@ def attention(
 
 
 def linear(x: Tensor, weight: Weight) -> Tensor:
+    if isinstance(weight, QuantizedWeight):
+        return invariant_linear(x, weight)
     outputs, inputs = weight.matrix.shape
     out = x.new_empty(len(x), outputs)
     tile = _MATMUL_TILES[x.itemsize]

@@ -11,7 +11,9 @@ from torch import Tensor
 from onward_worker.kernels import ops
 from onward_worker.kernels.operands import RULED_OUT, Shard, Weight
 from onward_worker.kernels.ops import ELSEWHERE, Routes, Routing, SortedRoutes, most_tiles
-from onward_worker.kernels.triton.compiler import kernel, pipeline_stages, program
+from onward_worker.kernels.triton.compiler import inline, kernel, pipeline_stages, program
+from onward_worker.kernels.triton.dequantize import INPUT_TILES, dequantize
+from onward_worker.kernels.triton.weights import QuantizedWeight
 
 _HEIGHT = 64
 _CHUNK = 1024
@@ -20,6 +22,7 @@ _ELSEWHERE = tl.constexpr(ELSEWHERE)
 _OUTPUT_TILE = 64
 _INPUT_TILE_BYTES = 128
 _COMBINED = 1024
+_REORDERED = 64
 
 
 def route(logits: Tensor, correction: Tensor, routing: Routing) -> Routes:
@@ -132,49 +135,98 @@ def _sort_routes(
 
 
 def expert_linear(x: Tensor, weight: Weight, routes: SortedRoutes) -> Tensor:
-    return ops.activate(multiply_experts(x, weight.matrix, routes), weight)
+    return ops.activate(multiply_experts(x, weight, routes), weight)
 
 
-def multiply_experts(x: Tensor, matrices: Tensor, routes: SortedRoutes) -> Tensor:
-    _, outputs, inputs = matrices.shape
+def multiply_experts(x: Tensor, weight: Weight, routes: SortedRoutes) -> Tensor:
+    matrices: object = weight.matrix
+    layout, step, stages = None, _INPUT_TILE_BYTES // x.itemsize, 4
+    if isinstance(weight, QuantizedWeight):
+        matrices, layout, step, stages = weight.tensors, weight.layout, INPUT_TILES[x.itemsize], 3
+        x = x if weight.order is None else _in_order(x, weight.order, routes)
+    outputs, inputs = weight.matrix.shape[1], x.shape[-1]
     out = x.new_empty(*routes.places.shape, outputs)
-    tokens = routes.tokens if x.ndim == 2 else None
-    operands = (x.contiguous(), tokens, matrices, routes.tiles, out)
-    tile = (routes.height, _OUTPUT_TILE, _INPUT_TILE_BYTES // x.itemsize)
+    operands = (*_sorted_rows(x, routes), matrices, out, layout, outputs, inputs)
     grid = (len(routes.tiles) * triton.cdiv(outputs, _OUTPUT_TILE),)
-    _multiply_experts[grid](*operands, outputs, inputs, *tile, num_stages=pipeline_stages(4))
+    tile = (routes.height, _OUTPUT_TILE, step)
+    _multiply_experts[grid](*operands, *tile, num_stages=pipeline_stages(stages))
     return out
+
+
+def _sorted_rows(x: Tensor, routes: SortedRoutes) -> tuple[Tensor, Tensor | None, Tensor]:
+    return x.contiguous(), routes.tokens if x.ndim == 2 else None, routes.tiles
+
+
+@inline
+def _tile_rows(tile: tl.tensor, tokens: tl.tensor, ROW_TILE: tl.constexpr) -> tl.tuple:
+    """The sorted rows, their rows of `x`, and which of them exist."""
+    offset = tl.arange(0, ROW_TILE)[:, None]
+    row, filled = tl.load(tile + 1).to(tl.int64) + offset, offset < tl.load(tile + 2)
+    source = row if tokens is None else tl.load(tokens + row, filled, other=0).to(tl.int64)
+    return row, source, filled
+
+
+def _in_order(x: Tensor, order: Tensor, routes: SortedRoutes) -> Tensor:
+    """The sorted rows, each with its columns in its expert's order."""
+    inputs = x.shape[-1]
+    out = x.new_empty(*routes.places.shape, inputs)
+    grid = (len(routes.tiles), triton.cdiv(inputs, _REORDERED))
+    _reorder[grid](*_sorted_rows(x, routes), order, out, inputs, routes.height, _REORDERED)
+    return out
+
+
+@kernel
+def _reorder(
+    x: tl.tensor,
+    tokens: tl.tensor,
+    tiles: tl.tensor,
+    order: tl.tensor,
+    out: tl.tensor,
+    INPUTS: tl.constexpr,
+    ROW_TILE: tl.constexpr,
+    INPUT_TILE: tl.constexpr,
+) -> None:
+    tile = tiles + 3 * program(0)
+    row, source, filled = _tile_rows(tile, tokens, ROW_TILE)
+    column = (program(1) * INPUT_TILE + tl.arange(0, INPUT_TILE))[None, :]
+    wanted = tl.load(order + tl.load(tile).to(tl.int64) * INPUTS + column, column < INPUTS, other=0)
+    live = filled & (column < INPUTS)
+    tl.store(out + row * INPUTS + column, tl.load(x + source * INPUTS + wanted, live), live)
 
 
 @kernel
 def _multiply_experts(
     x: tl.tensor,
     tokens: tl.tensor,
-    matrices: tl.tensor,
     tiles: tl.tensor,
+    matrices: tl.tensor,
     out: tl.tensor,
+    LAYOUT: tl.constexpr,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
     ROW_TILE: tl.constexpr,
     OUTPUT_TILE: tl.constexpr,
     INPUT_TILE: tl.constexpr,
 ) -> None:
+    """With a `LAYOUT`, the `matrices` are a quantized weight's tensors."""
     across = tl.cdiv(OUTPUTS, OUTPUT_TILE)
     tile = tiles + 3 * (program(0) // across)
-    count = tl.load(tile + 2)
-    if count == 0:
+    if tl.load(tile + 2) == 0:
         return
-    offset = tl.arange(0, ROW_TILE)[:, None]
-    row, filled = tl.load(tile + 1).to(tl.int64) + offset, offset < count
-    source = row if tokens is None else tl.load(tokens + row, filled, other=0).to(tl.int64)
-    output = (program(0) % across * OUTPUT_TILE + tl.arange(0, OUTPUT_TILE))[None, :]
-    weights = matrices + (tl.load(tile).to(tl.int64) * OUTPUTS + output) * INPUTS
+    row, source, filled = _tile_rows(tile, tokens, ROW_TILE)
+    outputs = program(0) % across * OUTPUT_TILE + tl.arange(0, OUTPUT_TILE)
+    output, expert = outputs[None, :], tl.load(tile).to(tl.int64)
     total = tl.zeros([ROW_TILE, OUTPUT_TILE], tl.float32)
     for first in range(0, INPUTS, INPUT_TILE):
         column = first + tl.arange(0, INPUT_TILE)
         live = column < INPUTS
         left = tl.load(x + source * INPUTS + column[None, :], filled & live[None, :], other=0.0)
-        right = tl.load(weights + column[:, None], (output < OUTPUTS) & live[:, None], other=0.0)
+        if LAYOUT is None:
+            at = (expert * OUTPUTS + output) * INPUTS + column[:, None]
+            right = tl.load(matrices + at, (output < OUTPUTS) & live[:, None], other=0.0)
+        else:
+            weights = dequantize(matrices, expert, outputs[:, None], first, LAYOUT, INPUT_TILE)
+            right = weights.to(left.dtype).T
         total = tl.dot(left, right, total, input_precision="ieee")
     tl.store(out + row * OUTPUTS + output, total, filled & (output < OUTPUTS))
 

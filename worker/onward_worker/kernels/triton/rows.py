@@ -4,10 +4,11 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from torch.nn import functional
 
 from onward_worker.kernels.operands import Activation, Packing, Weight
 from onward_worker.kernels.triton.compiler import inline, kernel, program
+from onward_worker.kernels.triton.dequantize import expand
+from onward_worker.kernels.triton.weights import QuantizedWeight
 
 _TILE = 1024
 _GELU, _GELU_TANH = tl.constexpr(Activation.GELU.value), tl.constexpr(Activation.GELU_TANH.value)
@@ -84,7 +85,11 @@ def _rebuild_padding(
 
 
 def embed(table: Weight, token_ids: Tensor, scale: float = 1.0) -> Tensor:
-    return _look_up(table.matrix, token_ids, float(scale))
+    if not isinstance(table, QuantizedWeight):
+        return _look_up(table.matrix, token_ids, float(scale))
+    rows = table.matrix.new_empty(len(token_ids), table.layout.inputs, dtype=torch.float32)
+    expand(table, rows, token_ids, float(scale))
+    return rows if table.order is None else rows.index_copy(1, table.order.long(), rows)
 
 
 def gather_angles(
@@ -196,10 +201,6 @@ def _add_norm(
         tl.debug_barrier()  # In a short row, several warps read the same element.
         tl.store(residual + at, y if REPLACES else x, live)
     tl.store(out + at, y, live)
-
-
-def linear(x: Tensor, weight: Weight) -> Tensor:
-    return activate(functional.linear(x, weight.matrix, weight.bias), weight)
 
 
 def activate(x: Tensor, weight: Weight) -> Tensor:
