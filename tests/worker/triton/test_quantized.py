@@ -25,7 +25,7 @@ RARER = {
     "IQ4_NL": RandomFormat(4, 32, signed=False, levels=IQ4_LEVELS),
     "NVFP4": FORMATS["MXFP4"]._replace(group=16, factor_group=1 << 20),
     "Q4_K and Q6_K": RandomFormat(7, 16, has_offsets=True, factor_group=256),
-    "a shard's odd groups": RandomFormat(7, 24, signed=False, has_offsets=True, factor_group=36),
+    "a shard's odd groups": RandomFormat(7, 24, signed=False, has_offsets=True, factor_group=40),
     "W8": RandomFormat(8, None),
 }
 FP8_TYPES = [torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2, torch.float8_e5m2fnuz]
@@ -87,6 +87,11 @@ def test_activations(activation, gated):
 def test_a_weight_takes_only_its_bits_and_scales(name, bits):
     weight, _ = both(FORMATS[name].draw(DEVICE, 8, 512), torch.float16)
     assert 8 * sum(t.nbytes for t in weight.tensors if t is not None) == bits * 8 * 512
+
+
+def test_a_scale_for_every_few_weights_is_left_to_the_loader():
+    matrix = FORMATS["Q4_0"].draw(DEVICE, 8, 128).narrow(1, 4, 64)
+    assert kernels.pack_quantized(matrix, None, False, torch.float16) is None
 
 
 @pytest.mark.parametrize("dtype", FP8_TYPES, ids=str)

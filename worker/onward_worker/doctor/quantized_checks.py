@@ -84,7 +84,7 @@ def _multiply(given: RandomOperands, weight: Weight, bits: int) -> Outcome:
     x = given.activations(sum(_BATCHES), given.sizes.width)
     x = (x.float() * 64).clamp(-448, 448).to(torch.float8_e4m3fn).to(x.dtype)
     x[:, 0] = 448
-    batches, count = (x / 64).split(list(_BATCHES)), given.sizes.inner * given.sizes.width
+    batches, count = torch.split(x / 64, list(_BATCHES)), given.sizes.inner * given.sizes.width
     work = Work(lambda: ops.linear(batches[0], weight), count * bits // 8, 2 * count)
     return torch.cat([ops.linear(rows, weight) for rows in batches]), work
 

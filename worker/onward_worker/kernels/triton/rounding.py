@@ -54,7 +54,7 @@ def _round_rows(rows: Tensor) -> tuple[Tensor, Tensor]:
 
 def pieces(matrix: Tensor) -> Sequence[Tensor]:
     """Of whole rows, and small enough that a few float32 copies take little memory."""
-    return matrix.flatten(0, -2).split(max(_PIECE // matrix.shape[-1], 1))
+    return torch.split(matrix.flatten(0, -2), max(_PIECE // matrix.shape[-1], 1))
 
 
 def _by_pieces(round_rows: Callable[[Tensor], Sequence[Tensor]], matrix: Tensor) -> list[Tensor]:

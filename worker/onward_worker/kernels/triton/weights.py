@@ -12,12 +12,13 @@ from torch.nn import functional
 
 from onward_worker.kernels import ops
 from onward_worker.kernels.operands import Activation, Weight
-from onward_worker.kernels.quantized import E2M1_LEVELS, QuantizedMatrix
+from onward_worker.kernels.quantized import E2M1_LEVELS, GroupValues, QuantizedMatrix
 from onward_worker.kernels.triton import fp8, rounding
 
 _ALIGNMENT = 32
 """Columns, so that each row of codes starts where a 16-byte load can."""
-_LONGEST_RUN = 1024
+_MIN_RUN, _MAX_RUN = 8, 1024
+"""With shorter runs, a tile's scales might not fit in shared memory."""
 _FP8_EXPONENTS = {
     torch.float8_e4m3fn: (4, 7),
     torch.float8_e4m3fnuz: (4, 8),
@@ -114,6 +115,8 @@ def pack_quantized(
     dtype: torch.dtype,
     activation: Activation = Activation.NONE,
 ) -> Weight | None:
+    if _run_of(matrix) < _MIN_RUN:
+        return None
     if matrix.codes.is_floating_point() and not all(
         part.half().isfinite().all() for part in rounding.pieces(matrix.codes)
     ):
@@ -154,15 +157,24 @@ def _pack_codes(matrix: QuantizedMatrix) -> tuple[PackedTensors, PackedLayout]:
     elif matrix.levels:
         zero, levels = 128, struct.unpack("<4i", bytes(level + 128 for level in matrix.levels))
 
-    grouped = (matrix.scales, matrix.scale_factors, matrix.offsets, matrix.offset_factors)
+    grouped, run = _grouped(matrix), _run_of(matrix)
     sizes = tuple(min(own.size, inputs) if own else inputs for own in grouped)
-    run = math.gcd(_LONGEST_RUN, *(size for size in sizes if size < inputs))
     scales, *others = (
-        own and own.values.mT.clone(memory_format=torch.contiguous_format) for own in grouped
+        own.values.mT.clone(memory_format=torch.contiguous_format) if own else None
+        for own in grouped
     )
     assert scales is not None
     layout = PackedLayout(outputs, inputs, words.shape[-1], bits, zero, levels, floats, sizes, run)
     return PackedTensors(words, high_bits, scales, *others), layout
+
+
+def _grouped(matrix: QuantizedMatrix) -> tuple[GroupValues | None, ...]:
+    return matrix.scales, matrix.scale_factors, matrix.offsets, matrix.offset_factors
+
+
+def _run_of(matrix: QuantizedMatrix) -> int:
+    sizes = (own.size for own in _grouped(matrix) if own and own.size < matrix.shape[-1])
+    return math.gcd(_MAX_RUN, *sizes)
 
 
 def _squeeze(codes: Tensor, bits: int) -> Tensor:
