@@ -203,7 +203,9 @@ def write_quantized(folder, scheme, family="LlamaForCausalLM", **options):
             tensor[:] = quantize(f"{mixtral[1]}{kind}_proj", tensor.shape)
         elif ".c_" in name and tensor.ndim == 2:  # GPT-2's Conv1D.
             tensor[:] = quantize(module, tensor.T.shape).T
-        elif (name.endswith("_proj.weight") and "0.self_attn.k_proj" not in name) or (name == "lm_head.weight" and scheme == "GPTQ, version 2"):
+        elif (name.endswith("_proj.weight") and "0.self_attn.k_proj" not in name) or (
+            name == "lm_head.weight" and scheme == "GPTQ, version 2"
+        ):
             tensor[:] = quantize(module, tensor.shape)
         else:
             stored[name] = tensor
