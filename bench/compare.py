@@ -35,6 +35,7 @@ UNQUANTIZED: Formats = {
 QUANTIZED: Formats = {
     "llama.cpp-q8_0": (LlamaCpp, "q8_0"),
     "llama.cpp-q4_0": (LlamaCpp, "q4_0"),
+    "llama.cpp-q4_k_m": (LlamaCpp, "q4_k_m"),
     "openvino-int8": (OpenVino, "int8"),
 }
 ENGINES: Formats = {"onward": (Onward, "auto"), **UNQUANTIZED, **QUANTIZED}
@@ -55,6 +56,7 @@ def compare(
     temperature: Annotated[float, Option(min=0, help="0 is greedy.")] = 0,
     top_p: Annotated[float, Option(min=0, max=1, help="1 is off.")] = 1,
     onward_args: Annotated[str, Option(help="More arguments for `onward serve`.")] = "",
+    gguf: Annotated[str, Option(help="onward serves the GGUF file of this type: q4_k_m.")] = "",
     peer_args: Annotated[str, Option(help="More arguments for each chosen peer.")] = "",
     peers_dir: Annotated[Path, Option(help="Holds peers, models and logs.")] = DEFAULT_FOLDER,
     output: Annotated[Path | None, Option(show_default="results.json in --peers-dir")] = None,
@@ -70,7 +72,8 @@ def compare(
     tokenizer = Tokenizer.from_file(str(setup.model.require("tokenizer.json")))
     prompts = deal_prompts(chosen_workloads, tokenizer, repeats, seed)
     plan = Plan(chosen_workloads, prompts, {"temperature": temperature, "top_p": top_p})
-    contenders = {name: ENGINES[name][0](setup, ENGINES[name][1]) for name in names}
+    formats = ENGINES | {"onward": (Onward, gguf or "auto")}
+    contenders = {name: formats[name][0](setup, formats[name][1]) for name in names}
     versions = {name: engine.install() for name, engine in contenders.items()}
     if install_only:
         return

@@ -107,8 +107,7 @@ class HttpEngine(Engine):
     @contextmanager
     def serve(self, arguments: list[str], log: Path) -> Iterator[tuple[int, Server, str]]:
         """The process's id, its address and its model's name, once it is ready."""
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            port = probe.getsockname()[1]
+        port = free_port()
         command = [*self.command(), *arguments, "--host", "127.0.0.1", "--port", str(port)]
         server = Server(f"http://127.0.0.1:{port}")
         with spawn(command, self.environment(), log) as process:
@@ -123,6 +122,11 @@ class HttpEngine(Engine):
                 return uvloop.run(run_load(server, prompts, fields, concurrency=concurrency))
 
             yield Running(pid, load)
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])
 
 
 @contextmanager

@@ -25,7 +25,7 @@ class LlamaCpp(HttpEngine):
         return f"from llama-cpp-python {VERSION}"
 
     def command(self) -> list[str]:
-        return [str(self._program("llama-server")), "--model", str(self._gguf(self.format))]
+        return [str(self._program("llama-server")), "--model", str(self.gguf(self.format))]
 
     def arguments(self, workload: str) -> list[str]:
         slots, context = (32, 32 * 256) if workload == "batch" else (1, MAX_CONTEXT)
@@ -37,10 +37,10 @@ class LlamaCpp(HttpEngine):
     def environment(self) -> dict[str, str]:
         return HUGE_PAGES
 
-    def _gguf(self, kind: str) -> Path:
+    def gguf(self, kind: str) -> Path:
         def convert(path: Path) -> None:
             if kind.startswith("q"):
-                self.setup.run(self._program("llama-quantize"), self._gguf("bf16"), path, kind)
+                self.setup.run(self._program("llama-quantize"), self.gguf("bf16"), path, kind)
                 return
             self.setup.run(
                 *(sys.executable, self._source() / "convert_hf_to_gguf.py"),
