@@ -9,7 +9,7 @@ from engines.llama_cpp import LlamaCpp
 
 
 class Onward(HttpEngine):
-    """Its format is "auto", or else the type of one of llama.cpp's GGUF files."""
+    """Its format is a `--dtype`, or else the type of one of llama.cpp's quantized files."""
 
     def install(self) -> str:
         self.setup.checkpoint()
@@ -17,7 +17,7 @@ class Onward(HttpEngine):
         return version("onward")
 
     def command(self) -> list[str]:
-        program, model = Path(sys.executable).with_name("onward"), self.setup.model.name
-        if self.format != "auto":
-            model = str(LlamaCpp(self.setup, self.format).gguf(self.format))
-        return [str(program), "serve", model]
+        serve = [str(Path(sys.executable).with_name("onward")), "serve"]
+        if self.format.startswith("q"):
+            return [*serve, str(LlamaCpp(self.setup, self.format).gguf(self.format))]
+        return [*serve, self.setup.model.name, "--dtype", self.format]
