@@ -155,7 +155,7 @@ def test_a_cache_folder_that_cannot_be_made_costs_only_time(model):
 def test_the_least_recently_used_entry_makes_way(model, capsys):
     logits(model)
     [default] = files()
-    limit = {"weight_cache_bytes": int(2.5 * default.stat().st_size)}
+    limit = {"weight_cache_bytes": 2 * default.stat().st_size}
     logits(model, quantization=Quantization.INT8, **limit)
     [int8] = set(files()) - {default}
     os.utime(default, (0, 0))
