@@ -76,7 +76,7 @@ BY_MODEL_TYPE = {
         ),
     ),
     "granitemoe": _DECODER.plus(
-        _NORMS | _ATTENTION | _experts("block_sparse_moe"),
+        _NORMS | _ATTENTION | _experts("block_sparse_moe.experts"),
         _weights(ffn_gate_inp="block_sparse_moe.router.layer"),
     ),
     "glm4_moe": _DECODER.plus(
