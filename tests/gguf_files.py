@@ -15,6 +15,7 @@ from onward_protocol.hub.model_files import ModelFiles
 from tests.checkpoints import SMOL_135M
 
 _ARCHITECTURES = {name: kind for kind, name in gguf.MODEL_ARCH_NAMES.items()}
+_PAIRED = ("llama", "mistral3", "arcee", "granite", "granitemoe", "olmo", "smollm3")
 _KEYS = {
     "block_count": ("num_hidden_layers", "n_layer"),
     "context_length": ("max_position_embeddings", "n_positions"),
@@ -24,7 +25,7 @@ _KEYS = {
     "attention.head_count_kv": ("num_key_value_heads",),
     "attention.key_length": ("head_dim",),
     "attention.layer_norm_rms_epsilon": ("rms_norm_eps",),
-    "attention.layer_norm_epsilon": ("layer_norm_eps", "layer_norm_epsilon"),
+    "attention.layer_norm_epsilon": ("layer_norm_eps", "layer_norm_epsilon", "norm_epsilon"),
     "expert_count": ("num_local_experts", "num_experts", "n_routed_experts"),
     "expert_used_count": ("num_experts_per_tok",),
     "expert_feed_forward_length": ("moe_intermediate_size",),
@@ -95,6 +96,7 @@ def convert(folder, architecture, keys=None, tokenizer=BYTES):
             for kind, half in zip(("gate", "up"), np.split(tensor, 2, axis=1), strict=True):
                 tensors[f"blk.{name.split('.')[2]}.ffn_{kind}_exps.weight"] = half
         elif not name.startswith("pooler."):
+            name = name.removeprefix("roberta.")
             name = names.get_name(name, (".weight", ".bias"))
             tensors[name] = _arrange(architecture, name, tensor, config)
     for name, stack in stacks.items():
@@ -122,16 +124,16 @@ def dequantized(tensors):
 
 def _arrange(architecture, name, tensor, config):
     stem = name.split(".")[2 if name.startswith("blk.") else 0]
-    if architecture in ("llama", "granite", "granitemoe", "smollm3") and stem in (
-        "attn_q",
-        "attn_k",
-    ):
+    if architecture in _PAIRED and stem in ("attn_q", "attn_k"):
         heads = config["num_attention_heads" if stem == "attn_q" else "num_key_value_heads"]
         halves = np.arange(len(tensor)).reshape(heads, 2, -1)
         return tensor[np.stack([halves[:, 0], halves[:, 1]], axis=-1).ravel()]
     if architecture == "gpt2" and name.startswith("blk."):
         return tensor.T
-    if architecture in ("gemma3", "qwen35") and stem.endswith("norm") and stem != "ssm_norm":
+    if architecture == "gptneox" and stem == "attn_qkv":
+        by_head = tensor.reshape(config["num_attention_heads"], 3, -1)
+        return by_head.swapaxes(0, 1).reshape(tensor.shape)
+    if architecture in ("gemma", "gemma3", "qwen35") and re.search("(?<!ssm)_norm", stem):
         return tensor + 1
     if architecture != "qwen35" or not re.match("ssm_(?!norm)|attn_qkv|attn_gate", stem):
         return tensor

@@ -124,6 +124,13 @@ def test_what_cannot_be_honoured_is_refused_by_name(tmp_path, architecture, keys
         ModelFiles(write_stub(tmp_path / "m.gguf", keys, architecture=architecture))
 
 
+def test_a_reranker_without_its_pooler_is_refused(tmp_path):
+    keys = {"bert.attention.layer_norm_epsilon": 1e-12}
+    path = write_stub(tmp_path / "m.gguf", keys, {"cls.output.weight": np.ones(32, "f")}, "bert")
+    with pytest.raises(OnwardError, match="left out this reranker's pooler"):
+        ModelFiles(path)
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [

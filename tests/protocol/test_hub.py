@@ -6,6 +6,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import huggingface_hub.constants
+import huggingface_hub.hf_api
 import pytest
 
 from onward_protocol.errors import OnwardError
@@ -58,10 +59,15 @@ def hub(tmp_path, monkeypatch):
         server.contents, server.lists, server.closing = {}, True, threading.Event()
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
         url = f"http://127.0.0.1:{server.server_port}"
+        # Its shared client must not be made while the address is the stand-in's, and keep that.
+        monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", url)
         for name, value in {
+            "HF_HOME": str(tmp_path),
+            "HF_HUB_CACHE": str(tmp_path),
+            # Or else the client asks for a list of agents, and keeps the reply in the real HF_HOME.
+            "HF_HUB_DISABLE_TELEMETRY": True,
             "ENDPOINT": url,
             "HUGGINGFACE_CO_URL_TEMPLATE": url + "/{repo_id}/resolve/{revision}/{filename}",
-            "HF_HUB_CACHE": str(tmp_path),
             "HF_HUB_OFFLINE": False,
             "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
         }.items():

@@ -5,7 +5,7 @@ import signal
 import numpy as np
 import pytest
 import torch
-from transformers import BertModel
+from transformers import BertModel, RobertaForSequenceClassification
 
 from onward import LLM
 from onward.offline.batch import _model_version
@@ -45,6 +45,21 @@ def test_an_embedder_pools_as_its_file_says(tmp_path):
     with torch.no_grad():
         first = BertModel.from_pretrained(tmp_path)(torch.tensor([[5, 6, 7]]))[0][0, 0]
     np.testing.assert_allclose(vector, first / first.norm(), atol=1e-5)
+
+
+@pytest.mark.slow
+def test_a_reranker_scores_as_its_checkpoint(tmp_path):
+    sizes = {"vocab_size": 300, "type_vocab_size": 1, "num_labels": 1, "pad_token_id": 1}
+    save_tiny(tmp_path, RobertaForSequenceClassification, dtype=torch.float32, **sizes)
+    metadata, tensors = convert(tmp_path, "bert", {"context_length": 64})
+    tensors["position_embd.weight"] = tensors["position_embd.weight"][2:66]
+    tensors["cls.output.weight"] = tensors["cls.output.weight"][0]
+    with LLM(write(tmp_path / "m.gguf", "bert", metadata, tensors), dtype="float32") as llm:
+        [score] = llm.score("ab", ["#"])
+    with torch.no_grad():
+        model = RobertaForSequenceClassification.from_pretrained(tmp_path)
+        expected = model(torch.tensor([[256, 2]])).logits.sigmoid().item()
+    assert score == pytest.approx(expected, abs=1e-5)
 
 
 def test_a_batch_knows_when_the_file_has_changed(tmp_path):

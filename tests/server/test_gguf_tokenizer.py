@@ -114,6 +114,8 @@ def test_every_pattern_compiles():
         ("llama-bpe", ["<bos>", "abc", "12", "3", "4"]),
         ("dbrx", ["ab", "c", "12", "3", "4"]),
         ("gpt-2", ["ab", "c", "12", "34"]),
+        ("deepseek-llm", ["ab", "c", "12", "34"]),
+        ("hunyuan-dense", ["ab", "c", "12", "3", "4"]),
         ("qwen2", ["ab", "c", "1", "2", "3", "4"]),
     ],
 )
@@ -138,6 +140,23 @@ def test_defaults_end_tokens_and_named_templates(tmp_path):
     assert tokenizer.stop_token_ids == (0, 1, 2)
     assert tokenizer.chat_template.render(messages) == "plain"
     assert tokenizer.chat_template.render(messages, [{"type": "function"}]) == "tools"
+
+
+@pytest.mark.parametrize(("others", "stops"), [(["<a>"], (0,)), (["<|calls|>"], (1,))])
+def test_end_does_not_end_a_reply_that_has_other_ends(tmp_path, others, stops):
+    assert (
+        tokenizer_of(
+            tmp_path, vocabulary(["<|end|>", *others, *TOKENS], merges=["a b"])
+        ).stop_token_ids
+        == stops
+    )
+
+
+def test_roberta_has_two_tokens_between_a_pair(tmp_path):
+    keys = {"bos_token_id": 0, "eos_token_id": 1, "seperator_token_id": 1, "merges": ["a b"]}
+    keys |= dict.fromkeys(("add_bos_token", "add_eos_token", "add_sep_token"), True)
+    metadata = vocabulary(["<s>", "</s>", *TOKENS], controls=["<s>", "</s>"], **keys)
+    assert tokenizer_of(tmp_path, metadata).pair_frame[:3] == ([0], [1, 1], [1])
 
 
 @pytest.mark.parametrize(

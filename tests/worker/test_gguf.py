@@ -102,11 +102,53 @@ CASES = {
     "phi3": (tiny("Phi3", pad_token_id=0), {"attention.sliding_window": 0}),
     "smollm3": (tiny("SmolLM3", num_hidden_layers=4, pad_token_id=0), {"rope.freq_base": 2e6}),
 }
+WINDOWS = {"num_hidden_layers": 4, "sliding_window": 16}
+EXPERTS = {"num_experts": 3, "num_experts_per_tok": 2}
+GROWING = {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.5}
+THETA = {"rope.freq_base": 5e5}
+FALLBACK_CASES = {
+    "arcee": (tiny("Arcee"), {}),
+    "command-r": (tiny("Cohere", logit_scale=0.5, use_qk_norm=True), THETA | {"logit_scale": 0.5}),
+    "ernie4_5": (tiny("Ernie4_5", head_dim=32), THETA),
+    "exaone4": (tiny("Exaone4", **WINDOWS), {"attention.sliding_window": 16}),
+    "gemma": (tiny("Gemma", head_dim=32), {}),
+    "glm4": (tiny("Glm4", head_dim=16, pad_token_id=0), {"rope.dimension_count": 8}),
+    "gptneox": (
+        tiny("GPTNeoX", use_parallel_residual=False, rotary_pct=1.0),
+        {"use_parallel_residual": False, "attention.head_count_kv": 4},
+    ),
+    "hunyuan-dense": (tiny("HunYuanDenseV1", head_dim=16), {}),
+    "mistral3": (
+        tiny(
+            "Ministral3",
+            head_dim=16,
+            rope_parameters=scaled("yarn", 4.0, original_max_position_embeddings=32, **GROWING),
+        ),
+        scaling("yarn", 4.0)
+        | {"rope.scaling.original_context_length": 32, "rope.scaling.yarn_log_multiplier": 1.0}
+        | {"attention.temperature_scale": 0.5},
+    ),
+    "olmo": (
+        tiny("Olmo", clip_qkv=0.25),
+        {"attention.clamp_kqv": 0.25, "attention.layer_norm_epsilon": 1e-5},
+    ),
+    "olmo2 with windows": (tiny("Olmo3", **WINDOWS), THETA | {"attention.sliding_window": 16}),
+    "olmoe": (tiny("Olmoe", **EXPERTS), {}),
+    "phi2": (tiny("Phi"), {"rope.dimension_count": 8}),
+    "qwen2moe": (
+        tiny("Qwen2Moe", moe_intermediate_size=32, shared_expert_intermediate_size=64, **EXPERTS),
+        {"expert_shared_feed_forward_length": 64},
+    ),
+    "seed_oss": (tiny("SeedOss", head_dim=32), {}),
+    "stablelm": (tiny("StableLm"), {"rope.dimension_count": 4, "use_parallel_residual": True}),
+    "starcoder2": (tiny("Starcoder2"), {}),
+}
+"""More of those that run through transformers' code, on the same kernels as those above."""
 
 
 def save(folder, case, **options):
     """The metadata and tensors, and a function that writes them."""
-    (make, keys), architecture = CASES[case], case.split()[0]
+    (make, keys), architecture = (CASES | FALLBACK_CASES)[case], case.split()[0]
     make(folder, vocab_size=300, dtype=torch.float32, **options)
     metadata, tensors = convert(folder, architecture, keys)
     return (
@@ -129,7 +171,7 @@ def assert_same_tensors(first, second):
     torch.testing.assert_close(read(first), read(second), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", CASES | FALLBACK_CASES)
 def test_logits_are_those_of_transformers(tmp_path, case):
     metadata, tensors, written = save(tmp_path, case)
     np.testing.assert_allclose(

@@ -3,20 +3,16 @@
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from gguf import ExpertGatingFuncType, GGMLQuantizationType
+from gguf import ExpertGatingFuncType
 
 from onward_protocol.hub.gguf.header import GgufTensor
 from onward_protocol.hub.gguf.metadata import GgufMetadata
+from onward_protocol.hub.gguf.rope import read_rope
 
 Config = dict[str, Any]
 Tensors = Mapping[str, GgufTensor]
 
 _GEMMA_27B_LAYERS = 62
-_YARN_FIELDS = {
-    "yarn_beta_fast": "beta_fast",
-    "yarn_beta_slow": "beta_slow",
-    "yarn_attn_factor": "attention_factor",
-}
 
 
 def derive_config(metadata: GgufMetadata, tensors: Tensors) -> Config:
@@ -29,14 +25,21 @@ def derive_config(metadata: GgufMetadata, tensors: Tensors) -> Config:
         if "hadamard" in key:
             raise metadata.unsupported(key, "onward does not rotate activations")
     architecture, own = _ARCHITECTURES[name], metadata.section(name)
-    config = {"architectures": [architecture.name], "model_type": architecture.model_type}
-    fields = config | _sizes(metadata, own, tensors)
+    fields = _named(architecture.name, architecture.model_type) | _sizes(metadata, own, tensors)
     for step in architecture.steps:
         fields |= step(own, tensors, fields)
     own.ignore("vocab_size", "pooling_type", "tensor_data_layout", "rope.scaling.finetuned")
     own.ignore("attention.layer_norm_epsilon", "attention.layer_norm_rms_epsilon")
     own.refuse_unread()
     return fields
+
+
+def _named(name: str, model_type: str) -> Config:
+    return {"architectures": [name], "model_type": model_type}
+
+
+def _has(tensors: Tensors, ending: str) -> bool:
+    return any(name.endswith(ending) for name in tensors)
 
 
 def _sizes(metadata: GgufMetadata, own: GgufMetadata, tensors: Tensors) -> Config:
@@ -72,55 +75,23 @@ def _sizes(metadata: GgufMetadata, own: GgufMetadata, tensors: Tensors) -> Confi
 def _decoder(own: GgufMetadata, tensors: Tensors, config: Config) -> Config:
     if not own.get("attention.causal", True):
         raise own.unsupported("attention.causal", "a decoder's attention must be causal")
-    biases = {name.split(".")[-2] for name in tensors if name.endswith(".bias")}
+    biases = {n.split(".")[-2] for n in tensors if n.endswith(".bias") and "norm" not in n}
+    if "attention.layer_norm_epsilon" in own and "attention.layer_norm_rms_epsilon" not in own:
+        epsilon = own.require("attention.layer_norm_epsilon", float)
+    else:
+        epsilon = own.require("attention.layer_norm_rms_epsilon", float)
+    rope = read_rope(own, tensors, config["head_dim"], config["max_position_embeddings"])
     return {
-        "rms_norm_eps": own.require("attention.layer_norm_rms_epsilon", float),
+        **dict.fromkeys(("rms_norm_eps", "layer_norm_eps", "norm_epsilon"), epsilon),
         "attention_bias": any(name.startswith("attn_") for name in biases),
         "mlp_bias": any(name.startswith("ffn_") for name in biases),
-        "rope_parameters": _rope(own, tensors, config),
+        "use_bias": bool(biases),
+        "use_qk_norm": _has(tensors, "attn_q_norm.weight"),
+        "rope_parameters": rope,
         # Without these, transformers' classes would take the ids of some other vocabulary.
         "bos_token_id": None,
         "pad_token_id": None,
     }
-
-
-def _rope(own: GgufMetadata, tensors: Tensors, config: Config) -> Config:
-    rope: Config = {"rope_type": "default", "rope_theta": own.get("rope.freq_base", 1e4)}
-    head_dim = config["head_dim"]
-    if (rotated := own.get("rope.dimension_count", head_dim)) != head_dim:
-        rope["partial_rotary_factor"] = rotated / head_dim
-    kind = own.get("rope.scaling.type", "linear")
-    factor = own.get("rope.scaling.factor", own.get("rope.scale_linear", 0.0)) or 1.0
-    original = own.get("rope.scaling.original_context_length", config["max_position_embeddings"])
-    scalings: list[Config] = []
-    if kind not in ("none", "linear", "yarn", "longrope"):
-        raise own.unsupported("rope.scaling.type", "onward knows linear, yarn and longrope")
-    if kind == "linear" and factor != 1:
-        scalings.append({"rope_type": kind, "factor": factor})
-    if kind == "yarn":
-        given = {f: own.get(f"rope.scaling.{key}", 0.0) for key, f in _YARN_FIELDS.items()}
-        yarn = {"rope_type": kind, "factor": factor, "original_max_position_embeddings": original}
-        yarn["truncate"] = own.get("rope.scaling.yarn_truncate", True)
-        scalings.append(yarn | {field: value for field, value in given.items() if value})
-    if "rope_freqs.weight" in tensors:
-        factors = _factors(own, tensors, "rope_freqs", rotated)
-        scalings.append({"rope_type": "per_frequency", "factors": factors})
-    if kind == "longrope" or "rope_factors_long.weight" in tensors:
-        longrope = {"rope_type": "longrope", "original_max_position_embeddings": original}
-        longrope["attention_factor"] = own.get("rope.scaling.attn_factor", 1.0)
-        for reach in ("short", "long"):
-            longrope[f"{reach}_factor"] = _factors(own, tensors, f"rope_factors_{reach}", rotated)
-        scalings.append(longrope)
-    if scalings[1:]:
-        raise own.fault(f"it scales RoPE twice: {' and '.join(s['rope_type'] for s in scalings)}")
-    return rope | next(iter(scalings), {})
-
-
-def _factors(own: GgufMetadata, tensors: Tensors, name: str, rotated: int) -> list[float]:
-    tensor = tensors.get(f"{name}.weight")
-    if not tensor or (tensor.type, tensor.shape) != (GGMLQuantizationType.F32, (rotated // 2,)):
-        raise own.fault(f"{name}.weight must hold {rotated // 2} numbers of type F32")
-    return list(tensor.read_rows(0, 1)[0].view("<f4").tolist())
 
 
 def _by_layer(own: GgufMetadata, key: str, config: Config) -> list[bool]:
@@ -144,8 +115,25 @@ def _mixtral(own: GgufMetadata, tensors: Tensors, config: Config) -> Config:
         return {}
     if config["attention_bias"] or config["mlp_bias"]:
         raise own.fault("it has biases, which Mixtral does not")
-    names = {"architectures": ["MixtralForCausalLM"], "model_type": "mixtral"}
-    return names | _experts(own, tensors, config)
+    return _named("MixtralForCausalLM", "mixtral") | _experts(own, tensors, config)
+
+
+def _unnormalized_experts(own: GgufMetadata, tensors: Tensors, config: Config) -> Config:
+    return {
+        "num_experts": config["num_local_experts"],
+        "norm_topk_prob": False,
+        "shared_expert_intermediate_size": own.get(
+            "expert_shared_feed_forward_length", config["intermediate_size"]
+        ),
+    }
+
+
+def _ministral3(own: GgufMetadata, tensors: Tensors, config: Config) -> Config:
+    """It is a Llama, unless its queries grow with their position."""
+    if not (growth := own.get("attention.temperature_scale", 0.0)):
+        return {}
+    rope = config["rope_parameters"] | {"llama_4_scaling_beta": growth}
+    return _named("Ministral3ForCausalLM", "ministral3") | {"rope_parameters": rope}
 
 
 def _text_only(own: GgufMetadata, tensors: Tensors, config: Config) -> Config:
@@ -154,24 +142,69 @@ def _text_only(own: GgufMetadata, tensors: Tensors, config: Config) -> Config:
     return {}
 
 
-def _gemma3(own: GgufMetadata, tensors: Tensors, config: Config) -> Config:
-    layers, window = config["num_hidden_layers"], own.get("attention.sliding_window", 0)
+def _windows(own: GgufMetadata, config: Config, period: int) -> Config:
+    """Unless the file says, every `period`th layer sees the whole context."""
+    window = own.get("attention.sliding_window", 0)
     if own.is_array(key := "attention.sliding_window_pattern"):
         slides = _by_layer(own, key, config)
     else:
-        period = own.get(key, 6)
-        slides = [not period or (layer + 1) % period != 0 for layer in range(layers)]
-    local = {"rope_type": "default", "rope_theta": own.get("rope.freq_base_swa", 1e4)}
-    # The file does not have the scale of the queries, so llama.cpp goes by the number of layers.
-    by_width = config["hidden_size"] // config["num_attention_heads"]
+        period = own.get(key, period)
+        slides = [not period or (n + 1) % period != 0 for n in range(config["num_hidden_layers"])]
     return {
-        "query_pre_attn_scalar": by_width if layers == _GEMMA_27B_LAYERS else config["head_dim"],
         "sliding_window": window or None,
         "layer_types": ["sliding_attention" if s and window else "full_attention" for s in slides],
-        "rope_parameters": {
-            "full_attention": config["rope_parameters"],
-            "sliding_attention": local,
-        },
+    }
+
+
+def _unscaled_in_windows(own: GgufMetadata, config: Config, theta: float) -> Config:
+    local = {"rope_type": "default", "rope_theta": own.get("rope.freq_base_swa", theta)}
+    ropes = {"full_attention": config["rope_parameters"], "sliding_attention": local}
+    return {"rope_parameters": ropes}
+
+
+def _gemma3(own: GgufMetadata, tensors: Tensors, config: Config) -> Config:
+    # The file does not have the scale of the queries, so llama.cpp goes by the number of layers.
+    is_27b = config["num_hidden_layers"] == _GEMMA_27B_LAYERS
+    by_width = config["hidden_size"] // config["num_attention_heads"]
+    return {
+        "query_pre_attn_scalar": by_width if is_27b else config["head_dim"],
+        **_windows(own, config, period=6),
+        **_unscaled_in_windows(own, config, theta=1e4),
+    }
+
+
+def _olmo(own: GgufMetadata, tensors: Tensors, config: Config) -> Config:
+    return {"clip_qkv": own.get("attention.clamp_kqv", 0.0) or None}
+
+
+def _olmo3(own: GgufMetadata, tensors: Tensors, config: Config) -> Config:
+    """It shares OLMo 2's name."""
+    if not own.get("attention.sliding_window", 0):
+        return {}
+    return {
+        **_named("Olmo3ForCausalLM", "olmo3"),
+        **_windows(own, config, period=4),
+        **_unscaled_in_windows(own, config, theta=config["rope_parameters"]["rope_theta"]),
+    }
+
+
+def _exaone4(own: GgufMetadata, tensors: Tensors, config: Config) -> Config:
+    return _windows(own, config, period=4)
+
+
+def _command_r(own: GgufMetadata, tensors: Tensors, config: Config) -> Config:
+    return {"logit_scale": own.get("logit_scale", 0.0) or 1.0}
+
+
+def _gpt_neox(own: GgufMetadata, tensors: Tensors, config: Config) -> Config:
+    return {"use_parallel_residual": own.require("use_parallel_residual", bool)}
+
+
+def _stablelm(own: GgufMetadata, tensors: Tensors, config: Config) -> Config:
+    own.ignore("use_parallel_residual")  # The converter's default is wrong: the tensors show it.
+    return {
+        "use_parallel_residual": not _has(tensors, "ffn_norm.weight"),
+        "use_qkv_bias": config["attention_bias"],
     }
 
 
@@ -193,8 +226,6 @@ def _glm4_moe(own: GgufMetadata, tensors: Tensors, config: Config) -> Config:
     if own.get("expert_gating_func", 0) not in (0, ExpertGatingFuncType.SIGMOID):
         raise own.unsupported("expert_gating_func", "the router must use a sigmoid")
     return {
-        "partial_rotary_factor": config["rope_parameters"].get("partial_rotary_factor", 1.0),
-        "use_qk_norm": any(name.endswith("attn_q_norm.weight") for name in tensors),
         "first_k_dense_replace": own.get("leading_dense_block_count", 0),
         "n_shared_experts": own.require("expert_shared_count", int),
         "norm_topk_prob": own.get("expert_weights_norm", False),
@@ -210,7 +241,6 @@ def _qwen3_5(own: GgufMetadata, tensors: Tensors, config: Config) -> Config:
         recurrent = _by_layer(own, key, config)
         layer_types = ["linear_attention" if flag else "full_attention" for flag in recurrent]
     return {
-        "partial_rotary_factor": config["rope_parameters"].get("partial_rotary_factor", 1.0),
         "layer_types": layer_types,
         "full_attention_interval": own.get("full_attention_interval", 4),
         "linear_num_key_heads": own.require("ssm.group_count", int),
@@ -252,12 +282,23 @@ def _bert(own: GgufMetadata, tensors: Tensors, config: Config) -> Config:
     """RoBERTa too, since the converter drops its unused positions."""
     if own.get("attention.causal", False):
         raise own.unsupported("attention.causal", "an encoder's attention must not be causal")
-    own.ignore("classifier.output_labels")  # Its tensors show a classifier.
     types = tensors.get("token_types.weight")
     return {
         "layer_norm_eps": own.require("attention.layer_norm_epsilon", float),
         "type_vocab_size": types.rows if types else 1,
     }
+
+
+def _reranker(own: GgufMetadata, tensors: Tensors, config: Config) -> Config:
+    own.ignore("classifier.output_labels")
+    if (scores := tensors.get("cls.output.weight")) is None:
+        return {}
+    if "cls.weight" not in tensors:
+        raise own.fault(
+            "llama.cpp's converter left out this reranker's pooler, so its scores would be wrong: "
+            "use the original checkpoint"
+        )
+    return _named("BertForSequenceClassification", "bert") | {"num_labels": scores.rows}
 
 
 class _GgufArchitecture(NamedTuple):
@@ -268,24 +309,43 @@ class _GgufArchitecture(NamedTuple):
 
 
 _ARCHITECTURES = {
-    "bert": _GgufArchitecture("BertModel", "bert", [_bert]),
+    "arcee": _GgufArchitecture("ArceeForCausalLM", "arcee", [_decoder]),
+    "bert": _GgufArchitecture("BertModel", "bert", [_bert, _reranker]),
+    "command-r": _GgufArchitecture("CohereForCausalLM", "cohere", [_decoder, _command_r]),
+    "ernie4_5": _GgufArchitecture("Ernie4_5ForCausalLM", "ernie4_5", [_decoder]),
+    "exaone4": _GgufArchitecture("Exaone4ForCausalLM", "exaone4", [_decoder, _exaone4]),
+    "gemma": _GgufArchitecture("GemmaForCausalLM", "gemma", [_decoder]),
     "gemma3": _GgufArchitecture("Gemma3ForCausalLM", "gemma3_text", [_decoder, _gemma3]),
+    "glm4": _GgufArchitecture("Glm4ForCausalLM", "glm4", [_decoder]),
     "glm4moe": _GgufArchitecture("Glm4MoeForCausalLM", "glm4_moe", [_decoder, _experts, _glm4_moe]),
     "gpt2": _GgufArchitecture("GPT2LMHeadModel", "gpt2", [_gpt2]),
+    "gptneox": _GgufArchitecture("GPTNeoXForCausalLM", "gpt_neox", [_decoder, _gpt_neox]),
     "granite": _GgufArchitecture("GraniteForCausalLM", "granite", [_decoder, _granite]),
     "granitemoe": _GgufArchitecture(
         "GraniteMoeForCausalLM", "granitemoe", [_decoder, _granite, _experts]
     ),
+    "hunyuan-dense": _GgufArchitecture("HunYuanDenseV1ForCausalLM", "hunyuan_v1_dense", [_decoder]),
     "llama": _GgufArchitecture("LlamaForCausalLM", "llama", [_decoder, _mixtral]),
-    "mistral3": _GgufArchitecture("LlamaForCausalLM", "llama", [_decoder]),
-    "olmo2": _GgufArchitecture("Olmo2ForCausalLM", "olmo2", [_decoder]),
+    "mistral3": _GgufArchitecture("LlamaForCausalLM", "llama", [_decoder, _ministral3]),
+    "olmo": _GgufArchitecture("OlmoForCausalLM", "olmo", [_decoder, _olmo]),
+    "olmo2": _GgufArchitecture("Olmo2ForCausalLM", "olmo2", [_decoder, _olmo3]),
+    "olmoe": _GgufArchitecture(
+        "OlmoeForCausalLM", "olmoe", [_decoder, _olmo, _experts, _unnormalized_experts]
+    ),
+    "phi2": _GgufArchitecture("PhiForCausalLM", "phi", [_decoder]),
     "phi3": _GgufArchitecture("Phi3ForCausalLM", "phi3", [_decoder, _phi3]),
     "qwen2": _GgufArchitecture("Qwen2ForCausalLM", "qwen2", [_decoder]),
+    "qwen2moe": _GgufArchitecture(
+        "Qwen2MoeForCausalLM", "qwen2_moe", [_decoder, _experts, _unnormalized_experts]
+    ),
     "qwen2vl": _GgufArchitecture("Qwen2ForCausalLM", "qwen2", [_decoder, _text_only]),
     "qwen3": _GgufArchitecture("Qwen3ForCausalLM", "qwen3", [_decoder]),
     "qwen35": _GgufArchitecture(
         "Qwen3_5ForCausalLM", "qwen3_5_text", [_decoder, _text_only, _qwen3_5]
     ),
     "qwen3moe": _GgufArchitecture("Qwen3MoeForCausalLM", "qwen3_moe", [_decoder, _experts]),
+    "seed_oss": _GgufArchitecture("SeedOssForCausalLM", "seed_oss", [_decoder]),
     "smollm3": _GgufArchitecture("SmolLM3ForCausalLM", "smollm3", [_decoder, _smollm3]),
+    "stablelm": _GgufArchitecture("StableLmForCausalLM", "stablelm", [_decoder, _stablelm]),
+    "starcoder2": _GgufArchitecture("Starcoder2ForCausalLM", "starcoder2", [_decoder]),
 }

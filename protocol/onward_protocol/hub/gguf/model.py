@@ -70,12 +70,10 @@ class GgufModel:
     def _pooling_files(self) -> dict[str, Callable[[], object]]:
         """As sentence-transformers has them. Like llama.cpp's server, they normalize the vector."""
         key = f"{self.architecture}.pooling_type"
-        if not (kind := self._metadata.get(key, 0)):
+        if "num_labels" in self.config or not (kind := self._metadata.get(key, 0)):
             return {}
         if kind not in _POOLING_MODES:
-            raise self._metadata.unsupported(
-                key, "from GGUF, onward runs embedders but no reranker"
-            )
+            raise self._metadata.unsupported(key, "onward runs no reranker from GGUF but RoBERTa's")
         modules = [{"type": f"sentence_transformers.{n}", "path": p} for n, p in _MODULES.items()]
         pooling = {"pooling_mode": _POOLING_MODES[PoolingType(kind)]}
         return {"modules.json": lambda: modules, "1_Pooling/config.json": lambda: pooling}

@@ -20,6 +20,7 @@ _ADDED = {TokenType.CONTROL, TokenType.USER_DEFINED, TokenType.UNKNOWN}
 _END_TOKENS = (
     *("<|endoftext|>", "<|end_of_text|>", "<|end|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>"),
     *("<end_of_turn>", "<end_of_utterance>", "<eos>", "<EOT>", "[EOT]", "[EOS]"),
+    *("<|eot|>", "<|return|>", "<|call|>", "<|calls|>", "<|flush|>"),
     *("<|fim_pad|>", "<fim_pad>", "<|repo_name|>", "<reponame>", "<|file_sep|>"),
     "<\uff5cend\u2581of\u2581sentence\uff5c>",
 )
@@ -107,7 +108,10 @@ class GgufVocabulary:
         added = {token: TokenType(kind) for token, kind in enumerate(types) if kind in _ADDED}
         if "</s>" in self._ids:  # llama.cpp finds it too, but in some vocabularies it is HTML.
             added.setdefault(self._ids["</s>"], TokenType.USER_DEFINED)
-        return added | {self._ids[t]: TokenType.CONTROL for t in _END_TOKENS if t in self._ids}
+        ends = {text: TokenType.CONTROL for text in _END_TOKENS if text in self._ids}
+        if "<|end|>" in ends and ends.keys() & {"<|call|>", "<|calls|>"}:
+            ends["<|end|>"] = TokenType.USER_DEFINED  # In Solar Open it ends only the reasoning.
+        return added | {self._ids[text]: kind for text, kind in ends.items()}
 
     @cached_property
     def _frame(self) -> tuple[list[int], list[int]]:
@@ -150,6 +154,9 @@ class GgufVocabulary:
 
     def _framing(self) -> Definition:
         before, after = self._frame
+        # RoBERTa has it between two texts, besides the token that ends the first.
+        has_separator = self._own.get("add_sep_token", self._own.get("pre", "") == "roberta-bpe")
+        between = self._id("seperator") if has_separator and self._kind != "bert" else []
 
         def framed(text: str, kind: int, before: list[int]) -> list[Definition]:
             start, end = (
@@ -158,11 +165,11 @@ class GgufVocabulary:
             )
             return [*start, {"Sequence": {"id": text, "type_id": kind}}, *end]
 
-        texts = {self._tokens[token]: token for token in before + after}
+        texts = {self._tokens[token]: token for token in before + between + after}
         return {
             "type": "TemplateProcessing",
             "single": framed("A", 0, before),
-            "pair": framed("A", 0, before) + framed("B", 1, []),
+            "pair": framed("A", 0, before) + framed("B", 1, between),
             "special_tokens": {t: {"id": t, "ids": [i], "tokens": [t]} for t, i in texts.items()},
         }
 

@@ -23,9 +23,22 @@ _Change = Callable[[_Matrix], _Matrix]
 
 _LAYER = re.compile(r"blk\.(0|[1-9][0-9]{0,5})\.(.+)")
 _IN_CONFIG = ("rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.weight")
-_ROTATE_PAIRS = ("llama", "mixtral", "granite", "granitemoe", "smollm3")
+_ROTATE_PAIRS = (
+    "llama",
+    "mixtral",
+    "ministral3",
+    "arcee",
+    "granite",
+    "granitemoe",
+    "olmo",
+    "smollm3",
+)
 """In these, llama.cpp's RoPE turns neighbouring rows, where ours turns the two halves of a head."""
-_NORMS_ADD_ONE = ("gemma3_text", "qwen3_5_text")
+_NORMS_ADD_ONE = ("gemma", "gemma3_text", "qwen3_5_text")
+_MAY_HAVE_ONE_ROW = ("token_types.weight", "cls.output.weight", "ffn_gate_inp_shexp.weight")
+"""llama-quantize then writes the matrix as a vector."""
+_ONE_FOR_EACH_HEAD = ("ssm_a", "ssm_dt", "ssm_alpha", "ssm_beta")
+_BY_VALUE_HEAD = (*_ONE_FOR_EACH_HEAD, "attn_qkv", "attn_gate", "ssm_conv1d", "ssm_out")
 _MAX_EXPERTS = 1024
 
 
@@ -82,7 +95,7 @@ class _GgufReader:
 
     def _by_expert(self, name: str, key: str) -> list[_Piece]:
         tensor = self._model.tensors[name]
-        if len(tensor.shape) == 1 and key != "token_types.weight":
+        if len(tensor.shape) == 1 and key not in _MAY_HAVE_ONE_ROW:
             if gguf_blocks.stored_format(tensor.type):
                 raise self._refusal(name, "a vector must not be quantized")
             tensor = tensor._replace(shape=(*tensor.shape, 1))
@@ -94,14 +107,10 @@ class _GgufReader:
 
     def _unfused(self, name: str, whole: _Piece) -> Iterator[_Piece]:
         """The converter may put matrices that have the same input end to end."""
-        config, half, (stem, _, ending) = (
-            self._config,
-            len(whole.rows) // 2,
-            whole.key.partition("."),
-        )
-        queries, keys = (
-            config[f"num_{n}_heads"] * config["head_dim"] for n in ("attention", "key_value")
-        )
+        config, half = self._config, len(whole.rows) // 2
+        stem, _, ending = whole.key.partition(".")
+        queries = config["num_attention_heads"] * config["head_dim"]
+        keys = config["num_key_value_heads"] * config["head_dim"]
         values = config.get("linear_num_value_heads", 0) * config.get("linear_value_head_dim", 0)
         sizes = {
             "attn_qkv": {"attn_q": queries, "attn_k": keys, "attn_v": keys},
@@ -123,13 +132,10 @@ class _GgufReader:
         elif piece.key == "ssm_conv1d.weight":
             shape = (rows, 1, columns)
         changes = [*self._scaling(name, piece), *self._reordering(name, piece)]
+        is_norm = piece.key.endswith("norm.weight") and piece.key != "ssm_norm.weight"
         if piece.key == "ssm_a":
             changes.append(lambda rates: _floats(rates).neg().log())
-        elif (
-            piece.key.endswith("norm.weight")
-            and piece.key != "ssm_norm.weight"
-            and self._kind in _NORMS_ADD_ONE
-        ):
+        elif is_norm and self._kind in _NORMS_ADD_ONE:
             changes.append(lambda gains: _floats(gains) - 1)
         load = partial(_load, piece, changes, shape)
         transposed = self._kind == "gpt2" and name.startswith("blk.") and len(shape) == 2
@@ -152,28 +158,24 @@ class _GgufReader:
             if rows % config["head_dim"] or config["head_dim"] % 2:
                 raise self._refusal(name, f"its {rows} rows are not whole heads of pairs")
             yield partial(_swap_rows, rows, (-1, config["head_dim"] // 2, 2, 1))
-        if self._kind != "qwen3_5_text":
-            return
-        # llama.cpp has the first value head of every key head, then the second of each, and so on.
+        elif self._kind == "gpt_neox" and stem == "attn_qkv":  # Its own order is head by head.
+            yield partial(_swap_rows, rows, (1, 3, config["num_attention_heads"], -1))
+        elif self._kind == "qwen3_5_text" and stem in _BY_VALUE_HEAD:
+            yield from self._value_head_order(stem)
+
+    def _value_head_order(self, stem: str) -> Iterator[_Change]:
+        """llama.cpp has the first value head of every key head, then the second, and so on."""
+        config = self._config
         keys, values = config["linear_num_key_heads"], config["linear_num_value_heads"]
-        size = (
-            1
-            if stem in ("ssm_a", "ssm_dt", "ssm_alpha", "ssm_beta")
-            else config["linear_value_head_dim"]
-        )
-        if (
-            keys == values
-            or stem == "ssm_norm"
-            or not stem.startswith(("ssm_", "attn_qkv", "attn_gate"))
-        ):
+        if keys == values:
             return
+        size = 1 if stem in _ONE_FOR_EACH_HEAD else config["linear_value_head_dim"]
         # A tensor of any other shape is refused before it is loaded.
         tiles = (1, values // max(keys, 1), keys, size)
-        yield (
-            partial(_swap_columns, tiles)
-            if stem == "ssm_out"
-            else partial(_swap_rows, values * size, tiles)
-        )
+        if stem == "ssm_out":
+            yield partial(_swap_columns, tiles)
+        else:
+            yield partial(_swap_rows, values * size, tiles)
 
     def _refusal(self, name: str, cause: str) -> OnwardError:
         return OnwardError(f"cannot load {name!r:.80} of {self._model.tensors[name].path}: {cause}")
