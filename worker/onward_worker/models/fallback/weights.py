@@ -32,6 +32,8 @@ from onward_worker.weights.params import (
 _BEFORE_LAST_NORM = re.compile(r"\.\d+\.|emb")
 """In the paths of the layers' norms, and of an embedding's."""
 _FIRST_EXPERT = ".0.down_proj.weight"
+_STACKING = [(loading.MergeModulelist, 0), (loading.Concatenate, 1)]
+"""How transformers stacks experts, and then joins their gates to their up projections."""
 
 
 class _Origin(NamedTuple):
@@ -39,6 +41,8 @@ class _Origin(NamedTuple):
 
     parts: tuple[TensorSlice, ...]
     join: Callable[[Iterator[Tensor]], Tensor] | None = None
+    by_expert: tuple[tuple[TensorSlice, ...], ...] = ()
+    """If it only stacks them: the parts whose rows make each expert's matrix."""
 
 
 @contextlib.contextmanager
@@ -83,8 +87,8 @@ def declare(model: Any, weights: WeightRegistry) -> None:
         # What is not stored gets random weights, or else an error that names it.
         usual = _Origin((TensorSlice.of(name, *shape),))
         origin = stored.get(name) or tied.get(id(wanted[name]), usual)
-        param = weights.add(_param(model, name, shape, origin))
-        weights.then(functools.partial(_place, model, name, param, shape, weights.device))
+        params = [weights.add(param) for param in _params(model, name, shape, origin)]
+        weights.then(functools.partial(_place, model, name, params, shape, weights.device))
 
 
 def _origins(model: Any, weights: WeightRegistry, wanted: dict[str, Tensor]) -> dict[str, _Origin]:
@@ -113,7 +117,8 @@ def _origins(model: Any, weights: WeightRegistry, wanted: dict[str, Tensor]) -> 
         empty = (torch.empty(part.shape, device="meta") for part in patterns)
         for name, tensor in conversion.run(empty).items():
             TensorSlice.of(name, *wanted[name].shape).check({name: tuple(tensor.shape)})
-            origins[name] = _Origin(tuple(patterns), functools.partial(conversion.make, name))
+            join = functools.partial(conversion.make, name)
+            origins[name] = _Origin(tuple(patterns), join, conversion.by_expert())
     return origins
 
 
@@ -125,14 +130,17 @@ def _separate_experts(
     if f"{path}.gate_up_proj" not in wanted:
         return {}
     module = model.get_submodule(path)
-    if getattr(module, "is_transposed", True) or not getattr(module, "is_concatenated", False):
+    is_transposed = getattr(module, "is_transposed", True)
+    if is_transposed or not (getattr(module, "is_concatenated", False) and _holds_experts(module)):
         return {}
     count, width, inner = module.down_proj.shape
 
     def stack(kinds: tuple[str, ...], *shape: int) -> _Origin:
-        names = (f"{stored}.{e}.{kind}_proj.weight" for e in range(count) for kind in kinds)
-        parts = tuple(TensorSlice.of(name, *shape) for name in names)
-        return _Origin(parts, lambda rows: torch.cat([*rows]).unflatten(0, (count, -1)))
+        by_expert = tuple(
+            tuple(TensorSlice.of(f"{stored}.{e}.{kind}_proj.weight", *shape) for kind in kinds)
+            for e in range(count)
+        )
+        return _Origin((), by_expert=by_expert)
 
     return {
         f"{path}.gate_up_proj": stack(("gate", "up"), inner, width),
@@ -159,13 +167,35 @@ class _Conversion(NamedTuple):
         with foreign_code(type(self.model).__name__):
             return self.run(tensors)[name]
 
+    def by_expert(self) -> tuple[tuple[TensorSlice, ...], ...]:
+        steps = [(type(step), getattr(step, "dim", None)) for step in self.rule.operations]
+        if steps not in (_STACKING[:1], _STACKING):
+            return ()
+        kinds = (
+            [part for part, own in self.patterns.items() if own == pattern]
+            for pattern in self.rule.source_patterns
+        )
+        return tuple(zip(*kinds, strict=True))
 
-def _param(model: Any, name: str, shape: torch.Size, origin: _Origin) -> Param[Any]:
-    path, _, attribute = name.rpartition(".")
-    module, (parts, join) = model.get_submodule(path), origin
+
+def _params(model: Any, name: str, shape: torch.Size, origin: _Origin) -> list[Param[Any]]:
+    """Experts that are stored one by one are loaded so too, and so can stay quantized."""
+    module = model.get_submodule(name.rpartition(".")[0])
     role = _role(model, module, name)
-    if len(shape) == 3 and "Experts" in type(module).__name__:
-        return MatrixListParam(parts, role, join=join, count=shape[0])
+    if len(shape) != 3 or not _holds_experts(module):
+        return [_param(model, name, shape, origin, role)]
+    if origin.by_expert:
+        return [MatrixParam(parts, role) for parts in origin.by_expert]
+    return [MatrixListParam(origin.parts, role, join=origin.join, count=shape[0])]
+
+
+def _holds_experts(module: nn.Module) -> bool:
+    return "Experts" in type(module).__name__
+
+
+def _param(model: Any, name: str, shape: torch.Size, origin: _Origin, role: Role) -> Param[Any]:
+    path, _, attribute = name.rpartition(".")
+    module, parts, join = model.get_submodule(path), origin.parts, origin.join
     if len(shape) == 2 and attribute == "weight":
         if path.endswith(("gate", "router")):  # Rounding these would change the choice of experts.
             return MatrixParam(parts, "float32", join=join)
@@ -180,13 +210,16 @@ def _param(model: Any, name: str, shape: torch.Size, origin: _Origin) -> Param[A
 
 
 def _place(
-    model: Any, name: str, param: Param[Any], shape: torch.Size, device: torch.device
+    model: Any, name: str, params: list[Param[Any]], shape: torch.Size, device: torch.device
 ) -> None:
     path, _, attribute = name.rpartition(".")
-    if isinstance(param, TensorParam):
-        value = nn.Parameter(param.value, False)
-    else:
-        value = Matrix.of(param.value, shape, device, name)
+    match params:
+        case [TensorParam() as param]:
+            value = nn.Parameter(param.value, False)
+        case [MatrixParam(), *_] if len(shape) == 3:
+            value = Matrix.of([expert.value for expert in params], shape, device, name)
+        case _:
+            value = Matrix.of(params[0].value, shape, device, name)
     setattr(model.get_submodule(path), attribute, value)
 
 
