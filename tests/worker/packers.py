@@ -106,6 +106,13 @@ def fp8(shape):
     return tensors, codes.float() * scales[:, None]
 
 
+def mxfp8(shape):
+    codes = (50 * torch.randn(shape)).to(torch.float8_e4m3fn)
+    powers = torch.randint(116, 119, (shape[0], shape[1] // 32), dtype=torch.uint8)
+    scales = (2 ** (powers - 127.0)).repeat_interleave(32, 1)
+    return {"weight": codes, "weight_scale": powers}, codes.float() * scales
+
+
 def gptq(bits=4, group=64, symmetric=False, shuffled=False, version=1):
     config = {"quant_method": "gptq", "bits": bits, "group_size": group, "sym": symmetric}
     config |= {"desc_act": shuffled, "checkpoint_format": "gptq" if version == 1 else "gptq_v2"}
@@ -160,6 +167,7 @@ SCHEMES = {
     "AutoRound": auto_round("auto_round", gptq(version=2)),
     "AutoRound, as GPTQ": auto_round("auto_round:auto_gptq", gptq()),
     "AutoRound, as AWQ": auto_round("auto_round:auto_awq", _AWQ),
+    "AutoRound, MXFP8": auto_round("auto_round:llm_compressor", (None, mxfp8)),
     "W4A16": compressed(symmetric=True),
     **{f"W{bits}A16, asymmetric": compressed(bits) for bits in (3, 4, 8)},
     "W4A16, act-order": compressed(shuffled=True),
@@ -172,6 +180,7 @@ SCHEMES = {
         *(compressed(), (None, partial(fp4, group=32))),
     ),
     "ModelOpt, FP8": modelopt("FP8_PER_CHANNEL_PER_TOKEN", fp8),
+    "ModelOpt, no quant_method": ({"quant_algo": "FP8", "producer": {"name": "modelopt"}}, fp8),
     "ModelOpt, NVFP4": modelopt("NVFP4", _NVFP4),
     "ModelOpt, smoothed": modelopt("NVFP4_AWQ", partial(_NVFP4, smoothed=True)),
 }
@@ -201,7 +210,7 @@ def write_quantized(folder, scheme, family="LlamaForCausalLM", **options):
         elif mixtral := re.fullmatch(r"(.*\.)w([123])", module):
             kind = ["gate", "down", "up"][int(mixtral[2]) - 1]
             tensor[:] = quantize(f"{mixtral[1]}{kind}_proj", tensor.shape)
-        elif ".c_" in name and tensor.ndim == 2:  # GPT-2's Conv1D.
+        elif name.startswith("transformer.") and ".c_" in name and tensor.ndim == 2:  # Conv1D.
             tensor[:] = quantize(module, tensor.T.shape).T
         elif (name.endswith("_proj.weight") and "0.self_attn.k_proj" not in name) or (
             name == "lm_head.weight" and scheme == "GPTQ, version 2"

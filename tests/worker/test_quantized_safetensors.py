@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 import shutil
 from contextlib import suppress
 
@@ -14,7 +15,8 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from onward_protocol import OnwardError
 from tests.checkpoints import rewrite_config
-from tests.worker.agreement import EXACT_ON_CPU, assert_agrees
+from tests.worker.agreement import EXACT_ON_CPU, assert_agrees, expected_logits
+from tests.worker.batches import load
 from tests.worker.packers import (
     DOWN,
     SCHEMES,
@@ -106,7 +108,7 @@ def test_the_config_gives_all_weights_one_format(written, tmp_path):
         ("ModelOpt, smoothed", "LlamaForCausalLM", {}),
         ("GPTQ, act-order", "Qwen3MoeForCausalLM", {"num_experts": 9, "moe_intermediate_size": 96}),
         ("NVFP4", "GraniteMoeForCausalLM", {"num_local_experts": 4}),
-        ("AWQ", "MixtralForCausalLM", {"num_local_experts": 11}),
+        ("W4A16", "MixtralForCausalLM", {"num_local_experts": 11}),
         ("GPTQ, 4 bits", "GPT2LMHeadModel", {}),
     ],
 )
@@ -114,6 +116,52 @@ def test_models_agree_with_transformers(tmp_path, scheme, family, options):
     expected = save_quantized(tmp_path, scheme, family, **options)
     # Rounding may change the choice of experts.
     assert_agrees(tmp_path, expected, EXACT_ON_CPU if options else ON_CPU)
+
+
+@pytest.mark.parametrize("scheme", ["AWQ", "W4A16"])
+def test_experts_stay_quantized_in_transformers_code(tmp_path, scheme):
+    """AWQ's keep Mixtral's own names, and llm-compressor renames them."""
+    write_quantized(tmp_path, scheme, "MixtralForCausalLM", num_local_experts=11)
+    if scheme == "AWQ":
+        kinds = {"gate": "w1", "down": "w2", "up": "w3"}
+        tensors = load_file(path := tmp_path / "model.safetensors")
+        names = (re.sub(r"(gate|down|up)_proj", lambda kind: kinds[kind[1]], n) for n in tensors)
+        path.unlink()
+        save_file(dict(zip(names, tensors.values(), strict=True)), path)
+        assert_agrees(tmp_path, expected_logits(tmp_path / "plain"), EXACT_ON_CPU)
+    params = load(str(tmp_path)).step.model.weights.params
+    experts = [param.value for param in params if ".experts." in param.parts[0].name]
+    assert len(experts) == 2 * 2 * 11
+    assert all(expert.is_as_stored for expert in experts)
+
+
+def test_awq_divides_an_activation_that_has_no_gate(tmp_path):
+    write_quantized(tmp_path, "AWQ", "Starcoder2ForCausalLM")
+    mlp, scales = "model.layers.1.mlp", (0.5 + torch.rand(160)).half()
+    for folder in (tmp_path, tmp_path / "plain"):
+        tensors = load_file(path := folder / "model.safetensors")
+        if folder == tmp_path:
+            tensors[f"{mlp}.act.scales"] = scales
+        else:
+            tensors[f"{mlp}.c_proj.weight"] = tensors[f"{mlp}.c_proj.weight"] / scales
+        path.unlink()
+        save_file(tensors, path)
+    assert_agrees(tmp_path, expected_logits(tmp_path / "plain"), EXACT_ON_CPU)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"sparsity_config": {"format": "dense", "sparsity_structure": "2:4"}},
+        {"format": "dense", "config_groups": {}, "kv_cache_scheme": {"type": "float"}},
+        {"moe_sparsity_config": {"method": "prune"}},
+    ],
+)
+def test_compressed_tensors_that_are_only_floats(written, tmp_path, fields):
+    plain = written("AWQ")[0] / "plain"
+    config = {"quant_method": "compressed-tensors"} | fields
+    rewrite_config(edited(plain, tmp_path, {}), quantization_config=config)
+    assert open_folder(tmp_path).shapes == open_folder(plain).shapes
 
 
 def test_stacks_of_mxfp4_blocks(written, tmp_path):
@@ -167,9 +215,12 @@ def test_settings_in_a_file_of_their_own(written, tmp_path, scheme, name, fields
         (AUTO_ROUND | {"packing_format": "auto_round:fake"}, "auto_round:fake"),
         (AUTO_ROUND | {"rotation_config": {"block_size": 32}}, "rotation_config"),
         (W4A16 | {"format": "marlin-24"}, "format = marlin-24"),
-        (W4A16 | {"format": "dense"}, "format = dense"),
+        (W4A16 | {"format": "dense"}, "save_compressed=True"),
+        (W4A16 | {"moe_sparsity_config": {"method": "novice"}}, "method = novice"),
         (W4A16 | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24"),
-        (W4A16 | {"transform_config": {"config_groups": {}}}, "transform_config"),
+        (W4A16 | {"transform_config": {"config_groups": {}}}, "transform_config.*rotated"),
+        (W4A16 | {"rotation_config": {"block_size": 32}}, "rotation_config.*rotated"),
+        (GPTQ | {"spinquant_config": {"r4": True}}, "spinquant_config.*rotated"),
         (in_groups({"type": "float", "symmetric": False}), "floats must be symmetric"),
         ({"quant_method": "modelopt", "quant_algo": "NVFP4_SVD"}, "quant_algo = NVFP4_SVD"),
         ({"quant_method": "modelopt", "quantized_layers": {"a": {"quant_algo": "IQ1_S"}}}, "IQ1_S"),
@@ -202,6 +253,7 @@ def cut(tensor):
         ("GPTQ, act-order", "g_idx", lambda groups: groups // 2, "into groups of 64"),
         ("GPTQ, symmetric", "qzeros", lambda zeros: zeros + 0x11111111, "off by one"),
         ("AWQ", "qweight", cut, "has shape"),
+        ("AWQ", "gelu_impl.scales", lambda _: torch.ones(160), "does not explain"),
         ("W4A16", "weight_shape", lambda shape: shape * 2**40, "has shape"),
         ("W4A16", "weight_scale", lambda scales: scales[1:], "the scales of"),
         ("W4A16", "pre_quant_scale", lambda _: torch.ones(160), "does not explain"),

@@ -6,12 +6,8 @@ import torch
 
 from onward_worker.weights.readers.awq import read_awq
 from onward_worker.weights.readers.compressed_tensors import read_packed_fp4
-from onward_worker.weights.readers.gptq import (
-    GroupedMethod,
-    GroupSize,
-    blocks_of,
-    read_gptq,
-)
+from onward_worker.weights.readers.fp8 import read_fp8_weights
+from onward_worker.weights.readers.gptq import GroupedMethod, GroupSize, blocks_of, read_gptq
 from onward_worker.weights.readers.pool import Decoded, TensorPool
 
 
@@ -24,12 +20,9 @@ class AutoRoundMethod(GroupedMethod):
         "auto_round:llm_compressor",
     ]
     bits: Literal[2, 3, 4, 8]
-    data_type: Literal["int", "mx_fp", "mx_fp4", "nv_fp", "nv_fp4"] = "int"
+    data_type: Literal["int", "mx_fp", "mx_fp4", "mx_fp8", "nv_fp", "nv_fp4"] = "int"
     sym: bool = True
     extra_config: dict[str, GroupSize] | None = None
-    rotation_config: None = None
-    hadamard_config: None = None
-    spinquant_config: None = None
 
     def decode(self, pool: TensorPool) -> Decoded:
         blocks = self.blocks + blocks_of((self.extra_config or {}).values())
@@ -42,3 +35,4 @@ class AutoRoundMethod(GroupedMethod):
             yield f"{module}.weight", stored
         for name in pool.stems("_packed"):
             yield name, read_packed_fp4(pool, pool.take(f"{name}_packed", [torch.uint8]), name)
+        yield from read_fp8_weights(pool, blocks)

@@ -12,10 +12,17 @@ from onward_worker.weights.checkpoint import StoredTensor
 from onward_worker.weights.readers.bit_fields import centre
 from onward_worker.weights.readers.gptq import GroupedMethod
 from onward_worker.weights.readers.pool import Decoded, TensorPool, misshapen
-from onward_worker.weights.readers.scales import WIDE_FLOATS, Block, ScaleGrid, with_zero_points
+from onward_worker.weights.readers.scales import (
+    WIDE_FLOATS,
+    Block,
+    ScaleGrid,
+    with_input_factors,
+    with_zero_points,
+)
 
 _OUTPUTS = (0, 2, 4, 6, 1, 3, 5, 7)
 """Of a word's fields, from the lowest up."""
+_DOWN_PROJECTIONS = ("c_proj", "dense_4h_to_h", "down_proj", "fc_out")
 
 _Gemm = Annotated[Literal["gemm"], BeforeValidator(lambda name: str(name).lower())]
 
@@ -29,7 +36,17 @@ class AwqMethod(GroupedMethod):
 
     def decode(self, pool: TensorPool) -> Decoded:
         for module in pool.stems(".qweight"):
-            yield f"{module}.weight", read_awq(pool, module, self.blocks, not self.zero_point)
+            stored = read_awq(pool, module, self.blocks, not self.zero_point)
+            yield f"{module}.weight", _after_activation(pool, module, stored)
+
+
+def _after_activation(pool: TensorPool, module: str, stored: StoredTensor) -> StoredTensor:
+    """In an MLP that has no gate to fold its scales into, AWQ divides the activation by them."""
+    mlp, _, layer = module.rpartition(".")
+    if layer not in _DOWN_PROJECTIONS:
+        return stored
+    scales = pool.find(f"{mlp}.act.scales", WIDE_FLOATS, stored.shape[-1:])
+    return with_input_factors(stored, lambda: 1 / scales.load().float()) if scales else stored
 
 
 def read_awq(

@@ -1,7 +1,7 @@
 """Checkpoints from llm-compressor. Each weight's own tensors tell which group it is in."""
 
 from collections.abc import Callable
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
 import torch
 from pydantic import BaseModel, Field, PositiveInt, model_validator
@@ -28,6 +28,7 @@ from onward_worker.weights.readers.tensor_files import FileTensor
 _INDICES = (torch.int32, torch.int64)
 
 _Layout = Literal[
+    "dense",
     "pack-quantized",
     "int-quantized",
     "float-quantized",
@@ -70,11 +71,23 @@ class _Sparsity(BaseModel):
     format: Literal["dense"] = "dense"
 
 
+class _ExpertSparsity(BaseModel):
+    method: Literal["prune"]
+    """What is left is an ordinary model with fewer experts."""
+
+
 class CompressedTensorsMethod(QuantizationMethod):
-    format: _Layout
-    config_groups: dict[str, _Group]
+    format: _Layout = "dense"
+    config_groups: dict[str, _Group] = Field(default_factory=dict)
     sparsity_config: _Sparsity | None = None
-    transform_config: dict[str, Any] | None = Field(None, max_length=0)
+    moe_sparsity_config: _ExpertSparsity | None = None
+
+    @model_validator(mode="after")
+    def _check_dense(self) -> Self:
+        """A checkpoint that only is sparse, or has scales for the KV cache, is dense too."""
+        if self.format == "dense" and any(group.weights for group in self.config_groups.values()):
+            raise ValueError("its format is dense: save it again with save_compressed=True")
+        return self
 
     def decode(self, pool: TensorPool) -> Decoded:
         for name in pool.stems("_packed"):

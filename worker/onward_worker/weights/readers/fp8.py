@@ -19,13 +19,16 @@ class Fp8Method(QuantizationMethod):
     """GPTQModel sets it, and then the scales are divisors."""
 
     def decode(self, pool: TensorPool) -> Decoded:
-        blocks = [self.weight_block_size] if self.weight_block_size else []
-        for name in (matrix.name for matrix in pool.matrices()):
-            for ending in ("_scale_inv", "_scale"):  # Either is a factor.
-                if name + ending in pool:
-                    scales = pool.take(name + ending, WIDE_FLOATS + E8M0)
-                    yield name, read_bytes(pool.take(name, FP8), scales, blocks)
-                    break
+        return read_fp8_weights(pool, [self.weight_block_size] if self.weight_block_size else [])
+
+
+def read_fp8_weights(pool: TensorPool, blocks: list[Block]) -> Decoded:
+    for name in (matrix.name for matrix in pool.matrices()):
+        for ending in ("_scale_inv", "_scale"):  # Either is a factor.
+            if name + ending in pool:
+                scales = pool.take(name + ending, WIDE_FLOATS + E8M0)
+                yield name, read_bytes(pool.take(name, FP8), scales, blocks)
+                break
 
 
 def read_bytes(codes: FileTensor, scales: FileTensor, blocks: Iterable[Block]) -> StoredTensor:

@@ -35,7 +35,6 @@ class GroupedMethod(GroupSize, QuantizationMethod):
 
     dynamic: dict[str, GroupSize] | None = None
     """Settings for some modules. The others that it may have show in the tensors."""
-    rotation: None = None
     adapter: None = None
 
     @property

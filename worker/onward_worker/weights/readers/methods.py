@@ -36,7 +36,8 @@ _SETTINGS_FILES = {
 def _parse(fields: Any) -> QuantizationMethod:
     if not isinstance(fields, dict):
         raise ValueError("it must be an object")
-    method = fields.get("quant_method") or fields.get("quant_library")
+    # Older versions of ModelOpt name only their algorithm.
+    method = fields.get("quant_method") or ("quant_algo" in fields and "modelopt")
     if not isinstance(method, str) or method not in _METHODS:
         fault = f"its quant_method is {method!s:.80}" if method else "it has no quant_method"
         raise ValueError(f"{fault}, and onward reads {', '.join(_METHODS)} and GGUF files")

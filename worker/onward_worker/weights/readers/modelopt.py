@@ -4,15 +4,12 @@ from typing import Any, Literal
 
 import torch
 from pydantic import BaseModel, model_validator
-from torch import Tensor
 
-from onward_worker.kernels.quantized import QuantizedMatrix
 from onward_worker.weights.checkpoint import StoredTensor
 from onward_worker.weights.readers.fp4 import read_fp4
 from onward_worker.weights.readers.fp8 import FP8, read_bytes
 from onward_worker.weights.readers.pool import Decoded, QuantizationMethod, TensorPool
-from onward_worker.weights.readers.scales import E8M0, WIDE_FLOATS
-from onward_worker.weights.readers.tensor_files import FileTensor
+from onward_worker.weights.readers.scales import E8M0, WIDE_FLOATS, with_input_factors
 
 _BLOCK = (128, 128)
 
@@ -53,7 +50,7 @@ class ModelOptMethod(QuantizationMethod):
                 stored = _read_weight(pool, name)
                 smoothing = f"{name.rpartition('.')[0]}.pre_quant_scale"
                 factors = pool.find(smoothing, WIDE_FLOATS, stored.shape[-1:])
-                yield name, _with_input_factors(stored, factors) if factors else stored
+                yield name, with_input_factors(stored, factors.load) if factors else stored
 
 
 def _read_weight(pool: TensorPool, name: str) -> StoredTensor:
@@ -65,14 +62,3 @@ def _read_weight(pool: TensorPool, name: str) -> StoredTensor:
         case (rows, 1, columns, 1):
             scales = scales.reshaped(rows, columns)
     return read_bytes(codes, scales, [_BLOCK])
-
-
-def _with_input_factors(stored: StoredTensor, factors: FileTensor) -> StoredTensor:
-    """AWQ and SmoothQuant scale each input. No group can hold that, so the weight is expanded."""
-
-    def load() -> Tensor:
-        matrix = stored.load()
-        assert isinstance(matrix, QuantizedMatrix)
-        return matrix.dequantize().mul_(factors.load())
-
-    return stored._replace(load=load, format=stored.format and stored.format._replace(codes=None))

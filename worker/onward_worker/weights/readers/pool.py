@@ -3,16 +3,17 @@
 import re
 from abc import abstractmethod
 from collections.abc import Collection, Iterator, Mapping
+from typing import Annotated
 
 import torch
-from pydantic import BaseModel
+from pydantic import BaseModel, PlainValidator
 
 from onward_protocol.errors import OnwardError
 from onward_worker.weights.checkpoint import Shape, StoredTensor
 from onward_worker.weights.readers.tensor_files import FileTensor
 
 _CHANGES_A_WEIGHT = re.compile(
-    r"\.(qweight|qzeros|g_idx|(\w+\.)?_?pre_quant_scale|(svdquant_)?lora_[AaBb](\.weight)?"
+    r"\.(qweight|qzeros|scales|g_idx|(\w+\.)?_?pre_quant_scale|(svdquant_)?lora_[AaBb](\.weight)?"
     r"|weight_(packed|scale\w*|global_scale|zero_point|g_idx))$"
 )
 """Scales of activations and of the KV cache do not, since onward rounds neither."""
@@ -55,8 +56,23 @@ class TensorPool:
         return {name: StoredTensor(own.shape, own.load) for name, own in self._tensors.items()}
 
 
+def _refuse_rotation(settings: object) -> None:
+    if settings:
+        raise ValueError("onward does not run checkpoints whose weights have been rotated")
+
+
+_Rotation = Annotated[None, PlainValidator(_refuse_rotation)]
+
+
 class QuantizationMethod(BaseModel):
     """A `quantization_config`. A value that onward cannot honour fails validation."""
+
+    # Each tool has its own name for this, and can write the other tools' formats.
+    rotation: _Rotation = None
+    rotation_config: _Rotation = None
+    hadamard_config: _Rotation = None
+    spinquant_config: _Rotation = None
+    transform_config: _Rotation = None
 
     @abstractmethod
     def decode(self, pool: TensorPool) -> Decoded:

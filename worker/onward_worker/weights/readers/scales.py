@@ -1,7 +1,7 @@
 """Which weights each stored scale applies to, and what zero points and act-order add to that."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import NamedTuple, Self
 
@@ -12,7 +12,7 @@ from torch import Tensor
 from onward_protocol.arrays import ceil_div
 from onward_protocol.errors import OnwardError
 from onward_worker.kernels.quantized import GroupValues, QuantizedMatrix
-from onward_worker.weights.checkpoint import Shape, StoredFormat
+from onward_worker.weights.checkpoint import Shape, StoredFormat, StoredTensor
 from onward_worker.weights.readers.tensor_files import FileTensor
 
 WIDE_FLOATS = (torch.float16, torch.bfloat16, torch.float32)
@@ -100,3 +100,14 @@ def with_act_order(matrix: QuantizedMatrix, g_idx: FileTensor, reorders: bool) -
         return matrix
     codes = matrix.codes.gather(-1, order.unsqueeze(-2).expand(matrix.shape))
     return replace(matrix, codes=codes, order=order.int())
+
+
+def with_input_factors(stored: StoredTensor, factors: Callable[[], Tensor]) -> StoredTensor:
+    """AWQ and SmoothQuant scale each input. No group can hold that, so the weight is expanded."""
+
+    def load() -> Tensor:
+        matrix = stored.load()
+        assert isinstance(matrix, QuantizedMatrix)
+        return matrix.dequantize().mul_(factors())
+
+    return stored._replace(load=load, format=stored.format and stored.format._replace(codes=None))
