@@ -149,7 +149,7 @@ class Weight:
     @property
     def format(self) -> Hashable:
         """Equal for two stacks if the experts of one can replace those of the other."""
-        return type(self), self.matrix.dtype, self.matrix.shape[1:]
+        return type(self), self.matrix.dtype, *self.matrix.shape[1:]
 
 
 @dataclass(frozen=True)

@@ -115,7 +115,8 @@ def _rebuild(record: dict[str, Any], region: memoryview) -> Weight:
         if isinstance(value, list):
             offset, dtype, shape = value
             record[field] = memory.as_tensor(region[offset:], tuple(shape), getattr(torch, dtype))
-    return kind(**record | {"activation": Activation(record["activation"])})
+    record["activation"] = Activation(record["activation"])
+    return kind(**record)
 
 
 def _pieces(label: str, tensors: list[Tensor], index: object) -> Iterator[memoryview | bytes]:

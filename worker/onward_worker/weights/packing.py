@@ -52,7 +52,7 @@ class Packer:
         matrix = _stack(parts, param.count) if is_stack else concatenate(parts)
         del parts, own
         given = (self._read_bias(param), param.gated, form.dtype, param.activation)
-        return matrix and ops.pack_quantized(matrix, *given)
+        return ops.pack_quantized(matrix, *given) if matrix else None
 
     def _read(self, param: Param[Any], briefly: bool = False) -> Tensor:
         """It may map a file. If read `briefly`, it lasts only until the next such read."""

@@ -13,7 +13,7 @@ def unpack(words: Tensor, bits: int, count: int) -> Tensor:
     packed = words.contiguous().view(torch.uint8)
     if bits == 4:
         pairs = packed.to(torch.int16)
-        for chunk in pairs.view(-1).split(_CHUNK):
+        for chunk in torch.split(pairs.view(-1), _CHUNK):
             chunk.bitwise_or_(chunk << 4).bitwise_and_(0x0F0F)
         fields = pairs.view(torch.uint8)
     else:
@@ -28,7 +28,7 @@ def centre(fields: Tensor, bits: int) -> Tensor:
 
 def _unpack_by_eights(packed: Tensor, bits: int) -> Tensor:
     """Every `bits` bytes hold eight fields."""
-    runs = functional.pad(packed, (0, -packed.shape[-1] % bits)).unflatten(-1, (-1, bits))
+    runs = torch.unflatten(functional.pad(packed, (0, -packed.shape[-1] % bits)), -1, (-1, bits))
     fields = runs.new_empty(*runs.shape[:-1], 8)
     for index in range(8):
         byte, shift = divmod(index * bits, 8)

@@ -81,7 +81,9 @@ def read_gptq(
         raise misshapen(words)
     (depth, outputs), groups = words.shape, scales.shape[0]
     # With few outputs, several numbers of bits give one shape. Then the last prevails.
-    bits_by_shape = {(groups, ceil_div(outputs * n, 32)): n for n in (*_BITS, usual_bits)}
+    bits_by_shape: dict[tuple[int, ...], int] = {
+        (groups, ceil_div(outputs * n, 32)): n for n in (*_BITS, usual_bits)
+    }
     zeros = pool.take(f"{module}.qzeros", [torch.int32], *bits_by_shape)
     bits = bits_by_shape[zeros.shape]
     shape = (outputs, depth * 32 // bits)

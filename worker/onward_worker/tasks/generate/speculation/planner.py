@@ -86,8 +86,8 @@ def _timings(runner: TextRunner, counts: list[int]) -> list[list[float]]:
     """`_time` for each count of rows. Cached weights keep theirs, which the steps then correct."""
     weights, is_recorded = runner.step.model.weights.cache_key, bool(runner.executor.recording)
     key = disk_cache.key_of(weights, counts, torch.get_num_threads(), is_recorded)
-    timings = disk_cache.recall(key) if weights else None
-    if not runner.ranks.least(int(timings is not None)):  # A step needs every rank.
+    timings = (disk_cache.recall(key) if weights else None) or []
+    if not runner.ranks.least(len(timings)):  # A step needs every rank.
         timings = [min(_time(runner, rows) for _ in range(3)) for rows in counts]
         if weights:
             disk_cache.remember(key, timings)
