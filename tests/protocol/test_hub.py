@@ -25,10 +25,11 @@ class Handler(BaseHTTPRequestHandler):
             hub.closing.wait()
             return
         self.send_response(hub.fault or (200 if name in hub.files else 404))
-        self.send_header("X-Repo-Commit", "a" * 40)
+        if name in hub.files or not hub.is_mirror:
+            self.send_header("X-Repo-Commit", "a" * 40)
         self.send_header("ETag", hashlib.sha1(name.encode()).hexdigest())
         self.send_header("Content-Length", str(len(self.content)))
-        if not hub.fault and name not in hub.files:
+        if not hub.fault and name not in hub.files and not hub.is_mirror:
             self.send_header("X-Error-Code", "EntryNotFound")
         self.end_headers()
 
@@ -57,6 +58,7 @@ def hub(tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.files, server.asked, server.fault = {"config.json", *WEIGHTS}, [], None
         server.contents, server.lists, server.closing = {}, True, threading.Event()
+        server.is_mirror = False
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
         url = f"http://127.0.0.1:{server.server_port}"
         # Its shared client must not be made while the address is the stand-in's, and keep that.
@@ -104,6 +106,22 @@ def test_an_adapter_beside_cached_weights(hub, monkeypatch):
     for hub.fault in (None, 503):
         with pytest.raises(OnwardError, match="has an adapter"):
             ModelFiles("some/model").refuse_adapter()
+
+
+@pytest.mark.parametrize(("fault", "is_asked_again"), [(None, False), (503, True)])
+def test_only_a_mirrors_404_spares_asking_again(hub, monkeypatch, fault, is_asked_again):
+    monkeypatch.setattr(model_files, "_absent", set())
+    monkeypatch.setattr(model_files, "_PROBE_SECONDS", 60)
+    hub.is_mirror, hub.fault, earlier = True, fault, set(threading.enumerate())
+    model_files.ask_ahead("some/model", None)
+    for thread in set(threading.enumerate()) - earlier:
+        if thread.name.endswith("(ask)"):
+            thread.join()
+    assert sorted(hub.asked) == ["adapter_config.json", "modules.json"]
+    hub.fault, files = None, ModelFiles("some/model")
+    files.refuse_adapter()
+    assert files.find("modules.json") is None
+    assert (len(hub.asked) > 2) == is_asked_again
 
 
 @pytest.fixture

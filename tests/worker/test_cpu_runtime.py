@@ -153,11 +153,11 @@ def test_narrower_instruction_sets(name, processor, features, matmul_digest):
     if name == ISA.name:
         pytest.skip(f"every other test runs on {name}")
     masked = {"NUMBA_CPU_NAME": processor, "NUMBA_CPU_FEATURES": features}
-    tests = Path(__file__).with_name("test_cpu_kernels.py")
+    tests = [str(Path(__file__).with_name(f"test_cpu_{kind}.py")) for kind in ("kernels", "codes")]
     chosen = "overflow or (test_attention and dtype1) or outliers"
     script = MATMUL + "import sys, pytest; from onward_worker.kernels.cpu.isa import ISA\n"
     script += (
-        f"assert ISA.name == {name!r}; sys.exit(pytest.main(['-q', '{tests}', '-k', {chosen!r}]))"
+        f"assert ISA.name == {name!r}; sys.exit(pytest.main(['-q', *{tests}, '-k', {chosen!r}]))"
     )
     digest, *_, summary = python("-c", script, **masked).splitlines()
     assert digest == matmul_digest

@@ -5,6 +5,7 @@ import gc
 from setproctitle import setproctitle
 
 from onward_protocol.control import WorkerConfig
+from onward_protocol.hub.model_files import ask_ahead
 from onward_protocol.runtime import logs, process
 from onward_worker import host
 
@@ -16,6 +17,7 @@ def main(config: WorkerConfig) -> None:
     host.take_share(config.rank.local_index, config.rank.local_count)
     host.sleep_when_idle()
     gc.disable()  # Importing and loading make little garbage, and many objects to search.
+    ask_ahead(config.model, config.pins.model or config.revision)  # While torch is imported.
     from onward_worker.service import serve
 
     gc.freeze()

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import sys
+import threading
 from collections.abc import Collection, Iterable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from itertools import islice
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from onward_protocol.hub.gguf.model import GgufModel
 
 PIPELINE_INDEX = "model_index.json"
+MODULES = "modules.json"
 POINTER_START = "version https://git-lfs.github.com/spec/"
 POINTER_FAULT = "is a Git LFS pointer, not the file itself: run git lfs pull"
 _ADAPTER_CONFIG = "adapter_config.json"
@@ -33,6 +35,8 @@ _ALWAYS_READ = re.compile(r"model\.(?:embed_tokens|norm|layers\.(\d{1,9})\..+)\.
 _GGUF_PIN = re.compile("([0-9a-f]{40})/(.+)")
 _ANNOUNCED_BYTES = 10_000_000
 _PROBE_SECONDS = 2
+_absent: set[tuple[str, str | None, str]] = set()
+"""What `ask_ahead` has learnt, by repository, commit and name."""
 
 
 class ModelFiles:
@@ -143,6 +147,8 @@ class ModelFiles:
             if isinstance(path, str):
                 return name, Path(path)
         for name in (name for name, known in cached.items() if known is None):
+            if (self._source, self._revision, name) in _absent:
+                continue
             try:
                 downloaded = self._download(name)
             except Exception as error:  # Mirrors report a missing file in many ways.
@@ -239,7 +245,7 @@ class ModelFiles:
         """Whether the cache, or else the hub at the first try, says if the file exists."""
         if hub.try_to_load_from_cache(self._source, name, revision=self._revision) is not None:
             return True
-        if not self._hub_is_down:
+        if not self._hub_is_down and (self._source, self._revision, name) not in _absent:
             url = hub.hf_hub_url(self._source, name, revision=self._revision)
             try:
                 with suppress(hub.errors.RemoteEntryNotFoundError):
@@ -256,6 +262,33 @@ class ModelFiles:
             if size and size >= _ANNOUNCED_BYTES:  # The hub draws its bar only on a terminal.
                 print(f"onward: downloading {name} ({size / 1e6:,.0f} MB)", file=sys.stderr)
         return Path(hub.hf_hub_download(self._source, name, revision=self._revision))
+
+
+def ask_ahead(model: str, revision: str | None) -> None:
+    """Asks in the background for the files that a worker must know a cached model to lack.
+
+    The hub's cache remembers a missing file, unless a mirror's 404 names no commit.
+    """
+
+    def ask(commit: str, name: str) -> None:
+        with suppress(Exception):  # Whoever needs the file asks again.
+            try:
+                url = hub.hf_hub_url(model, name, revision=commit)
+                hub.get_hf_file_metadata(url, timeout=_PROBE_SECONDS)
+            except hub.errors.HfHubHTTPError as error:
+                reply = error.response
+                if reply.status_code == 404 and "X-Repo-Commit" not in reply.headers:
+                    _absent.add((model, commit, name))
+
+    if is_local(model):
+        return
+    with suppress(hub.errors.HFValidationError):
+        config = hub.try_to_load_from_cache(model, "config.json", revision=revision)
+        if isinstance(config, str):
+            commit = Path(config).parent.name
+            for name in (_ADAPTER_CONFIG, MODULES):
+                if hub.try_to_load_from_cache(model, name, revision=commit) is None:
+                    threading.Thread(target=ask, args=[commit, name], daemon=True).start()
 
 
 def is_local(model: str) -> bool:

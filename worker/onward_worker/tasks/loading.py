@@ -9,7 +9,7 @@ from onward_protocol.control import LoadFormat, RunnerKind, WorkerConfig
 from onward_protocol.errors import OnwardError
 from onward_protocol.hub.file_watch import FileWatch
 from onward_protocol.hub.image_settings import read_image_settings
-from onward_protocol.hub.model_files import ModelFiles
+from onward_protocol.hub.model_files import MODULES, ModelFiles
 from onward_protocol.limits import Pins, Task
 from onward_worker.distributed import rendezvous
 from onward_worker.distributed.groups import Ranks
@@ -20,7 +20,6 @@ from onward_worker.loader.tokenizer_check import check_tokenizer
 from onward_worker.runner.base import Runner
 from onward_worker.tasks.diffusion.loading import load_diffusion
 from onward_worker.tasks.generate.loading import load_text
-from onward_worker.tasks.pooling.config import MODULES
 from onward_worker.tasks.pooling.loading import load_pooling
 from onward_worker.tasks.recommendation.loading import load_recommender
 

@@ -20,7 +20,7 @@ from pydantic import (
 from pydantic_core import from_json
 
 from onward_protocol.errors import OnwardError
-from onward_protocol.hub.model_files import ModelFiles
+from onward_protocol.hub.model_files import MODULES, ModelFiles
 from onward_protocol.limits import NamedPrompt, TextPreprocessing
 from onward_worker.models.config import ModelConfig
 from onward_worker.models.encoder import EncoderConfig
@@ -35,8 +35,6 @@ _OLD_FLAGS: dict[str, Mode] = {
     "weightedmean_tokens": "weightedmean",
     "lasttoken": "lasttoken",
 }
-
-MODULES = "modules.json"
 
 
 def _class_name(path: Any) -> Any:
