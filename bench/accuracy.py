@@ -1,6 +1,6 @@
 """KL divergence from the float32 transformers model, teacher-forced.
 
-Usage: python bench/accuracy.py [MODEL]
+Usage: python bench/accuracy.py [MODEL] [--gguf FILE]
 """
 
 import copy
@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn.functional import linear
 from torch.overrides import TorchFunctionMode
 from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers.modeling_gguf_pytorch_utils import load_gguf_checkpoint
 
 from onward_protocol import ForwardInput
 from onward_protocol.control import Quantization, WorkerConfig
@@ -71,7 +72,8 @@ class _LinearOverride(TorchFunctionMode):
 
 
 class Reference:
-    def __init__(self, model: str) -> None:
+    def __init__(self, model: str, gguf: str | None = None) -> None:
+        """With a `gguf` file of the model, the reference has that file's values."""
         files = ModelFiles(model)
         for name in ("tokenizer.json", "tokenizer_config.json", "model.safetensors"):
             files.find(name)
@@ -83,6 +85,9 @@ class Reference:
         self._prompts = [tokenizer.encode(text[:4000])[:_TOKENS] for text in texts]
         self.positions = sum(map(len, self._prompts))
         self._model = self._load(torch.float32)
+        if gguf:
+            stored = load_gguf_checkpoint(gguf, return_tensors=True, model_to_load=self._model)
+            self._model.load_state_dict(stored["tensors"], strict=False)
         self._expected = self._run(self._model).log_softmax(1)
 
     def of_onward(self, folder: str | None = None, **options: Any) -> Accuracy:
@@ -118,6 +123,11 @@ class Reference:
         with _LinearOverride(lambda x, w, *bias: linear(x if w in routers else _q8_0(x), w, *bias)):
             return self._score(self._run(model))
 
+    def of_8_bit_activations(self) -> Accuracy:
+        """What llama.cpp adds to the error of a quantized file, simulated."""
+        with _LinearOverride(lambda x, *others: linear(_q8_0(x), *others)):
+            return self._score(self._run(self._model))
+
     def _load(self, dtype: torch.dtype) -> Any:
         """Eager experts multiply through `linear`, like the other layers."""
         options = {"dtype": dtype, "experts_implementation": "eager"}
@@ -145,17 +155,26 @@ def _q4_0(values: Tensor) -> Tensor:
     return ((blocks / step).nan_to_num().round().clamp(max=7) * step.half()).flatten(-2)
 
 
-def main(model: Annotated[str, typer.Argument()] = "HuggingFaceTB/SmolLM2-360M-Instruct") -> None:
-    reference = Reference(model)
-    rows = {
-        "transformers bfloat16": reference.of_bfloat16(),
-        "onward": reference.of_onward(),
-        "onward float32": reference.of_onward(dtype="float32"),
-        "Q8_0, simulated": reference.of_ggml("Q8_0"),
-        "onward int8": reference.of_onward(quantization=Quantization.INT8),
-        "Q4_0, simulated": reference.of_ggml("Q4_0"),
-        "onward int4": reference.of_onward(quantization=Quantization.INT4),
-    }
+def main(
+    model: Annotated[str, typer.Argument()] = "HuggingFaceTB/SmolLM2-360M-Instruct",
+    gguf: Annotated[str | None, typer.Option(help="Measure from this file's own values.")] = None,
+) -> None:
+    reference = Reference(model, gguf)
+    if gguf:
+        rows = {
+            "8-bit activations, simulated": reference.of_8_bit_activations(),
+            "onward": reference.of_onward(gguf),
+        }
+    else:
+        rows = {
+            "transformers bfloat16": reference.of_bfloat16(),
+            "onward": reference.of_onward(),
+            "onward float32": reference.of_onward(dtype="float32"),
+            "Q8_0, simulated": reference.of_ggml("Q8_0"),
+            "onward int8": reference.of_onward(quantization=Quantization.INT8),
+            "Q4_0, simulated": reference.of_ggml("Q4_0"),
+            "onward int4": reference.of_onward(quantization=Quantization.INT4),
+        }
     print(f"{model}, {reference.positions} positions\n\n|Run|KL|Same top token|\n|---|---|---|")
     for name, (kl, same) in rows.items():
         print(f"|{name}|{kl:.2e}|{same:.1%}|")

@@ -11,10 +11,12 @@ import psutil
 import pytest
 import safetensors.torch
 import torch
+from transformers import AutoModelForCausalLM
 
 from bench.accuracy import Reference
 from onward_protocol.control import Quantization
 from tests.checkpoints import SMOL_135M
+from tests.gguf_files import convert, quantized, smol_vocabulary, write
 from tests.launch import Server, wait_for
 from tests.server.test_recovery import RESTARTS, contents
 from tests.server.test_same_answers import STORY
@@ -68,6 +70,15 @@ def logits_of(server, prompts):
 def test_quantized_weights_are_as_accurate_as_ggmls(reference):
     for ours, theirs in ((Quantization.INT8, "Q8_0"), (Quantization.INT4, "Q4_0")):
         assert reference.of_onward(quantization=ours).kl <= reference.of_ggml(theirs).kl
+
+
+@pytest.mark.slow
+def test_a_gguf_file_meets_the_accuracy_rule(tmp_path):
+    AutoModelForCausalLM.from_pretrained(SMOL_135M, dtype=torch.float32).save_pretrained(tmp_path)
+    metadata, tensors = convert(tmp_path, "llama", {"rope.freq_base": 1e5}, smol_vocabulary())
+    path = write(tmp_path / "m.gguf", "llama", metadata, quantized(tensors, "Q4_0"))
+    reference = Reference(SMOL_135M, path)
+    assert reference.of_onward(path).kl <= 2 * reference.of_8_bit_activations().kl
 
 
 @pytest.mark.slow
