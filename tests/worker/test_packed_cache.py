@@ -126,6 +126,18 @@ def test_a_damaged_entry_is_packed_again(model, capsys):
         assert len(path.read_bytes()) == len(whole)
 
 
+def test_a_damaged_entry_that_cannot_be_removed_is_not_used(model, monkeypatch):
+    def refuse(*_, **__):
+        raise OSError(errno.EROFS, os.strerror(errno.EROFS))
+
+    expected, [path] = logits(model), files()
+    whole = path.read_bytes()
+    path.unlink()
+    path.write_bytes(whole[:1000] + bytes(20_000) + whole[21_000:])
+    monkeypatch.setattr(Path, "unlink", refuse)
+    assert np.array_equal(logits(model), expected)
+
+
 def test_an_entry_under_another_name_is_refused(model):
     expected, [default] = logits(model), files()
     logits(model, quantization=Quantization.INT8)
@@ -223,6 +235,13 @@ def test_a_model_that_is_too_large_names_what_would_fit(monkeypatch, share, advi
     monkeypatch.setattr(host, "memory_share", lambda: int(share * needed))
     with pytest.raises(OnwardError, match=advice):
         load(SMOL_135M)
+
+
+def test_weights_that_leave_no_room_for_the_cache_name_what_would_fit(monkeypatch):
+    free = iter([200_000_000])
+    monkeypatch.setattr(host, "memory_share", lambda: next(free, 1_000_000))
+    with pytest.raises(OnwardError, match=r"needs a KV cache.*--quantization int\d would fit"):
+        load(SMOL_135M, max_model_len=256, weight_cache_bytes=0)
 
 
 @pytest.mark.slow

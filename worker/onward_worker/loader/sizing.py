@@ -74,19 +74,28 @@ class Sizing:
         self.context = config.max_model_len or min(model.max_position_embeddings, affordable)
         usual = _ACCELERATOR_TOKENS if platform.is_accelerator else _CPU_TOKENS
         self._step_tokens = config.max_num_batched_tokens or usual
+        self._smaller: list[tuple[str, float]] | None = None
 
     def check_weights(self, size: float, smaller: Iterable[tuple[str, float]]) -> None:
         """`smaller` gives the size under each `--quantization`, the most accurate first."""
-        if size <= (free := self._free_at_start):
-            return
-        share = self._config.gpu_memory_utilization if self._platform.is_accelerator else 1
+        choices = [(name, own) for name, own in smaller if own < size]
+        if self._smaller is None:  # The first weights are the target's.
+            self._smaller = choices
+        advice = self._advise(choices) or "; no --quantization would fit"
+        check_memory(f"loading {self._config.model}", size, self._free_at_start, advice)
+
+    def _advise(self, smaller: Iterable[tuple[str, float]], cache: float = 0) -> str:
+        room = _WEIGHTS_SHARE * self._free_at_start
+        if self._platform.is_accelerator:
+            room = room * self._config.gpu_memory_utilization - cache
+        else:
+            room -= cache / _CPU_CACHE_SHARE
         fitting = (
             f"; --quantization {name} would fit, in {_megabytes(own)}"
             for name, own in smaller
-            if own < _WEIGHTS_SHARE * share * free
+            if own < room
         )
-        advice = next(fitting, "; no --quantization would fit")
-        check_memory(f"loading {self._config.model}", size, free, advice)
+        return next(fitting, "")
 
     def has_room_for(self, size: int) -> bool:
         """Whether something optional would leave most of the free memory to the cache."""
@@ -107,11 +116,12 @@ class Sizing:
         needed = config.max_model_len or min(context, _MIN_CONTEXT)
         if usable < _blocks(needed):
             measured = self._platform.is_accelerator and not config.kv_cache_memory_bytes
+            size = (_blocks(needed) + 1) * block_bytes
             raise OnwardError(
                 f"too little memory: a context of {needed} tokens needs a KV cache of "
-                f"{_megabytes((_blocks(needed) + 1) * block_bytes)}, "
-                f"and it may have {_megabytes(budget)}"
+                f"{_megabytes(size)}, and it may have {_megabytes(budget)}"
                 + ("; raise --gpu-memory-utilization" if measured else "")
+                + ("" if config.kv_cache_memory_bytes else self._advise(self._smaller or (), size))
             )
         if usable < _blocks(context):
             context = usable * BLOCK_SIZE

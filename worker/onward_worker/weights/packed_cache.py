@@ -48,12 +48,7 @@ class PackedCache:
     def open(self, key: str) -> list[Weight] | None:
         path = disk_cache.folder("weights") / key
         try:
-            region = _map(path)
-            body, checksum = region[:-_CHECKSUM_BYTES], region[-_CHECKSUM_BYTES:]
-            chunks = (body[at : at + _CHUNK_BYTES] for at in range(0, len(body), _CHUNK_BYTES))
-            with ThreadPoolExecutor(torch.get_num_threads()) as threads:
-                if checksum != _checksum(key, threads.map(xxhash.xxh3_128_digest, chunks)):
-                    raise ValueError("its checksum differs")
+            region = _map_verified(path)
         except (FileNotFoundError, NotADirectoryError):
             return None
         except (OSError, ValueError) as error:
@@ -70,10 +65,11 @@ class PackedCache:
         if size < MIN_BYTES:
             return None
         try:
-            if not path.exists():  # A replica that started with this one may have been first.
-                if not self._make_room(size):
-                    raise OSError("there is no room, on the disk or within --weight-cache-bytes")
-                _write(path, _pieces(label, tensors, index))
+            if path.exists():  # Another replica's, or a damaged one that could not be removed.
+                return self._adopt(path, _map_verified(path))
+            if not self._make_room(size):
+                raise OSError("there is no room, on the disk or within --weight-cache-bytes")
+            _write(path, _pieces(label, tensors, index))
             return self._adopt(path, _map(path))
         except (OSError, ValueError) as error:
             print(f"onward: the next start will pack the weights again: {error}", file=sys.stderr)
@@ -171,6 +167,16 @@ def _map(path: Path) -> memoryview:
     with suppress(OSError):
         region.madvise(mmap.MADV_HUGEPAGE)
     return memoryview(region)
+
+
+def _map_verified(path: Path) -> memoryview:
+    region = _map(path)
+    body, checksum = region[:-_CHECKSUM_BYTES], region[-_CHECKSUM_BYTES:]
+    chunks = (body[at : at + _CHUNK_BYTES] for at in range(0, len(body), _CHUNK_BYTES))
+    with ThreadPoolExecutor(torch.get_num_threads()) as threads:
+        if checksum != _checksum(path.name, threads.map(xxhash.xxh3_128_digest, chunks)):
+            raise ValueError("its checksum differs")
+    return region
 
 
 def _is_in_memory(folder: Path) -> bool:
