@@ -100,7 +100,7 @@ def test_the_header_is_what_the_gguf_package_reads(tmp_path):
 @pytest.mark.parametrize(
     ("architecture", "keys", "message"),
     [
-        ("mamba", {}, "general.architecture = 'mamba' .* runs GGUF files of bert, "),
+        ("mamba", {}, "general.architecture = 'mamba' .* runs GGUF files of arcee, bert, "),
         ("llama", {"general.type": "adapter"}, "general.type = 'adapter'"),
         ("llama", {"llama.block_count": None}, "it has no llama.block_count"),
         ("llama", {"llama.block_count": 2**31 - 1}, "llama.block_count = 2147483647"),

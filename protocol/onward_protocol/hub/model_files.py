@@ -282,7 +282,7 @@ def ask_ahead(model: str, revision: str | None) -> None:
 
     if is_local(model):
         return
-    with suppress(hub.errors.HFValidationError):
+    with suppress(ValueError):  # It is no name on the hub, which loading will report.
         config = hub.try_to_load_from_cache(model, "config.json", revision=revision)
         if isinstance(config, str):
             commit = Path(config).parent.name

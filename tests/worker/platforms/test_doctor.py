@@ -37,7 +37,7 @@ def test_the_cpu_kernels_pass():
 def test_wrong_kernels_are_named_and_fail_the_command(toy):
     result, verdicts = doctor("--device", "toy-miswired", "--dtype", "float32")
     assert result.returncode != 0
-    wrong = {"rebuild_padding": "MISMATCH", "embed": "FAILED", "embed, Q6_K": "FAILED"}
+    wrong = {"rebuild_padding": "MISMATCH", "embed": "FAILED"}
     assert verdicts == {check.name: "ok" for check in CHECKS} | wrong
     assert re.search(r"rebuild_padding +toy_vendor\.miswired", result.stdout)
     assert result.stderr.endswith("look at rebuild_padding, embed\n")

@@ -75,10 +75,11 @@ def test_a_near_miss_among_a_plug_ins_functions_is_logged(use_kernels, capsys):
     assert line.endswith(".atention is named after no operation; did you mean attention?")
 
 
-def test_every_operation_but_one_has_a_recordable_cpu_kernel():
-    """The CPU's `linear` applies the gate itself."""
+def test_every_operation_but_two_has_a_recordable_cpu_kernel():
+    """The CPU's `linear` applies the gate itself, and it has no FP8."""
     dispatch.use_platform(platforms.detect("cpu"))
-    assert [name for name, op in dispatch.OPERATIONS.items() if not op.is_recordable] == ["swiglu"]
+    others = [name for name, op in dispatch.OPERATIONS.items() if not op.is_recordable]
+    assert others == ["pack_fp8", "swiglu"]
 
 
 def test_a_kernel_that_replaces_the_cpus_is_not_recorded(write_module):

@@ -26,6 +26,11 @@ def pipeline_stages(wanted: int) -> int:
     return min(wanted, 2) if torch.version.hip else wanted
 
 
+def all_registers() -> dict[str, int]:
+    """Launch options. NVIDIA's assembler would otherwise spill some, to fit more blocks."""
+    return {} if torch.version.hip else {"maxnreg": 255}
+
+
 @inline
 def program(axis: tl.constexpr) -> tl.tensor:
     """This program's index, in 64 bits, and so every offset that is derived from it."""

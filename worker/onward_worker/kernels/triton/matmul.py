@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from onward_worker.kernels.operands import Weight
 from onward_worker.kernels.triton import fp8
-from onward_worker.kernels.triton.compiler import kernel, pipeline_stages, program
+from onward_worker.kernels.triton.compiler import all_registers, kernel, pipeline_stages, program
 from onward_worker.kernels.triton.dequantize import INPUT_TILES, dequantize, expand
 from onward_worker.kernels.triton.rows import activate, activation
 from onward_worker.kernels.triton.weights import QuantizedWeight
@@ -79,7 +79,7 @@ def _multiply(
     tile = (height, _OUTPUT_TILE, INPUT_TILES[x.itemsize])
     grid = (triton.cdiv(rows, height), triton.cdiv(layout.outputs, _OUTPUT_TILE), splits)
     operands = (x, weight.tensors, sums, rows, layout)
-    _multiply_quantized[grid](*operands, *tile, num_stages=pipeline_stages(3))
+    _multiply_quantized[grid](*operands, *tile, num_stages=pipeline_stages(3), **all_registers())
 
     width = layout.outputs // (1 + weight.gated)
     out, function = x.new_empty(rows, width), (weight.gated, weight.activation.value)
