@@ -79,7 +79,8 @@ def _multiply(
     tile = (height, _OUTPUT_TILE, INPUT_TILES[x.itemsize])
     grid = (triton.cdiv(rows, height), triton.cdiv(layout.outputs, _OUTPUT_TILE), splits)
     operands = (x, weight.tensors, sums, rows, layout)
-    _multiply_quantized[grid](*operands, *tile, num_stages=pipeline_stages(3), **all_registers())
+    limit = all_registers() if height == _MANY_ROWS else {}  # Its shared memory allows few blocks.
+    _multiply_quantized[grid](*operands, *tile, num_stages=pipeline_stages(3), **limit)
 
     width = layout.outputs // (1 + weight.gated)
     out, function = x.new_empty(rows, width), (weight.gated, weight.activation.value)
