@@ -30,6 +30,8 @@ from onward_protocol.transport import curve
 from onward_protocol.transport.socket_paths import short_address
 
 CHECK_SECONDS = 0.2
+_NO_SPINNING = {"OPENBLAS_THREAD_TIMEOUT": "4"}
+"""Once NumPy is imported, its idle threads would take a tenth of a second from the start."""
 _TRACEBACK_EXIT = 1
 _MAX_FRAMES = 64
 _EXIT_POLL_SECONDS = 0.01
@@ -228,7 +230,7 @@ class ChildProcess:
             stdin=subprocess.PIPE,
             stdout=logs.relayed(logs.STDOUT) if log is None else log,
             stderr=logs.relayed(logs.STDERR) if log is None else log,
-            env=os.environ | (environment or {}),
+            env=_NO_SPINNING | os.environ | (environment or {}),
             process_group=0,  # It then does not see Ctrl-C, even while it is still importing.
         )
         self._usage = psutil.Process(self.process.pid)
