@@ -19,6 +19,7 @@ REPOSITORY = [
     *("README.md", "mmproj-F16.gguf", "imatrix_unsloth.gguf", "m-F16.gguf", "m-BF16.gguf"),
     *("m.q4_0.gguf", "m-Q4_0_4_4.gguf", "m-Q4_K_M.gguf", "m-UD-Q4_K_M.gguf", "m-UD-Q2_K_XL.gguf"),
     *("Q8_0/m-Q8_0-00002-of-00002.gguf", "Q8_0/m-Q8_0-00001-of-00002.gguf", "m-IQ4_XS-imat.gguf"),
+    *("m-Q6_K-imatrix.gguf", "m-BF16.imatrix.gguf", "._m-F16.gguf"),
 ]
 
 
@@ -32,6 +33,8 @@ REPOSITORY = [
         ("Q2_K_XL", "m-UD-Q2_K_XL.gguf"),
         ("Q8_0", "Q8_0/m-Q8_0-00001-of-00002.gguf"),
         ("IQ4_XS", "m-IQ4_XS-imat.gguf"),
+        ("Q6_K", "m-Q6_K-imatrix.gguf"),
+        ("BF16", "m-BF16.gguf"),
         ("m-bf16.gguf", "m-BF16.gguf"),
     ],
 )
@@ -52,10 +55,27 @@ def test_a_folder_of_one_model_or_of_several(tmp_path):
     write_stub(tmp_path / "other-Q8_0.gguf")
     with pytest.raises(OnwardError, match=r"give one of m-Q8_0\.gguf, other-Q8_0\.gguf"):
         ModelFiles(f"{tmp_path}:Q8_0")
+
+
+@pytest.mark.parametrize("weights", ["model.safetensors", "pytorch_model.bin"])
+def test_a_config_counts_only_with_its_weights(tmp_path, weights):
     (tmp_path / "config.json").write_text("{}")
     assert ModelFiles(str(tmp_path)).gguf is None
-    with pytest.raises(OnwardError, match="cannot find the file"):
-        ModelFiles(str(tmp_path / "typo.gguf"))
+    write_stub(tmp_path / "m.gguf")
+    assert ModelFiles(str(tmp_path)).gguf
+    (tmp_path / weights).touch()
+    assert ModelFiles(str(tmp_path)).gguf is None
+    with pytest.raises(OnwardError, match="is a file: give its folder"):
+        ModelFiles(str(tmp_path / weights))
+
+
+def test_the_path_of_a_file(tmp_path):
+    assert ModelFiles(write_stub(tmp_path / "ggml-model.bin")).gguf
+    with pytest.raises(OnwardError, match="takes no tag: leave out :Q4_0"):
+        ModelFiles(write_stub(tmp_path / "m-Q8_0.gguf") + ":Q4_0")
+    for name in ("typo.gguf", "TYPO.GGUF"):
+        with pytest.raises(OnwardError, match="cannot find the file"):
+            ModelFiles(str(tmp_path / name))
 
 
 def test_a_pin_outlasts_a_link_and_a_change_shows(tmp_path):
@@ -77,6 +97,8 @@ def test_splits(tmp_path):
     model = ModelFiles(str(second), watch=watch).gguf
     assert [tensor.path for tensor in model.tensors.values()] == [Path(first), second]
     assert len(watch.digests()) == 2
+    (tmp_path / "current.gguf").symlink_to(first)
+    assert ModelFiles(str(tmp_path / "current.gguf")).gguf.paths == model.paths
     with pytest.raises(OnwardError, match="it is split 1 of 2, but its name makes it 1 of 1"):
         ModelFiles(str(shutil.copy(first, tmp_path / "renamed.gguf")))
     write_stub(tmp_path / "o.gguf", tensors={"x": np.ones(1, np.float32)}, split_max_tensors=2)

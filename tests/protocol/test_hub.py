@@ -147,9 +147,14 @@ def test_a_tag_is_found_in_the_listing_and_then_in_the_cache(gguf_hub):
     assert not gguf_hub.asked
 
 
-def test_a_repository_of_one_gguf_model_needs_no_tag(gguf_hub):
-    gguf_hub.files = {"model.q4_k_m.gguf", "README.md"}
-    assert ModelFiles("some/Model-GGUF").pin == f"{'a' * 40}/model.q4_k_m.gguf"
+@pytest.mark.parametrize("name", ["model.q4_k_m.gguf", "gguf/model.q4_k_m.gguf"])
+def test_a_repository_of_one_gguf_model_needs_no_tag(gguf_hub, name):
+    gguf_hub.files = {name, "README.md", "config.json"}
+    gguf_hub.contents[name] = gguf_hub.contents["model.q4_k_m.gguf"]
+    assert ModelFiles("some/Model-GGUF").pin == f"{'a' * 40}/{name}"
+    gguf_hub.asked.clear()
+    assert ModelFiles("some/Model-GGUF").gguf
+    assert not gguf_hub.asked
 
 
 def test_a_mirror_that_gives_no_listing(gguf_hub):

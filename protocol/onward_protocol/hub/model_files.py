@@ -32,6 +32,7 @@ _ADAPTER_FILES = (_ADAPTER_CONFIG, "pytorch_lora_weights.safetensors")
 """As peft and diffusers save one."""
 _SHARD_NUMBER = re.compile(r"-\d+(?=-of-\d+\.safetensors$)")
 _ALWAYS_READ = re.compile(r"model\.(?:embed_tokens|norm|layers\.(\d{1,9})\..+)\.weight")
+_WEIGHTS = ("*.safetensors*", "pytorch_model*.bin*")
 _GGUF_PIN = re.compile("([0-9a-f]{40})/(.+)")
 _ANNOUNCED_BYTES = 10_000_000
 _PROBE_SECONDS = 2
@@ -52,7 +53,8 @@ class ModelFiles:
         role: str = "the model",
     ) -> None:
         """`pin` is an earlier instance's. Each file that is found joins `watch`, under `role`."""
-        if Path(model).suffix == ".safetensors" and Path(model).is_file():
+        is_weights = Path(model).suffix in (".safetensors", ".bin") and Path(model).is_file()
+        if is_weights and not gguf_names.is_gguf(model):
             raise OnwardError(f"model {model} is a file: give its folder, {Path(model).parent}")
         self.name, (self._source, tag) = model, gguf_names.split_tag(model)
         self._revision, self._watch, self._role = pin or revision, watch, role
@@ -160,27 +162,37 @@ class ModelFiles:
 
     def _find_gguf(self, tag: str) -> str | None:
         """The first file in `folder` or on the hub, if the model is to be read from GGUF."""
-        if not self._on_hub and self.folder.is_file():
-            file, self.folder = self.folder, self.folder.parent
+        if tag and gguf_names.is_gguf(self._source):
+            raise OnwardError(f"{self._source} is a file, and takes no tag: leave out :{tag}")
+        if not self._on_hub and (file := self.folder).is_file():
+            if gguf_names.is_split(file.resolve().name) and not gguf_names.is_split(file.name):
+                file = file.resolve()  # The other splits lie beside the target of the link.
+            self.folder = file.parent
             return file.name
         # A repository's name may end like a file's, but it has one slash and no such folder.
         is_path = self.name.count("/") != 1 or self.folder.parent.is_dir()
-        if is_path and self._source.endswith(".gguf") and not self.folder.is_dir():
+        if is_path and self._source.lower().endswith(".gguf") and not self.folder.is_dir():
             raise OnwardError(f"cannot find the file {self.name}")
         if self._on_hub and (pinned := _GGUF_PIN.fullmatch(self._revision or "")):
             self._revision = pinned[1]
             return pinned[2]
-        if not tag and self._has_config():
+        if not tag and self._is_checkpoint():
             return None
         names = self._list_gguf(tag) if self._on_hub else gguf_names.names_in(self.folder)
         if (name := gguf_names.choose(names, tag, self._source)) is None and tag:
             raise self._missing(f"a GGUF file with the tag {tag}")
         return name
 
-    def _has_config(self) -> bool:
+    def _is_checkpoint(self) -> bool:
+        """A config alone does not show it: many publishers put one beside their GGUF files."""
         if self._on_hub:
-            return self.find("config.json", PIPELINE_INDEX) is not None
-        return any((self.folder / name).is_file() for name in ("config.json", PIPELINE_INDEX))
+            return not (self._is_named_gguf or self.find("config.json", PIPELINE_INDEX) is None)
+        has_weights = any(any(self.folder.glob(pattern)) for pattern in _WEIGHTS)
+        return self.is_pipeline or (has_weights and (self.folder / "config.json").is_file())
+
+    @property
+    def _is_named_gguf(self) -> bool:
+        return self.name.upper().endswith("-GGUF")
 
     def _list_gguf(self, tag: str) -> list[str]:
         """From the cache if it has the tag, or else from the hub."""
@@ -188,7 +200,7 @@ class ModelFiles:
         with suppress(OSError, ValueError):
             options: dict[str, Any] = {"local_files_only": True, "allow_patterns": []}
             snapshot = hub.snapshot_download(self._source, revision=self._revision, **options)
-            cached = gguf_names.names_in(Path(snapshot))
+            cached = [str(path.relative_to(snapshot)) for path in Path(snapshot).rglob("*")]
         if len(gguf_names.tagged(cached, tag)) == 1:
             return cached
         with suppress(Exception):  # No network, or a mirror that gives files only by name.
@@ -226,7 +238,7 @@ class ModelFiles:
     def _missing(self, *names: str) -> OnwardError:
         wanted = " or ".join(names)
         message = f"cannot find {wanted} of model {self.name}{self._last_failure}"
-        if self.name.upper().endswith("-GGUF"):
+        if self._is_named_gguf:
             message += f": to choose a GGUF file, add its tag, as in {self.name}:Q4_K_M"
         return OnwardError(message)
 

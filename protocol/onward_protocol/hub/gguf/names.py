@@ -14,7 +14,8 @@ _TAG = re.compile(
     r"(?<![a-z0-9])(?:UD-)?(?:[IT]?Q\d\w*|(?:BF|FP?)(?:16|32)|(?:MX|NV)FP4\w*)(?=[-.]|$)",
     re.IGNORECASE,
 )
-_COMPANION = re.compile(r"mmproj|^mtp-|^imatrix|[-._]imatrix\.gguf$", re.IGNORECASE)
+_COMPANION = re.compile(r"mmproj|^(\.|mtp-|imatrix|(?!.*Q\d).*[-._]imatrix\.gguf$)", re.IGNORECASE)
+"""No models. macOS leaves a ._ file beside each one that it copies."""
 
 
 def is_gguf(path: str) -> bool:
@@ -31,6 +32,10 @@ def split_tag(model: str) -> tuple[str, str]:
     """The file, folder or repository, and the tag after it, which is empty if there is none."""
     source, _, tag = model.rpartition(":")
     return (source, tag) if source and tag and not os.path.exists(model) else (model, "")  # noqa: PTH110
+
+
+def is_split(name: str) -> bool:
+    return len(split_names(name)) > 1
 
 
 def split_names(name: str) -> list[str]:
