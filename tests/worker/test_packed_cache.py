@@ -5,7 +5,10 @@ import os
 import re
 import shutil
 import subprocess
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -180,6 +183,29 @@ def test_the_least_recently_used_entry_makes_way(model, capsys):
     logits(model, dtype="float32", weight_cache_bytes=1000)
     assert "--weight-cache-bytes" in capsys.readouterr().err
     assert files() == kept
+
+
+@pytest.mark.parametrize("keys", ["aa", "ab"])
+def test_workers_that_save_at_once_keep_to_the_limit(model, monkeypatch, keys):
+    logits(model)
+    [path] = files()
+    weights, limit = packed_cache.PackedCache(0).open(path.name), path.stat().st_size * 3 // 2
+    disk_cache.clear()
+    write, both, written = packed_cache._write, threading.Barrier(2), []
+
+    def write_together(path, pieces):
+        with suppress(threading.BrokenBarrierError):
+            both.wait(0.5)
+        written.append(path.name)
+        write(path, pieces)
+
+    monkeypatch.setattr(packed_cache, "_write", write_together)
+    with ThreadPoolExecutor() as threads:
+        assert all(
+            threads.map(lambda k: packed_cache.PackedCache(limit).save(k, "", weights), keys)
+        )
+    assert sorted(written) == sorted(set(keys))
+    assert len(files()) == 1
 
 
 def test_a_disk_is_never_filled(model, monkeypatch):

@@ -3,12 +3,13 @@
 Nothing in it is needed. Whatever is missing or damaged is worked out again.
 """
 
+import fcntl
 import json
 import os
 import shutil
 import time
-from collections.abc import Collection
-from contextlib import suppress
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -61,9 +62,21 @@ def clear() -> None:
         entry.path.unlink(missing_ok=True)
 
 
+@contextmanager
+def writing_weights() -> Iterator[None]:
+    """Writers take turns, so that each sees what the others have written."""
+    folder("weights").mkdir(0o700, parents=True, exist_ok=True)
+    descriptor = os.open(folder("weights"), os.O_RDONLY)
+    try:
+        with suppress(OSError):  # Not every file system can lock a folder.
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
+
+
 def make_room(size: int, limit: int, in_use: Collection[Path]) -> bool:
     """Evicts weights until `size` more bytes fit the limit and the disk, if that is possible."""
-    folder("weights").mkdir(0o700, parents=True, exist_ok=True)
     for entry in entries():
         if entry.path.suffix == PARTIAL and time.time() - entry.last_used > _ABANDONED_SECONDS:
             entry.path.unlink(missing_ok=True)

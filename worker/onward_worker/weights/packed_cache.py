@@ -65,12 +65,13 @@ class PackedCache:
         if size < MIN_BYTES:
             return None
         try:
-            if path.exists():  # Another replica's, or a damaged one that could not be removed.
-                return self._adopt(path, _map_verified(path))
-            if not self._make_room(size):
-                raise OSError("there is no room, on the disk or within --weight-cache-bytes")
-            _write(path, _pieces(label, tensors, index))
-            return self._adopt(path, _map(path))
+            with disk_cache.writing_weights():
+                if path.exists():  # Another replica's, or a damaged one that could not be removed.
+                    return self._adopt(path, _map_verified(path))
+                if not self._make_room(size):
+                    raise OSError("there is no room, on the disk or within --weight-cache-bytes")
+                _write(path, _pieces(label, tensors, index))
+                return self._adopt(path, _map(path))
         except (OSError, ValueError) as error:
             print(f"onward: the next start will pack the weights again: {error}", file=sys.stderr)
             return None
