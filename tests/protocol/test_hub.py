@@ -92,6 +92,14 @@ def test_a_hub_that_is_down_is_asked_once(hub, fault):
     assert len(hub.asked) <= 1
 
 
+def test_nor_does_a_pickled_model_wait_for_it(hub):
+    weights = ModelFiles("some/model").require("model.safetensors")
+    weights.rename(weights.with_name("pytorch_model.bin"))
+    hub.fault = 503
+    ModelFiles("some/model").refuse_adapter()
+    assert len(hub.asked) <= 1
+
+
 def test_the_answer_is_cached(hub, monkeypatch):
     monkeypatch.setattr(model_files, "_PROBE_SECONDS", 60)
     ModelFiles("some/model").refuse_adapter()

@@ -123,3 +123,18 @@ def test_batch_outputs_resume_by_either_version(tmp_path):
     flip_one_bit(model / "model.safetensors")
     with pytest.raises(OnwardError, match="before the model's files changed"):
         resume(newer)
+
+
+@pytest.mark.parametrize("part", [".", "2_Dense"])
+def test_a_batch_minds_the_pickles_that_are_read(tmp_path, part):
+    (tmp_path / part).mkdir(exist_ok=True)
+    (pickle := tmp_path / part / "pytorch_model.bin").write_bytes(bytes(1 << 20))
+
+    def is_noticed():
+        before = _model_version(ModelOptions(str(tmp_path)))
+        flip_one_bit(pickle)
+        return _model_version(ModelOptions(str(tmp_path))) != before
+
+    assert is_noticed()
+    pickle.with_name("model.safetensors").touch()
+    assert not is_noticed()

@@ -32,7 +32,6 @@ _ADAPTER_FILES = (_ADAPTER_CONFIG, "pytorch_lora_weights.safetensors")
 """As peft and diffusers save one."""
 _SHARD_NUMBER = re.compile(r"-\d+(?=-of-\d+\.safetensors$)")
 _ALWAYS_READ = re.compile(r"model\.(?:embed_tokens|norm|layers\.(\d{1,9})\..+)\.weight")
-_WEIGHTS = ("*.safetensors*", "pytorch_model*.bin*")
 _GGUF_PIN = re.compile("([0-9a-f]{40})/(.+)")
 _ANNOUNCED_BYTES = 10_000_000
 _PROBE_SECONDS = 2
@@ -112,7 +111,7 @@ class ModelFiles:
             raise self._explain_missing_config()
         name = str(Path(part, _ADAPTER_CONFIG))
         # A model whose weights are cached must not wait for a hub that is down.
-        is_cached = self._on_hub and any((self.folder / part).glob("*.safetensors"))
+        is_cached = self._on_hub and _has_weights(self.folder / part)
         if (not is_cached or self._answers_at_once(name)) and self.find(name):
             raise self._adapter(name)
 
@@ -187,8 +186,8 @@ class ModelFiles:
         """A config alone does not show it: many publishers put one beside their GGUF files."""
         if self._on_hub:
             return not (self._is_named_gguf or self.find("config.json", PIPELINE_INDEX) is None)
-        has_weights = any(any(self.folder.glob(pattern)) for pattern in _WEIGHTS)
-        return self.is_pipeline or (has_weights and (self.folder / "config.json").is_file())
+        has_config = (self.folder / "config.json").is_file()
+        return self.is_pipeline or (has_config and _has_weights(self.folder))
 
     @property
     def _is_named_gguf(self) -> bool:
@@ -318,6 +317,10 @@ def refuse_pointer(path: Path) -> None:
         raise OnwardError(f"cannot read {path}: {error.strerror}") from None
     if start == POINTER_START.encode():
         raise OnwardError(f"{path} {POINTER_FAULT}")
+
+
+def _has_weights(folder: Path) -> bool:
+    return any(folder.glob("*.safetensors")) or any(folder.glob("pytorch_model*.bin"))
 
 
 def _shard_names(index: Path) -> list[str]:

@@ -29,6 +29,7 @@ _MODEL_FILES = ("*.safetensors", "*config.json", "tokenizer.json", "chat_templat
 _FURTHER_FILES = (
     *("added_tokens.json", "special_tokens_map.json", "modules.json"),
     *("[0-9]_*/*.json", "[0-9]_*/*.safetensors"),
+    *("pytorch_model*.bin", "[0-9]_*/pytorch_model*.bin"),
 )
 
 
@@ -73,10 +74,10 @@ def _model_version(options: ModelOptions, watch: FileWatch | None = None) -> str
         ModelFiles(options.model, pin=files.pin, watch=watch)
     elif (folder := Path(options.model)).is_dir():
         paths = [path for pattern in _MODEL_FILES for path in folder.resolve().glob(pattern)]
-        pickles = () if any(folder.glob("model*.safetensors*")) else ("pytorch_model*.bin",)
-        for pattern in (*_MODEL_FILES, *_FURTHER_FILES, *pickles):
+        for pattern in (*_MODEL_FILES, *_FURTHER_FILES):
             for path in folder.glob(pattern):
-                watch.add(f"{path.relative_to(folder)} of the model", path)
+                if path.suffix != ".bin" or not any(path.parent.glob("model*.safetensors*")):
+                    watch.add(f"{path.relative_to(folder)} of the model", path)
     elif files:
         commit = files.folder.name
     if options.chat_template and os.path.isfile(options.chat_template):  # noqa: PTH113
