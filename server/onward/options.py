@@ -1,5 +1,6 @@
 """How a model is loaded: the commands' flags, which are also the keywords of `LLM`."""
 
+import os
 from dataclasses import dataclass, fields, replace
 from typing import Annotated, Any
 
@@ -14,6 +15,7 @@ from onward_protocol.parallel import Rank
 
 _DEFAULT = WorkerConfig(model="", address="")
 _COUNTS = ("max_model_len", "max_num_seqs", "max_num_batched_tokens", "kv_cache_memory_bytes")
+_PATHS = ("model", "draft_model", "chat_template", "catalogue")
 _MAX_RANKS = 1024
 _DRAFT_LENGTHS = {"auto": None, "off": 0} | {str(n): n for n in range(1, MAX_DRAFTS + 1)}
 
@@ -70,6 +72,9 @@ class WorkerOptions:
     ] = False
 
     def __post_init__(self) -> None:
+        for name in _PATHS:  # No shell has expanded one in Python, or after --flag=.
+            if path := getattr(self, name, None):
+                object.__setattr__(self, name, os.path.expanduser(path))  # noqa: PTH111
         for name in _COUNTS:
             if (count := getattr(self, name)) is not None and not 0 < count < 2**62:
                 fault = "not positive" if count < 1 else "too large"

@@ -70,6 +70,12 @@ def test_a_batch_knows_when_the_file_has_changed(tmp_path):
     assert _model_version(options) != before
 
 
+def test_a_path_may_start_at_home(monkeypatch):
+    monkeypatch.setenv("HOME", "/home/me")
+    worker = ModelOptions("~/m:Q8_0", draft_model="~/d.gguf").replica_config().worker
+    assert (worker.model, worker.draft_model) == ("/home/me/m:Q8_0", "/home/me/d.gguf")
+
+
 def test_other_nodes_get_a_whole_path(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "folder").mkdir()
