@@ -239,10 +239,10 @@ def test_the_command_lists_and_clears_while_a_model_runs(model):
     def onward(*arguments):
         return subprocess.check_output([ONWARD, *arguments], text=True).splitlines()
 
-    runner = load(model, quantization=Quantization.INT8)
+    runner = load(model, dtype="float16", quantization=Quantization.INT8)
     expected = all_logits(runner)
     entry, total = onward("cache")
-    assert entry.endswith(f"  {model}, int8")
+    assert entry.endswith(f"  {model}, float16, int8")
     assert total.endswith(f" MB  in {disk_cache.folder('weights')}")
     assert onward("cache", "clear")[0].startswith("Removed")
     assert not files()

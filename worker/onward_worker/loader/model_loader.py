@@ -113,7 +113,8 @@ class ModelLoader:
     def _label(self, bits: formats.WeightBits, part: str = "") -> str:
         rank = self.worker.rank
         kind = self.worker.quantization if bits == self.bits else "self-draft"
-        details = [kind, part, rank.size > 1 and f"rank {rank.index} of {rank.size}"]
+        dtype = self.worker.dtype != "auto" and self.worker.dtype
+        details = [dtype, kind, part, rank.size > 1 and f"rank {rank.index} of {rank.size}"]
         return ", ".join([self.files.name, *(str(detail) for detail in details if detail)])
 
     def build_predictor(self, model: Model) -> Model | None:
