@@ -1,6 +1,8 @@
 """How a model is loaded: the commands' flags, which are also the keywords of `LLM`."""
 
+import logging
 import os
+import re
 from dataclasses import dataclass, fields, replace
 from typing import Annotated, Any
 
@@ -18,6 +20,11 @@ _COUNTS = ("max_model_len", "max_num_seqs", "max_num_batched_tokens", "kv_cache_
 _PATHS = ("model", "draft_model", "chat_template", "catalogue")
 _MAX_RANKS = 1024
 _DRAFT_LENGTHS = {"auto": None, "off": 0} | {str(n): n for n in range(1, MAX_DRAFTS + 1)}
+_CHECKPOINT_METHODS = re.compile(
+    r"(auto_)?(awq|gptq)(_marlin)?|auto-round|compressed-tensors|gguf|modelopt(_fp4)?|mxfp4"
+)
+"""What vLLM's --quantization also takes, and model cards tell people to pass."""
+_log = logging.getLogger("onward")
 
 Device = Annotated[str, Option(help="auto, or a platform: cpu, cuda, rocm and others.")]
 Dtype = Annotated[str, Option(help="auto, float32, bfloat16 or float16.")]
@@ -28,6 +35,19 @@ Deterministic = Annotated[
 
 def _count(description: str) -> Any:
     return Option(help=description, metavar="N")
+
+
+def _read_quantization(name: str | None) -> Quantization | None:
+    if name is None:
+        return None
+    if _CHECKPOINT_METHODS.fullmatch(name.lower()):
+        _log.warning("Ignoring --quantization %s: a checkpoint states its own format", name)
+        return None
+    try:
+        return Quantization(name.lower())
+    except ValueError:
+        choices = ", ".join(Quantization)
+        raise OnwardError(f"--quantization: {name} is not one of {choices}") from None
 
 
 @dataclass(frozen=True)
@@ -47,8 +67,7 @@ class WorkerOptions:
     device: Device = _DEFAULT.device
     dtype: Dtype = _DEFAULT.dtype
     quantization: Annotated[
-        Quantization | None,
-        Option(help="Smaller, less accurate weights, made at load. fp8 needs a GPU."),
+        str | None, Option(help="Round the weights at load: int8, int4, or fp8 on a GPU.")
     ] = None
     max_model_len: Annotated[int | None, _count("Tokens in a prompt and its output.")] = None
     max_num_seqs: Annotated[int, _count("Sequences in one step.")] = _DEFAULT.max_num_seqs
@@ -75,6 +94,7 @@ class WorkerOptions:
         for name in _PATHS:  # No shell has expanded one in Python, or after --flag=.
             if path := getattr(self, name, None):
                 object.__setattr__(self, name, os.path.expanduser(path))  # noqa: PTH111
+        object.__setattr__(self, "quantization", _read_quantization(self.quantization))
         for name in _COUNTS:
             if (count := getattr(self, name)) is not None and not 0 < count < 2**62:
                 fault = "not positive" if count < 1 else "too large"

@@ -70,6 +70,11 @@ def test_a_batch_knows_when_the_file_has_changed(tmp_path):
     assert _model_version(options) != before
 
 
+@pytest.mark.parametrize("method", ["awq", "AWQ", "gptq_marlin", "compressed-tensors", "gguf"])
+def test_the_flag_may_name_a_checkpoints_method_as_in_vllm(method):
+    assert ModelOptions("m", quantization=method) == ModelOptions("m")
+
+
 def test_a_path_may_start_at_home(monkeypatch):
     monkeypatch.setenv("HOME", "/home/me")
     worker = ModelOptions("~/m:Q8_0", draft_model="~/d.gguf").replica_config().worker

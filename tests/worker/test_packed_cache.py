@@ -208,6 +208,13 @@ def test_workers_that_save_at_once_keep_to_the_limit(model, monkeypatch, keys):
     assert len(files()) == 1
 
 
+def test_a_suspended_writer_does_not_stop_another_start(model, monkeypatch):
+    monkeypatch.setattr(disk_cache, "_TURN_SECONDS", 0.1)
+    with disk_cache.writing_weights():
+        logits(model)
+    assert len(files()) == 1
+
+
 def test_a_disk_is_never_filled(model, monkeypatch):
     usage = shutil.disk_usage(model)._replace(total=10**9, free=10**8)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)

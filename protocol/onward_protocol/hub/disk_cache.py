@@ -19,6 +19,8 @@ LABEL_BYTES = 512
 """A file of weights starts with a label for people, padded with zeros."""
 PARTIAL = ".partial"
 _ABANDONED_SECONDS = 600
+_TURN_SECONDS = 60
+"""The longest wait for another writer, which may have been suspended."""
 _SPARE_DISK_SHARE, _SPARE_DISK_BYTES = 0.1, 10**10
 """The smaller of these stays free."""
 _MAX_NOTES = 2000
@@ -68,11 +70,20 @@ def writing_weights() -> Iterator[None]:
     folder("weights").mkdir(0o700, parents=True, exist_ok=True)
     descriptor = os.open(folder("weights"), os.O_RDONLY)
     try:
-        with suppress(OSError):  # Not every file system can lock a folder.
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        deadline = time.monotonic() + _TURN_SECONDS
+        while _must_wait(descriptor) and time.monotonic() < deadline:
+            time.sleep(0.05)
         yield
     finally:
         os.close(descriptor)
+
+
+def _must_wait(descriptor: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:  # Not every file system can lock a folder.
+        return isinstance(error, BlockingIOError)
+    return False
 
 
 def make_room(size: int, limit: int, in_use: Collection[Path]) -> bool:
