@@ -2,7 +2,7 @@
 
 import pytest
 
-from onward.endpoints.chat import Conversation
+from onward.endpoints.conversation import Conversation
 from onward.endpoints.schema import validate
 from onward.inputs.tokenizer import Tokenizer
 from onward.structured.chat_format import ChatFormat, with_thinking_switch

@@ -2,7 +2,7 @@
 
 import pytest
 
-from onward.endpoints.chat import MAX_VALUES, Conversation
+from onward.endpoints.conversation import MAX_VALUES, Conversation
 from onward.endpoints.schema import MAX_BRACKETS, MAX_KEYS, validate
 from onward.errors import RequestError
 from onward.inputs.tokenizer import Tokenizer

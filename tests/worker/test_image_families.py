@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import transformers
 
-from onward.endpoints.chat import Conversation
+from onward.endpoints.conversation import Conversation
 from onward.generation.served_model import ServedModel
 from onward.generation.startup import processor_template
 from onward.inputs.images.processors import find_image_processor

@@ -2,7 +2,7 @@
 
 from typing import ClassVar
 
-from onward.endpoints.chat import Conversation
+from onward.endpoints.conversation import Conversation
 from onward.endpoints.schema import Items, ModelRequest
 from onward.endpoints.unsupported_fields import unless
 
