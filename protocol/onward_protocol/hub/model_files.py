@@ -185,7 +185,7 @@ class ModelFiles:
     def _is_checkpoint(self) -> bool:
         """A config alone does not show it: many publishers put one beside their GGUF files."""
         if self._on_hub:
-            return not (self._is_named_gguf or self.find("config.json", PIPELINE_INDEX) is None)
+            return not self._is_named_gguf and bool(self.find("config.json", PIPELINE_INDEX))
         has_config = (self.folder / "config.json").is_file()
         return self.is_pipeline or (has_config and _has_weights(self.folder))
 

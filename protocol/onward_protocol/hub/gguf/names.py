@@ -15,7 +15,7 @@ _TAG = re.compile(
     re.IGNORECASE,
 )
 _COMPANION = re.compile(r"mmproj|^(\.|mtp-|imatrix|(?!.*Q\d).*[-._]imatrix\.gguf$)", re.IGNORECASE)
-"""No models. macOS leaves a ._ file beside each one that it copies."""
+"""Files that are not models. An imatrix has no Q tag, and macOS leaves ._ files beside copies."""
 
 
 def is_gguf(path: str) -> bool:
